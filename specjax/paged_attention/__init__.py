@@ -1,0 +1,1 @@
+"""The page pool, its allocator, masks, and attention over it."""

@@ -1,0 +1,68 @@
+"""The one entry point for attention over the pool: prefill chunks, plain steps and trees all come through here."""
+
+import functools
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, UInt32
+
+from specjax.paged_attention import xla
+from specjax.paged_attention.backend import Backend
+from specjax.paged_attention.masks import View, causal
+from specjax.paged_attention.pool import Pool
+from specjax.pytree import Struct, static
+
+
+# The inner jit and the traced `layer` let every layer share one lowering of the kernel.
+@functools.partial(jax.jit, static_argnames="backend")
+def attend(
+    queries: Float[Array, "B Q H D"], pool: Pool, layer: Int[Array, ""] | int, view: View, backend: Backend
+) -> Float[Array, "B Q H D"]:
+    """Softmax attention over the slots that `view` shows. Query head h reads key head `h // (H / Hkv)`."""
+    if backend == "mosaic":
+        from specjax.paged_attention import mosaic  # Pallas takes a second to import
+
+        return mosaic.attend(queries, pool, jnp.asarray(layer), view)
+    return xla.attend(queries, pool, jnp.asarray(layer), view)
+
+
+class PagedCache(Struct):
+    """A pool made ready for one forward pass: where the new keys and values go, and what each query sees."""
+
+    pool: Pool
+    view: View
+    addresses: Int[Array, "B Q"]
+    backend: Backend = static()
+
+    @classmethod
+    def extend(
+        cls,
+        pool: Pool,
+        table: Int[Array, "B P"],
+        backend: Backend,
+        *,
+        prefix: Int[Array, " B"],
+        live: Int[Array, " B"],
+        mask: UInt32[Array, "B Q W"] | int,
+        offset: Int[Array, ""] | int = 0,
+    ) -> Self:
+        """Write the first `live` of Q new entries from slot `prefix + offset` on. A row with none reads nothing.
+
+        `mask` covers the slots from `prefix` on, of which `offset` are already written. An integer Q means causal.
+        """
+        mask = causal(len(prefix), mask) if isinstance(mask, int) else mask
+        index = jnp.arange(mask.shape[1])
+        addresses = pool.locate(table, prefix[:, None] + offset + index, index < live[:, None])
+        view = View(table, jnp.where(live > 0, prefix, 0), jnp.where(live > 0, offset + live, 0), mask)
+        return cls(pool, view, addresses, backend)
+
+    def attend(
+        self,
+        layer: int,
+        queries: Float[Array, "B Q H D"],
+        keys: Float[Array, "B Q Hkv D"],
+        values: Float[Array, "B Q Hkv D"],
+    ) -> tuple[Float[Array, "B Q H D"], Self]:
+        pool = self.pool.write(layer, self.addresses, keys, values)
+        return attend(queries, pool, layer, self.view, self.backend), self.replace(pool=pool)

@@ -1,0 +1,22 @@
+"""The base of every piece of device state: a frozen dataclass that JAX can pass through `jit` and loops."""
+
+import dataclasses
+from typing import Any, Self, dataclass_transform
+
+import jax
+
+
+def static(*, default: Any = dataclasses.MISSING) -> Any:
+    """Mark a field as a setting. It must be hashable, and each value of it compiles its own program."""
+    return dataclasses.field(default=default, metadata={"static": True})
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(static,))
+class Struct:
+    """Subclasses become frozen dataclasses and pytrees. Fields are arrays unless they are marked `static()`."""
+
+    def __init_subclass__(cls) -> None:
+        jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
+
+    def replace(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)
