@@ -1,0 +1,136 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import sentencepiece
+
+from specjax.engine.tokenizer import Tokenizer, check_same_tokens
+from specjax.errors import CheckpointError, DrafterError, RequestError
+from tests.tiny_tokenizers import BOS, EOS, SPECIAL_TOKENS, byte_level, metaspace
+
+CHAT = [{"role": "user", "content": "hi"}]
+
+
+def with_added(*tokens):
+    hf = byte_level()
+    hf.add_tokens(list(tokens))
+    return Tokenizer(hf)
+
+
+@pytest.mark.parametrize("build", [byte_level, metaspace])
+def test_a_saved_tokenizer_encodes_text_and_chats_with_one_bos(build, tmp_path):
+    hf = build(vocab_size=300)
+    hf.save_pretrained(tmp_path)
+    tokenizer = Tokenizer.from_folder(tmp_path)
+
+    assert tokenizer.eos_token_id == EOS
+    assert sorted(tokenizer.token_table().values()) == list(range(300))
+    assert tokenizer.encode("a cab") == [BOS, *hf.encode("a cab", add_special_tokens=False)]
+    assert hf.decode(tokenizer.encode_chat(CHAT)) == "<s>user: hi</s>assistant:"
+
+
+def test_a_folder_without_a_token_table_has_no_tokenizer(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
+    assert Tokenizer.from_folder(tmp_path) is None
+
+
+def test_a_sentencepiece_folder_loads_as_vicuna_ships_it(tmp_path):
+    with (tmp_path / "tokenizer.model").open("wb") as file:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(["the cat sat on the mat", "the rat sat on the cat"]),
+            model_writer=file,
+            model_type="bpe",
+            vocab_size=285,
+            byte_fallback=True,
+            normalization_rule_name="identity",
+        )
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
+    settings = {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True, "legacy": False, **SPECIAL_TOKENS}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    reference = sentencepiece.SentencePieceProcessor(model_file=str(tmp_path / "tokenizer.model"))
+
+    tokenizer = Tokenizer.from_folder(tmp_path)
+    ids = tokenizer.encode("the cat sat on 日本")
+    prompt_ids = tokenizer.encode("the cat")
+
+    assert ids == reference.encode("the cat sat on 日本", add_bos=True)
+    assert tokenizer.detokenizer(prompt_ids).push(ids[len(prompt_ids) :]) == " sat on 日本"
+
+
+def test_loading_is_silent_and_leaves_logging_alone(tmp_path):
+    byte_level().save_pretrained(tmp_path)
+    program = (
+        "import logging, sys; from specjax.engine.tokenizer import Tokenizer;"
+        "assert Tokenizer.from_folder(sys.argv[1]); logging.getLogger('transformers').warning('PyTorch was not found')"
+    )
+    done = subprocess.run([sys.executable, "-c", program, tmp_path], capture_output=True, text=True, check=True)
+    assert done.stderr == "[transformers] PyTorch was not found\n"
+
+
+def test_code_in_the_folder_is_never_run(tmp_path):
+    byte_level().save_pretrained(tmp_path)
+    (tmp_path / "custom.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w').close()")
+    settings = {"tokenizer_class": "Custom", "auto_map": {"AutoTokenizer": [None, "custom.Custom"]}}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    with pytest.raises(CheckpointError, match="custom code"):
+        Tokenizer.from_folder(tmp_path)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_damaged_file_is_a_checkpoint_error(tmp_path):
+    byte_level().save_pretrained(tmp_path)
+    table = tmp_path / "tokenizer.json"
+    table.write_bytes(table.read_bytes()[:200])
+    with pytest.raises(CheckpointError, match="Cannot load the tokenizer"):
+        Tokenizer.from_folder(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("messages", "cause"),
+    [
+        ([], "list of one or more"),
+        ("hi", "list of one or more"),
+        (CHAT[0], "list of one or more"),
+        (["hi"], r"messages\[0\] needs a 'role'"),
+        ([CHAT], r"messages\[0\] needs a 'role'"),
+        ([*CHAT, {"role": "user"}], r"messages\[1\] needs a 'content'"),
+        ([{"role": "user", "content": 3}], r"messages\[0\] needs a 'content'"),
+        ([{"role": "user", "content": "\ud83d"}], r"lone surrogate, U\+D83D"),
+    ],
+)
+def test_malformed_messages_are_refused(messages, cause):
+    with pytest.raises(RequestError, match=cause):
+        Tokenizer(byte_level()).encode_chat(messages)
+
+
+def test_a_lone_surrogate_is_refused():
+    with pytest.raises(RequestError, match=r"lone surrogate, U\+DCE9"):
+        Tokenizer(byte_level()).encode("caf\udce9")
+
+
+@pytest.mark.parametrize(
+    ("template", "cause"),
+    [(None, "--raw"), ("{{ raise_exception('Roles must alternate') }}", "Roles must alternate")],
+)
+def test_a_missing_or_objecting_template_is_a_request_error(template, cause):
+    with pytest.raises(RequestError, match=cause):
+        Tokenizer(byte_level(chat_template=template)).encode_chat(CHAT)
+
+
+@pytest.mark.parametrize(("target", "drafter"), [([], []), (["<pad>"], []), ([], ["<pad>"])])
+def test_tables_may_differ_past_the_end_of_the_shorter(target, drafter):
+    check_same_tokens(with_added(*target), with_added(*drafter))
+
+
+@pytest.mark.parametrize(
+    ("target", "drafter", "cause"),
+    [
+        (["<x>", "<y>"], ["<y>", "<x>"], "'<x>' has id 320 in the target and id 321 in the drafter"),
+        (["<x>"], ["<y>"], "'<x>' has id 320 in the target and no id in the drafter"),
+        (["<y>"], ["<x>", "<y>"], "'<x>' has no id in the target and id 320 in the drafter"),
+    ],
+)
+def test_different_tables_are_refused_with_a_token_and_its_ids(target, drafter, cause):
+    with pytest.raises(DrafterError, match=cause):
+        check_same_tokens(with_added(*target), with_added(*drafter))
