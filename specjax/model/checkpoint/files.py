@@ -1,0 +1,111 @@
+"""The files that a checkpoint may hold, and the small ones among them."""
+
+import contextlib
+import json
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+from specjax.errors import CheckpointError
+
+CONFIG = "config.json"
+GENERATION_CONFIG = "generation_config.json"
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.jinja",
+    "chat_template.json",
+)
+INDEX_SUFFIX = ".index.json"
+# In order of preference: only the first one present is read.
+WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+    "medusa_lm_head.safetensors",
+    "medusa_lm_head.pt",
+)
+
+_LFS_POINTER = b"version https://git-lfs"
+
+
+def choose_weights(source: object, files: Collection[str]) -> str:
+    """The weight file, or the shard index, to read out of the files that `source` has."""
+    for name in WEIGHT_FILES:
+        if name in files:
+            return name
+    if any(name.lower().endswith(".gguf") for name in files):
+        raise gguf_error(source)
+    raise CheckpointError(
+        f"{source} has no weights: expected model.safetensors, pytorch_model.bin or an index of shards"
+    )
+
+
+def gguf_error(source: object) -> CheckpointError:
+    return CheckpointError(
+        f"{source} is in GGUF format, which specjax does not read; use the model's safetensors release"
+    )
+
+
+def refuse_impostor(path: Path) -> None:
+    """Name the things that people commonly find in a file's place."""
+    if not path.is_file():
+        raise CheckpointError(f"{path} is missing; download or copy the checkpoint again")
+    with reading(path), path.open("rb") as file:
+        start = file.read(len(_LFS_POINTER))
+    if start == _LFS_POINTER:
+        raise CheckpointError(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull` in its folder")
+    if start.startswith(b"GGUF"):
+        raise gguf_error(path)
+
+
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Report a failure to parse `path` in one line. On damaged bytes, pickle and zipfile raise nearly every type."""
+    try:
+        yield
+    except (CheckpointError, MemoryError):
+        raise
+    except PermissionError as error:
+        raise CheckpointError(f"cannot read {path}: permission denied") from error
+    except Exception as error:
+        raise CheckpointError(f"{path} is truncated or damaged ({brief(error)}); download or copy it again") from error
+
+
+def brief(error: BaseException) -> str:
+    """Enough of a library's message to fit inside one line of ours."""
+    return " ".join(str(error).split())[:160] or type(error).__name__
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    refuse_impostor(path)
+    try:
+        # Given bytes, `json` recognises a byte-order mark and UTF-16.
+        value = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(f"{path} is not valid JSON: {brief(error)}") from error
+    if not isinstance(value, dict):
+        raise CheckpointError(f"{path} must hold a JSON object, not a {type(value).__name__}")
+    return value
+
+
+def read_index(path: Path) -> dict[str, str]:
+    """The shard that holds each tensor."""
+    shards = read_json(path).get("weight_map")
+    if not isinstance(shards, dict) or not shards:
+        raise CheckpointError(f"{path} has no weight_map")
+    for shard in shards.values():
+        check_file_name(shard, path)
+    return shards
+
+
+def check_file_name(name: object, named_in: Path) -> None:
+    """The name is checked, and not where it leads, because the hub's cache links every file to a folder outside."""
+    if not isinstance(name, str) or name in ("", ".", "..") or any(character in name for character in "/\\:\0"):
+        raise CheckpointError(f"{named_in} names {name!r}, which is not a file in its own folder")

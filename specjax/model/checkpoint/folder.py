@@ -1,0 +1,84 @@
+"""Opening a checkpoint, wherever it is and however its tensors are stored."""
+
+import collections
+import dataclasses
+import math
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from specjax.errors import CheckpointError
+from specjax.model.checkpoint import files, hub
+from specjax.model.checkpoint.safetensors_file import open_safetensors
+from specjax.model.checkpoint.tensor import FLOATS, Tensor
+from specjax.model.checkpoint.torch_file import open_torch_file
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
+    name: str  # what the user called it, for messages
+    folder: Path
+    config: dict[str, Any] = dataclasses.field(repr=False)
+    generation_config: dict[str, Any] = dataclasses.field(repr=False)
+    tensors: Mapping[str, Tensor] = dataclasses.field(repr=False)
+
+
+def open_checkpoint(source: str | Path) -> Checkpoint:
+    """Open a hub id, a Hugging Face folder or a converted folder. No tensor is read, only their headers."""
+    folder = _locate(source)
+    tensors = _open_tensors(folder)
+    generation = folder / files.GENERATION_CONFIG
+    return Checkpoint(
+        name=str(source),
+        folder=folder,
+        config=files.read_json(folder / files.CONFIG),
+        generation_config=files.read_json(generation) if generation.exists() else {},
+        tensors=tensors,
+    )
+
+
+def stored_dtype(checkpoint: Checkpoint) -> np.dtype:
+    """The dtype of most of the weights. The tensors decide, because the one in config.json is often stale."""
+    counts = collections.Counter[np.dtype]()
+    for tensor in checkpoint.tensors.values():
+        if tensor.dtype in FLOATS:
+            counts[tensor.dtype] += math.prod(tensor.shape)
+    if not counts:
+        raise CheckpointError(f"{checkpoint.name} has no float32, bfloat16 or float16 weights")
+    return max(counts, key=counts.__getitem__)
+
+
+def _locate(source: str | Path) -> Path:
+    path = Path(os.path.expanduser(source))  # noqa: PTH111 (`Path.expanduser` raises on an unknown user)
+    if source and path.is_dir():
+        return path.absolute()
+    if path.is_file():
+        files.refuse_impostor(path)
+        raise CheckpointError(f"{source} is a file; pass the folder that holds the weights and {files.CONFIG}")
+    if isinstance(source, Path) or source.startswith(("/", ".", "~")):
+        raise CheckpointError(f"there is no folder {source}")
+    return hub.fetch(source)
+
+
+def _open_tensors(folder: Path) -> dict[str, Tensor]:
+    with files.reading(folder):
+        present = [path.name for path in folder.iterdir()]
+    weights = folder / files.choose_weights(folder, present)
+    if not weights.name.endswith(files.INDEX_SUFFIX):
+        return _open_file(weights)
+    index = files.read_index(weights)
+    shards = {shard: _open_file(folder / shard) for shard in sorted(set(index.values()))}
+    for name, shard in index.items():
+        if name not in shards[shard]:
+            raise CheckpointError(f"{folder / shard} lacks {name!r}, which {weights.name} says it holds")
+    # Tensors that the index leaves out are listed too, so that they cannot go unused in silence.
+    unlisted = {name: tensor for tensors in shards.values() for name, tensor in tensors.items()}
+    return unlisted | {name: shards[shard][name] for name, shard in index.items()}
+
+
+def _open_file(path: Path) -> dict[str, Tensor]:
+    files.refuse_impostor(path)
+    return open_safetensors(path) if path.suffix == ".safetensors" else open_torch_file(path)

@@ -1,0 +1,82 @@
+"""Where Hugging Face checkpoints keep the weights of a Llama."""
+
+from pathlib import Path
+
+import numpy as np
+from flax import nnx
+from jax.typing import DTypeLike
+
+from specjax.errors import CheckpointError
+from specjax.model.checkpoint.config import read_config
+from specjax.model.checkpoint.folder import Checkpoint, open_checkpoint, stored_dtype
+from specjax.model.checkpoint.layout import Layout
+from specjax.model.checkpoint.tensor import float_dtype
+from specjax.model.llama import Llama
+
+_EMBEDDING = "model.embed_tokens.weight"
+_HEAD = "lm_head.weight"
+_LAYER = {
+    "norm": ("input_layernorm",),
+    "attention.qkv": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+    "attention.out": ("self_attn.o_proj",),
+    "attention.q_norm": ("self_attn.q_norm",),
+    "attention.k_norm": ("self_attn.k_norm",),
+    "mlp.norm": ("post_attention_layernorm",),
+    "mlp.gate_up": ("mlp.gate_proj", "mlp.up_proj"),
+    "mlp.down": ("mlp.down_proj",),
+}
+
+
+def load_model(
+    source: str | Path | Checkpoint,
+    dtype: DTypeLike | None = None,
+    *,
+    progress: bool = False,
+    drafter_prefixes: tuple[str, ...] = (),
+) -> Llama:
+    """Load a model onto the default device, in `dtype` or else as it is stored.
+
+    Tensors whose names start with one of `drafter_prefixes` belong to a drafter in the same checkpoint, and are left.
+    """
+    checkpoint = source if isinstance(source, Checkpoint) else open_checkpoint(source)
+    return llama_layout(checkpoint, dtype, drafter_prefixes).load(progress=progress)
+
+
+def llama_layout(
+    checkpoint: Checkpoint, dtype: DTypeLike | None = None, drafter_prefixes: tuple[str, ...] = ()
+) -> Layout[Llama]:
+    config = read_config(checkpoint)
+    if config.num_layers > len(checkpoint.tensors):  # before tracing what might be millions of layers
+        raise CheckpointError(
+            f"{checkpoint.name} has too few tensors for the {config.num_layers} layers in config.json"
+        )
+    chosen = stored_dtype(checkpoint) if dtype is None else float_dtype(dtype)
+    names = {
+        "embedding.weight": (_tied_embedding(checkpoint) if config.tie_embeddings else _EMBEDDING,),
+        "norm.weight": ("model.norm.weight",),
+        "head.weight": (_HEAD,),
+    }
+    for index in range(config.num_layers):
+        names |= layer_names(f"layers.{index}.", f"model.layers.{index}.")
+    abstract = nnx.eval_shape(lambda: Llama(config, dtype=chosen, rngs=nnx.Rngs(0)))
+    return Layout(checkpoint, abstract, names, drafter_prefixes + ((_HEAD,) if config.tie_embeddings else ()))
+
+
+def layer_names(path: str, prefix: str) -> dict[str, tuple[str, ...]]:
+    """Names for a `Block` at `path` in a module, stored under `prefix`. Both end with a dot."""
+    return {
+        f"{path}{part}.{leaf}": tuple(f"{prefix}{source}.{leaf}" for source in sources)
+        for part, sources in _LAYER.items()
+        for leaf in ("weight", "bias")
+    }
+
+
+def _tied_embedding(checkpoint: Checkpoint) -> str:
+    """A tied matrix may be stored under either of its names, or under both."""
+    embedding, head = checkpoint.tensors.get(_EMBEDDING), checkpoint.tensors.get(_HEAD)
+    if embedding and head and not np.array_equal(embedding.read(), head.read()):
+        raise CheckpointError(
+            f"{checkpoint.name} ties {_HEAD} to the embedding, yet they differ; "
+            "set tie_word_embeddings to false in config.json"
+        )
+    return _HEAD if head and not embedding else _EMBEDDING

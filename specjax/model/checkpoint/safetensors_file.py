@@ -1,0 +1,45 @@
+"""Tensors in a safetensors file."""
+
+import functools
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+from safetensors import safe_open
+
+from specjax.errors import CheckpointError
+from specjax.model.checkpoint.files import reading
+from specjax.model.checkpoint.tensor import Tensor
+
+_DTYPES = {
+    "F64": jnp.float64,
+    "F32": jnp.float32,
+    "F16": jnp.float16,
+    "BF16": jnp.bfloat16,
+    "F8_E4M3": jnp.float8_e4m3fn,
+    "F8_E5M2": jnp.float8_e5m2,
+    "I64": jnp.int64,
+    "I32": jnp.int32,
+    "I16": jnp.int16,
+    "I8": jnp.int8,
+    "U8": jnp.uint8,
+    "BOOL": jnp.bool,
+}
+
+
+def open_safetensors(path: Path) -> dict[str, Tensor]:
+    tensors = {}
+    with reading(path), safe_open(path, "numpy", backend="pread") as file:
+        for name in file.offset_keys():
+            header = file.get_slice(name)
+            if (dtype := header.get_dtype()) not in _DTYPES:
+                raise CheckpointError(f"{path} stores {name!r} as {dtype}, which specjax does not read")
+            read = functools.partial(_read, path, name)
+            tensors[name] = Tensor(tuple(header.get_shape()), np.dtype(_DTYPES[dtype]), read)
+    return tensors
+
+
+def _read(path: Path, name: str) -> np.ndarray:
+    # Read through a memory map, each tensor would be resident twice.
+    with reading(path), safe_open(path, "numpy", backend="pread") as file:
+        return file.get_tensor(name)
