@@ -1,0 +1,30 @@
+"""Speculative decoding as pure functions. The names here are the public ones; see docs/jax.md."""
+
+from specjax.decode.drafter import Chunk, Context, Drafter, Memory
+from specjax.decode.drafters.draft_model import DraftModel
+from specjax.decode.drafters.ngram import NGram
+from specjax.decode.generation import Generation, create_pools, generate, jit_generate
+from specjax.decode.loop import COMPILER_OPTIONS
+from specjax.decode.rows import Status
+from specjax.decode.sampling import Sampling
+from specjax.decode.shapes import DynamicTree, StaticTree
+from specjax.decode.tree import Tree
+
+__all__ = [
+    "COMPILER_OPTIONS",
+    "Chunk",
+    "Context",
+    "DraftModel",
+    "Drafter",
+    "DynamicTree",
+    "Generation",
+    "Memory",
+    "NGram",
+    "Sampling",
+    "StaticTree",
+    "Status",
+    "Tree",
+    "create_pools",
+    "generate",
+    "jit_generate",
+]

@@ -1,0 +1,55 @@
+"""A small language model drafts for a large one with the same tokenizer."""
+
+import functools
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from specjax.decode import grow
+from specjax.decode.drafter import Chunk, Context, Memory
+from specjax.decode.tree import Tree, take
+from specjax.model.llama import Llama
+from specjax.paged_attention.attention import PagedCache
+from specjax.paged_attention.pool import Pool
+
+
+class DraftModel(grow.GrowingDrafter):
+    """Its cache runs one token ahead of the target's, and it remembers its state at that newest token.
+
+    The pass that takes in an accepted path is thus also the first draft step of the next round.
+    """
+
+    model: Llama
+
+    def create_memory(self, target: Llama, batch: int) -> Float[Array, "B H"]:
+        return jnp.zeros((batch, self.model.config.hidden_size), self.model.dtype)
+
+    def create_pool(self, target: Llama, num_pages: int, page_size: int) -> Pool:
+        return self.model.create_pool(num_pages, page_size)
+
+    def prefill(self, context: Context, memory: Memory, chunk: Chunk) -> Memory:
+        assert memory.pool is not None
+        width = chunk.tokens.shape[1]
+        cache = context.cache(memory.pool, prefix=chunk.start, live=chunk.count + 1, mask=width)
+        final, _, cache = self.model(chunk.tokens, chunk.positions(width), cache)
+        return Memory(take(final, chunk.count), cache.pool)
+
+    def propose(self, context: Context, memory: Memory) -> tuple[Tree, Memory]:
+        assert memory.pool is not None
+        newest = context.rows.cached
+
+        def step(
+            _: grow.States, tokens: Int[Array, "B K"], depth: Int[Array, ""], cache: PagedCache
+        ) -> tuple[grow.States, PagedCache]:
+            final, _, cache = self.model(tokens, newest[:, None] + depth, cache)
+            return final, cache
+
+        def logits(states: grow.States) -> Float[Array, "B K V"]:
+            # Models that share a tokenizer may still pad their embeddings to different sizes.
+            return self.model.logits(states, context.backend)[..., : context.target.config.vocab_size]
+
+        open_cache = functools.partial(context.cache, prefix=newest + 1)
+        tree, pool = grow.grow(
+            self.shape, context, memory.pool, root=memory.rows, logits=logits, step=step, open_cache=open_cache
+        )
+        return tree, memory.replace(pool=pool)

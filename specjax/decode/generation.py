@@ -1,0 +1,101 @@
+"""A whole generation as one pure function, for use inside your own `jax.jit`."""
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+from jaxtyping import Array, Int
+
+from specjax.decode.drafter import Drafter, Plain
+from specjax.decode.loop import COMPILER_OPTIONS, prefill, run_rounds
+from specjax.decode.rows import Counts, Rows, Status
+from specjax.decode.sampling import Sampling
+from specjax.decode.state import Decoder, Pools, State, pages_per_row
+from specjax.errors import RequestError
+from specjax.model.llama import Llama
+from specjax.paged_attention.backend import Backend, choose_backend
+from specjax.paged_attention.pages import PAGE_SIZE
+from specjax.pytree import Struct, static
+
+_PREFILL_WIDTH = 512
+
+
+class Generation(Struct):
+    tokens: Int[Array, "B max_tokens"]  # the new tokens, with the stop token if one ended the row, then -1
+    lengths: Int[Array, " B"]
+    status: Int[Array, " B"]  # a `Status`: anything but STOP or LENGTH is a failure
+    counts: Counts
+    pools: Pools  # pass them to the next call
+    backend: Backend = static()
+
+
+def create_pools(
+    model: Llama, drafter: Drafter | None, *, batch: int, max_length: int, page_size: int = PAGE_SIZE
+) -> Pools:
+    """Room for `batch` rows of `max_length` tokens each, prompt and output together."""
+    drafter = drafter or Plain()
+    return Pools.create(model, drafter, 1 + batch * pages_per_row(drafter, max_length, page_size), page_size)
+
+
+def generate(
+    model: Llama,
+    prompts: Int[Array, "B T"],
+    prompt_lengths: Int[Array, " B"],
+    *,
+    max_tokens: int,
+    drafter: Drafter | None = None,
+    sampling: Sampling | None = None,
+    stop_tokens: ArrayLike | None = None,
+    pools: Pools | None = None,
+    backend: str = "auto",
+) -> Generation:
+    """Continue prompts that are padded on the right, with no host callback or transfer on the way.
+
+    By default decoding is plain and greedy, stops at the model's EOS ids, and makes pools of its own. `stop_tokens`
+    is `[E]` or `[B, E]`. Traced values cannot raise, so a bad prompt shows in `Generation.status`.
+    """
+    _check_shapes(prompts, prompt_lengths, max_tokens, sampling)
+    batch, width = prompts.shape
+    drafter = drafter or Plain()
+    pools = pools or create_pools(model, drafter, batch=batch, max_length=width + max_tokens)
+    decoder = Decoder(model, drafter, choose_backend(backend, pools.each()))
+
+    lengths = jnp.asarray(prompt_lengths, jnp.int32)
+    stops = jnp.atleast_2d(jnp.asarray(model.config.eos_token_ids if stop_tokens is None else stop_tokens, jnp.int32))
+    rows = Rows.create(
+        tokens=jnp.pad(jnp.asarray(prompts, jnp.int32), [(0, 0), (0, max_tokens)]),
+        lengths=lengths,
+        limits=jnp.minimum(lengths + max_tokens, model.config.max_positions),
+        stop_tokens=jnp.broadcast_to(stops, (batch, stops.shape[1])),
+        sampling=sampling or Sampling.create(batch),
+        tickets=jnp.arange(batch),
+    )
+    unknown = ((prompts < 0) | (prompts >= model.config.vocab_size)) & (jnp.arange(width) < lengths[:, None])
+    bad = unknown.any(axis=1) | (lengths < 1) | (lengths > min(width, model.config.max_positions))
+
+    state = State.create(decoder, rows.mark(bad, Status.BAD_PROMPT), pools)
+    state = run_rounds(decoder, prefill(decoder, state, min(width, _PREFILL_WIDTH)), max_rounds=max_tokens)
+
+    rows = state.rows
+    count = rows.lengths - lengths
+    tokens = jnp.where(jnp.arange(max_tokens) < count[:, None], rows.window(lengths, max_tokens), -1)
+    return Generation(tokens, count, rows.status, rows.counts, Pools(state.pool, state.memory.pool), decoder.backend)
+
+
+# `generate`, compiled as it runs best: `pools` is updated in place, and on a GPU the loop never waits for the host.
+jit_generate = jax.jit(
+    generate, static_argnames=("max_tokens", "backend"), donate_argnames="pools", compiler_options=COMPILER_OPTIONS
+)
+
+
+def _check_shapes(prompts: Array, prompt_lengths: Array, max_tokens: int, sampling: Sampling | None) -> None:
+    if prompts.ndim != 2 or 0 in prompts.shape or not jnp.issubdtype(prompts.dtype, jnp.integer):
+        raise RequestError(
+            f"prompts must be integers of shape [batch, width], not {prompts.dtype}{list(prompts.shape)}"
+        )
+    batch = len(prompts)
+    if prompt_lengths.shape != (batch,):
+        raise RequestError(f"prompt_lengths must have the shape [{batch}], not {list(prompt_lengths.shape)}")
+    if sampling is not None and len(sampling.temperature) != batch:
+        raise RequestError(f"sampling is for {len(sampling.temperature)} rows, and there are {batch} prompts")
+    if not isinstance(max_tokens, int) or max_tokens < 1:
+        raise RequestError(f"max_tokens must be a static integer of at least 1, not {max_tokens!r}")

@@ -1,0 +1,42 @@
+"""The loops that keep a generation on the device."""
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Int
+
+from specjax.decode.prefill import prefill_chunk
+from specjax.decode.round import speculative_round
+from specjax.decode.rows import Status
+from specjax.decode.state import Decoder, State
+
+# By default XLA runs a GPU loop from the host, which waits for the condition on every pass. These options record the
+# whole loop as one CUDA graph. Only an outermost `jax.jit` accepts them, and other devices ignore them.
+COMPILER_OPTIONS = {
+    "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,CUDNN,DYNAMIC_SLICE_FUSION,WHILE,CONDITIONAL",
+    "xla_gpu_graph_min_graph_size": 1,
+}
+
+
+def prefill(decoder: Decoder, state: State, width: int) -> State:
+    """Run chunks until no row is prefilling."""
+    return lax.while_loop(
+        lambda state: jnp.any(state.rows.status == Status.PREFILLING),
+        lambda state: prefill_chunk(decoder, state, width),
+        state,
+    )
+
+
+def run_rounds(
+    decoder: Decoder, state: State, max_rounds: Int[Array, ""] | int, min_running: Int[Array, ""] | int = 1
+) -> State:
+    """Run rounds until `max_rounds` have passed, or fewer than `min_running` rows are running."""
+
+    def unfinished(carry: tuple[State, Int[Array, ""]]) -> Bool[Array, ""]:
+        state, rounds = carry
+        return (rounds < max_rounds) & (state.rows.running.sum() >= min_running)
+
+    def one_round(carry: tuple[State, Int[Array, ""]]) -> tuple[State, Int[Array, ""]]:
+        state, rounds = carry
+        return speculative_round(decoder, state)[0], rounds + 1
+
+    return lax.while_loop(unfinished, one_round, (state, jnp.int32(0)))[0]

@@ -1,0 +1,68 @@
+"""Decode plainly while a drafter rests, and let it catch up before it drafts again."""
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Int
+
+from specjax.decode.drafter import Chunk, Context, Memory, Plain
+from specjax.decode.loop import run_rounds
+from specjax.decode.state import Decoder, State
+from specjax.pytree import static
+
+MAX_RESTING_ROUNDS = 64
+_CATCH_UP_WIDTH = 64
+
+
+class _Recorder(Plain):
+    """Plain decoding that keeps the target's states for the positions from `start` on."""
+
+    start: Int[Array, " B"]
+    layers: tuple[int, ...] = static()
+
+    @property
+    def taps(self) -> tuple[int, ...]:
+        return self.layers
+
+    def commit(self, context: Context, memory: Memory, chunk: Chunk) -> Memory:
+        return Memory(memory.rows.at[jnp.arange(len(self.start)), chunk.start - self.start].set(chunk.states[:, 0]))
+
+
+def run_resting(
+    decoder: Decoder, state: State, max_rounds: Int[Array, ""] | int, min_running: Int[Array, ""] | int = 1
+) -> State:
+    """`run_rounds` with no drafts, for at most `MAX_RESTING_ROUNDS`.
+
+    A drafter that reads only tokens falls behind, at no cost. One that reads the target's states is handed them in a
+    single chunk at the end, as they could not be had again.
+    """
+    start, taps = state.rows.cached, decoder.drafter.taps
+    recording = Memory(_blank_states(decoder, len(start), MAX_RESTING_ROUNDS))
+    rested = run_rounds(
+        decoder.replace(drafter=_Recorder(start, taps)),
+        state.replace(memory=recording),
+        jnp.minimum(max_rounds, MAX_RESTING_ROUNDS),
+        min_running,
+    )
+    state = rested.replace(memory=state.memory, rows=rested.rows.replace(drafter_cached=state.rows.drafter_cached))
+    return _feed(decoder, state, rested.memory.rows) if taps else state
+
+
+def catch_up(decoder: Decoder, state: State) -> State:
+    """Hand the drafter the tokens that it missed while it rested."""
+    states = _blank_states(decoder, len(state.rows.cached), _CATCH_UP_WIDTH)
+    return lax.while_loop(lambda state: _behind(state).any(), lambda state: _feed(decoder, state, states), state)
+
+
+def _behind(state: State) -> Bool[Array, " B"]:
+    return state.rows.drafter_cached < state.rows.cached
+
+
+def _feed(decoder: Decoder, state: State, states: Array) -> State:
+    start, active, width = state.rows.drafter_cached, _behind(state), states.shape[1]
+    chunk = Chunk(start, jnp.minimum(state.rows.cached - start, width), state.rows.window(start, width + 1), states)
+    return state.hand_over(decoder.drafter.prefill(state.context(decoder, active), state.memory, chunk), active, chunk)
+
+
+def _blank_states(decoder: Decoder, batch: int, width: int) -> Array:
+    target = decoder.target
+    return jnp.zeros((batch, width, len(decoder.drafter.taps), target.config.hidden_size), target.dtype)

@@ -1,0 +1,73 @@
+"""One round: reserve, draft, verify, accept, commit. Every drafter, and plain decoding, goes through this."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from specjax.decode.accept import accept
+from specjax.decode.drafter import Chunk
+from specjax.decode.sampling import Logits
+from specjax.decode.state import Decoder, State, slots_per_round
+from specjax.decode.tree import Path, Tree, take
+from specjax.pytree import Struct
+
+type Taps = Float[Array, "B N taps H"]
+
+
+class RoundInfo(Struct):
+    tree: Tree
+    path: Path  # as it was appended: cut at a stop or a limit, and empty for a row that was not running
+
+
+def speculative_round(decoder: Decoder, state: State) -> tuple[State, RoundInfo]:
+    """Advance each running row by one accepted path and one token of the target's own.
+
+    Before and after, the target's cache holds every token of a row but the newest.
+    """
+    # Reserving comes first, so that a row short of pages stops before it has written anything.
+    state = state.reserve(state.rows.running, slots_per_round(decoder.drafter))
+    with jax.named_scope("draft"):
+        state, tree = _draft(decoder, state)
+    with jax.named_scope("verify"):
+        state, logits, taps = _verify(decoder, state, tree)
+    with jax.named_scope("accept"):
+        path = accept(tree, logits, state.rows)
+        rows, path = state.rows.emit(path, _finite(logits, path), drafted=tree.live - 1)
+    with jax.named_scope("commit"):
+        active = state.rows.running
+        state = _commit(decoder, state.replace(rows=rows), active, tree, path, taps)
+    return state, RoundInfo(tree, path)
+
+
+def _draft(decoder: Decoder, state: State) -> tuple[State, Tree]:
+    rows = state.rows
+    tree, memory = decoder.drafter.propose(state.context(decoder, rows.running), state.memory)
+    return state.remember(memory, rows.running), tree.rooted_at(rows.newest)
+
+
+def _verify(decoder: Decoder, state: State, tree: Tree) -> tuple[State, Logits, Taps]:
+    """One pass of the target. Node i takes the slot `cached + i`, at the position `cached + depth`."""
+    rows = state.rows
+    cache = state.context(decoder, rows.running).cache(state.pool, prefix=rows.cached, live=tree.live, mask=tree.mask())
+    final, taps, cache = decoder.target(tree.tokens, rows.cached[:, None] + tree.depths(), cache, decoder.drafter.taps)
+    return state.replace(pool=cache.pool), decoder.target.logits(final, decoder.backend), taps
+
+
+def _finite(logits: Logits, path: Path) -> Bool[Array, "B D"]:
+    """An argmax lands on NaN or infinity if there is any, so the chosen logits speak for all of them."""
+    return jnp.isfinite(logits[jnp.arange(len(logits))[:, None], path.nodes, path.tokens])
+
+
+def _commit(decoder: Decoder, state: State, active: Bool[Array, " B"], tree: Tree, path: Path, taps: Taps) -> State:
+    """Rollback is no more than this: the rejected slots lie past the new length, and the next round overwrites them."""
+    start = state.rows.cached - path.length
+    steps = jnp.arange(path.nodes.shape[1])
+
+    if not tree.is_chain:  # a chain's path is in place already
+        moved = (steps < path.length[:, None]) & (path.nodes != steps)
+        sources = state.pool.locate(state.pages.table, start[:, None] + path.nodes, moved)
+        destinations = state.pool.locate(state.pages.table, start[:, None] + steps, moved)
+        state = state.replace(pool=state.pool.fill(destinations, state.pool.read(sources)))
+
+    chunk = Chunk(start, path.length, state.rows.window(start, len(steps) + 1), take(taps, path.nodes))
+    return state.hand_over(decoder.drafter.commit(state.context(decoder, active), state.memory, chunk), active, chunk)

@@ -1,0 +1,106 @@
+"""The sequences of a batch: their tokens, their settings, and when they stop."""
+
+import enum
+from typing import Self
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int
+
+from specjax.decode.sampling import Sampling
+from specjax.decode.tree import Path, take
+from specjax.pytree import Struct
+
+
+class Status(enum.IntEnum):
+    EMPTY = 0
+    PREFILLING = 1
+    RUNNING = 2
+    OUT_OF_PAGES = 3  # the row is intact, and can resume
+    STOP = 4
+    LENGTH = 5
+    NON_FINITE = 6
+    BAD_PROMPT = 7  # empty, longer than the context, or with an id outside the vocabulary
+
+
+class Counts(Struct):
+    rounds: Int[Array, " B"]
+    drafted: Int[Array, " B"]
+    accepted: Int[Array, " B"]
+
+
+class Rows(Struct):
+    tokens: Int[Array, "B T"]  # the prompt, then the output
+    lengths: Int[Array, " B"]
+    limits: Int[Array, " B"]  # the length at which a row ends, at most T
+    stop_tokens: Int[Array, "B E"]  # padded with -1
+    sampling: Sampling
+    tickets: Int[Array, " B"]  # when pages run short, the lowest is served first
+    status: Int[Array, " B"]
+    cached: Int[Array, " B"]  # tokens in the target's cache: between rounds, all but the newest
+    drafter_cached: Int[Array, " B"]  # tokens handed to the drafter, which falls behind while it rests
+    counts: Counts
+
+    @classmethod
+    def create(
+        cls,
+        tokens: Int[Array, "B T"],
+        lengths: Int[Array, " B"],
+        limits: Int[Array, " B"],
+        stop_tokens: Int[Array, "B E"],
+        sampling: Sampling,
+        tickets: Int[Array, " B"],
+    ) -> Self:
+        """Rows with nothing cached yet. One of length 0 is empty."""
+        status = jnp.select([lengths == 0, lengths >= limits], [Status.EMPTY, Status.LENGTH], Status.PREFILLING)
+        zeros = jnp.zeros_like(lengths)
+        counts = Counts(zeros, zeros, zeros)
+        return cls(
+            tokens, lengths, limits, stop_tokens, sampling, tickets, status.astype(jnp.int32), zeros, zeros, counts
+        )
+
+    @property
+    def running(self) -> Bool[Array, " B"]:
+        return self.status == Status.RUNNING
+
+    @property
+    def newest(self) -> Int[Array, " B"]:
+        return take(self.tokens, self.lengths - 1)
+
+    def window(self, start: Int[Array, " B"], width: int) -> Int[Array, "B width"]:
+        """The tokens from `start` on. Those past a row's length mean nothing."""
+        return take(self.tokens, start[:, None] + jnp.arange(width))
+
+    def mark(self, which: Bool[Array, " B"], status: Status) -> Self:
+        return self.replace(status=jnp.where(which, status.value, self.status))
+
+    def resume(self) -> Self:
+        """Let the rows that ran out of pages try again."""
+        waiting = self.status == Status.OUT_OF_PAGES
+        prefilled = (self.cached > 0) & (self.cached == self.lengths - 1)
+        return self.mark(waiting & prefilled, Status.RUNNING).mark(waiting & ~prefilled, Status.PREFILLING)
+
+    def emit(self, path: Path, finite: Bool[Array, "B D"], drafted: Int[Array, " B"]) -> tuple[Self, Path]:
+        """Append a path to each running row, cut where plain decoding would have ended. Return what was appended."""
+        step = jnp.arange(path.tokens.shape[1])
+
+        def first(found: Bool[Array, "B D"]) -> Int[Array, " B"]:
+            return jnp.min(jnp.where(found, step, len(step)), axis=1)
+
+        allowed = jnp.minimum(path.length, self.limits - self.lengths)
+        stop = first((path.tokens[..., None] == self.stop_tokens[:, None]).any(axis=-1))
+        length = jnp.where(self.running, jnp.minimum(jnp.minimum(allowed, stop + 1), first(~finite)), 0)
+
+        slots = jnp.where(step < length[:, None], self.lengths[:, None] + step, self.tokens.shape[1])
+        tokens = self.tokens.at[jnp.arange(len(slots))[:, None], slots].set(path.tokens, mode="drop")
+        counts = Counts(
+            rounds=self.counts.rounds + self.running,
+            drafted=self.counts.drafted + jnp.where(self.running, drafted, 0),
+            accepted=self.counts.accepted + jnp.minimum(length, path.length - 1),
+        )
+        rows = self.replace(tokens=tokens, lengths=self.lengths + length, cached=self.cached + length, counts=counts)
+
+        # Later marks win: a stop token in the last place allowed still ends its row with STOP.
+        rows = rows.mark(self.running & (length < allowed), Status.NON_FINITE)
+        rows = rows.mark(self.running & (rows.lengths == self.limits), Status.LENGTH)
+        rows = rows.mark(self.running & (stop < length), Status.STOP)
+        return rows, path.replace(length=length)

@@ -1,0 +1,96 @@
+"""What the loop is given, and what it carries from one round to the next."""
+
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int
+
+from specjax.decode.drafter import Chunk, Context, Drafter, Memory
+from specjax.decode.rows import Rows, Status
+from specjax.model.llama import Llama
+from specjax.paged_attention.backend import Backend
+from specjax.paged_attention.pages import PAGE_SIZE, PageTable, pages_for
+from specjax.paged_attention.pool import Pool
+from specjax.pytree import Struct, static
+
+
+class Pools(Struct):
+    """The memory for keys and values. It holds nothing that outlives a generation, and can be used again."""
+
+    target: Pool
+    drafter: Pool | None
+
+    @classmethod
+    def create(cls, target: Llama, drafter: Drafter, num_pages: int, page_size: int = PAGE_SIZE) -> Self:
+        return cls(target.create_pool(num_pages, page_size), drafter.create_pool(target, num_pages, page_size))
+
+    def each(self) -> list[Pool]:
+        return [self.target] if self.drafter is None else [self.target, self.drafter]
+
+
+def slots_per_round(drafter: Drafter) -> int:
+    """How far past the cached tokens a round may write: its tree, the drafter's scratch, or a whole path and one."""
+    return max(drafter.size, drafter.scratch_slots + 1, drafter.depth + 2)
+
+
+def pages_per_row(drafter: Drafter, max_length: int, page_size: int = PAGE_SIZE) -> int:
+    return pages_for(max_length + slots_per_round(drafter), page_size)
+
+
+class Decoder(Struct):
+    """Everything that stays fixed while tokens are generated. Weights are leaves, so new values never compile."""
+
+    target: Llama
+    drafter: Drafter
+    backend: Backend = static()
+
+
+class State(Struct):
+    rows: Rows
+    pages: PageTable
+    pool: Pool
+    memory: Memory
+
+    @classmethod
+    def create(cls, decoder: Decoder, rows: Rows, pools: Pools) -> Self:
+        (batch, max_length), pool = rows.tokens.shape, pools.target
+        slots = max_length + slots_per_round(decoder.drafter)
+        pages = PageTable.create(batch, slots, pool.data.shape[1], pool.page_size)
+        return cls(rows, pages, pool, Memory(decoder.drafter.create_memory(decoder.target, batch), pools.drafter))
+
+    def context(self, decoder: Decoder, active: Bool[Array, " B"]) -> Context:
+        return Context(decoder.target, self.pool, self.pages.table, self.rows, active, decoder.backend)
+
+    def reserve(self, which: Bool[Array, " B"], slots: Int[Array, " B"] | int) -> Self:
+        """Hold `slots` slots past the cached tokens of the chosen rows. A row that cannot have them stops."""
+        pages, granted = self.pages.reserve(jnp.where(which, self.rows.cached + slots, 0), self.rows.tickets)
+        return self.replace(pages=pages, rows=self.rows.mark(~granted, Status.OUT_OF_PAGES))
+
+    def remember(self, memory: Memory, active: Bool[Array, " B"]) -> Self:
+        """Keep the drafter's new memory, for the active rows only."""
+
+        def merge(new: Array, old: Array) -> Array:
+            return jnp.where(active.reshape(-1, *[1] * (new.ndim - 1)), new, old)
+
+        return self.replace(memory=memory.replace(rows=jax.tree.map(merge, memory.rows, self.memory.rows)))
+
+    def hand_over(self, memory: Memory, active: Bool[Array, " B"], chunk: Chunk) -> Self:
+        """Note that the drafter has taken in `chunk`, and now has `memory`."""
+        drafter_cached = jnp.where(active, chunk.start + chunk.count, self.rows.drafter_cached)
+        return self.remember(memory, active).replace(rows=self.rows.replace(drafter_cached=drafter_cached))
+
+    def select(self, indices: Int[Array, " n"]) -> Self:
+        """Some of the rows as a batch of their own, with the whole of the pools."""
+        return self._with_rows(jax.tree.map(lambda x: x[indices], self._per_row()))
+
+    def merge(self, indices: Int[Array, " n"], part: Self) -> Self:
+        """The inverse of `select`. The indices must differ."""
+        return part._with_rows(jax.tree.map(lambda x, new: x.at[indices].set(new), self._per_row(), part._per_row()))
+
+    def _per_row(self) -> tuple[Rows, Array, Any]:
+        return self.rows, self.pages.table, self.memory.rows
+
+    def _with_rows(self, per_row: tuple[Rows, Array, Any]) -> Self:
+        rows, table, memory = per_row
+        return self.replace(rows=rows, pages=self.pages.replace(table=table), memory=self.memory.replace(rows=memory))
