@@ -1,0 +1,146 @@
+"""One suite for both back ends. Without a Hopper GPU the kernel is lowered for CUDA and run in the interpreter."""
+
+import dataclasses
+
+import jax
+import jax.experimental.pallas.mosaic_gpu as plgpu
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from specjax.paged_attention import reference
+from specjax.paged_attention.attention import attend
+from specjax.paged_attention.backend import is_hopper
+from specjax.paged_attention.masks import View, pack, visible
+from specjax.paged_attention.mosaic_mask import page_masks
+from specjax.paged_attention.pages import PAGE_SIZE, SPARE_PAGE, pages_for
+from specjax.paged_attention.pool import Pool
+
+LAYER = 1
+TOLERANCE = {"float32": 1e-5, "float16": 2e-3, "bfloat16": 1.5e-2}
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    prefix: tuple[int, ...]
+    extent: tuple[int, ...]
+    queries: int = 1
+    trailing: int | None = None  # a random mask over this many slots, in place of a causal one
+    kv_heads: int = 1
+    group: int = 4
+    dim: int = 64
+    dtype: str = "bfloat16"
+
+    def build(self):
+        """Every slot that the view does not cover holds NaN: in other layers, free pages and the spare page too."""
+        rng = np.random.default_rng(0)
+        ends = np.add(self.prefix, self.extent)
+        held = pages_for(ends, PAGE_SIZE)
+        free = list(1 + rng.permutation(held.sum() + 2))
+        data = np.full((2, len(free) + 1, 2, self.kv_heads, PAGE_SIZE, self.dim), np.nan, np.float32)
+        table = np.full((len(ends), held.max() + 1), SPARE_PAGE, np.int32)
+        for row, end in enumerate(ends):
+            for column in range(held[row]):
+                table[row, column] = free.pop()
+                written = data[LAYER, table[row, column], :, :, : end - column * PAGE_SIZE]
+                written[...] = rng.standard_normal(written.shape, np.float32)
+
+        shape = (len(ends), self.queries, self.trailing or self.queries)
+        seen = rng.random(shape) < 0.4 if self.trailing else np.broadcast_to(np.tri(self.queries, dtype=bool), shape)
+        view = View(jnp.asarray(table), jnp.asarray(self.prefix), jnp.asarray(self.extent), pack(jnp.asarray(seen)))
+        # Sharp scores, so that one slot wrongly seen or missed moves some result by more than rounding does.
+        queries = 3 * rng.standard_normal((*shape[:2], self.kv_heads * self.group, self.dim), np.float32)
+        return jnp.asarray(queries, self.dtype), Pool(jnp.asarray(data, self.dtype)), view
+
+
+SMALL = {
+    "step": Case((0, 63, 130, 0), (1, 1, 1, 0), kv_heads=2, dim=128),
+    "tree": Case((100,), (30,), queries=32, trailing=32, group=3, dtype="float16"),
+    "draft step": Case((61, 0), (80, 3), queries=10, trailing=80, group=1),
+    "chunk": Case((37,), (140,), queries=150, group=1),
+}
+WIDE = {
+    "many pages to a block": Case((700, 64, 0) * 6, (1, 1, 0) * 6, kv_heads=8),
+    "many pages to two warpgroups": Case((700, 31, 0) * 6, (32, 20, 0) * 6, queries=32, trailing=32, kv_heads=8),
+    "256 nodes": Case((95, 320), (256, 200), queries=256, trailing=256, kv_heads=2, group=7, dim=128),
+    "group of 8": Case((500, 32), (5, 5), queries=5, kv_heads=2, group=8, dim=128, dtype="float16"),
+    "nothing to see": Case((0, 0), (0, 0), queries=3),
+}
+LARGE = {
+    "prefill": Case((0,), (2048,), queries=2048, kv_heads=8, dim=128),
+    "later chunk": Case((3001, 17), (2100, 700), queries=2100, kv_heads=3, group=3),
+    "long step": Case((40_000,), (1,), kv_heads=8, dim=128),
+    "long tree": Case((20_001, 77), (32, 9), queries=32, trailing=32, kv_heads=8, dim=128),
+}
+
+
+def named(cases, *marks):
+    return [pytest.param(case, id=name, marks=marks) for name, case in cases.items()]
+
+
+def assert_matches_reference(out, queries, pool, view):
+    expected = np.asarray(jax.jit(reference.attend)(queries, pool, LAYER, view))
+    assert out.dtype == queries.dtype
+    error = np.linalg.norm(np.asarray(out, np.float32) - expected, axis=-1)
+    assert np.all(error <= TOLERANCE[queries.dtype.name] * np.linalg.norm(expected, axis=-1))
+
+
+@pytest.mark.parametrize("case", named(SMALL) + named(WIDE) + named(LARGE, pytest.mark.gpu))
+def test_xla_matches_reference(case):
+    queries, pool, view = case.build()
+    assert_matches_reference(attend(queries, pool, LAYER, view, "xla"), queries, pool, view)
+
+
+@pytest.mark.parametrize("case", named(SMALL))
+def test_xla_matches_reference_in_float32(case):
+    test_xla_matches_reference(dataclasses.replace(case, dtype="float32", dim=24))
+
+
+@pytest.mark.parametrize("case", named(SMALL) + named(WIDE | LARGE, pytest.mark.gpu))
+def test_mosaic_matches_reference(case):
+    queries, pool, view = case.build()
+    with plgpu.force_gpu_interpret_mode(
+        None if is_hopper(jax.devices()[0]) else plgpu.InterpretGPUParams(detect_races=True)
+    ):
+        out = attend(queries, pool, LAYER, view, "mosaic")
+    assert_matches_reference(out, queries, pool, view)
+
+
+@pytest.mark.parametrize("name", ["step", "tree"])
+def test_mosaic_lowers_for_cuda(name):
+    queries, pool, view = SMALL[name].build()
+    lowered = attend.trace(queries, pool, LAYER, view, "mosaic").lower(lowering_platforms=("cuda",))
+    assert "mosaic_gpu" in lowered.as_text()
+
+
+@pytest.mark.parametrize("trailing", [5, 32, 64, 90])
+def test_page_masks_mean_what_the_view_means(trailing):
+    rng = np.random.default_rng(0)
+    prefix = jnp.arange(2 * PAGE_SIZE)
+    mask = pack(jnp.asarray(rng.random((len(prefix), 4, trailing)) < 0.7))
+    view = View(jnp.zeros((len(prefix), 1), int), prefix, jnp.asarray(rng.integers(0, trailing + 1, len(prefix))), mask)
+    masks, _ = jax.jit(page_masks, static_argnums=(1, 2))(view, 1, 4)
+    words = np.asarray(masks).reshape(len(prefix), -1, 4).swapaxes(1, 2)
+    expected = np.asarray(pack(visible(view, jnp.arange(PAGE_SIZE + 32 * words.shape[-1]))))
+    np.testing.assert_array_equal(words[:PAGE_SIZE], expected[:PAGE_SIZE, :, :-2])
+    np.testing.assert_array_equal(words[PAGE_SIZE:], expected[PAGE_SIZE:, :, 2:])
+
+
+def test_causal_tiles_skip_later_pages_and_mask_only_the_diagonal():
+    _, _, view = Case((128,), (256,), queries=256).build()
+    _, bounds = page_masks(view, group=1, tile=64)
+    np.testing.assert_array_equal(bounds[0, :, 1:3], [[2, 3], [3, 4], [4, 5], [5, 6]])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["xla", "mosaic"])
+def test_highest_pages_of_a_pool_past_32_bit_offsets(backend):
+    queries, small, view = Case((300, 70), (4, 4), queries=4, kv_heads=8, dim=128).build()
+    skipped = 2**32 // small.data[0, 0].size
+
+    @jax.jit
+    def enlarge(data):
+        return Pool(jnp.pad(data, [(0, 0), (skipped, 0)] + [(0, 0)] * 4, constant_values=jnp.nan))
+
+    out = attend(queries, enlarge(small.data), LAYER, view.replace(table=view.table + skipped), backend)
+    assert_matches_reference(out, queries, small, view)
