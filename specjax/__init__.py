@@ -1,1 +1,40 @@
-"""Speculative decoding for Llama-family models in JAX."""
+"""Speculative decoding for Llama-family models in JAX.
+
+Names are imported on first use, so that `specjax --help` does not wait for JAX.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from specjax.engine.drafter_config import DrafterConfig as DrafterConfig
+    from specjax.engine.llm import LLM as LLM
+    from specjax.engine.params import SamplingParams as SamplingParams
+    from specjax.engine.results import Delta as Delta
+    from specjax.engine.results import Result as Result
+    from specjax.errors import SpecjaxError as SpecjaxError
+    from specjax.model.checkpoint import load_model as load_model
+    from specjax.model.config import LlamaConfig as LlamaConfig
+    from specjax.model.llama import Llama as Llama
+    from specjax.model.presets import random_model as random_model
+
+_HOMES = {
+    "Delta": "engine.results",
+    "DrafterConfig": "engine.drafter_config",
+    "LLM": "engine.llm",
+    "Llama": "model.llama",
+    "LlamaConfig": "model.config",
+    "Result": "engine.results",
+    "SamplingParams": "engine.params",
+    "SpecjaxError": "errors",
+    "load_model": "model.checkpoint",
+    "random_model": "model.presets",
+}
+
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'specjax' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"specjax.{_HOMES[name]}"), name)

@@ -24,7 +24,7 @@ type Step = Callable[[States, Int[Array, "B K"], Int[Array, ""], PagedCache], tu
 
 
 class _Level(Struct):
-    """The candidates at one depth. Candidate c is the child of rank `c % branching` of expanded node `c // branching`."""
+    """The candidates at one depth. Number c is the child of rank `c % branching` of node `c // branching`."""
 
     tokens: Int[Array, "B C"]
     log_probs: Float[Array, "B C"]  # summed from the root
@@ -66,7 +66,7 @@ def grow(
 ) -> tuple[Tree, Pool]:
     """Draft from the state `root`, in `depth - 1` steps. `token_ids` maps a reduced vocabulary to the target's.
 
-    `open_cache(pool, live=, mask=, offset=)` is `Context.cache` with the prefix, where the scratch slots begin, filled in.
+    `open_cache(pool, live=, mask=, offset=)` is `Context.cache` given the prefix, where the scratch slots begin.
     """
     batch, width, branching = len(root), shape.width, shape.branching
 

@@ -39,9 +39,19 @@ class DynamicTree:
     def __post_init__(self) -> None:
         check_range("depth", self.depth, 1, MAX_DEPTH)
         check_range("top_k", self.top_k, 1, MAX_BRANCHING)
-        candidates = 1 + self.top_k + (self.depth - 1) * self.top_k**2
         name = f"At depth {self.depth} and top_k {self.top_k}, the tree size"
-        check_range(name, self.size, self.depth + 1, min(candidates, MAX_TREE_SIZE))
+        check_range(name, self.size, self.depth + 1, self._most_nodes(self.depth, self.top_k))
+
+    @classmethod
+    def create(cls, depth: int, top_k: int, size: int | None = None) -> "DynamicTree":
+        """With no size given, `top_k` nodes for each depth, up to 32 in all."""
+        check_range("depth", depth, 1, MAX_DEPTH)
+        check_range("top_k", top_k, 1, MAX_BRANCHING)
+        return cls(depth, top_k, max(min(1 + depth * top_k, 32), depth + 1) if size is None else size)
+
+    @staticmethod
+    def _most_nodes(depth: int, top_k: int) -> int:
+        return min(1 + top_k + (depth - 1) * top_k**2, MAX_TREE_SIZE)
 
     @property
     def width(self) -> int:

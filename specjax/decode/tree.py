@@ -39,7 +39,7 @@ class Tree(Struct):
         return self.tokens.shape[1]
 
     def rooted_at(self, root: Int[Array, " B"]) -> Self:
-        """Force the invariants that the round relies on, so that a faulty drafter can cost speed but not change text."""
+        """Force what the round relies on, so that a faulty drafter can cost speed but never change the text."""
         previous = jnp.maximum(jnp.arange(self.size) - 1, 0)
         parents = jnp.clip(self.parents, previous if self.is_chain else 0, previous)
         tokens = self.tokens.at[:, 0].set(root)

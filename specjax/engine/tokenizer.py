@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import jinja2
 
 from specjax.engine.detokenizer import Detokenizer
-from specjax.errors import CheckpointError, DrafterError, RequestError
+from specjax.errors import CheckpointError, ConfigError, DrafterError, RequestError
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
@@ -30,13 +30,24 @@ class Tokenizer:
     @classmethod
     def from_folder(cls, folder: str | Path) -> Tokenizer | None:
         """Load a checkpoint's tokenizer, or return None if it has none. Code in the folder is never run."""
-        if not any(Path(folder, name).exists() for name in _TABLE_FILES):
-            return None
+        return cls._load(folder) if any(Path(folder, name).exists() for name in _TABLE_FILES) else None
+
+    @classmethod
+    def of(cls, source: str | Path | PreTrainedTokenizerFast) -> Tokenizer:
+        """The tokenizer in a folder or under a hub id, or a transformers tokenizer that is loaded already."""
+        if isinstance(source, str | Path):
+            return cls._load(Path(source).expanduser() if Path(source).expanduser().is_dir() else source)
+        if not hasattr(source, "backend_tokenizer"):
+            raise ConfigError(f"tokenizer must be a folder, a hub id or a transformers tokenizer, not {source!r:.60}")
+        return cls(source)
+
+    @classmethod
+    def _load(cls, source: str | Path) -> Tokenizer:
         loader = _import_transformers().AutoTokenizer
         try:
-            return cls(loader.from_pretrained(folder, trust_remote_code=False, local_files_only=True))
+            return cls(loader.from_pretrained(source, trust_remote_code=False))
         except Exception as error:  # tokenizers reports a damaged file with a bare Exception
-            raise CheckpointError(f"Cannot load the tokenizer in {folder}: {_one_line(error)}") from error
+            raise CheckpointError(f"Cannot load the tokenizer in {source}: {_one_line(error)}") from error
 
     @property
     def eos_token_id(self) -> int | None:

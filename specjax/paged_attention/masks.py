@@ -9,7 +9,7 @@ WORD = 32
 
 
 class View(Struct):
-    """Query q of row b sees the slots below `prefix[b]`, and slot `prefix[b] + t` if `t < extent[b]` and its bit t is set.
+    """A query sees the slots below its row's `prefix`, and slot `prefix + t` if `t < extent` and its bit t is set.
 
     Slots from `prefix + extent` on may hold anything, NaN included. A query that sees nothing gets zeros.
     """

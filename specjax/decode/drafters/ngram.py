@@ -3,8 +3,11 @@
 import jax.numpy as jnp
 
 from specjax.decode.drafter import Context, Drafter, Memory
+from specjax.decode.shapes import MAX_DEPTH, check_range
 from specjax.decode.tree import Tree, take
 from specjax.pytree import static
+
+_LONGEST_MATCH = 32
 
 
 class NGram(Drafter):
@@ -13,6 +16,11 @@ class NGram(Drafter):
     length: int = static(default=5)
     min_match: int = static(default=2)
     max_match: int = static(default=4)
+
+    def __post_init__(self) -> None:
+        check_range("depth", self.length, 1, MAX_DEPTH)
+        check_range("max_match", self.max_match, 1, _LONGEST_MATCH)
+        check_range("min_match", self.min_match, 1, self.max_match)
 
     @property
     def size(self) -> int:

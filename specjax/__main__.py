@@ -1,0 +1,5 @@
+"""`python -m specjax`."""
+
+from specjax.cli import main
+
+main()

@@ -1,0 +1,19 @@
+"""`specjax convert`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+def convert(
+    source: Annotated[str, typer.Argument(help="A hub id, a Hugging Face folder or a converted folder.")],
+    out: Annotated[Path, typer.Argument(help="The folder to write: new, empty, or an earlier conversion.")],
+    dtype: Annotated[
+        str | None, typer.Option(help="float32, bfloat16 or float16.", show_default="as stored in the source")
+    ] = None,
+) -> None:
+    """Write a checkpoint as an Orbax folder, with its config, tokenizer and chat template."""
+    from specjax.model import checkpoint  # imports JAX, which `--help` should not wait for
+
+    typer.echo(checkpoint.convert(source, out, dtype, progress=True))

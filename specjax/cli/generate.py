@@ -1,0 +1,87 @@
+"""`specjax generate`."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import sys
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from specjax.cli import common
+from specjax.engine.params import SamplingParams
+from specjax.engine.prompt_files import read_prompts
+from specjax.errors import RequestError
+
+if TYPE_CHECKING:
+    from specjax.engine.results import Result
+
+
+def generate(
+    model: common.Model,
+    prompt: Annotated[str | None, typer.Argument(help="The prompt. Without one, it is read from stdin.")] = None,
+    prompts: Annotated[Path | None, typer.Option(help="A file of prompts: one to a line, JSON or JSON Lines.")] = None,
+    drafter: Annotated[str | None, common.drafter_option("A checkpoint, or a name such as ngram.")] = None,
+    draft_depth: common.DraftDepth = None,
+    draft_top_k: common.DraftTopK = None,
+    tree_size: common.TreeSize = None,
+    max_tokens: Annotated[int, typer.Option(help="The most new tokens for each prompt.")] = 256,
+    temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 1.0,
+    top_k: Annotated[int, typer.Option(help="Sample from this many tokens; 0 for all.")] = 0,
+    top_p: Annotated[float, typer.Option(help="Sample from this much of the probability.")] = 1.0,
+    seed: Annotated[int | None, typer.Option(help="The same seed gives the same text, with any drafter.")] = None,
+    dtype: common.Dtype = "auto",
+    backend: common.Backend = "auto",
+    raw: Annotated[bool, typer.Option("--raw", help="Do not apply the chat template.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print each result as a line of JSON.")] = False,
+) -> None:
+    """Answer a prompt, or a file of them."""
+    params = SamplingParams(temperature=temperature, top_k=top_k, top_p=top_p, seed=seed, max_tokens=max_tokens)
+    config = common.drafter_config(drafter, depth=draft_depth, top_k=draft_top_k, tree_size=tree_size)
+    texts = _texts(prompt, prompts)
+
+    from specjax.engine.llm import LLM  # imports JAX, which `--help` and bad arguments should not wait for
+
+    common.keep_compiled_programs()
+    llm = LLM(model, config, dtype=dtype, backend=backend, max_num_seqs=1 if len(texts) == 1 else None, progress=True)
+    inputs = [text if raw else llm.apply_chat_template([{"role": "user", "content": text}]) for text in texts]
+
+    began = time.perf_counter()
+    if len(inputs) == 1 and not as_json:
+        for delta in llm.stream(inputs[0], params):
+            print(delta.text, end="\n" if delta.result else "", flush=True)
+            results = [delta.result] if delta.result else []
+    else:
+        results = llm.generate(inputs, params)
+        lines = [json.dumps(dataclasses.asdict(r), ensure_ascii=False) if as_json else r.text for r in results]
+        print(*lines, sep="\n" if as_json else "\n\n")
+    print(_summary(results, time.perf_counter() - began, sampled=temperature > 0), file=sys.stderr)
+
+
+def _texts(prompt: str | None, file: Path | None) -> list[str]:
+    if file is not None:
+        if prompt is not None:
+            raise RequestError("Give a prompt or --prompts, not both")
+        return [question.turns[0] for question in read_prompts(file)]
+    if prompt is None and not sys.stdin.isatty():
+        prompt = sys.stdin.read().removesuffix("\n")
+    if not prompt:
+        raise RequestError("There is no prompt. Give one as an argument, on stdin, or with --prompts FILE.")
+    return [prompt]
+
+
+def _summary(results: list[Result], seconds: float, *, sampled: bool) -> str:
+    tokens, rounds = sum(len(r.token_ids) for r in results), sum(r.stats.rounds for r in results)
+    parts = [
+        f"{tokens} tokens in {seconds:.1f} s, with any compiling",
+        f"{tokens / max(rounds, 1):.2f} tokens a round",
+        f"{results[0].backend} back end",
+    ]
+    if sampled and len({r.seed for r in results}) == 1:
+        parts.append(f"seed {results[0].seed}")
+    if cut := sum(r.finish_reason == "length" for r in results):
+        parts.append(f"{cut} cut off by --max-tokens or the context")
+    return "; ".join(parts)

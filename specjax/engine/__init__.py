@@ -1,0 +1,1 @@
+"""The host side: text, requests, and the scheduler that feeds the device loop."""

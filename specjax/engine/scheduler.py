@@ -1,0 +1,137 @@
+"""Which requests run when. They join and leave between bursts of the device loop."""
+
+import collections
+import contextlib
+import itertools
+import threading
+import time
+from collections.abc import Iterable, Iterator
+
+import jax
+
+from specjax.decode.rows import Status
+from specjax.decode.state import Decoder, pages_per_row
+from specjax.engine.request import Request
+from specjax.engine.results import Stats
+from specjax.engine.runner import Report, Runner
+from specjax.errors import GenerationError
+
+# A burst is sized to last about this long: rarely enough to hide the host, often enough for a reader or for Ctrl-C.
+_BURST_SECONDS, _STREAMING_BURST_SECONDS = 0.4, 0.03
+
+
+class Scheduler:
+    """It has no thread of its own. Whoever waits for a request calls `step`, which advances all of them."""
+
+    def __init__(self, runner: Runner) -> None:
+        self.runner = runner
+        self._lock = threading.Lock()
+        self._waiting = collections.deque[Request]()
+        self._running: dict[int, Request] = {}  # by slot, oldest first
+        self._tickets = itertools.count()
+        self._round_seconds = _BURST_SECONDS
+
+    @contextlib.contextmanager
+    def serving(self, requests: list[Request]) -> Iterator[None]:
+        """Queue the requests, and cancel those that are unfinished when the block is left."""
+        try:
+            self._waiting.extend(requests)
+            yield
+        finally:
+            for request in requests:
+                request.cancelled = True
+            # The garbage collector may close a stream in the middle of a step, and the next step then clears up.
+            if not self._lock.locked():
+                with self._exclusively():
+                    self._retire()
+
+    def step(self) -> None:
+        with self._exclusively():
+            self._retire()
+            self._admit()
+            if self._running:
+                self._burst()
+                self._retire()
+
+    def swap(self, decoder: Decoder) -> None:
+        """Use new weights. Requests under way keep their tokens, and cache them again."""
+        with self._exclusively():
+            self.runner.use(decoder)
+            if self._running:
+                self._restart()
+
+    @contextlib.contextmanager
+    def _exclusively(self) -> Iterator[None]:
+        with self._lock:
+            try:
+                yield
+            except BaseException:
+                # Ctrl-C may fall between donating the state and getting its successor.
+                self._restart()
+                raise
+
+    def _restart(self) -> None:
+        self.runner.reset()
+        self._waiting.extendleft(request for request in reversed(self._running.values()) if request.outcome is None)
+        self._running.clear()
+
+    def _admit(self) -> None:
+        """Start waiting requests in order, while their longest possible outputs would fit beside the others'."""
+        capacity = self.runner.capacity
+        idle = [slot for slot in reversed(range(capacity.max_num_seqs)) if slot not in self._running]
+        while self._waiting and idle:
+            request = self._waiting[0]
+            if request.cancelled or request.length == request.limit:
+                self._waiting.popleft().outcome = "cancelled" if request.cancelled else "length"
+            elif self._pages([request, *self._running.values()]) <= capacity.pages:
+                slot = idle.pop()
+                self._running[slot] = self._waiting.popleft()
+                self.runner.start(slot, request, next(self._tickets))
+            else:
+                break
+
+    def _pages(self, requests: Iterable[Request]) -> int:
+        return sum(pages_per_row(self.runner.decoder.drafter, request.limit) for request in requests)
+
+    def _burst(self) -> None:
+        streaming = any(request.streaming for request in self._running.values())
+        rounds = max(1, int((_STREAMING_BURST_SECONDS if streaming else _BURST_SECONDS) / self._round_seconds))
+        jax.block_until_ready(self.runner.state.rows.status)  # so that no prefill is timed as a round
+        began = time.perf_counter()
+        report = self.runner.burst(list(self._running), rounds)
+        self._round_seconds = (time.perf_counter() - began) / max(report.counts.rounds.max(), 1)
+        for index, request in enumerate(self._running.values()):
+            _record(request, report, index)
+
+    def _retire(self) -> None:
+        ended = [slot for slot, request in self._running.items() if request.outcome or request.cancelled]
+        if ended:
+            self.runner.release(ended)
+        for slot in ended:
+            request = self._running.pop(slot)
+            request.outcome = request.outcome or "cancelled"
+
+
+def _record(request: Request, report: Report, index: int) -> None:
+    request.output += report.tokens[index, : report.emitted[index]].tolist()
+    rounds = request.stats.rounds + int(report.counts.rounds[index])
+    request.stats = Stats(
+        rounds=rounds,
+        drafted=request.stats.drafted + int(report.counts.drafted[index]),
+        accepted=request.stats.accepted + int(report.counts.accepted[index]),
+        tokens_per_round=len(request.output) / max(rounds, 1),
+    )
+    match Status(report.status[index]):
+        case Status.RUNNING:
+            pass
+        case Status.STOP:
+            request.outcome = "stop"
+        case Status.LENGTH:
+            request.outcome = "length"
+        case Status.NON_FINITE:
+            request.outcome = GenerationError(
+                f"The model gave NaN or infinite logits after {len(request.output)} tokens. "
+                "Check its weights; if it runs in float16, try bfloat16 or float32."
+            )
+        case status:
+            request.outcome = GenerationError(f"A request ended in the unexpected state {status.name}.")
