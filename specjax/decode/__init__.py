@@ -1,5 +1,6 @@
 """Speculative decoding as pure functions. The names here are the public ones; see docs/jax.md."""
 
+from specjax.decode.check import check_drafter
 from specjax.decode.drafter import Chunk, Context, Drafter, Memory
 from specjax.decode.drafters.draft_model import DraftModel
 from specjax.decode.drafters.ngram import NGram
@@ -8,6 +9,7 @@ from specjax.decode.loop import COMPILER_OPTIONS
 from specjax.decode.rows import Status
 from specjax.decode.sampling import Sampling
 from specjax.decode.shapes import DynamicTree, StaticTree
+from specjax.decode.stepper import pad_prompts, step_rounds
 from specjax.decode.tree import Tree
 
 __all__ = [
@@ -24,7 +26,10 @@ __all__ = [
     "StaticTree",
     "Status",
     "Tree",
+    "check_drafter",
     "create_pools",
     "generate",
     "jit_generate",
+    "pad_prompts",
+    "step_rounds",
 ]

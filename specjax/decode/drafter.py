@@ -93,6 +93,10 @@ class Drafter(Struct, abc.ABC):
         """How many slots of its pool `propose` writes after the slot of the newest token."""
         return 0
 
+    def smaller(self) -> "Drafter | None":
+        """A cheaper form that shares this one's memory, which the engine may use when speculation pays less."""
+        return None
+
     def create_memory(self, target: Llama, batch: int) -> Any:
         """`Memory.rows` for rows that have just begun."""
         return None

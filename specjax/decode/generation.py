@@ -53,6 +53,45 @@ def generate(
     By default decoding is plain and greedy, stops at the model's EOS ids, and makes pools of its own. `stop_tokens`
     is `[E]` or `[B, E]`. Traced values cannot raise, so a bad prompt shows in `Generation.status`.
     """
+    decoder, state = begin(
+        model,
+        prompts,
+        prompt_lengths,
+        max_tokens=max_tokens,
+        drafter=drafter,
+        sampling=sampling,
+        stop_tokens=stop_tokens,
+        pools=pools,
+        backend=backend,
+    )
+    start = state.rows.lengths
+    state = run_rounds(decoder, prefill(decoder, state, min(prompts.shape[1], _PREFILL_WIDTH)), max_rounds=max_tokens)
+
+    rows = state.rows
+    count = rows.lengths - start
+    tokens = jnp.where(jnp.arange(max_tokens) < count[:, None], rows.window(start, max_tokens), -1)
+    return Generation(tokens, count, rows.status, rows.counts, Pools(state.pool, state.memory.pool), decoder.backend)
+
+
+# `generate`, compiled as it runs best: `pools` is updated in place, and on a GPU the loop never waits for the host.
+jit_generate = jax.jit(
+    generate, static_argnames=("max_tokens", "backend"), donate_argnames="pools", compiler_options=COMPILER_OPTIONS
+)
+
+
+def begin(
+    model: Llama,
+    prompts: Int[Array, "B T"],
+    prompt_lengths: Int[Array, " B"],
+    *,
+    max_tokens: int,
+    drafter: Drafter | None = None,
+    sampling: Sampling | None = None,
+    stop_tokens: ArrayLike | None = None,
+    pools: Pools | None = None,
+    backend: str = "auto",
+) -> tuple[Decoder, State]:
+    """The state that `generate` starts from."""
     _check_shapes(prompts, prompt_lengths, max_tokens, sampling)
     batch, width = prompts.shape
     drafter = drafter or Plain()
@@ -72,19 +111,7 @@ def generate(
     unknown = ((prompts < 0) | (prompts >= model.config.vocab_size)) & (jnp.arange(width) < lengths[:, None])
     bad = unknown.any(axis=1) | (lengths < 1) | (lengths > min(width, model.config.max_positions))
 
-    state = State.create(decoder, rows.mark(bad, Status.BAD_PROMPT), pools)
-    state = run_rounds(decoder, prefill(decoder, state, min(width, _PREFILL_WIDTH)), max_rounds=max_tokens)
-
-    rows = state.rows
-    count = rows.lengths - lengths
-    tokens = jnp.where(jnp.arange(max_tokens) < count[:, None], rows.window(lengths, max_tokens), -1)
-    return Generation(tokens, count, rows.status, rows.counts, Pools(state.pool, state.memory.pool), decoder.backend)
-
-
-# `generate`, compiled as it runs best: `pools` is updated in place, and on a GPU the loop never waits for the host.
-jit_generate = jax.jit(
-    generate, static_argnames=("max_tokens", "backend"), donate_argnames="pools", compiler_options=COMPILER_OPTIONS
-)
+    return decoder, State.create(decoder, rows.mark(bad, Status.BAD_PROMPT), pools)
 
 
 def _check_shapes(prompts: Array, prompt_lengths: Array, max_tokens: int, sampling: Sampling | None) -> None:

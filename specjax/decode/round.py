@@ -15,8 +15,19 @@ type Taps = Float[Array, "B N taps H"]
 
 
 class RoundInfo(Struct):
-    tree: Tree
+    tree: Tree  # as the drafter proposed it
     path: Path  # as it was appended: cut at a stop or a limit, and empty for a row that was not running
+
+    def drafts(self, row: int) -> list[tuple[int, ...]]:
+        """For each live node but the root, the tokens that lead to it."""
+        paths: list[tuple[int, ...]] = [()]
+        for node in range(1, int(self.tree.live[row])):
+            paths.append((*paths[self.tree.parents[row, node]], int(self.tree.tokens[row, node])))
+        return paths[1:]
+
+    def emitted(self, row: int) -> list[int]:
+        """The accepted drafts, then the target's own token."""
+        return self.path.tokens[row, : self.path.length[row]].tolist()
 
 
 def speculative_round(decoder: Decoder, state: State) -> tuple[State, RoundInfo]:
@@ -27,7 +38,8 @@ def speculative_round(decoder: Decoder, state: State) -> tuple[State, RoundInfo]
     # Reserving comes first, so that a row short of pages stops before it has written anything.
     state = state.reserve(state.rows.running, slots_per_round(decoder.drafter))
     with jax.named_scope("draft"):
-        state, tree = _draft(decoder, state)
+        proposed, memory = decoder.drafter.propose(state.context(decoder, state.rows.running), state.memory)
+        state, tree = state.remember(memory, state.rows.running), proposed.rooted_at(state.rows.newest)
     with jax.named_scope("verify"):
         state, logits, taps = _verify(decoder, state, tree)
     with jax.named_scope("accept"):
@@ -36,13 +48,7 @@ def speculative_round(decoder: Decoder, state: State) -> tuple[State, RoundInfo]
     with jax.named_scope("commit"):
         active = state.rows.running
         state = _commit(decoder, state.replace(rows=rows), active, tree, path, taps)
-    return state, RoundInfo(tree, path)
-
-
-def _draft(decoder: Decoder, state: State) -> tuple[State, Tree]:
-    rows = state.rows
-    tree, memory = decoder.drafter.propose(state.context(decoder, rows.running), state.memory)
-    return state.remember(memory, rows.running), tree.rooted_at(rows.newest)
+    return state, RoundInfo(proposed.replace(drawn_from=None), path)
 
 
 def _verify(decoder: Decoder, state: State, tree: Tree) -> tuple[State, Logits, Taps]:

@@ -6,7 +6,7 @@ from typing import Self
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from specjax.decode import noise
@@ -40,7 +40,7 @@ class Sampling(Struct):
     ) -> Self:
         """Each setting is one value or one per row, and may be traced. Rows with the same seed draw the same noise."""
 
-        def per_row(value: ArrayLike, dtype: type) -> Array:
+        def per_row(value: ArrayLike, dtype: DTypeLike) -> Array:
             return jnp.broadcast_to(jnp.asarray(value, dtype), (batch,))
 
         words = (seed, 0) if isinstance(seed, Array) else seed_words(seed)

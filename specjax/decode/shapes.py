@@ -7,6 +7,7 @@ A shape scores those candidates twice: for a place in the tree, and for being ex
 import dataclasses
 import functools
 from collections.abc import Sequence
+from typing import Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -64,6 +65,10 @@ class DynamicTree:
     def score(self, level: Int[Array, ""] | int, log_probs: Scores) -> tuple[Scores, Scores]:
         return log_probs, log_probs
 
+    def halved(self) -> "DynamicTree":
+        depth, top_k = (self.depth + 1) // 2, min(self.top_k, 4)
+        return DynamicTree(depth, top_k, min(max(self.size // 3, depth + 1), self._most_nodes(depth, top_k)))
+
 
 @dataclasses.dataclass(frozen=True)
 class StaticTree:
@@ -109,6 +114,17 @@ class StaticTree:
         keep, expand = (jnp.broadcast_to(jnp.asarray(table)[level], log_probs.shape) for table in self._tables)
         return keep, expand
 
+    @property
+    def draws_in_order(self) -> bool:
+        """Whether each node's children have the ranks 0, 1, 2 and so on, with none left out."""
+        return all(path[-1] == 0 or (*path[:-1], path[-1] - 1) in self.choices for path in self.choices)
+
+    def halved(self) -> "StaticTree":
+        """The paths that stray least from the best tokens. A parent never strays more than its child."""
+        depth = (self.depth + 1) // 2
+        shallow = sorted((path for path in self.choices if len(path) <= depth), key=lambda path: sum(path) + len(path))
+        return StaticTree(shallow[: max(self.size // 3, depth)])
+
     def _expanded(self, depth: int) -> list[tuple[int, ...]]:
         return sorted({path[:-1] for path in self.choices if len(path) == depth + 1})
 
@@ -140,3 +156,7 @@ class ShapedDrafter(Drafter):
     @property
     def depth(self) -> int:
         return self.shape.depth
+
+    def smaller(self) -> Self | None:
+        shape = self.shape.halved()
+        return self.replace(shape=shape) if shape.size < self.size else None

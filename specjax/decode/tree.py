@@ -3,7 +3,7 @@
 from typing import Self
 
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int, UInt32
+from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from specjax.paged_attention.masks import pack
 from specjax.pytree import Struct, static
@@ -25,6 +25,9 @@ class Tree(Struct):
     live: Int[Array, " B"]  # nodes from this index on are padding
     max_depth: int = static()
     is_chain: bool = static(default=False)
+    # Rejection sampling needs this, and nothing else reads it. Set it only if the shape was fixed beforehand, and each
+    # node's children are, in order, the best of these logits under `Context.noisy`. They precede the temperature.
+    drawn_from: Float[Array, "B N V"] | None = None
 
     @classmethod
     def chain(cls, root: Int[Array, " B"], drafts: Int[Array, "B D"], count: Int[Array, " B"] | None = None) -> Self:

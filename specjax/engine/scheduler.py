@@ -99,7 +99,7 @@ class Scheduler:
         jax.block_until_ready(self.runner.state.rows.status)  # so that no prefill is timed as a round
         began = time.perf_counter()
         report = self.runner.burst(list(self._running), rounds)
-        self._round_seconds = (time.perf_counter() - began) / max(report.counts.rounds.max(), 1)
+        self._round_seconds = (time.perf_counter() - began) / max(int(report.counts.rounds.max()), 1)
         for index, request in enumerate(self._running.values()):
             _record(request, report, index)
 
@@ -121,7 +121,7 @@ def _record(request: Request, report: Report, index: int) -> None:
         accepted=request.stats.accepted + int(report.counts.accepted[index]),
         tokens_per_round=len(request.output) / max(rounds, 1),
     )
-    match Status(report.status[index]):
+    match Status(int(report.status[index])):
         case Status.RUNNING:
             pass
         case Status.STOP:

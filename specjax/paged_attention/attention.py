@@ -64,5 +64,7 @@ class PagedCache(Struct):
         keys: Float[Array, "B Q Hkv D"],
         values: Float[Array, "B Q Hkv D"],
     ) -> tuple[Float[Array, "B Q H D"], Self]:
-        pool = self.pool.write(layer, self.addresses, keys, values)
-        return attend(queries, pool, layer, self.view, self.backend), self.replace(pool=pool)
+        # With the index opaque, all layers have the same kernels, which XLA then compiles once.
+        index = jax.lax.optimization_barrier(jnp.int32(layer))
+        pool = self.pool.write(index, self.addresses, keys, values)
+        return attend(queries, pool, index, self.view, self.backend), self.replace(pool=pool)

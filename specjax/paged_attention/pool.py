@@ -31,7 +31,7 @@ class Pool(Struct):
 
     def write(
         self,
-        layer: int,
+        layer: Int[Array, ""] | int,
         addresses: Int[Array, "B Q"],
         keys: Float[Array, "B Q Hkv D"],
         values: Float[Array, "B Q Hkv D"],

@@ -1,5 +1,7 @@
 """Prompt lookup: if the last few tokens occurred before, propose what followed them then."""
 
+from typing import Self
+
 import jax.numpy as jnp
 
 from specjax.decode.drafter import Context, Drafter, Memory
@@ -29,6 +31,9 @@ class NGram(Drafter):
     @property
     def depth(self) -> int:
         return self.length
+
+    def smaller(self) -> Self | None:
+        return self.replace(length=self.length // 2) if self.length > 1 else None
 
     def propose(self, context: Context, memory: Memory) -> tuple[Tree, Memory]:
         tokens, lengths = context.rows.tokens, context.rows.lengths[:, None]

@@ -1,0 +1,22 @@
+import os
+
+import jax
+import pytest
+
+from specjax.paged_attention.backend import is_hopper
+
+# Compiling is most of the suite's time. Tiny models gain nothing from optimised code, and workers share programs.
+if jax.default_backend() == "cpu":
+    jax.config.update("jax_disable_most_optimizations", True)
+
+
+def pytest_configure(config):
+    if hasattr(config, "cache"):
+        cache = os.environ.get("JAX_COMPILATION_CACHE_DIR") or str(config.cache.mkdir("jax"))
+        jax.config.update("jax_compilation_cache_dir", cache)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not is_hopper(jax.devices()[0]):
+        pytest.skip("needs a Hopper GPU")

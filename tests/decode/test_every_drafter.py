@@ -1,0 +1,27 @@
+"""One suite over all drafters."""
+
+import importlib
+import pkgutil
+
+import pytest
+
+from specjax.decode import check_drafter
+from tests.decode import cases
+
+CASES = [
+    case
+    for module in pkgutil.iter_modules(cases.__path__)
+    for case in importlib.import_module(f"{cases.__name__}.{module.name}").CASES
+]
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_drafter(case):
+    target, drafter = case.build()
+    report = check_drafter(drafter, target, case.prompts, max_tokens=500, history_free=case.history_free)
+
+    # Equal ids prove little unless drafts were accepted, deep in the tree and off its first branch.
+    assert report.greedy_tokens_per_round > 1.3
+    assert report.sampled_tokens_per_round > 1.2
+    assert report.deepest_path >= min(3, drafter.depth)
+    assert (report.later_branches >= 5) == case.branches
