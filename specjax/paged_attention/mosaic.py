@@ -63,7 +63,7 @@ def attend(queries: Float[Array, "B Q H D"], pool: Pool, layer: Int[Array, ""], 
         num_threads=warpgroups,
         thread_name="warpgroup",
         kernel_name="paged_attention",
-        compiler_params=plgpu.CompilerParams(approx_math=True),
+        compiler_params=plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=0),
     )(folded, pool.data.reshape(-1, PAGE_SIZE, dim), (layer * num_pages)[None], view.table, masks, bounds)
 
     out = partial.reshape(splits, -1, *folded.shape[1:])[:, :, :rows]
