@@ -23,6 +23,13 @@ class Memory(Struct):
     pool: Pool | None = None  # indexed by the target's page table, so its pages come and go with the target's
 
 
+class InPlace(Struct):
+    """A base for a part of `Memory.rows` that is too large to rewrite in every round.
+
+    The loop keeps it as the drafter returns it, so the drafter itself must leave the rows that are not active alone.
+    """
+
+
 class Chunk(Struct):
     """Consecutive tokens that the target has run: a piece of the prompt, or the path that a round accepted."""
 

@@ -6,13 +6,18 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
-from specjax.decode.drafter import Chunk, Context, Drafter, Memory
+from specjax.decode.accept import Rule, SharedNoise
+from specjax.decode.drafter import Chunk, Context, Drafter, InPlace, Memory
 from specjax.decode.rows import Rows, Status
+from specjax.decode.shapes import check_range
+from specjax.decode.tree import MAX_DEPTH, MAX_TREE_SIZE
 from specjax.model.llama import Llama
 from specjax.paged_attention.backend import Backend
 from specjax.paged_attention.pages import PAGE_SIZE, PageTable, pages_for
 from specjax.paged_attention.pool import Pool
 from specjax.pytree import Struct, static
+
+_SHARED_NOISE = SharedNoise()
 
 
 class Pools(Struct):
@@ -31,6 +36,8 @@ class Pools(Struct):
 
 def slots_per_round(drafter: Drafter) -> int:
     """How far past the cached tokens a round may write: its tree, the drafter's scratch, or a whole path and one."""
+    check_range("A drafter's size", drafter.size, 1, MAX_TREE_SIZE)
+    check_range("A drafter's depth", drafter.depth, 0, MAX_DEPTH)
     return max(drafter.size, drafter.scratch_slots + 1, drafter.depth + 2)
 
 
@@ -44,6 +51,7 @@ class Decoder(Struct):
     target: Llama
     drafter: Drafter
     backend: Backend = static()
+    rule: Rule = _SHARED_NOISE
 
 
 class State(Struct):
@@ -70,10 +78,14 @@ class State(Struct):
     def remember(self, memory: Memory, active: Bool[Array, " B"]) -> Self:
         """Keep the drafter's new memory, for the active rows only."""
 
-        def merge(new: Array, old: Array) -> Array:
-            return jnp.where(active.reshape(-1, *[1] * (new.ndim - 1)), new, old)
+        def in_place(part: Any) -> bool:
+            return isinstance(part, InPlace)
 
-        return self.replace(memory=memory.replace(rows=jax.tree.map(merge, memory.rows, self.memory.rows)))
+        def merge(new: Any, old: Any) -> Any:
+            return new if in_place(new) else jnp.where(active.reshape(-1, *[1] * (new.ndim - 1)), new, old)
+
+        rows = jax.tree.map(merge, memory.rows, self.memory.rows, is_leaf=in_place)
+        return self.replace(memory=memory.replace(rows=rows))
 
     def hand_over(self, memory: Memory, active: Bool[Array, " B"], chunk: Chunk) -> Self:
         """Note that the drafter has taken in `chunk`, and now has `memory`."""
