@@ -1,0 +1,55 @@
+"""Medusa: one small head for each depth, all reading the target's last state."""
+
+from typing import Self
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from specjax.decode.drafter import Chunk, Context, Memory
+from specjax.decode.parallel import tree_from_depths
+from specjax.decode.shapes import ShapedDrafter, StaticTree, TreeShape
+from specjax.decode.tree import Tree, take
+from specjax.errors import DrafterError
+from specjax.model.llama import FINAL_STATE, Llama
+from specjax.model.medusa import MedusaHeads
+
+# The published tree of 63 drafts, `mc_sim_7b_63`, as the number of children that each path has.
+_CHILDREN: dict[tuple[int, ...], int] = {
+    (): 10,
+    **{(rank,): count for rank, count in enumerate([10, 7, 3, 2, 1, 1, 1, 1, 1, 1])},
+    **{(0, rank): count for rank, count in enumerate([10, 3, 2, 1, 1, 1, 1, 1])},
+    (1, 0): 2,
+    (2, 0): 1,
+    (0, 0, 0): 2,
+}
+MEDUSA_CHOICES = tuple((*path, rank) for path, count in _CHILDREN.items() for rank in range(count))
+
+
+class Medusa(ShapedDrafter):
+    """It remembers the state from which the target chose the newest token, and nothing else."""
+
+    heads: MedusaHeads
+
+    def __post_init__(self) -> None:
+        if self.depth > (count := self.heads.config.num_heads):
+            raise DrafterError(f"A tree of depth {self.depth} needs as many Medusa heads, and there are {count}")
+
+    @classmethod
+    def create(cls, heads: MedusaHeads, shape: TreeShape | None = None) -> Self:
+        """By default the published tree, cut to the heads there are."""
+        return cls(shape or StaticTree([path for path in MEDUSA_CHOICES if len(path) <= heads.config.num_heads]), heads)
+
+    @property
+    def taps(self) -> tuple[int, ...]:
+        return (FINAL_STATE,)
+
+    def create_memory(self, target: Llama, batch: int) -> Float[Array, "B H"]:
+        self.heads.check_fits(target.config)
+        return jnp.zeros((batch, target.config.hidden_size), target.dtype)
+
+    def prefill(self, context: Context, memory: Memory, chunk: Chunk) -> Memory:
+        return Memory(jnp.where(chunk.count[:, None] > 0, take(chunk.states[:, :, 0], chunk.count - 1), memory.rows))
+
+    def propose(self, context: Context, memory: Memory) -> tuple[Tree, Memory]:
+        logits = self.heads(memory.rows, context.target, self.depth, context.backend)
+        return tree_from_depths(self.shape, context, logits, self.heads.token_ids), memory

@@ -1,0 +1,27 @@
+import dataclasses
+
+from flax import nnx
+
+from specjax.decode import DynamicTree
+from specjax.decode.drafters.dflash import DFlash
+from specjax.model.dflash import DFlashConfig, DFlashNetwork, Sight
+from tests.decode.cases import Case
+from tests.tiny_models import randomised, tiny_model
+
+
+def _build():
+    """No block can foresee a random target. With four tokens, a tree of 24 nodes need not."""
+    target = tiny_model(vocab_size=4)
+    config = DFlashConfig(
+        layers=dataclasses.replace(target.config, qk_norm=True),
+        sights=(Sight(window=11), Sight()),
+        taps=(1, 2),
+        target_layers=2,
+        block_size=6,
+        mask_token_id=3,
+    )
+    network = randomised(nnx.eval_shape(lambda: DFlashNetwork(config, rngs=nnx.Rngs(0))))
+    return target, DFlash(DynamicTree(depth=4, top_k=4, size=24), network)
+
+
+CASES = [Case("dflash-best-first-tree", _build, branches=True)]
