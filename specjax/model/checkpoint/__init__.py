@@ -1,6 +1,7 @@
 """Finding, reading and converting checkpoints."""
 
 from specjax.model.checkpoint.config import config_from_json, read_config
+from specjax.model.checkpoint.conversion import convert
 from specjax.model.checkpoint.folder import Checkpoint, open_checkpoint, stored_dtype
 from specjax.model.checkpoint.layout import Layout
 from specjax.model.checkpoint.llama import layer_names, llama_layout, load_model
@@ -11,6 +12,7 @@ __all__ = [
     "Layout",
     "Tensor",
     "config_from_json",
+    "convert",
     "layer_names",
     "llama_layout",
     "load_model",

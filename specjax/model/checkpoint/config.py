@@ -45,7 +45,8 @@ def config_from_json(raw: Json) -> LlamaConfig:
             num_heads=heads,
             num_kv_heads=_get(raw, "num_key_value_heads", int, heads),
             head_dim=_get(raw, "head_dim", int, hidden_size // heads),
-            max_positions=max_positions,
+            # Vicuna's 16K models give the context that their RoPE scaling reaches under a key of their own.
+            max_positions=max(max_positions, _get(raw, "max_sequence_length", int, max_positions)),
             norm_eps=_get(raw, "rms_norm_eps", float, 1e-6),
             rope=_rope(raw, max_positions),
             tie_embeddings=_get(raw, "tie_word_embeddings", bool, False),
@@ -113,6 +114,7 @@ def _get[T](raw: Json, key: str, kind: type[T], default: T | None = None) -> T:
         return default
     if kind is float and type(value) is int:
         value = float(value)
-    if type(value) is not kind or (kind in (int, float) and not 0 < value < math.inf):
+    in_range = type(value) not in (int, float) or 0 < value < math.inf
+    if not in_range or type(value) is not kind:
         raise CheckpointError(f"{key} in config.json must be {_EXPECTED[kind]}, not {value!r}")
     return value

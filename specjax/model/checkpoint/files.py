@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from specjax.errors import CheckpointError
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
+MANIFEST = "specjax.json"
 TOKENIZER_FILES = (
     "tokenizer.json",
     "tokenizer.model",
@@ -33,6 +35,10 @@ WEIGHT_FILES = (
 )
 
 _LFS_POINTER = b"version https://git-lfs"
+
+
+def expand(path: str | Path) -> Path:
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (`Path.expanduser` raises on an unknown user)
 
 
 def choose_weights(source: object, files: Collection[str]) -> str:

@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import math
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ import numpy as np
 
 from specjax.errors import CheckpointError
 from specjax.model.checkpoint import files, hub
+from specjax.model.checkpoint.converted import open_converted
 from specjax.model.checkpoint.safetensors_file import open_safetensors
 from specjax.model.checkpoint.tensor import FLOATS, Tensor
 from specjax.model.checkpoint.torch_file import open_torch_file
@@ -52,7 +52,7 @@ def stored_dtype(checkpoint: Checkpoint) -> np.dtype:
 
 
 def _locate(source: str | Path) -> Path:
-    path = Path(os.path.expanduser(source))  # noqa: PTH111 (`Path.expanduser` raises on an unknown user)
+    path = files.expand(source)
     if source and path.is_dir():
         return path.absolute()
     if path.is_file():
@@ -66,6 +66,8 @@ def _locate(source: str | Path) -> Path:
 def _open_tensors(folder: Path) -> dict[str, Tensor]:
     with files.reading(folder):
         present = [path.name for path in folder.iterdir()]
+    if files.MANIFEST in present:
+        return open_converted(folder)
     weights = folder / files.choose_weights(folder, present)
     if not weights.name.endswith(files.INDEX_SUFFIX):
         return _open_file(weights)

@@ -1,6 +1,7 @@
 """Filling any NNX module from a checkpoint's tensors."""
 
 import dataclasses
+import math
 from collections.abc import Mapping, Sequence
 
 import jax
@@ -16,6 +17,7 @@ type Names = Mapping[str, tuple[str, ...]]
 
 # Older releases of transformers saved these tables, which follow from the configuration.
 _INERT = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
+_ALIGNMENT = 64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,10 +56,8 @@ class Layout[M: nnx.Module]:
         variables = self._variables(state)
         sizes = {path: sum(self.checkpoint.tensors[name].nbytes for name in self.names[path]) for path in variables}
         with byte_progress("Loading", sum(sizes.values()), show=progress) as advance:
-            # Largest first: on a CPU, their passing copies then fit in the room that the rest will take.
-            for path in sorted(variables, key=sizes.__getitem__, reverse=True):
-                variable = variables[path]
-                variable.set_value(jax.device_put(self._read(self.names[path], variable.dtype)).block_until_ready())
+            for path, variable in variables.items():
+                variable.set_value(self._read(self.names[path], variable.shape, variable.dtype))
                 advance(sizes[path])
         return nnx.merge(graph, state)
 
@@ -78,16 +78,22 @@ class Layout[M: nnx.Module]:
                     f"{self.checkpoint.name} stores {name} as {part.dtype}, which cannot be loaded as {wanted.dtype}"
                 )
 
-    def _read(self, names: Sequence[str], dtype: np.dtype) -> np.ndarray:
-        parts = [self._read_as(name, dtype) for name in names]
-        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+    def _read(self, names: Sequence[str], shape: tuple[int, ...], dtype: np.dtype) -> jax.Array:
+        joined = _aligned_empty(shape, dtype)
+        ends = np.cumsum([self.checkpoint.tensors[name].shape[0] for name in names[:-1]])
+        for name, part in zip(names, np.split(joined, ends) if ends.size else [joined], strict=True):
+            tensor = self.checkpoint.tensors[name]
+            for rows in tensor.blocks():
+                part[rows] = stored = tensor.read_rows(rows)
+                if _kind(dtype) == "integer" and not np.array_equal(part[rows], stored):
+                    raise CheckpointError(f"{self.checkpoint.name} has values in {name} that do not fit {dtype}")
+        return jax.device_put(joined, may_alias=True).block_until_ready()
 
-    def _read_as(self, name: str, dtype: np.dtype) -> np.ndarray:
-        stored = self.checkpoint.tensors[name].read()
-        cast = stored.astype(dtype, copy=False)
-        if _kind(dtype) == "integer" and not np.array_equal(cast, stored):
-            raise CheckpointError(f"{self.checkpoint.name} has values in {name} that do not fit {dtype}")
-        return cast
+
+def _aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """On a CPU, XLA adopts a buffer that is aligned, and copies one that is not."""
+    buffer = np.empty(math.prod(shape) * dtype.itemsize + _ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, buffer.data, offset=-buffer.ctypes.data % _ALIGNMENT)
 
 
 def _joined_shape(parts: Sequence[Tensor]) -> tuple[int, ...] | None:

@@ -10,7 +10,7 @@ from specjax.errors import CheckpointError
 from specjax.model.checkpoint.config import read_config
 from specjax.model.checkpoint.folder import Checkpoint, open_checkpoint, stored_dtype
 from specjax.model.checkpoint.layout import Layout
-from specjax.model.checkpoint.tensor import float_dtype
+from specjax.model.checkpoint.tensor import Tensor, float_dtype
 from specjax.model.llama import Llama
 
 _EMBEDDING = "model.embed_tokens.weight"
@@ -51,7 +51,7 @@ def llama_layout(
             f"{checkpoint.name} has too few tensors for the {config.num_layers} layers in config.json"
         )
     chosen = stored_dtype(checkpoint) if dtype is None else float_dtype(dtype)
-    names = {
+    names: dict[str, tuple[str, ...]] = {
         "embedding.weight": (_tied_embedding(checkpoint) if config.tie_embeddings else _EMBEDDING,),
         "norm.weight": ("model.norm.weight",),
         "head.weight": (_HEAD,),
@@ -74,9 +74,13 @@ def layer_names(path: str, prefix: str) -> dict[str, tuple[str, ...]]:
 def _tied_embedding(checkpoint: Checkpoint) -> str:
     """A tied matrix may be stored under either of its names, or under both."""
     embedding, head = checkpoint.tensors.get(_EMBEDDING), checkpoint.tensors.get(_HEAD)
-    if embedding and head and not np.array_equal(embedding.read(), head.read()):
+    if embedding and head and not _equal(embedding, head):
         raise CheckpointError(
             f"{checkpoint.name} ties {_HEAD} to the embedding, yet they differ; "
             "set tie_word_embeddings to false in config.json"
         )
     return _HEAD if head and not embedding else _EMBEDDING
+
+
+def _equal(a: Tensor, b: Tensor) -> bool:
+    return a.shape == b.shape and all(np.array_equal(a.read_rows(rows), b.read_rows(rows)) for rows in a.blocks())

@@ -9,7 +9,7 @@ from safetensors import safe_open
 
 from specjax.errors import CheckpointError
 from specjax.model.checkpoint.files import reading
-from specjax.model.checkpoint.tensor import Tensor
+from specjax.model.checkpoint.tensor import Rows, Tensor
 
 _DTYPES = {
     "F64": jnp.float64,
@@ -29,7 +29,7 @@ _DTYPES = {
 
 def open_safetensors(path: Path) -> dict[str, Tensor]:
     tensors = {}
-    with reading(path), safe_open(path, "numpy", backend="pread") as file:
+    with reading(path), safe_open(path, "numpy") as file:
         for name in file.offset_keys():
             header = file.get_slice(name)
             if (dtype := header.get_dtype()) not in _DTYPES:
@@ -39,7 +39,7 @@ def open_safetensors(path: Path) -> dict[str, Tensor]:
     return tensors
 
 
-def _read(path: Path, name: str) -> np.ndarray:
-    # Read through a memory map, each tensor would be resident twice.
-    with reading(path), safe_open(path, "numpy", backend="pread") as file:
-        return file.get_tensor(name)
+def _read(path: Path, name: str, rows: Rows) -> np.ndarray:
+    # The library maps the file, and every page touched stays resident until it is closed.
+    with reading(path), safe_open(path, "numpy") as file:
+        return file.get_slice(name)[rows] if isinstance(rows, slice) else file.get_tensor(name)

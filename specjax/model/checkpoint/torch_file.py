@@ -1,6 +1,7 @@
 """Tensors in a file written by `torch.save`, in the zip format or the one before it, read without torch."""
 
 import contextlib
+import dataclasses
 import functools
 import io
 import mmap
@@ -13,7 +14,7 @@ import numpy as np
 
 from specjax.errors import CheckpointError
 from specjax.model.checkpoint.files import reading
-from specjax.model.checkpoint.tensor import Tensor
+from specjax.model.checkpoint.tensor import Rows, Tensor
 from specjax.model.checkpoint.unpickle import Storage, StorageView, next_pickle
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
@@ -96,7 +97,10 @@ def _file_at(path: Path, position: int) -> Iterator[IO[bytes]]:
         yield file
 
 
-def _read(path: Path, opener: _Opener, view: StorageView) -> np.ndarray:
+def _read(path: Path, opener: _Opener, view: StorageView, rows: Rows) -> np.ndarray:
+    if isinstance(rows, slice):
+        offset = view.offset + rows.start * view.strides[0]
+        view = dataclasses.replace(view, offset=offset, shape=(rows.stop - rows.start, *view.shape[1:]))
     dtype = view.storage.dtype
     with reading(path), opener() as file:
         file.seek(view.offset * dtype.itemsize, io.SEEK_CUR)

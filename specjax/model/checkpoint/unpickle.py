@@ -95,9 +95,11 @@ class _Unpickler(pickle.Unpickler):
                 return collections.OrderedDict
             case "torch._utils", "_rebuild_tensor" | "_rebuild_tensor_v2":
                 return lambda storage, offset, shape, strides, *_: StorageView(storage, offset, shape, strides)
-            case "torch._utils", "_rebuild_parameter":
+            case "torch._utils", "_rebuild_parameter" | "_rebuild_parameter_with_state":
                 return lambda view, *_: view
-            case "torch", _ if name in _STORAGES:
+            case "torch._tensor", "_rebuild_from_type_v2":  # a tensor with Python attributes, such as a buffer
+                return lambda rebuild, _type, arguments, _attributes: rebuild(*arguments)
+            case "torch", _ if name in _STORAGES or name == "Tensor":
                 return name
         raise CheckpointError(
             f"{self._path} refers to {f'{module}.{name}'[:80]!r}, and specjax runs no code from a checkpoint; "

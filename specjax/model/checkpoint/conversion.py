@@ -1,0 +1,92 @@
+"""Converting any checkpoint that specjax can load into a converted folder."""
+
+import contextlib
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from jax.typing import DTypeLike
+
+from specjax.errors import CheckpointError
+from specjax.model.checkpoint import files
+from specjax.model.checkpoint.converted import is_untouched, write_converted
+from specjax.model.checkpoint.folder import Checkpoint, open_checkpoint
+from specjax.model.checkpoint.llama import llama_layout
+from specjax.model.checkpoint.progress import byte_progress
+from specjax.model.checkpoint.tensor import FLOATS, Tensor, float_dtype
+
+
+def convert(source: str | Path, out: str | Path, dtype: DTypeLike | None = None, *, progress: bool = False) -> Path:
+    """Write `source` to the folder `out`, whole or not at all, with its weights in `dtype` or else as they are.
+
+    `out` must be new, empty, or an earlier conversion that nobody has changed. Returns its absolute path.
+    """
+    chosen = None if dtype is None else float_dtype(dtype)
+    out = Path(os.path.realpath(files.expand(out)))
+    _refuse_occupied(out)
+    checkpoint = open_checkpoint(source)
+    if checkpoint.folder.resolve() == out:
+        raise CheckpointError(f"{out} is the source itself; choose another folder to write to")
+    _check_loadable(checkpoint)
+    tensors = {name: _cast(tensor, chosen) for name, tensor in checkpoint.tensors.items()}
+    size = sum(tensor.nbytes for tensor in tensors.values())
+    try:
+        with _staged(out) as folder:
+            if (free := shutil.disk_usage(folder).free) < size:
+                raise CheckpointError(f"{out} needs {size / 1e6:,.0f} MB, and its disk has {free / 1e6:,.0f} MB free")
+            _copy_settings(checkpoint, folder)
+            with byte_progress("Converting", size, show=progress) as advance:
+                write_converted(folder, tensors, advance)
+    except (OSError, ValueError) as error:  # TensorStore reports a failed write as a ValueError
+        raise CheckpointError(f"cannot write {out}: {files.brief(error)}") from error
+    return out
+
+
+def _check_loadable(checkpoint: Checkpoint) -> None:
+    """The only step that depends on what kind of network the checkpoint holds: each layout is checked here."""
+    llama_layout(checkpoint).check()
+
+
+def _cast(tensor: Tensor, dtype: np.dtype | None) -> Tensor:
+    if dtype is None or tensor.dtype not in FLOATS:
+        return tensor
+    return Tensor(tensor.shape, dtype, lambda rows: tensor.read_rows(rows).astype(dtype, copy=False))
+
+
+def _copy_settings(checkpoint: Checkpoint, folder: Path) -> None:
+    for name in (files.CONFIG, files.GENERATION_CONFIG, *files.TOKENIZER_FILES):
+        if (path := checkpoint.folder / name).exists():
+            files.refuse_impostor(path)
+            shutil.copyfile(path, folder / name)
+
+
+def _refuse_occupied(out: Path) -> None:
+    try:
+        occupied = out.exists() and (not out.is_dir() or (any(out.iterdir()) and not is_untouched(out)))
+    except OSError as error:
+        raise CheckpointError(f"cannot write {out}: {files.brief(error)}") from error
+    if occupied:
+        raise CheckpointError(f"{out} exists and is not as specjax wrote it; choose a new or empty folder")
+    if out.is_mount():
+        raise CheckpointError(f"{out} is a mount point, which cannot be replaced in one step; choose a folder in it")
+
+
+@contextlib.contextmanager
+def _staged(out: Path) -> Iterator[Path]:
+    """A folder that becomes `out` if the block succeeds. It lies beside `out`, since a rename cannot cross disks."""
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".specjax-partial-", dir=out.parent, ignore_cleanup_errors=True) as scratch:
+        new, old = Path(scratch, "new"), Path(scratch, "old")
+        new.mkdir()
+        yield new
+        _refuse_occupied(out)  # again, as minutes may have passed
+        try:
+            if out.exists():
+                out.rename(old)
+            new.rename(out)
+        finally:
+            if old.exists() and not out.exists():
+                old.rename(out)

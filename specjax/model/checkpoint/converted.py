@@ -1,0 +1,74 @@
+"""The converted folder: the source's tensors under their own names, in Orbax checkpoints listed by a manifest.
+
+Orbax saves a whole tree at once. Dividing the tensors among parts is what bounds the memory that writing takes.
+"""
+
+import json
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+
+from specjax.errors import CheckpointError
+from specjax.model.checkpoint import files
+from specjax.model.checkpoint.orbax_part import open_part, write_part
+from specjax.model.checkpoint.tensor import Tensor
+
+FORMAT_VERSION = 1
+
+_PART_BYTES = 128 << 20
+
+
+def open_converted(folder: Path) -> dict[str, Tensor]:
+    path = folder / files.MANIFEST
+    manifest = files.read_json(path)
+    if (version := manifest.get("format_version")) != FORMAT_VERSION:
+        raise CheckpointError(
+            f"{folder} has format version {version!r}, and this specjax reads version {FORMAT_VERSION}; "
+            "upgrade specjax, or convert the source again"
+        )
+    tensors: dict[str, Tensor] = {}
+    with files.reading(path):
+        for part in manifest["parts"]:
+            files.check_file_name(part, path)
+            tensors |= open_part(folder / part)
+    return tensors
+
+
+def write_converted(folder: Path, tensors: Mapping[str, Tensor], advance: Callable[[int], None]) -> None:
+    """Add the tensors to a folder, and then a manifest of all that it holds."""
+    parts = []
+    for index, group in enumerate(_groups(tensors)):
+        parts.append(f"weights-{index:05}")
+        write_part(folder / parts[-1], group)
+        advance(sum(tensor.nbytes for tensor in group.values()))
+    manifest = {"format_version": FORMAT_VERSION, "parts": parts, "files": _listing(folder)}
+    (folder / files.MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
+
+
+def is_untouched(folder: Path) -> bool:
+    """Whether `write_converted` made this folder, and nothing in it has been added or edited since."""
+    try:
+        manifest = files.read_json(folder / files.MANIFEST)
+    except CheckpointError:
+        return False
+    listing, written = _listing(folder), (folder / files.MANIFEST).stat().st_mtime_ns
+    return (
+        manifest.get("format_version") == FORMAT_VERSION
+        and manifest.get("files") == listing
+        and all((folder / name).stat().st_mtime_ns <= written for name in listing)
+    )
+
+
+def _listing(folder: Path) -> dict[str, int]:
+    paths = (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
+    sizes = {path.relative_to(folder).as_posix(): path.lstat().st_size for path in sorted(paths)}
+    return {name: size for name, size in sizes.items() if name != files.MANIFEST}
+
+
+def _groups(tensors: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
+    group: dict[str, Tensor] = {}
+    for name, tensor in tensors.items():
+        if group and sum(member.nbytes for member in group.values()) + tensor.nbytes > _PART_BYTES:
+            yield group
+            group = {}
+        group[name] = tensor
+    yield group

@@ -1,0 +1,153 @@
+"""DFlash checkpoints, as z-lab and as the speculators library write them."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+from flax import nnx
+from jax.typing import DTypeLike
+
+from specjax.errors import CheckpointError
+from specjax.model.checkpoint.config import Json, _get, config_from_json
+from specjax.model.checkpoint.folder import Checkpoint, stored_dtype
+from specjax.model.checkpoint.layout import Layout
+from specjax.model.checkpoint.llama import layer_names
+from specjax.model.checkpoint.tensor import float_dtype
+from specjax.model.checkpoint.vocabulary import check_token_ids
+from specjax.model.config import LlamaConfig
+from specjax.model.dflash import DFlashConfig, DFlashNetwork, Sight, default_layer_ids
+from specjax.model.llama import FINAL_STATE
+
+_LARGEST_BLOCK = 256
+_Z_LAB_OPTIONS = {
+    "block_size",
+    "mask_token_id",
+    "target_layer_ids",
+    "input_embedding_scale",
+    "output_multiplier",
+    "final_logit_softcapping",
+}
+_QWEN3_DEFAULTS = {"head_dim": 128, "use_sliding_window": False, "sliding_window": 4096, "max_window_layers": 28}
+# speculators replaces these with the target's when it loads, or uses them only in training.
+_UNUSED_BY_SPECULATORS = ("embed_tokens.", "lm_head.", "verifier_lm_head.", "verifier_norm.", "t2d", "d2t")
+
+
+def is_dflash(checkpoint: Checkpoint) -> bool:
+    """True also of DFlash2, so that `dflash_layout` can refuse it by name."""
+    raw = checkpoint.config
+    return "dflash_config" in raw or "dflash" in _marker(raw)
+
+
+def dflash_layout(checkpoint: Checkpoint, dtype: DTypeLike | None = None) -> Layout[DFlashNetwork]:
+    raw, speculators = checkpoint.config, "speculators_model_type" in checkpoint.config
+    if "dflash2" in _marker(raw) or any(name.startswith("candidate_selector.") for name in checkpoint.tensors):
+        raise CheckpointError(f"{checkpoint.name} is a DFlash2 drafter, whose convolutions and selector specjax lacks")
+    try:
+        config = (_speculators_config if speculators else _z_lab_config)(raw, len(checkpoint.tensors))
+    except CheckpointError as error:
+        raise CheckpointError(f"{checkpoint.name}: {error}") from None
+
+    layers = range(config.layers.num_layers)
+    names: dict[str, tuple[str, ...]] = {
+        "fc.weight": ("fc.weight",),
+        "context_norm.weight": ("hidden_norm.weight",),
+        "norm.weight": ("norm.weight",),
+        "head.weight": ("lm_head.weight",),
+        "id_offsets": ("d2t",),
+    }
+    for leaf in ("weight", "bias"):
+        names[f"context_kv.{leaf}"] = tuple(f"layers.{i}.self_attn.{part}_proj.{leaf}" for i in layers for part in "kv")
+    for index in layers:
+        names |= layer_names(f"layers.{index}.", f"layers.{index}.")
+
+    chosen = stored_dtype(checkpoint) if dtype is None else float_dtype(dtype)
+    abstract = nnx.eval_shape(lambda: DFlashNetwork(config, dtype=chosen, rngs=nnx.Rngs(0)))
+    layout = Layout(checkpoint, abstract, names, _UNUSED_BY_SPECULATORS if speculators else ())
+    if config.draft_vocab_size:
+        layout.check()
+        ids = checkpoint.tensors["d2t"].read() + np.arange(config.draft_vocab_size)
+        check_token_ids(ids, config.layers.vocab_size, f"d2t in {checkpoint.name}")
+    return layout
+
+
+def _marker(raw: Json) -> str:
+    return f"{raw.get('speculators_model_type')} {raw.get('architectures')}".lower()
+
+
+def _z_lab_config(raw: Json, most_layers: int) -> DFlashConfig:
+    options = _get(raw, "dflash_config", dict, {})
+    if unknown := sorted(options.keys() - _Z_LAB_OPTIONS):
+        raise CheckpointError(f"the setting {unknown[0]!r} in dflash_config is not supported")
+    layers, sliding, window = _layers(raw, most_layers)
+    raw = {**raw, **options}
+    target_layers = _get(raw, "num_target_layers", int)
+    ids = _layer_ids(raw, "target_layer_ids", default_layer_ids(target_layers, layers.num_layers))
+    if not 0 <= min(ids) <= max(ids) < target_layers:
+        raise CheckpointError(f"target_layer_ids {ids} do not all lie within num_target_layers ({target_layers})")
+    cap = raw.get("final_logit_softcapping")
+    return DFlashConfig(
+        layers=layers,
+        sights=tuple(Sight(_get(raw, "is_causal", bool, slides), window if slides else None) for slides in sliding),
+        # The ids name layers' outputs, and transformers reports the last layer's after the final norm.
+        taps=tuple(FINAL_STATE if layer + 1 == target_layers else layer + 1 for layer in ids),
+        target_layers=target_layers,
+        block_size=_integer(raw, "block_size", 2, _LARGEST_BLOCK, 16),
+        mask_token_id=_integer(raw, "mask_token_id", 0, layers.vocab_size - 1),
+        embedding_scale=_get(raw, "input_embedding_scale", float, 1.0),
+        logit_scale=_get(raw, "output_multiplier", float, 1.0),
+        logit_cap=_get(raw, "final_logit_softcapping", float) if cap else None,
+    )
+
+
+def _speculators_config(raw: Json, most_layers: int) -> DFlashConfig:
+    if (kind := raw["speculators_model_type"]) != "dflash":
+        raise CheckpointError(f"speculators_model_type {kind!r} is not DFlash")
+    layers, sliding, window = _layers(_get(raw, "transformer_layer_config", dict), most_layers)
+    if (width := _get(raw, "target_hidden_size", int, layers.hidden_size)) != layers.hidden_size:
+        raise CheckpointError(f"a target_hidden_size ({width}) other than its own ({layers.hidden_size}) is not supported")
+    causal = not _get(raw, "sliding_window_non_causal", bool, False)
+    draft_vocab_size = _get(raw, "draft_vocab_size", int, 32_000)
+    return DFlashConfig(
+        layers=layers,
+        sights=tuple(Sight(causal, window, anchored=True) if slides and window else Sight() for slides in sliding),
+        taps=tuple(_layer_ids(raw, "aux_hidden_state_layer_ids")),
+        target_layers=None,
+        block_size=_integer(raw, "block_size", 2, _LARGEST_BLOCK, 8),
+        mask_token_id=_integer(raw, "mask_token_id", 0, layers.vocab_size - 1),
+        first_slot_drafts=_get(raw, "sample_from_anchor", bool, False),
+        draft_vocab_size=None if draft_vocab_size == layers.vocab_size else draft_vocab_size,
+    )
+
+
+def _layers(raw: Json, most_layers: int) -> tuple[LlamaConfig, list[bool], int | None]:
+    """The layers' shape, which of them slide, and over how much. They are Qwen3's, even where the keys are Llama's."""
+    if (family := raw.get("model_type", "qwen3")) not in ("qwen3", "llama"):
+        raise CheckpointError(f"model_type {family!r} in config.json is not supported, only 'qwen3' and 'llama'")
+    raw = {**_QWEN3_DEFAULTS, **raw} if family == "qwen3" else raw
+    shape = config_from_json({**raw, "model_type": None, "sliding_window": None, "eos_token_id": None})
+    if (count := shape.num_layers) > most_layers:  # before tracing what might be millions of layers
+        raise CheckpointError(f"there are too few tensors for the {count} layers in config.json")
+
+    window = (_get(raw, "sliding_window", int, 0) or None) if _get(raw, "use_sliding_window", bool, True) else None
+    if (kinds := raw.get("layer_types")) is None:
+        first = _integer(raw, "max_window_layers", 0, 2**31, count) if window else count
+        sliding = [index >= first for index in range(count)]
+    elif type(kinds) is list and kinds.count("full_attention") + kinds.count("sliding_attention") == len(kinds) == count:
+        sliding = [kind == "sliding_attention" for kind in kinds]
+    else:
+        raise CheckpointError(f"layer_types must be {count} of full_attention and sliding_attention, not {kinds!r}")
+    return dataclasses.replace(shape, qk_norm=True), sliding, window
+
+
+def _layer_ids(raw: Json, key: str, default: list[int] | None = None) -> list[int]:
+    ids = default if raw.get(key) is None else raw[key]
+    if type(ids) is not list or not ids or not all(type(layer) is int and layer >= 0 for layer in ids):
+        raise CheckpointError(f"{key} in config.json must be a list of layer numbers, not {ids!r}")
+    return ids
+
+
+def _integer(raw: Json, key: str, low: int, high: int, default: int | None = None) -> int:
+    value: Any = default if raw.get(key) is None else raw[key]
+    if type(value) is not int or not low <= value <= high:
+        raise CheckpointError(f"{key} in config.json must be an integer from {low} to {high}, not {value!r}")
+    return value

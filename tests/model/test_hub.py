@@ -1,0 +1,127 @@
+"""The real hub client against a stand-in for the hub. The client reads its settings on import, hence subprocesses."""
+
+import contextlib
+import hashlib
+import json
+import os
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+COMMIT = "a" * 40
+OPEN_EACH = """
+import json, sys
+from specjax.errors import CheckpointError
+from specjax.model.checkpoint import open_checkpoint
+
+def outcome(source):
+    try:
+        return sorted(path.name for path in open_checkpoint(source).folder.iterdir())
+    except CheckpointError as error:
+        return str(error)
+
+print(json.dumps({source: outcome(source) for source in sys.argv[1:]}))
+"""
+
+
+@contextlib.contextmanager
+def serve(repos):
+    class Hub(BaseHTTPRequestHandler):
+        def do_GET(self):
+            owner, name, *rest = self.path.removeprefix("/api/models").strip("/").split("/")
+            repo = f"{owner}/{name}"
+            if repo not in repos:
+                self.reply(404, error="RepoNotFound")
+            elif not rest:
+                siblings = [{"rfilename": file} for file in repos[repo]]
+                self.reply(200, json.dumps({"id": repo, "sha": COMMIT, "siblings": siblings}).encode())
+            elif name == "gated":
+                self.reply(401, error="GatedRepo")
+            elif rest[-1] in repos[repo]:
+                self.reply(200, repos[repo][rest[-1]])
+            else:
+                self.reply(404, error="EntryNotFound")
+
+        do_HEAD = do_GET
+
+        def reply(self, status, body=b"", error=None):
+            self.send_response(status)
+            self.send_header("Content-Length", str(len(body)))
+            self.send_header("ETag", hashlib.sha256(body).hexdigest())
+            self.send_header("X-Repo-Commit", COMMIT)
+            if error:
+                self.send_header("X-Error-Code", error)
+            self.end_headers()
+            if self.command == "GET":
+                self.wfile.write(body)
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+def open_each(sources, endpoint, home):
+    env = {key: value for key, value in os.environ.items() if not key.startswith(("HF_", "HUGGING"))}
+    env |= {"HF_ENDPOINT": endpoint, "HF_HOME": str(home), "no_proxy": "127.0.0.1"}
+    run = subprocess.run([sys.executable, "-c", OPEN_EACH, *sources], env=env, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    return json.loads(run.stdout)
+
+
+@pytest.fixture(scope="module")
+def repos(golden):
+    def files(case):
+        return {path.name: path.read_bytes() for path in (golden / "llama" / case).iterdir()}
+
+    unwanted = dict.fromkeys(["pytorch_model.bin", "consolidated.safetensors", "onnx/model.onnx"], b"x")
+    holed = files("sharded-biases")
+    del holed["model-00002-of-00003.safetensors"]
+    return {
+        "some/sharded": files("sharded-biases") | unwanted | {"tokenizer.json": b"{}", "chat_template.jinja": b"hi"},
+        "some/pickled": files("bin-tied"),
+        "some/gated": files("plain"),
+        "some/gguf": {"model.Q4_K_M.gguf": b"GGUF"},
+        "some/holed": holed,
+    }
+
+
+@pytest.fixture(scope="module")
+def outcomes(repos, tmp_path_factory):
+    home = tmp_path_factory.mktemp("hub")
+    with serve(repos) as endpoint:
+        online = open_each([*repos, "some/typo", "not an id"], endpoint, home)
+    return {"online": online, "offline": open_each(repos, endpoint, home)}
+
+
+@pytest.mark.parametrize("network", ["online", "offline"])
+def test_only_the_needed_files_are_fetched_and_they_serve_offline(outcomes, network):
+    assert outcomes[network]["some/pickled"] == ["config.json", "pytorch_model.bin"]
+    assert outcomes[network]["some/sharded"] == [
+        "chat_template.jinja",
+        "config.json",
+        "generation_config.json",
+        *(f"model-0000{shard}-of-00003.safetensors" for shard in (1, 2, 3)),
+        "model.safetensors.index.json",
+        "tokenizer.json",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("network", "source", "cause"),
+    [
+        ("online", "some/typo", "check the spelling"),
+        ("online", "not an id", "neither a folder nor a hub id"),
+        ("online", "some/gated", "is gated"),
+        ("online", "some/gguf", "GGUF format"),
+        ("online", "some/holed", "model-00002-of-00003.safetensors"),
+        ("offline", "some/holed", "model-00002-of-00003.safetensors is missing"),
+        ("offline", "some/gated", "check the network"),
+    ],
+)
+def test_a_failure_is_one_line_with_its_cause(outcomes, network, source, cause):
+    assert cause in outcomes[network][source]
+    assert "\n" not in outcomes[network][source]

@@ -1,0 +1,70 @@
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+from specjax.errors import ConfigError
+from specjax.model.checkpoint import open_checkpoint, read_config
+from specjax.model.config import LlamaConfig
+from specjax.model.llama import Llama
+from specjax.model.presets import PRESETS, random_model
+
+PARAMETERS = {
+    "llama-68m": 68_030_208,
+    "llama-160m": 162_417_408,
+    "smollm2-135m": 134_515_008,
+    "smollm2-360m": 361_821_120,
+    "smollm2-1.7b": 1_711_376_384,
+    "tinyllama-1.1b": 1_100_048_384,
+    "vicuna-7b": 6_738_415_616,
+    "vicuna-13b": 13_015_864_320,
+    "vicuna-33b": 32_528_943_616,
+    "llama-2-7b": 6_738_415_616,
+    "llama-2-13b": 13_015_864_320,
+    "llama-2-70b": 68_976_648_192,
+    "llama-3-8b": 8_030_261_248,
+    "llama-3-70b": 70_553_706_496,
+    "llama-3.2-1b": 1_235_814_400,
+    "llama-3.2-3b": 3_212_749_824,
+    "llama-3.1-8b": 8_030_261_248,
+    "llama-3.1-70b": 70_553_706_496,
+}
+TINY = LlamaConfig(
+    vocab_size=64, hidden_size=64, intermediate_size=64, num_layers=2, num_heads=2, num_kv_heads=1, head_dim=32
+)
+
+
+def count(module):
+    return sum(leaf.size for leaf in jax.tree.leaves(module))
+
+
+@pytest.mark.parametrize("name", PRESETS)
+def test_a_preset_has_the_published_number_of_parameters(name):
+    config = PRESETS[name]
+    model = nnx.eval_shape(lambda: Llama(dataclasses.replace(config, num_layers=1), rngs=nnx.Rngs(0)))
+    assert count(model) + (config.num_layers - 1) * count(model.layers[0]) == PARAMETERS[name]
+
+
+@pytest.mark.hub
+def test_a_preset_equals_the_published_config():
+    published = read_config(open_checkpoint("HuggingFaceTB/SmolLM2-135M-Instruct"))
+    assert dataclasses.replace(published, eos_token_ids=()) == PRESETS["smollm2-135m"]
+
+
+def test_random_weights_follow_the_seed_and_differ_between_layers():
+    model, again, other = (random_model(TINY, jnp.bfloat16, seed) for seed in (1, 1, 2))
+    assert {leaf.dtype.name for leaf in jax.tree.leaves(model)} == {"bfloat16"}
+    weight = model.layers[0].mlp.down.weight[...]
+    assert np.array_equal(weight, again.layers[0].mlp.down.weight[...])
+    assert not np.array_equal(weight, other.layers[0].mlp.down.weight[...])
+    assert not np.array_equal(weight, model.layers[1].mlp.down.weight[...])
+    assert np.asarray(weight, np.float32).std() == pytest.approx(0.02, rel=0.1)
+    assert np.all(np.asarray(model.layers[1].mlp.norm.weight[...]) == 1)
+
+
+def test_an_unknown_preset_lists_the_known_ones():
+    with pytest.raises(ConfigError, match="llama-68m"):
+        random_model("llama-5", jnp.float32)
