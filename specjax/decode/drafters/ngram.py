@@ -3,13 +3,15 @@
 from typing import Self
 
 import jax.numpy as jnp
+from jaxtyping import Array, Int
 
 from specjax.decode.drafter import Context, Drafter, Memory
+from specjax.decode.rows import Rows
 from specjax.decode.shapes import MAX_DEPTH, check_range
 from specjax.decode.tree import Tree, take
 from specjax.pytree import static
 
-_LONGEST_MATCH = 32
+LONGEST_MATCH = 32
 
 
 class NGram(Drafter):
@@ -21,7 +23,7 @@ class NGram(Drafter):
 
     def __post_init__(self) -> None:
         check_range("depth", self.length, 1, MAX_DEPTH)
-        check_range("max_match", self.max_match, 1, _LONGEST_MATCH)
+        check_range("max_match", self.max_match, 1, LONGEST_MATCH)
         check_range("min_match", self.min_match, 1, self.max_match)
 
     @property
@@ -36,17 +38,25 @@ class NGram(Drafter):
         return self.replace(length=self.length // 2) if self.length > 1 else None
 
     def propose(self, context: Context, memory: Memory) -> tuple[Tree, Memory]:
-        tokens, lengths = context.rows.tokens, context.rows.lengths[:, None]
-        place = jnp.arange(tokens.shape[1])
-
-        # How many of the tokens before each place equal the row's last ones.
-        matching, matched = place < lengths, jnp.zeros_like(tokens)
-        for back in range(1, self.max_match + 1):
-            matching &= (place >= back) & (jnp.roll(tokens, back, axis=1) == take(tokens, lengths - back))
-            matched += matching
-
-        source = jnp.argmax(matched * len(place) + place, axis=1, keepdims=True)
-        # A continuation that runs into the end of the row is a repeating pattern, so it wraps around.
-        drafts = take(tokens, source + jnp.arange(self.length) % jnp.maximum(lengths - source, 1))
-        count = jnp.where(take(matched, source[:, 0]) >= self.min_match, self.length, 0)
+        matched, width = match_lengths(context.rows, self.max_match), context.rows.tokens.shape[1]
+        source = jnp.argmax(matched * width + jnp.arange(width), axis=1)
+        drafts = continuations(context.rows, source[:, None], self.length)[:, 0]
+        count = jnp.where(take(matched, source) >= self.min_match, self.length, 0)
         return Tree.chain(context.rows.newest, drafts, count), memory
+
+
+def match_lengths(rows: Rows, longest: int) -> Int[Array, "B T"]:
+    """How many of the tokens before each place equal the row's last ones, up to `longest`."""
+    width, last = rows.tokens.shape[1], rows.window(rows.lengths - longest, longest)
+    padded = jnp.pad(rows.tokens, [(0, 0), (longest, 0)], constant_values=-1)
+    matching, matched = jnp.arange(width) < rows.lengths[:, None], jnp.zeros_like(rows.tokens)
+    for index in reversed(range(longest)):
+        matching &= padded[:, index : index + width] == last[:, index, None]
+        matched += matching
+    return matched
+
+
+def continuations(rows: Rows, sources: Int[Array, "B K"], length: int) -> Int[Array, "B K length"]:
+    """The tokens from each place on. Running into the end of the row means a repeating pattern, so they wrap around."""
+    period = jnp.maximum(rows.lengths[:, None] - sources, 1)
+    return take(rows.tokens, sources[..., None] + jnp.arange(length) % period[..., None])
