@@ -30,6 +30,16 @@ def fetch(repo: str) -> Path:
         raise _explain(repo, error) from error
 
 
+def fetch_config(repo: str) -> Path:
+    """Only config.json, for a model whose weights are not wanted."""
+    try:
+        return Path(hub.hf_hub_download(repo, files.CONFIG))
+    except errors.HFValidationError as error:
+        raise CheckpointError(f"{repo!r} is neither a folder nor a hub id of the form owner/name") from error
+    except _FAILURES as error:
+        raise _explain(repo, error) from error
+
+
 def _download(repo: str, available: set[str]) -> Path:
     weights = files.choose_weights(repo, available)
     if files.CONFIG not in available:
