@@ -13,7 +13,7 @@ from specjax.model.rope import LinearScaling, Llama3Scaling, RopeConfig
 
 type Json = Mapping[str, Any]
 
-_ARCHITECTURES = (["LlamaForCausalLM"], ["LLaMAForCausalLM"], ["MedusaModelLlama"])
+_ARCHITECTURES = (["LlamaForCausalLM"], ["LLaMAForCausalLM"], ["MedusaModelLlama"], ["EagleLlamaForCausalLM"])
 # Settings that change what a network computes, each with the one value that this model implements.
 _FIXED = {"model_type": "llama", "hidden_act": "silu", "rope_interleaved": False, "partial_rotary_factor": 1}
 _EXPECTED = {int: "a positive integer", float: "a positive number", bool: "true or false", dict: "an object"}

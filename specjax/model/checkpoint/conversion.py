@@ -57,7 +57,7 @@ def _cast(tensor: Tensor, dtype: np.dtype | None) -> Tensor:
 
 
 def _copy_settings(checkpoint: Checkpoint, folder: Path) -> None:
-    for name in (files.CONFIG, files.GENERATION_CONFIG, *files.TOKENIZER_FILES):
+    for name in (files.CONFIG, files.GENERATION_CONFIG, files.MODELOPT_STATE, *files.TOKENIZER_FILES):
         if (path := checkpoint.folder / name).exists():
             files.refuse_impostor(path)
             shutil.copyfile(path, folder / name)

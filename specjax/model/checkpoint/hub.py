@@ -47,7 +47,7 @@ def _download(repo: str, available: set[str]) -> Path:
     # Asking by branch records its commit for use offline. Asking for the rest by commit costs no request once cached.
     folder = Path(hub.hf_hub_download(repo, files.CONFIG)).parent
     download = functools.partial(hub.hf_hub_download, repo, revision=folder.name)
-    for name in (files.GENERATION_CONFIG, *files.TOKENIZER_FILES, weights):
+    for name in (files.GENERATION_CONFIG, files.MODELOPT_STATE, *files.TOKENIZER_FILES, weights):
         if name in available:
             download(name)
     if weights.endswith(files.INDEX_SUFFIX):
