@@ -6,6 +6,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from specjax.decode.drafter import Context
+from specjax.decode.grow import over_vocabulary
 from specjax.decode.select import top_k
 from specjax.decode.shapes import DynamicTree, StaticTree, TreeShape
 from specjax.decode.tree import Tree, take
@@ -28,9 +29,7 @@ def tree_from_depths(
     tree = _static(shape, context.rows.newest, tokens)
     if not shape.draws_in_order:
         return tree
-    if token_ids is not None:
-        ruled_out = jnp.full((*logits.shape[:2], context.target.config.vocab_size), -jnp.inf, logits.dtype)
-        logits = ruled_out.at[..., token_ids].set(logits)
+    logits = over_vocabulary(logits, context.target.config.vocab_size, token_ids)
     # The deepest nodes have no children, so any logits will do for them.
     depths = np.minimum([0, *map(len, shape.choices)], shape.depth - 1)
     return tree.replace(drawn_from=logits[:, depths])

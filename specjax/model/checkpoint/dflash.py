@@ -8,7 +8,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from specjax.errors import CheckpointError
-from specjax.model.checkpoint.config import Json, _get, config_from_json
+from specjax.model.checkpoint.config import Json, config_from_json, setting
 from specjax.model.checkpoint.folder import Checkpoint, stored_dtype
 from specjax.model.checkpoint.layout import Layout
 from specjax.model.checkpoint.llama import layer_names
@@ -75,38 +75,40 @@ def _marker(raw: Json) -> str:
 
 
 def _z_lab_config(raw: Json, most_layers: int) -> DFlashConfig:
-    options = _get(raw, "dflash_config", dict, {})
+    options = setting(raw, "dflash_config", dict, {})
     if unknown := sorted(options.keys() - _Z_LAB_OPTIONS):
         raise CheckpointError(f"the setting {unknown[0]!r} in dflash_config is not supported")
     layers, sliding, window = _layers(raw, most_layers)
     raw = {**raw, **options}
-    target_layers = _get(raw, "num_target_layers", int)
+    target_layers = setting(raw, "num_target_layers", int)
     ids = _layer_ids(raw, "target_layer_ids", default_layer_ids(target_layers, layers.num_layers))
     if not 0 <= min(ids) <= max(ids) < target_layers:
         raise CheckpointError(f"target_layer_ids {ids} do not all lie within num_target_layers ({target_layers})")
     cap = raw.get("final_logit_softcapping")
     return DFlashConfig(
         layers=layers,
-        sights=tuple(Sight(_get(raw, "is_causal", bool, slides), window if slides else None) for slides in sliding),
+        sights=tuple(Sight(setting(raw, "is_causal", bool, slides), window if slides else None) for slides in sliding),
         # The ids name layers' outputs, and transformers reports the last layer's after the final norm.
         taps=tuple(FINAL_STATE if layer + 1 == target_layers else layer + 1 for layer in ids),
         target_layers=target_layers,
         block_size=_integer(raw, "block_size", 2, _LARGEST_BLOCK, 16),
         mask_token_id=_integer(raw, "mask_token_id", 0, layers.vocab_size - 1),
-        embedding_scale=_get(raw, "input_embedding_scale", float, 1.0),
-        logit_scale=_get(raw, "output_multiplier", float, 1.0),
-        logit_cap=_get(raw, "final_logit_softcapping", float) if cap else None,
+        embedding_scale=setting(raw, "input_embedding_scale", float, 1.0),
+        logit_scale=setting(raw, "output_multiplier", float, 1.0),
+        logit_cap=setting(raw, "final_logit_softcapping", float) if cap else None,
     )
 
 
 def _speculators_config(raw: Json, most_layers: int) -> DFlashConfig:
     if (kind := raw["speculators_model_type"]) != "dflash":
         raise CheckpointError(f"speculators_model_type {kind!r} is not DFlash")
-    layers, sliding, window = _layers(_get(raw, "transformer_layer_config", dict), most_layers)
-    if (width := _get(raw, "target_hidden_size", int, layers.hidden_size)) != layers.hidden_size:
-        raise CheckpointError(f"a target_hidden_size ({width}) other than its own ({layers.hidden_size}) is not supported")
-    causal = not _get(raw, "sliding_window_non_causal", bool, False)
-    draft_vocab_size = _get(raw, "draft_vocab_size", int, 32_000)
+    layers, sliding, window = _layers(setting(raw, "transformer_layer_config", dict), most_layers)
+    if (width := setting(raw, "target_hidden_size", int, layers.hidden_size)) != layers.hidden_size:
+        raise CheckpointError(
+            f"a target_hidden_size ({width}) other than its own ({layers.hidden_size}) is not supported"
+        )
+    causal = not setting(raw, "sliding_window_non_causal", bool, False)
+    draft_vocab_size = setting(raw, "draft_vocab_size", int, 32_000)
     return DFlashConfig(
         layers=layers,
         sights=tuple(Sight(causal, window, anchored=True) if slides and window else Sight() for slides in sliding),
@@ -114,7 +116,7 @@ def _speculators_config(raw: Json, most_layers: int) -> DFlashConfig:
         target_layers=None,
         block_size=_integer(raw, "block_size", 2, _LARGEST_BLOCK, 8),
         mask_token_id=_integer(raw, "mask_token_id", 0, layers.vocab_size - 1),
-        first_slot_drafts=_get(raw, "sample_from_anchor", bool, False),
+        first_slot_drafts=setting(raw, "sample_from_anchor", bool, False),
         draft_vocab_size=None if draft_vocab_size == layers.vocab_size else draft_vocab_size,
     )
 
@@ -128,11 +130,15 @@ def _layers(raw: Json, most_layers: int) -> tuple[LlamaConfig, list[bool], int |
     if (count := shape.num_layers) > most_layers:  # before tracing what might be millions of layers
         raise CheckpointError(f"there are too few tensors for the {count} layers in config.json")
 
-    window = (_get(raw, "sliding_window", int, 0) or None) if _get(raw, "use_sliding_window", bool, True) else None
+    window = (
+        (setting(raw, "sliding_window", int, 0) or None) if setting(raw, "use_sliding_window", bool, True) else None
+    )
     if (kinds := raw.get("layer_types")) is None:
         first = _integer(raw, "max_window_layers", 0, 2**31, count) if window else count
         sliding = [index >= first for index in range(count)]
-    elif type(kinds) is list and kinds.count("full_attention") + kinds.count("sliding_attention") == len(kinds) == count:
+    elif (
+        type(kinds) is list and kinds.count("full_attention") + kinds.count("sliding_attention") == len(kinds) == count
+    ):
         sliding = [kind == "sliding_attention" for kind in kinds]
     else:
         raise CheckpointError(f"layer_types must be {count} of full_attention and sliding_attention, not {kinds!r}")

@@ -10,7 +10,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from specjax.errors import CheckpointError
-from specjax.model.checkpoint.config import _get
+from specjax.model.checkpoint.config import setting
 from specjax.model.checkpoint.folder import Checkpoint, stored_dtype
 from specjax.model.checkpoint.layout import Layout
 from specjax.model.checkpoint.tensor import Tensor, float_dtype
@@ -94,23 +94,23 @@ def _read_config(checkpoint: Checkpoint, spelling: _Spelling) -> MedusaConfig:
     heads = next(head for head in range(len(tensors) + 1) if spelling.layer(head, 0) not in tensors)
     layers = next(layer for layer in range(len(tensors) + 1) if spelling.layer(0, layer) not in tensors)
     key = "num_hidden_layers" if spelling.vllm and "medusa_num_layers" not in raw else "medusa_num_layers"
-    if (stated := _get(raw, key, int, layers)) != layers:
+    if (stated := setting(raw, key, int, layers)) != layers:
         raise CheckpointError(f"{key} in config.json is {stated}, and the tensors make heads of {layers}")
 
     matrix, token_map = tensors.get(spelling.output(0, layers)), tensors.get(spelling.token_map)
     output: Output = "own" if matrix or spelling.vllm else "target"
     rows = _rows(matrix) if matrix and not token_map else 0
-    vocab_size = _get(raw, "vocab_size", int) if token_map else _get(raw, "vocab_size", int, rows)
-    kept = _get(raw, "truncated_vocab_size", int, _rows(token_map) if token_map else vocab_size)
+    vocab_size = setting(raw, "vocab_size", int) if token_map else setting(raw, "vocab_size", int, rows)
+    kept = setting(raw, "truncated_vocab_size", int, _rows(token_map) if token_map else vocab_size)
     return MedusaConfig(
-        hidden_size=_get(raw, "hidden_size", int, _rows(tensors[spelling.layer(0, 0)])),
+        hidden_size=setting(raw, "hidden_size", int, _rows(tensors[spelling.layer(0, 0)])),
         vocab_size=vocab_size or None,
         num_heads=heads,
         num_layers=layers,
-        bias=_get(raw, "medusa_fc_bias", bool, not spelling.vllm or spelling.layer(0, 0, "bias") in tensors),
-        output="shared" if _get(raw, "original_lm_head", bool, False) else output,
+        bias=setting(raw, "medusa_fc_bias", bool, not spelling.vllm or spelling.layer(0, 0, "bias") in tensors),
+        output="shared" if setting(raw, "original_lm_head", bool, False) else output,
         draft_vocab_size=kept if token_map or kept != vocab_size else None,
-        logit_scale=_get(raw, "logit_scale", float, 1.0),
+        logit_scale=setting(raw, "logit_scale", float, 1.0),
     )
 
 
