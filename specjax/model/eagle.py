@@ -54,6 +54,10 @@ class EagleConfig:
     norm_before_residual: bool = False
 
     @property
+    def tap_count(self) -> int:
+        return 3 if self.taps is None else len(self.taps)
+
+    @property
     def trained_length(self) -> int:
         return self.layers.max_positions
 
@@ -174,7 +178,7 @@ class Eagle3Head(EagleHead):
 
     def __init__(self, config: EagleConfig, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
         super().__init__(config, dtype, rngs)
-        count, width, eps = len(config.taps or range(3)), config.target_hidden_size, config.layers.norm_eps
+        count, width, eps = config.tap_count, config.target_hidden_size, config.layers.norm_eps
         fuses = config.taps != (FINAL_STATE,)
         self.tap_norms = nnx.List([RMSNorm(width, eps, dtype) for _ in range(count if config.fc_norm else 0)])
         self.input_norm = RMSNorm(count * width, eps, dtype) if config.norm_before_fc else None

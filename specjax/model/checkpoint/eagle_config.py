@@ -1,0 +1,178 @@
+"""From the settings of an EAGLE head, as each library spells them, to an `EagleConfig`."""
+
+import dataclasses
+import io
+import zipfile
+
+from specjax.errors import CheckpointError
+from specjax.model.checkpoint import files
+from specjax.model.checkpoint.config import Json, config_from_json, setting
+from specjax.model.checkpoint.folder import Checkpoint
+from specjax.model.checkpoint.unpickle import next_pickle
+from specjax.model.config import LlamaConfig
+from specjax.model.eagle import EagleConfig, standard_taps
+from specjax.model.llama import FINAL_STATE
+
+# NVIDIA Model Optimizer can save the head inside its target's checkpoint, under this prefix.
+BUNDLED = "eagle_module."
+
+_TAP_IDS = "eagle_aux_hidden_state_layer_ids"
+# Options that change what a head computes, each with the one value that is implemented.
+_FIXED = {
+    "speculators_model_type": "eagle3",
+    "use_mtp_layernorm": False,
+    "next_layer_regular": True,
+    "parallel_draft_step": 1,
+    "parallel_drafting": False,
+    "logit_scale": 1,
+}
+_NESTED_OPTIONS = {
+    *_FIXED,
+    _TAP_IDS,
+    "use_aux_hidden_state",
+    "use_input_layernorm_in_first_layer",
+    "use_last_layernorm",
+    "norm_before_fc",
+    "parallel_draft_heads_num_layers",  # of heads that one parallel step does not have
+}
+
+
+def head_prefix(checkpoint: Checkpoint) -> str:
+    return BUNDLED if any(name.startswith(BUNDLED) for name in checkpoint.tensors) else ""
+
+
+def read_eagle_config(checkpoint: Checkpoint) -> EagleConfig:
+    """What the settings leave unsaid is read off the tensors."""
+    try:
+        if head_prefix(checkpoint):
+            return _bundled(checkpoint)
+        return _config(checkpoint, checkpoint.config)
+    except CheckpointError as error:
+        raise CheckpointError(f"{checkpoint.name}: {error}") from None
+
+
+def _config(checkpoint: Checkpoint, raw: Json) -> EagleConfig:
+    nested = setting(raw, "eagle_config", dict, {})
+    if unknown := sorted(nested.keys() - _NESTED_OPTIONS):
+        raise CheckpointError(f"{unknown[0]} in eagle_config is not supported")
+    options = {**nested, **raw}
+    for key, supported in _FIXED.items():
+        if options.get(key) not in (None, supported):
+            raise CheckpointError(f"{key} {options[key]!r} is not supported, only {supported!r}")
+
+    prefix = head_prefix(checkpoint)
+    tensors = {name.removeprefix(prefix): t for name, t in checkpoint.tensors.items() if name.startswith(prefix)}
+    is_speculators = "speculators_model_type" in raw
+    layers, windows = _speculators_layers(raw) if is_speculators else (_layers(raw), ())
+    if layers.num_layers > len(tensors):  # before tracing what might be millions of layers
+        raise CheckpointError(f"there are too few tensors for {layers.num_layers} layers")
+    head = tensors.get("lm_head.weight")
+    drafted = setting(raw, "draft_vocab_size", int, head.shape[0] if head and head.shape else layers.vocab_size)
+    if drafted > layers.vocab_size:
+        raise CheckpointError(f"draft_vocab_size ({drafted}) exceeds vocab_size ({layers.vocab_size})")
+    config = EagleConfig(
+        version=1,
+        layers=layers,
+        target_hidden_size=layers.hidden_size,
+        own_embedding="embed_tokens.weight" in tensors,
+        draft_vocab_size=drafted if head or drafted < layers.vocab_size else None,
+        windows=windows,
+        fc_bias="fc.bias" in tensors,
+    )
+    if not any(name.endswith(".hidden_norm.weight") for name in tensors):
+        return dataclasses.replace(
+            config,
+            layers=dataclasses.replace(layers, qkv_bias=setting(raw, "qkv_bias", bool, layers.qkv_bias)),
+            fc_bias=setting(raw, "bias", bool, config.fc_bias),
+            first_norm="use_input_layernorm_in_first_layer" in options and "layers.0.input_layernorm.weight" in tensors,
+            final_norm=setting(options, "use_last_layernorm", bool, False),
+        )
+
+    if not setting(options, "use_input_layernorm_in_first_layer", bool, True):
+        raise CheckpointError("use_input_layernorm_in_first_layer false is not supported for EAGLE-3")
+    taps, target_width = _taps(raw, nested), setting(raw, "target_hidden_size", int, layers.hidden_size)
+    if target_width != layers.hidden_size and (
+        not config.own_embedding or config.draft_vocab_size is None or taps == (FINAL_STATE,)
+    ):
+        raise CheckpointError(
+            f"a head of width {layers.hidden_size} for a target of width {target_width} "
+            "needs embed_tokens, lm_head and fc of its own"
+        )
+    # One key, two meanings: in SpecForge it is on by default, and only puts the norm before the output head.
+    norm_output = setting(raw, "norm_output", bool, not is_speculators)
+    return dataclasses.replace(
+        config,
+        version=3,
+        target_hidden_size=target_width,
+        target_layers=taps[-1] + 3 if taps and taps == standard_taps(taps[-1] + 3) else None,
+        taps=taps,
+        final_norm=(is_speculators or norm_output) and setting(options, "use_last_layernorm", bool, True),
+        norm_output=is_speculators and norm_output,
+        norm_before_fc=setting(options, "norm_before_fc", bool, False),
+        fc_norm=setting(raw, "fc_norm", bool, False),
+        norm_before_residual=setting(raw, "norm_before_residual", bool, False),
+    )
+
+
+def _taps(raw: Json, nested: Json) -> tuple[int, ...] | None:
+    if not setting({**nested, **raw}, "use_aux_hidden_state", bool, True):
+        return (FINAL_STATE,)
+    ids = raw.get(_TAP_IDS) or nested.get(_TAP_IDS)
+    if not ids:
+        return None
+    if not isinstance(ids, list) or not all(type(n) is int and n >= 0 for n in ids) or ids != sorted(set(ids)):
+        raise CheckpointError(f"{_TAP_IDS} must be a rising list of layers, not {ids!r}")
+    # In `eagle_config` the ids name layers' outputs. Some heads mean inputs there too, and start with the standard 2.
+    names_inputs = bool(raw.get(_TAP_IDS)) or ids[0] == 2
+    return tuple(ids) if names_inputs else tuple(layer + 1 for layer in ids)
+
+
+def _layers(raw: Json) -> LlamaConfig:
+    if setting(raw, "rope_scaling", dict, {}).get("rope_type") == "yarn":
+        raise CheckpointError(
+            "the RoPE type 'yarn' is not supported. Model Optimizer adds it on export to heads that were trained "
+            "without it; for such a head, remove rope_scaling from config.json"
+        )
+    return config_from_json(raw)
+
+
+def _speculators_layers(raw: Json) -> tuple[LlamaConfig, tuple[int | None, ...]]:
+    """The layers, and the window of each."""
+    layer = setting(raw, "transformer_layer_config", dict)
+    is_qwen, kinds = layer.get("model_type", "qwen3") == "qwen3", layer.get("layer_types")
+    handled: Json = ({"model_type": None} if is_qwen else {}) | ({"sliding_window": None} if kinds else {})
+    layers = dataclasses.replace(config_from_json({**layer, **handled}), qk_norm=is_qwen)
+    if not kinds:
+        return layers, ()
+    known = ("full_attention", "sliding_attention")
+    if not isinstance(kinds, list) or len(kinds) != layers.num_layers or any(kind not in known for kind in kinds):
+        raise CheckpointError(f"layer_types must give each layer {' or '.join(known)}, not {kinds!r}")
+    return layers, tuple(
+        setting(layer, "sliding_window", int) if kind == "sliding_attention" else None for kind in kinds
+    )
+
+
+def _bundled(checkpoint: Checkpoint) -> EagleConfig:
+    target = checkpoint.config
+    if "eagle" in target:  # early releases, whose head is built from the target's own settings
+        config = _config(checkpoint, {**target, **setting(target, "eagle", dict)})
+        if config.version == 3:
+            raise CheckpointError("the key eagle does not say which layers an EAGLE-3 head reads; export the head")
+        config = dataclasses.replace(config, norm_output=config.final_norm)
+    else:
+        inherited = {key: target.get(key) for key in ("hidden_size", "vocab_size", "max_position_embeddings")}
+        config = _config(checkpoint, {**_saved_architecture(checkpoint), **inherited})
+    # Training from stored states drops the target's layers, and keeps their count under a key of its own.
+    count = "num_orig_hidden_layers" if "num_orig_hidden_layers" in target else "num_hidden_layers"
+    return dataclasses.replace(config, target_layers=setting(target, count, int))
+
+
+def _saved_architecture(checkpoint: Checkpoint) -> Json:
+    """The head's settings from Model Optimizer's own file, with its layer outputs renumbered as inputs."""
+    path = checkpoint.folder / files.MODELOPT_STATE
+    files.refuse_impostor(path)
+    with files.reading(path), zipfile.ZipFile(path) as archive:
+        root = archive.namelist()[0].partition("/")[0]
+        state = next_pickle(io.BytesIO(archive.read(f"{root}/data.pkl")), path)
+        architecture = dict(state["modelopt_state_dict"])["eagle"]["config"]["eagle_architecture_config"]
+        return architecture | {_TAP_IDS: sorted(layer + 1 for layer in architecture.get(_TAP_IDS) or ())}
