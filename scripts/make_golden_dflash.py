@@ -18,8 +18,12 @@ GOLDEN = Path(__file__).parent.parent / "tests" / "golden" / "dflash"
 VOCABULARY, BLOCK, MASK, LENGTH = 48, 4, 45, 28
 ANCHORS = [14, 15, 19]  # the position of the newest token in three successive rounds
 SHAPE: dict[str, Any] = {"vocab_size": VOCABULARY, "hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 4}
-LAYERS = SHAPE | {"num_hidden_layers": 2, "num_key_value_heads": 2, "head_dim": 8, "rope_theta": 50.0}
-SLIDING = {"use_sliding_window": True, "sliding_window": 3, "layer_types": ["sliding_attention", "full_attention"]}
+LAYERS: dict[str, Any] = SHAPE | {"num_hidden_layers": 2, "num_key_value_heads": 2, "head_dim": 8, "rope_theta": 50.0}
+SLIDING: dict[str, Any] = {
+    "use_sliding_window": True,
+    "sliding_window": 3,
+    "layer_types": ["sliding_attention", "full_attention"],
+}
 
 Z_LAB: dict[str, dict[str, Any]] = {
     "z-lab": {"block_size": BLOCK, "dflash_config": {"mask_token_id": MASK}},
@@ -52,7 +56,7 @@ def randomised(module: torch.nn.Module) -> Any:
 
 def run_z_lab(name: str, target: Any, tokens: torch.Tensor, states: list[torch.Tensor]) -> torch.Tensor:
     """The calls that `dflash_generate` makes, with its cache carried from block to block."""
-    config = Qwen3Config(**LAYERS, num_target_layers=target.config.num_hidden_layers, **Z_LAB[name])
+    config = Qwen3Config(**LAYERS | Z_LAB[name] | {"num_target_layers": target.config.num_hidden_layers})
     model = randomised(z_lab.DFlashDraftModel(config))
     model.save_pretrained(GOLDEN / name)
     features = z_lab.extract_context_feature(states, model.target_layer_ids)
