@@ -54,6 +54,10 @@ Oracle = Callable[[Tensor, list[int]], Tensor]
 Step = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
+def layer_settings(**changes: Any) -> dict[str, Any]:
+    return LAYER | changes
+
+
 def randomised(module: Any) -> Any:
     """Libraries start norms at one and biases at zero, which would hide one that was not loaded."""
     for name, parameter in module.named_parameters():
@@ -124,7 +128,7 @@ def specforge_oracle(head: Any, first_states: Callable[[Tensor], Tensor], ids: T
 
 
 def original(target: Any, folder: Path) -> Oracle:
-    settings = LAYER | {"draft_vocab_size": DRAFT_VOCAB}
+    settings = layer_settings(draft_vocab_size=DRAFT_VOCAB)
     head = randomised(LlamaForCausalLMEagle3(LlamaConfig(**settings)))
     head.embed_tokens, ids = target.model.embed_tokens, choose_vocabulary(head)
     save_as_eagle_does(head, folder, settings, ("embed_tokens.weight",))
@@ -143,7 +147,7 @@ def specforge(target: Any, folder: Path) -> Oracle:
         "norm_output": True,
         "eagle_config": {"eagle_aux_hidden_state_layer_ids": [0, 2, 6], "use_aux_hidden_state": True},
     }
-    head = randomised(LlamaForCausalLMEagle3(LlamaConfig(**LAYER | settings)))
+    head = randomised(LlamaForCausalLMEagle3(LlamaConfig(**layer_settings(**settings))))
     ids = choose_vocabulary(head)
     head.save_pretrained(folder)
     return specforge_oracle(head, lambda prompt: head.project_hidden_states(tapped(target, prompt, [1, 3, 7])), ids)
@@ -152,7 +156,7 @@ def specforge(target: Any, folder: Path) -> Oracle:
 def specforge_bare(target: Any, folder: Path) -> Oracle:
     """SpecForge always builds `fc`. Without taps it is left out here, and the final state goes straight in."""
     settings = {"draft_vocab_size": VOCAB, "norm_output": False, "eagle_config": {"use_aux_hidden_state": False}}
-    head = randomised(LlamaForCausalLMEagle3(LlamaConfig(**LAYER | settings)))
+    head = randomised(LlamaForCausalLMEagle3(LlamaConfig(**layer_settings(**settings))))
     del head.fc
     head.save_pretrained(folder)
     return specforge_oracle(head, lambda prompt: tapped(target, prompt, [-1]), torch.arange(VOCAB))
@@ -252,7 +256,7 @@ CASES: dict[str, Callable[[Any, Path], Oracle]] = {
     "specforge-bare": specforge_bare,
     "speculators": functools.partial(
         speculators,
-        layer=LlamaConfig(**LAYER, sliding_window=6, layer_types=["sliding_attention"]),
+        layer=LlamaConfig(**layer_settings(sliding_window=6, layer_types=["sliding_attention"])),
         taps=[2, 4, 5],
         norm_before_residual=True,
         norm_before_fc=True,
@@ -261,7 +265,7 @@ CASES: dict[str, Callable[[Any, Path], Oracle]] = {
     "speculators-qwen3": functools.partial(
         speculators,
         layer=Qwen3Config(
-            **LAYER | {"num_hidden_layers": 2},
+            **layer_settings(num_hidden_layers=2),
             head_dim=8,
             use_sliding_window=True,
             sliding_window=5,
@@ -289,7 +293,7 @@ def main() -> None:
     modelopt.enable_huggingface_checkpointing()
     torch.manual_seed(0)
     shutil.rmtree(GOLDEN, ignore_errors=True)
-    config = LlamaConfig(**LAYER | {"num_hidden_layers": TARGET_LAYERS}, rope_parameters=LLAMA3_ROPE)
+    config = LlamaConfig(**layer_settings(num_hidden_layers=TARGET_LAYERS), rope_parameters=LLAMA3_ROPE)
     target = randomised(LlamaForCausalLM(config))
     target.save_pretrained(GOLDEN / "target")
     tokens = torch.randint(VOCAB, (len(PROMPT_LENGTHS), max(PROMPT_LENGTHS)))

@@ -61,9 +61,6 @@ def _pair(shape, build_head, window=None):
     return lambda: (tiny_model(), Eagle(shape, build_head(tiny_model()), window))
 
 
-EAGLE_2 = Case("eagle-2-window", _pair(DynamicTree(depth=4, top_k=3, size=14), eagle1_head, window=45), branches=True)
-CASES = [
-    Case("eagle-1", _pair(StaticTree(EAGLE_CHOICES), eagle1_head), branches=True),
-    EAGLE_2,
-    Case("eagle-3", _pair(DynamicTree(depth=4, top_k=3, size=14), eagle3_head), branches=True),
-]
+# EAGLE-2 is the network of the first case with the tree of the second.
+EAGLE_1 = Case("eagle-1-window", _pair(StaticTree(EAGLE_CHOICES), eagle1_head, window=45), branches=True)
+CASES = [EAGLE_1, Case("eagle-3", _pair(DynamicTree(depth=4, top_k=3, size=14), eagle3_head), branches=True)]

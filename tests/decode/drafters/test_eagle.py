@@ -19,7 +19,7 @@ from specjax.model.checkpoint import load_model, open_checkpoint
 from specjax.model.checkpoint.eagle import eagle_layout, load_eagle
 from specjax.model.eagle import random_eagle
 from specjax.paged_attention.attention import PagedCache
-from tests.decode.cases.eagle import EAGLE_2
+from tests.decode.cases.eagle import EAGLE_1
 from tests.tiny_models import TINY, tiny_model
 
 GOLDEN = Path(__file__).parents[2] / "golden" / "eagle"
@@ -47,8 +47,7 @@ def target_and_states():
 
 
 @jax.jit
-def _draft(drafter, target, states, temperature, table):
-    sampling = Sampling.create(2, temperature=temperature, seed=[3, 4])
+def _draft(drafter, target, states, sampling, table):
     rows = Rows.create(jnp.asarray(TOKENS), LENGTHS, LENGTHS + 1, -jnp.ones((2, 1), int), sampling, jnp.arange(2))
     rows = rows.replace(cached=jnp.asarray(LENGTHS - 1))
     pool = jax.tree.map(lambda data: data + jnp.nan, drafter.create_pool(target, UNWRITTEN_PAGE + 1, PAGE_SIZE))
@@ -63,13 +62,14 @@ def _draft(drafter, target, states, temperature, table):
     memory = Memory(drafter.create_memory(target, 2), pool)
     memory, _ = jax.lax.scan(take_in, memory, jnp.arange(0, states.shape[1], CHUNK))
     tree, _ = drafter.propose(context.replace(table=table), memory)
-    logits = tree.drawn_from[:, :STEPS]
-    return tree.tokens[:, 1:], logits, sampling.noisy(logits, LENGTHS[:, None] + jnp.arange(STEPS)).argmax(axis=-1)
+    return tree.tokens[:, 1:], tree.drawn_from[:, :STEPS]
 
 
-def draft(head, window=None, temperature=0.0, table=TABLE):
-    """A chain's tokens, its logits, and the tokens that the target would choose given those logits."""
-    return _draft(Eagle(StaticTree.chain(STEPS), head, window), *target_and_states(), temperature, table)
+def draft(head, window=None, sampling=None, table=TABLE):
+    """A chain's tokens, and the logits that each was chosen from."""
+    return _draft(
+        Eagle(StaticTree.chain(STEPS), head, window), *target_and_states(), sampling or Sampling.create(2), table
+    )
 
 
 def golden_head(name):
@@ -78,14 +78,16 @@ def golden_head(name):
 
 @pytest.mark.parametrize("name", EXPECTED)
 def test_logits_match_the_oracle_over_three_steps(name):
-    tokens, logits, _ = draft(golden_head(name))
+    tokens, logits = draft(golden_head(name))
     np.testing.assert_allclose(logits, EXPECTED[name], atol=1e-4, rtol=0)
     np.testing.assert_array_equal(tokens, EXPECTED[name].argmax(axis=-1))
 
 
 def test_a_reduced_vocabulary_gets_the_noise_of_the_targets_ids():
-    tokens, _, targets_choice = draft(golden_head("original"), temperature=1.0)
-    np.testing.assert_array_equal(tokens, targets_choice)
+    sampling = Sampling.create(2, temperature=1.0, seed=[3, 4])
+    tokens, logits = draft(golden_head("original"), sampling=sampling)
+    as_the_target_samples = jax.jit(Sampling.noisy)(sampling, logits, LENGTHS[:, None] + np.arange(STEPS))
+    np.testing.assert_array_equal(tokens, np.argmax(as_the_target_samples, axis=-1))
     assert (tokens != EXPECTED["original"].argmax(axis=-1)).any()
 
 
@@ -96,7 +98,7 @@ def test_a_window_is_exact_and_reads_no_page_before_it():
     left_behind = np.arange(TABLE.shape[1]) < (LENGTHS[:, None] - 1 - window) // PAGE_SIZE
     assert left_behind.any()
 
-    _, logits, _ = draft(head, window, table=np.where(left_behind, UNWRITTEN_PAGE, TABLE))
+    _, logits = draft(head, window, table=np.where(left_behind, UNWRITTEN_PAGE, TABLE))
     np.testing.assert_allclose(logits, EXPECTED["speculators"], atol=1e-4, rtol=0)
 
 
@@ -108,7 +110,7 @@ def _begin(target, drafter, prompts, lengths):
 
 def test_after_twenty_rounds_the_cache_equals_a_fresh_prefill():
     # The drafter and the shapes are those of the suite over all drafters, whose programs this shares.
-    target, drafter = EAGLE_2.build()
+    target, drafter = EAGLE_1.build()
 
     def prefilled(prompts):
         decoder, state = _begin(target, drafter, *pad_prompts(prompts, 537))
