@@ -1,5 +1,6 @@
 """Speculative decoding as pure functions. The names here are the public ones; see docs/jax.md."""
 
+from specjax.decode.accept import Rejection, SharedNoise, Simulated, Threshold, Typical
 from specjax.decode.check import check_drafter
 from specjax.decode.drafter import Chunk, Context, Drafter, Memory
 from specjax.decode.drafters.draft_model import DraftModel
@@ -22,10 +23,15 @@ __all__ = [
     "Generation",
     "Memory",
     "NGram",
+    "Rejection",
     "Sampling",
+    "SharedNoise",
+    "Simulated",
     "StaticTree",
     "Status",
+    "Threshold",
     "Tree",
+    "Typical",
     "check_drafter",
     "create_pools",
     "generate",

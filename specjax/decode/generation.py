@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Int
 
+from specjax.decode.accept import Rule, SharedNoise
 from specjax.decode.drafter import Drafter, Plain
 from specjax.decode.loop import COMPILER_OPTIONS, prefill, run_rounds
 from specjax.decode.rows import Counts, Rows, Status
@@ -43,6 +44,7 @@ def generate(
     *,
     max_tokens: int,
     drafter: Drafter | None = None,
+    acceptance: Rule | None = None,
     sampling: Sampling | None = None,
     stop_tokens: ArrayLike | None = None,
     pools: Pools | None = None,
@@ -59,6 +61,7 @@ def generate(
         prompt_lengths,
         max_tokens=max_tokens,
         drafter=drafter,
+        acceptance=acceptance,
         sampling=sampling,
         stop_tokens=stop_tokens,
         pools=pools,
@@ -86,6 +89,7 @@ def begin(
     *,
     max_tokens: int,
     drafter: Drafter | None = None,
+    acceptance: Rule | None = None,
     sampling: Sampling | None = None,
     stop_tokens: ArrayLike | None = None,
     pools: Pools | None = None,
@@ -96,7 +100,7 @@ def begin(
     batch, width = prompts.shape
     drafter = drafter or Plain()
     pools = pools or create_pools(model, drafter, batch=batch, max_length=width + max_tokens)
-    decoder = Decoder(model, drafter, choose_backend(backend, pools.each()))
+    decoder = Decoder(model, drafter, choose_backend(backend, pools.each()), acceptance or SharedNoise())
 
     lengths = jnp.asarray(prompt_lengths, jnp.int32)
     stops = jnp.atleast_2d(jnp.asarray(model.config.eos_token_ids if stop_tokens is None else stop_tokens, jnp.int32))

@@ -16,10 +16,14 @@ def random_bits(
     return _threefry(key[0][..., None], key[1][..., None], token_ids, jnp.uint32(0))[0]
 
 
+def uniform(bits: UInt32[Array, "..."]) -> Float[Array, "..."]:
+    """Strictly between 0 and 1."""
+    return jnp.minimum((bits.astype(jnp.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
+
+
 def gumbel(bits: UInt32[Array, "..."]) -> Float[Array, "..."]:
-    # Large values come from small `tail`, where float32 is dense, so that rare tokens keep their true odds.
-    tail = jnp.minimum((bits.astype(jnp.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
-    return -jnp.log(-jnp.log1p(-tail))
+    # Large values come from uniforms near 0, where float32 is dense, so that rare tokens keep their true odds.
+    return -jnp.log(-jnp.log1p(-uniform(bits)))
 
 
 def _threefry(*words: Array) -> tuple[UInt32[Array, "..."], UInt32[Array, "..."]]:

@@ -6,6 +6,7 @@ from jaxtyping import Array, Bool, Int
 
 from specjax.decode.drafter import Chunk, Context, Memory, Plain
 from specjax.decode.loop import run_rounds
+from specjax.decode.rows import Status
 from specjax.decode.state import Decoder, State
 from specjax.pytree import static
 
@@ -54,7 +55,7 @@ def catch_up(decoder: Decoder, state: State) -> State:
 
 
 def _behind(state: State) -> Bool[Array, " B"]:
-    return state.rows.drafter_cached < state.rows.cached
+    return (state.rows.drafter_cached < state.rows.cached) & (state.rows.status != Status.EMPTY)
 
 
 def _feed(decoder: Decoder, state: State, states: Array) -> State:

@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from specjax.decode.accept import accept
 from specjax.decode.drafter import Chunk
 from specjax.decode.sampling import Logits
 from specjax.decode.state import Decoder, State, slots_per_round
@@ -39,12 +38,13 @@ def speculative_round(decoder: Decoder, state: State) -> tuple[State, RoundInfo]
     state = state.reserve(state.rows.running, slots_per_round(decoder.drafter))
     with jax.named_scope("draft"):
         proposed, memory = decoder.drafter.propose(state.context(decoder, state.rows.running), state.memory)
-        state, tree = state.remember(memory, state.rows.running), proposed.rooted_at(state.rows.newest)
+        state = state.remember(memory, state.rows.running)
+        tree = proposed.replace(live=jnp.where(state.rows.speculate, proposed.live, 1)).rooted_at(state.rows.newest)
     with jax.named_scope("verify"):
         state, logits, taps = _verify(decoder, state, tree)
     with jax.named_scope("accept"):
-        path = accept(tree, logits, state.rows)
-        rows, path = state.rows.emit(path, _finite(logits, path), drafted=tree.live - 1)
+        path = decoder.rule(tree, logits, state.rows)
+        rows, path = state.rows.emit(tree, path, finite=jnp.isfinite(take(logits, path.nodes).max(axis=-1)))
     with jax.named_scope("commit"):
         active = state.rows.running
         state = _commit(decoder, state.replace(rows=rows), active, tree, path, taps)
@@ -57,11 +57,6 @@ def _verify(decoder: Decoder, state: State, tree: Tree) -> tuple[State, Logits, 
     cache = state.context(decoder, rows.running).cache(state.pool, prefix=rows.cached, live=tree.live, mask=tree.mask())
     final, taps, cache = decoder.target(tree.tokens, rows.cached[:, None] + tree.depths(), cache, decoder.drafter.taps)
     return state.replace(pool=cache.pool), decoder.target.logits(final, decoder.backend), taps
-
-
-def _finite(logits: Logits, path: Path) -> Bool[Array, "B D"]:
-    """An argmax lands on NaN or infinity if there is any, so the chosen logits speak for all of them."""
-    return jnp.isfinite(logits[jnp.arange(len(logits))[:, None], path.nodes, path.tokens])
 
 
 def _commit(decoder: Decoder, state: State, active: Bool[Array, " B"], tree: Tree, path: Path, taps: Taps) -> State:

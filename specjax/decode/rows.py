@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
 from specjax.decode.sampling import Sampling
-from specjax.decode.tree import Path, take
+from specjax.decode.tree import MAX_DEPTH, Path, Tree, take
 from specjax.pytree import Struct
 
 
@@ -26,6 +26,25 @@ class Counts(Struct):
     rounds: Int[Array, " B"]
     drafted: Int[Array, " B"]
     accepted: Int[Array, " B"]
+    offered_by_depth: Int[Array, "B MAX_DEPTH"]  # entry d counts the rounds that had a draft at depth d + 1
+    accepted_by_depth: Int[Array, "B MAX_DEPTH"]
+    run_lengths: Int[Array, "B MAX_DEPTH+1"]  # entry n counts the rounds that emitted n + 1 tokens
+
+    @classmethod
+    def zeros(cls, batch: int) -> Self:
+        shapes = [(), (), (), (MAX_DEPTH,), (MAX_DEPTH,), (MAX_DEPTH + 1,)]
+        return cls(*(jnp.zeros((batch, *shape), jnp.int32) for shape in shapes))
+
+    def after(self, ran: Bool[Array, " B"], tree: Tree, accepted: Int[Array, " B"], emitted: Int[Array, " B"]) -> Self:
+        depth = jnp.arange(MAX_DEPTH)
+        return self.replace(
+            rounds=self.rounds + ran,
+            drafted=self.drafted + ran * (tree.live - 1),
+            accepted=self.accepted + accepted,
+            offered_by_depth=self.offered_by_depth + (depth < (ran * tree.height())[:, None]),
+            accepted_by_depth=self.accepted_by_depth + (depth < accepted[:, None]),
+            run_lengths=self.run_lengths + (jnp.arange(MAX_DEPTH + 1) == emitted[:, None] - 1),
+        )
 
 
 class Rows(Struct):
@@ -34,6 +53,7 @@ class Rows(Struct):
     limits: Int[Array, " B"]  # the length at which a row ends, at most T
     stop_tokens: Int[Array, "B E"]  # padded with -1
     sampling: Sampling
+    speculate: Bool[Array, " B"]  # a row that does not keeps only the root of each tree
     tickets: Int[Array, " B"]  # when pages run short, the lowest is served first
     status: Int[Array, " B"]
     cached: Int[Array, " B"]  # tokens in the target's cache: between rounds, all but the newest
@@ -49,13 +69,22 @@ class Rows(Struct):
         stop_tokens: Int[Array, "B E"],
         sampling: Sampling,
         tickets: Int[Array, " B"],
+        speculate: Bool[Array, " B"] | bool = True,
     ) -> Self:
         """Rows with nothing cached yet. One of length 0 is empty."""
         status = jnp.select([lengths == 0, lengths >= limits], [Status.EMPTY, Status.LENGTH], Status.PREFILLING)
-        zeros = jnp.zeros_like(lengths)
-        counts = Counts(zeros, zeros, zeros)
         return cls(
-            tokens, lengths, limits, stop_tokens, sampling, tickets, status.astype(jnp.int32), zeros, zeros, counts
+            tokens=tokens,
+            lengths=lengths,
+            limits=limits,
+            stop_tokens=stop_tokens,
+            sampling=sampling,
+            speculate=jnp.broadcast_to(speculate, lengths.shape),
+            tickets=tickets,
+            status=status.astype(jnp.int32),
+            cached=jnp.zeros_like(lengths),
+            drafter_cached=jnp.zeros_like(lengths),
+            counts=Counts.zeros(len(lengths)),
         )
 
     @property
@@ -79,7 +108,7 @@ class Rows(Struct):
         prefilled = (self.cached > 0) & (self.cached == self.lengths - 1)
         return self.mark(waiting & prefilled, Status.RUNNING).mark(waiting & ~prefilled, Status.PREFILLING)
 
-    def emit(self, path: Path, finite: Bool[Array, "B D"], drafted: Int[Array, " B"]) -> tuple[Self, Path]:
+    def emit(self, tree: Tree, path: Path, finite: Bool[Array, "B D"]) -> tuple[Self, Path]:
         """Append a path to each running row, cut where plain decoding would have ended. Return what was appended."""
         step = jnp.arange(path.tokens.shape[1])
 
@@ -92,11 +121,7 @@ class Rows(Struct):
 
         slots = jnp.where(step < length[:, None], self.lengths[:, None] + step, self.tokens.shape[1])
         tokens = self.tokens.at[jnp.arange(len(slots))[:, None], slots].set(path.tokens, mode="drop")
-        counts = Counts(
-            rounds=self.counts.rounds + self.running,
-            drafted=self.counts.drafted + jnp.where(self.running, drafted, 0),
-            accepted=self.counts.accepted + jnp.minimum(length, path.length - 1),
-        )
+        counts = self.counts.after(self.running, tree, accepted=jnp.minimum(length, path.length - 1), emitted=length)
         rows = self.replace(tokens=tokens, lengths=self.lengths + length, cached=self.cached + length, counts=counts)
 
         # Later marks win: a stop token in the last place allowed still ends its row with STOP.

@@ -71,6 +71,13 @@ class Sampling(Struct):
         bits = noise.random_bits(self.seed, self.sample, positions, token_ids)
         return jnp.where(self.greedy[:, None, None], logits, logits + noise.gumbel(bits))
 
+    def uniform(self, positions: Int[Array, "B N"], indices: Int[Array, " K"]) -> Float[Array, "B N K"]:
+        return noise.uniform(noise.random_bits(self.seed, self.sample, positions, indices))
+
+    def stream(self, number: int) -> Self:
+        """The same settings with independent noise. Sample numbers stay far below these bits."""
+        return self.replace(sample=self.sample ^ (number << 28))
+
     def _top_k_floor(self, logits: Logits) -> Float[Array, "B N"]:
         return floor_for(logits, jnp.ones_like(logits), self.top_k[:, None].astype(jnp.float32))
 

@@ -14,11 +14,10 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from specjax.decode.drafter import Drafter
-from specjax.decode.tree import MAX_TREE_SIZE
+from specjax.decode.tree import MAX_DEPTH, MAX_TREE_SIZE
 from specjax.errors import DrafterError
 from specjax.pytree import static
 
-MAX_DEPTH = 32
 MAX_BRANCHING = 32
 
 type Scores = Float[Array, "B width*branching"]
@@ -36,6 +35,7 @@ class DynamicTree:
     depth: int
     top_k: int
     size: int
+    draws_in_order = False  # which draws stay in the tree depends on what was drawn
 
     def __post_init__(self) -> None:
         check_range("depth", self.depth, 1, MAX_DEPTH)

@@ -9,6 +9,7 @@ from specjax.paged_attention.masks import pack
 from specjax.pytree import Struct, static
 
 MAX_TREE_SIZE = 256
+MAX_DEPTH = 32
 
 
 def take(values: Array, index: Int[Array, "B ..."]) -> Array:
@@ -58,16 +59,29 @@ class Tree(Struct):
     def depths(self) -> Int[Array, "B N"]:
         return jnp.sum(self.lineage() != 0, axis=-1)
 
+    def height(self) -> Int[Array, " B"]:
+        """The depth of the deepest live node."""
+        return jnp.max(jnp.where(jnp.arange(self.size) < self.live[:, None], self.depths(), 0), axis=1)
+
     def mask(self) -> UInt32[Array, "B N W"]:
         """Bit j of node i says whether j is i or one of its ancestors."""
         return pack(jnp.any(self.lineage()[..., None] == jnp.arange(self.size), axis=-2))
 
-    def deepest_path(self, agreed: Bool[Array, "B N"], follows: Int[Array, "B N"]) -> "Path":
-        """Walk from the root through live nodes that are `agreed`, as deep as they go, and end on `follows` there."""
+    def deepest_path(
+        self, agreed: Bool[Array, "B N"], follows: Int[Array, "B N"], merit: Float[Array, "B N"] | None = None
+    ) -> "Path":
+        """Walk from the root through live nodes that are `agreed`, as deep as they go, and end on `follows` there.
+
+        Of paths that are equally deep, the one with the most `merit` wins, or else the first.
+        """
         lineage, depths, index = self.lineage(), self.depths(), jnp.arange(self.size)
         passable = (index == 0) | (agreed & (index < self.live[:, None]))
         reached = take(passable, lineage).all(axis=-1) & (depths <= self.max_depth)
-        last = jnp.argmax(jnp.where(reached, depths, -1), axis=1)
+        score = jnp.where(reached, depths, -1)
+        if merit is not None:
+            summed = jnp.sum(take(merit, lineage), axis=-1, where=lineage != 0)
+            score = jnp.where(score == score.max(axis=1, keepdims=True), summed, -jnp.inf)
+        last = jnp.argmax(score, axis=1)
 
         steps_to_last = take(depths, last)[:, None] - jnp.arange(self.max_depth + 1)
         nodes = take(take(lineage, last), steps_to_last)

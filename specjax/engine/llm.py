@@ -11,12 +11,14 @@ import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
+from specjax.decode.accept import Rule
 from specjax.decode.state import Decoder, Pools
 from specjax.engine.capacity import plan_capacity
 from specjax.engine.drafters import DrafterLike, build_drafter
 from specjax.engine.params import SamplingParams, is_integer
 from specjax.engine.request import Request
 from specjax.engine.results import Delta, Result
+from specjax.engine.rules import build_rule, check_rule_fits, may_adapt
 from specjax.engine.runner import Runner
 from specjax.engine.scheduler import Scheduler
 from specjax.engine.tokenizer import Message, Tokenizer
@@ -36,6 +38,8 @@ class LLM:
     Args:
         model: A hub id, a Hugging Face folder, a converted folder, or a `Llama` in memory.
         drafter: A model in any of those forms, a name such as "ngram", a `DrafterConfig`, a `Drafter`, or None.
+        acceptance: "shared-noise", "rejection", "typical", or a rule from `specjax.decode`.
+        adaptive: Draft less, or not at all, while that is faster. On by default where it cannot change the text.
         tokenizer: A folder, a hub id or a transformers tokenizer, in place of the model's own.
         dtype: "auto" keeps the weights' dtype, except that a CPU runs a checkpoint in float32, its fastest.
         backend: "mosaic", "xla", or "auto" for Mosaic wherever it can run. Results say which ran.
@@ -50,6 +54,8 @@ class LLM:
         model: str | Path | Llama,
         drafter: DrafterLike = None,
         *,
+        acceptance: Rule | str = "shared-noise",
+        adaptive: bool | None = None,
         tokenizer: Any = None,
         dtype: DTypeLike = "auto",
         backend: str = "auto",
@@ -59,6 +65,8 @@ class LLM:
         progress: bool = False,
     ) -> None:
         chosen = None if isinstance(dtype, str) and dtype == "auto" else float_dtype(dtype)
+        rule = build_rule(acceptance)
+        adaptive = may_adapt(rule, adaptive)
         self._tokenizer = None if tokenizer is None else Tokenizer.of(tokenizer)
         if isinstance(model, Llama):
             target = snapshot(model, chosen)
@@ -72,13 +80,14 @@ class LLM:
 
         built = build_drafter(drafter, target, self._tokenizer, progress=progress)
         pools = jax.eval_shape(lambda: Pools.create(target, built, num_pages=1))
-        decoder = Decoder(target, built, choose_backend(backend, pools.each()))
+        decoder = Decoder(target, built, choose_backend(backend, pools.each()), rule)
+        check_rule_fits(decoder)
         capacity = plan_capacity(target, built, max_model_len, max_num_seqs, kv_cache_tokens)
 
         self._eos = target.config.eos_token_ids
         if not self._eos and self._tokenizer and self._tokenizer.eos_token_id is not None:
             self._eos = (self._tokenizer.eos_token_id,)
-        self._runner = Runner(decoder, capacity, num_stop_tokens=max(len(self._eos), 1))
+        self._runner = Runner(decoder, capacity, num_stop_tokens=max(len(self._eos), 1), adaptive=adaptive)
         self._scheduler = Scheduler(self._runner)
 
     @property
@@ -128,6 +137,13 @@ class LLM:
         """Use these values for the target from now on. Nothing compiles, and the caller's arrays are only read."""
         decoder = self._runner.decoder
         self._scheduler.swap(decoder.replace(target=with_values(decoder.target, weights, decoder.target.dtype)))
+
+    def warm_up(self, batch_sizes: Sequence[int] | None = None) -> None:
+        """Compile now what batches of these sizes, or of any size, would otherwise compile when they first need it."""
+        possible = range(1, self._runner.capacity.max_num_seqs + 1)
+        if bad := [size for size in batch_sizes or () if not is_integer(size) or size not in possible]:
+            raise ConfigError(f"A batch size must be from 1 to max_num_seqs, which is {possible[-1]}, not {bad[0]!r}")
+        self._scheduler.warm_up(possible if batch_sizes is None else batch_sizes)
 
     def _deltas(self, request: Request) -> Iterator[Delta]:
         detokenizer = self._tokenizer.detokenizer(request.prompt) if self._tokenizer else None
@@ -182,6 +198,7 @@ class LLM:
             stats=request.stats,
             seed=request.seed,
             backend=self.backend,
+            fidelity=self._runner.decoder.rule.fidelity.value,
         )
 
     def _need_tokenizer(self) -> Tokenizer:

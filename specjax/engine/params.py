@@ -17,6 +17,7 @@ class SamplingParams:
     seed: int | None = None  # None draws a fresh one, which the result reports
     max_tokens: int | None = 16  # None runs to the end of the context
     ignore_eos: bool = False
+    speculate: bool = True
 
     def __post_init__(self) -> None:
         self._require("temperature", _is_real(self.temperature) and self.temperature >= 0, "a number of at least 0")
@@ -28,7 +29,8 @@ class SamplingParams:
             self._require(
                 "max_tokens", is_integer(self.max_tokens) and self.max_tokens >= 1, "an integer of at least 1"
             )
-        self._require("ignore_eos", isinstance(self.ignore_eos, bool), "True or False")
+        for switch in ("ignore_eos", "speculate"):
+            self._require(switch, isinstance(getattr(self, switch), bool), "True or False")
 
     def _require(self, field: str, holds: bool, expected: str) -> None:
         if not holds:

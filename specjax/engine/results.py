@@ -12,6 +12,8 @@ class Stats:
     drafted: int = 0  # tokens proposed
     accepted: int = 0  # proposed tokens that are in the output
     tokens_per_round: float = 0.0
+    acceptance_by_depth: tuple[float, ...] = ()  # of the rounds with a draft at depth 1, 2...: the share that kept one
+    run_lengths: tuple[int, ...] = ()  # the number of rounds that gave 1, 2... tokens
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -24,6 +26,7 @@ class Result:
     stats: Stats
     seed: int  # give it again for the same text
     backend: str  # "mosaic" or "xla": the kernels that ran
+    fidelity: str  # to plain decoding: "same text", "same distribution", "changed distribution" or "simulated"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -11,17 +11,19 @@ from jaxtyping import Array, Bool, Int
 
 from specjax.decode.loop import COMPILER_OPTIONS, run_rounds
 from specjax.decode.prefill import prefill_chunk
+from specjax.decode.rest import MAX_RESTING_ROUNDS, catch_up, run_resting
 from specjax.decode.rows import Counts, Rows, Status
 from specjax.decode.sampling import Sampling, seed_words
 from specjax.decode.state import Decoder, Pools, State
 from specjax.engine.capacity import Capacity
+from specjax.engine.params import SamplingParams
 from specjax.engine.request import Request
 from specjax.errors import GenerationError
 from specjax.pytree import Struct, static
 
-MAX_BURST_ROUNDS = 64
+_MAX_BURST_ROUNDS = MAX_RESTING_ROUNDS
 _BATCH_BUCKETS = (1, 4, 8, 16, 32, 64, 128, 256)
-_CPU_CHUNKS, _GPU_CHUNKS = (32, 128, 512), (128, 512, 2048)
+_DRAFTING_GEARS = 3
 
 _program = functools.partial(jax.jit, donate_argnames="state", compiler_options=COMPILER_OPTIONS)
 
@@ -52,14 +54,28 @@ class _Flat(Struct):
 class Runner:
     """Rows live in numbered slots. A program gathers the slots that it works on, so its cost follows their count."""
 
-    def __init__(self, decoder: Decoder, capacity: Capacity, num_stop_tokens: int) -> None:
+    def __init__(self, decoder: Decoder, capacity: Capacity, num_stop_tokens: int, *, adaptive: bool) -> None:
         self.capacity = capacity
+        self.adaptive = adaptive and decoder.drafter.size > 1
+        self._rested: set[int] = set()
         self._num_stop_tokens = num_stop_tokens
         self._state: State | None = None
         self.use(decoder)
 
     def use(self, decoder: Decoder) -> None:
-        self.decoder, self._flat = decoder, _Flat.of(decoder)
+        self.decoder, drafters = decoder, [decoder.drafter]
+        while self.adaptive and len(drafters) < _DRAFTING_GEARS and (smaller := drafters[-1].smaller()):
+            drafters.append(smaller)
+        self._gears = [_Flat.of(decoder.replace(drafter=drafter)) for drafter in drafters]
+
+    @property
+    def plain_gear(self) -> int:
+        """Gears count from the whole drafter, through its smaller forms, to this one, in which it rests."""
+        return len(self._gears) if self.decoder.drafter.size > 1 else 0
+
+    def bucket(self, rows: int) -> int:
+        """The batch size of the program that runs this many rows."""
+        return min(size for size in (*_BATCH_BUCKETS, self.capacity.max_num_seqs) if size >= rows)
 
     @property
     def state(self) -> State:
@@ -77,28 +93,48 @@ class Runner:
         for width in _chunk_widths(request.length - 1):
             self._state = _prefill(self._weights(), self.state, np.array([slot], np.int32), width)
 
-    def burst(self, slots: Sequence[int], max_rounds: int) -> Report:
+    def burst(self, slots: Sequence[int], gear: int, max_rounds: int) -> Report:
         """Run rounds until one of these rows ends or `max_rounds` have passed. The report is on the host, in order."""
-        rounds, running = np.int32(min(max_rounds, MAX_BURST_ROUNDS)), np.int32(len(slots))
-        self._state, report = _burst(self._weights(), self.state, self._padded(slots), rounds, running)
+        resting = gear == len(self._gears)
+        if resting:
+            self._rested.update(() if self.decoder.drafter.taps else slots)
+        else:
+            for slot in self._rested.intersection(slots):
+                self._state = _catch_up(self._weights(), self.state, np.array([slot], np.int32))
+            self._rested.difference_update(slots)
+        limits = np.array([min(max_rounds, _MAX_BURST_ROUNDS), len(slots)], np.int32)
+        weights = self._weights(0 if resting else gear)
+        self._state, report = _burst(weights, self.state, self._padded(slots), limits, resting)
         return jax.device_get(report)
+
+    def compile(self, rows: int, gear: int) -> None:
+        """Have a burst's programs ready, by running them for no rounds."""
+        self.burst(range(rows), gear, max_rounds=0)
+        if self._rested:
+            self._state = _catch_up(self._weights(), self.state, np.zeros(1, np.int32))
+
+    def compile_prefill(self) -> None:
+        """Slot 0 must be empty."""
+        self.start(0, Request([0], SamplingParams(), seed=0, limit=1, stop_tokens=()), ticket=0)
+        for width in _chunk_choices():
+            self._state = _prefill(self._weights(), self.state, np.zeros(1, np.int32), width)
+        self.release([0])
 
     def release(self, slots: Sequence[int]) -> None:
         self._state = _release(self.state, np.isin(np.arange(self.capacity.max_num_seqs), slots))
 
-    def _weights(self) -> _Flat:
-        if any(leaf.is_deleted() for leaf in self._flat.leaves):
+    def _weights(self, gear: int = 0) -> _Flat:
+        if any(leaf.is_deleted() for leaf in self._gears[gear].leaves):
             raise GenerationError(
                 "The model's arrays have been deleted, as a training step that donates them does. "
                 "Call update_weights with the new ones."
             )
-        return self._flat
+        return self._gears[gear]
 
     def _padded(self, slots: Sequence[int]) -> np.ndarray:
         """The slots, then enough idle ones to fill a bucket."""
-        total = self.capacity.max_num_seqs
-        bucket = min(size for size in (*_BATCH_BUCKETS, total) if size >= len(slots))
-        return np.concatenate([slots, np.setdiff1d(np.arange(total), slots)])[:bucket].astype(np.int32)
+        idle = np.setdiff1d(np.arange(self.capacity.max_num_seqs), slots)
+        return np.concatenate([slots, idle])[: self.bucket(len(slots))].astype(np.int32)
 
     def _row(self, request: Request, ticket: int) -> dict[str, Any]:
         """The arguments of `Rows.create`, as host arrays."""
@@ -124,12 +160,17 @@ class Runner:
             "stop_tokens": padded(request.stop_tokens, self._num_stop_tokens, -1),
             "sampling": Sampling(**sampling),
             "tickets": ints(ticket % 2**31),
+            "speculate": np.array([params.speculate]),
         }
+
+
+def _chunk_choices() -> tuple[int, ...]:
+    return (32, 128, 512) if jax.default_backend() == "cpu" else (128, 512, 2048)
 
 
 def _chunk_widths(tokens: int) -> list[int]:
     """Chunks that cover a prompt, each at least half full unless it is the narrowest."""
-    choices, widths = _CPU_CHUNKS if jax.default_backend() == "cpu" else _GPU_CHUNKS, list[int]()
+    choices, widths = _chunk_choices(), list[int]()
     while not widths or tokens > 0:
         widths.append(max((width for width in choices if width <= 2 * tokens), default=choices[0]))
         tokens -= widths[-1]
@@ -158,14 +199,19 @@ def _prefill(flat: _Flat, state: State, slot: Int[Array, " 1"], width: int) -> S
 
 
 @_program
+def _catch_up(flat: _Flat, state: State, slot: Int[Array, " 1"]) -> State:
+    return state.merge(slot, catch_up(flat.whole(), state.select(slot)))
+
+
+@functools.partial(_program, static_argnames="resting")
 def _burst(
-    flat: _Flat, state: State, slots: Int[Array, " n"], max_rounds: Int[Array, ""], min_running: Int[Array, ""]
+    flat: _Flat, state: State, slots: Int[Array, " n"], limits: Int[Array, " 2"], resting: bool
 ) -> tuple[State, Report]:
     decoder, before = flat.whole(), state.select(slots)
-    after = run_rounds(decoder, before, max_rounds, min_running)
+    after = (run_resting if resting else run_rounds)(decoder, before, max_rounds=limits[0], min_running=limits[1])
     report = Report(
         status=after.rows.status,
-        tokens=after.rows.window(before.rows.lengths, MAX_BURST_ROUNDS * (decoder.drafter.depth + 1)),
+        tokens=after.rows.window(before.rows.lengths, _MAX_BURST_ROUNDS * (decoder.drafter.depth + 1)),
         emitted=after.rows.lengths - before.rows.lengths,
         counts=jax.tree.map(jnp.subtract, after.rows.counts, before.rows.counts),
     )

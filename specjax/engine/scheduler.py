@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import itertools
+import operator
 import threading
 import time
 from collections.abc import Iterable, Iterator
@@ -11,13 +12,14 @@ import jax
 
 from specjax.decode.rows import Status
 from specjax.decode.state import Decoder, pages_per_row
+from specjax.engine.pacer import Pacer
 from specjax.engine.request import Request
-from specjax.engine.results import Stats
 from specjax.engine.runner import Report, Runner
 from specjax.errors import GenerationError
 
 # A burst is sized to last about this long: rarely enough to hide the host, often enough for a reader or for Ctrl-C.
 _BURST_SECONDS, _STREAMING_BURST_SECONDS = 0.4, 0.03
+_UNPACED_ROUNDS = 4  # the least for a burst in which no request speculates, as nothing times those
 
 
 class Scheduler:
@@ -29,7 +31,8 @@ class Scheduler:
         self._waiting = collections.deque[Request]()
         self._running: dict[int, Request] = {}  # by slot, oldest first
         self._tickets = itertools.count()
-        self._round_seconds = _BURST_SECONDS
+        gears = runner.plain_gear + 1 if runner.adaptive else 1
+        self._pacers = collections.defaultdict[int, Pacer](lambda: Pacer(gears))  # by batch size
 
     @contextlib.contextmanager
     def serving(self, requests: list[Request]) -> Iterator[None]:
@@ -52,6 +55,14 @@ class Scheduler:
             if self._running:
                 self._burst()
                 self._retire()
+
+    def warm_up(self, batch_sizes: Iterable[int]) -> None:
+        with self._exclusively():
+            if 0 in self._running:
+                self._restart()
+            self.runner.compile_prefill()
+            for rows, gear in itertools.product(batch_sizes, range(self.runner.plain_gear + 1)):
+                self._compile(rows, gear)
 
     def swap(self, decoder: Decoder) -> None:
         """Use new weights. Requests under way keep their tokens, and cache them again."""
@@ -94,14 +105,29 @@ class Scheduler:
         return sum(pages_per_row(self.runner.decoder.drafter, request.limit) for request in requests)
 
     def _burst(self) -> None:
-        streaming = any(request.streaming for request in self._running.values())
-        rounds = max(1, int((_STREAMING_BURST_SECONDS if streaming else _BURST_SECONDS) / self._round_seconds))
-        jax.block_until_ready(self.runner.state.rows.status)  # so that no prefill is timed as a round
+        runner, requests = self.runner, list(self._running.values())
+        pacer = self._pacers[runner.bucket(len(requests))]
+        gear, rounds = pacer.choose(_STREAMING_BURST_SECONDS if any(r.streaming for r in requests) else _BURST_SECONDS)
+        paced = any(request.params.speculate for request in requests) or runner.plain_gear == 0
+        gear = gear if paced else runner.plain_gear
+        self._compile(len(requests), gear)
+
+        jax.block_until_ready(runner.state.rows.status)  # so that no prefill is timed as a round
         began = time.perf_counter()
-        report = self.runner.burst(list(self._running), rounds)
-        self._round_seconds = (time.perf_counter() - began) / max(int(report.counts.rounds.max()), 1)
-        for index, request in enumerate(self._running.values()):
-            _record(request, report, index)
+        report = runner.burst(list(self._running), gear, rounds if paced else max(rounds, _UNPACED_ROUNDS))
+        seconds = time.perf_counter() - began
+        if paced:
+            tokens = float(report.emitted.sum()) / len(requests)
+            pacer.record(gear, rounds=max(int(report.counts.rounds.max()), 1), tokens_per_row=tokens, seconds=seconds)
+        for index, request in enumerate(requests):
+            _record(request, jax.tree.map(operator.itemgetter(index), report))
+
+    def _compile(self, rows: int, gear: int) -> None:
+        pacer = self._pacers[self.runner.bucket(rows)]
+        if not pacer.is_compiled(gear):
+            began = time.perf_counter()
+            self.runner.compile(rows, gear)
+            pacer.note_compiled(gear, time.perf_counter() - began)
 
     def _retire(self) -> None:
         ended = [slot for slot, request in self._running.items() if request.outcome or request.cancelled]
@@ -112,16 +138,10 @@ class Scheduler:
             request.outcome = request.outcome or "cancelled"
 
 
-def _record(request: Request, report: Report, index: int) -> None:
-    request.output += report.tokens[index, : report.emitted[index]].tolist()
-    rounds = request.stats.rounds + int(report.counts.rounds[index])
-    request.stats = Stats(
-        rounds=rounds,
-        drafted=request.stats.drafted + int(report.counts.drafted[index]),
-        accepted=request.stats.accepted + int(report.counts.accepted[index]),
-        tokens_per_round=len(request.output) / max(rounds, 1),
-    )
-    match Status(int(report.status[index])):
+def _record(request: Request, row: Report) -> None:
+    request.output += row.tokens[: row.emitted].tolist()
+    request.counts = row.counts if request.counts is None else jax.tree.map(operator.add, request.counts, row.counts)
+    match Status(int(row.status)):
         case Status.RUNNING:
             pass
         case Status.STOP:

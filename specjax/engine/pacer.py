@@ -1,0 +1,77 @@
+"""How much to speculate. The choice is made by the clock, so it takes in acceptance, batch, context and device."""
+
+import dataclasses
+import math
+
+_TRIAL_ROUNDS = 4
+_LEAST_PATIENCE, _MOST_PATIENCE = 4, 64
+_MEMORY_ROUNDS = 32  # a speed is a running mean over about this many rounds
+
+
+@dataclasses.dataclass
+class _Speed:
+    tokens: float = 0
+    seconds: float = 0
+    measured_at: float = -math.inf
+
+    @property
+    def rate(self) -> float:
+        return self.tokens / self.seconds if self.seconds else 0
+
+
+class Pacer:
+    """Chooses among gears for one batch size. Gear 0 is the whole drafter, and the last one is plain decoding.
+
+    It stays in the fastest gear that it knows, and now and then tries another for a few rounds. After each trial that
+    changes nothing it waits twice as long, so that trials soon take a small and bounded share of the time.
+    """
+
+    def __init__(self, gears: int) -> None:
+        self._speeds = [_Speed() for _ in range(gears)]
+        self._compiled: set[int] = set()
+        self._compile_seconds = 0.0
+        self._clock = 0.0  # seconds spent decoding
+        self._round_seconds = math.inf
+        self._patience = _LEAST_PATIENCE
+        self._next_trial = math.inf
+
+    def note_compiled(self, gear: int, seconds: float) -> None:
+        self._compiled.add(gear)
+        self._compile_seconds += seconds
+
+    def is_compiled(self, gear: int) -> bool:
+        return gear in self._compiled
+
+    def choose(self, burst_seconds: float) -> tuple[int, int]:
+        """The gear for the next burst, and its most rounds."""
+        best = self._best()
+        others = [gear for gear in reversed(range(len(self._speeds))) if gear != best and self._affordable(gear)]
+        if others and self._clock >= self._next_trial:
+            return min(others, key=lambda gear: self._speeds[gear].measured_at), _TRIAL_ROUNDS
+        seconds = min(burst_seconds, self._next_trial - self._clock) if others else burst_seconds
+        return best, max(1, math.ceil(seconds / self._round_seconds))
+
+    def record(self, gear: int, *, rounds: int, tokens_per_row: float, seconds: float) -> None:
+        best, speed = self._best(), self._speeds[gear]
+        # A trial forgets its gear's old speed: the text or the load may have changed since.
+        kept = math.exp(-rounds / _MEMORY_ROUNDS) if gear == best else 0
+        self._clock += seconds
+        self._speeds[gear] = _Speed(kept * speed.tokens + tokens_per_row, kept * speed.seconds + seconds, self._clock)
+
+        changed = self._best() != best
+        if gear == self._best():
+            self._round_seconds = seconds / rounds
+        if changed or self._next_trial == math.inf:
+            self._patience = _LEAST_PATIENCE
+        elif gear != best:
+            self._patience = min(2 * self._patience, _MOST_PATIENCE)
+        else:
+            return
+        self._next_trial = self._clock + self._patience * seconds * min(1, _TRIAL_ROUNDS / rounds)
+
+    def _best(self) -> int:
+        return max(range(len(self._speeds)), key=lambda gear: self._speeds[gear].rate)
+
+    def _affordable(self, gear: int) -> bool:
+        """A short job should not wait for programs that it could never earn back."""
+        return gear in self._compiled or self._clock >= self._compile_seconds

@@ -1,0 +1,36 @@
+"""Slow and obvious versions of what the decoder computes."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.special
+
+from specjax.pytree import Struct
+
+
+class NoCache(Struct):
+    backend = "xla"
+
+    def attend(self, layer, queries, keys, values):
+        return jax.nn.dot_product_attention(queries, keys, values, is_causal=True), self
+
+
+@jax.jit
+def logits_of(model, tokens):
+    """One causal pass over whole sequences, with no pages."""
+    with jax.default_matmul_precision("highest"):
+        final, _, _ = model(tokens, jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape), NoCache())
+    return model.logits(final)
+
+
+def shaped_probabilities(logits, temperature, top_k, top_p):
+    probabilities = scipy.special.softmax(np.asarray(logits, np.float64) / temperature, axis=-1)
+    for row in probabilities.reshape(-1, probabilities.shape[-1]):
+        order = np.argsort(-row)
+        if top_k:
+            row[order[top_k:]] = 0
+            row /= row.sum()
+        if top_p < 1:
+            row[order[np.cumsum(row[order]) - row[order] >= top_p]] = 0
+            row /= row.sum()
+    return probabilities

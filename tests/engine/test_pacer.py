@@ -1,0 +1,53 @@
+"""The pacer against a made-up device, whose gears have stated costs. No clock is read."""
+
+import collections
+
+import numpy as np
+import pytest
+
+from specjax.engine.pacer import Pacer
+
+COSTS = (0.009, 0.007, 0.006, 0.005)  # seconds a round; the last gear is plain
+
+
+def warm_pacer():
+    pacer = Pacer(len(COSTS))
+    for gear in range(len(COSTS)):
+        pacer.note_compiled(gear, 10)
+    return pacer
+
+
+def drive(pacer, tokens_per_round, total, seed=0):
+    """The speed relative to plain decoding, and the gear of each burst."""
+    random, tokens, seconds, gears = np.random.default_rng(seed), 0, 0, []
+    while tokens < total:
+        gear, rounds = pacer.choose(0.4)
+        rounds = min(rounds, 64)
+        emitted = rounds + random.poisson(rounds * (tokens_per_round[gear] - 1))
+        pacer.record(gear, rounds=rounds, tokens_per_row=emitted, seconds=rounds * COSTS[gear])
+        tokens, seconds = tokens + emitted, seconds + rounds * COSTS[gear]
+        gears.append(gear)
+    return tokens / seconds * COSTS[-1], gears
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("tokens_per_round", [(1, 1, 1, 1), (5, 3, 2, 1), (2.1, 2.1, 1.4, 1), (1.5, 1.5, 1.5, 1)])
+def test_it_comes_within_five_percent_of_the_best_gear(tokens_per_round, seed):
+    best = max(np.divide(tokens_per_round, COSTS)) * COSTS[-1]
+    assert drive(warm_pacer(), tokens_per_round, 20_000, seed)[0] > 0.95 * best
+
+
+def test_retries_grow_rarer_and_speculation_comes_back_when_it_pays():
+    pacer = warm_pacer()
+    _, early = drive(pacer, (1, 1, 1, 1), 1000)
+    _, late = drive(pacer, (1, 1, 1, 1), 1000)
+    assert sum(gear != 3 for gear in early) > 2 * sum(gear != 3 for gear in late) > 0
+    _, gears = drive(pacer, (5, 3, 2, 1), 10_000)
+    assert collections.Counter(gears[-10:]).most_common(1)[0][0] == 0
+
+
+def test_a_short_job_compiles_no_second_gear():
+    pacer = Pacer(len(COSTS))
+    pacer.note_compiled(0, 10)
+    assert set(drive(pacer, (1, 1, 1, 1), 1000)[1]) == {0}
+    assert 3 in drive(pacer, (1, 1, 1, 1), 1000)[1]
