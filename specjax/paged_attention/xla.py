@@ -2,6 +2,7 @@
 
 import math
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
@@ -10,7 +11,6 @@ from specjax.paged_attention.masks import View, visible
 from specjax.paged_attention.pages import SPARE_PAGE, pages_for
 from specjax.paged_attention.pool import Pool
 
-_PAGES_PER_STEP = 4
 _FLOOR = -1e30  # a finite stand-in for the maximum of no scores, which keeps `exp` away from inf - inf
 
 type _Softmax = tuple[Float[Array, "B Hkv G Q D"], Float[Array, "B Hkv G Q"], Float[Array, "B Hkv G Q"]]
@@ -23,7 +23,7 @@ def attend(queries: Float[Array, "B Q H D"], pool: Pool, layer: Int[Array, ""], 
     grouped = queries.reshape(batch, count, kv_heads, heads // kv_heads, dim).transpose(0, 2, 3, 1, 4)
     precision = lax.Precision.HIGHEST if queries.dtype == jnp.float32 else None
 
-    stride = min(_PAGES_PER_STEP, view.table.shape[1])
+    stride = min(_pages_per_step(batch, count), view.table.shape[1])
     span = stride * page_size
     table = jnp.pad(view.table, [(0, 0), (0, -view.table.shape[1] % stride)], constant_values=SPARE_PAGE)
     tiles = pool.data.reshape(-1, page_size, dim)
@@ -56,6 +56,16 @@ def attend(queries: Float[Array, "B Q H D"], pool: Pool, layer: Int[Array, ""], 
 
     zeros = jnp.zeros(grouped.shape[:-1], jnp.float32)
     start = (jnp.zeros(grouped.shape, jnp.float32), zeros + _FLOOR, zeros)
-    weighted, _, total = lax.fori_loop(0, pages_for(end.max(), span), step, start)
+    if stride == table.shape[1]:
+        weighted, _, total = step(jnp.int32(0), start)
+    else:
+        weighted, _, total = lax.fori_loop(0, pages_for(end.max(), span), step, start)
     out = weighted / jnp.where(total == 0, 1, total)[..., None]
     return out.transpose(0, 3, 1, 2, 4).reshape(queries.shape).astype(queries.dtype)
+
+
+def _pages_per_step(batch: int, queries: int) -> int:
+    """A step is a dozen launches on a GPU, so it has to be large there. On a CPU it should stay in the cache."""
+    if jax.default_backend() == "cpu":
+        return 4
+    return max(4, 32 // (batch * pages_for(queries, 256)))

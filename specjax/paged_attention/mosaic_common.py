@@ -1,0 +1,26 @@
+"""What the Mosaic GPU kernels share."""
+
+from typing import Any
+
+import jax.experimental.pallas.mosaic_gpu as plgpu
+from jax import lax
+from jaxtyping import Array, Shaped
+
+type Ref = Any  # Pallas has no public type for a sliced or swizzled reference
+
+SMS = 132  # of an H100 or H200; a card with fewer gives the same results
+ROWS = 64  # of the left operand of a warpgroup's matrix instruction
+
+SWIZZLED = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))  # type: ignore[abstract]
+BY_ROW = plgpu.Layout.WGMMA.reduce(1)
+# Spreads as few as 8 rows over a warpgroup, where the matrix layout needs 64.
+EIGHT_ROWS = plgpu.Layout.TILED(
+    plgpu.Tiling(((8, 64), (2, 64), (4,))), warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1
+)
+
+# No reduction crosses warps, and the space set aside for that would keep two blocks from sharing an SM.
+COMPILER_PARAMS = plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=0)
+
+
+def across(x: Shaped[Array, " rows"], columns: int) -> Shaped[Array, "rows columns"]:
+    return lax.broadcast_in_dim(x, (len(x), columns), [0])
