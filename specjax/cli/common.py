@@ -1,34 +1,28 @@
 """Options and set-up that several commands share."""
 
 import os
+import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from specjax.engine.drafter_config import DrafterConfig
-from specjax.errors import DrafterError
 
 Model = Annotated[str, typer.Argument(help="A hub id, a Hugging Face folder or a converted folder.")]
 Dtype = Annotated[str, typer.Option(help="float32, bfloat16, float16, or auto: as stored, but float32 on a CPU.")]
 Backend = Annotated[str, typer.Option(help="mosaic, xla, or auto: Mosaic kernels wherever they can run.")]
+Acceptance = Annotated[
+    str, typer.Option(help="shared-noise, rejection, threshold:SINGLE,ACCUMULATED or typical[:THRESHOLD,ALPHA].")
+]
+DRAFTER_HELP = "A checkpoint, ngram, suffix, self or module:factory, then any settings: NAME,depth=6,top_k=4."
 
 
-def drafter_option(help: str) -> Any:
-    return typer.Option(help=help, rich_help_panel="Speculation", show_default=False)
-
-
-DraftDepth = Annotated[int | None, drafter_option("The most drafts on one path.")]
-DraftTopK = Annotated[int | None, drafter_option("The branches at each depth; 1 is a chain.")]
-TreeSize = Annotated[int | None, drafter_option("The nodes that the target verifies in a round.")]
-
-
-def drafter_config(source: str | None, **settings: Any) -> DrafterConfig | None:
-    if source is not None:
-        return DrafterConfig(source, **settings)
-    if given := [name for name, value in settings.items() if value is not None]:
-        raise DrafterError(f"The drafter's {given[0]} is set, and there is no --drafter")
-    return None
+def drafter_config(text: str) -> DrafterConfig:
+    config = DrafterConfig.parse(text)
+    if ":" in str(config.source):
+        sys.path.append(str(Path.cwd()))  # an installed command does not look there for the factory's module
+    return config
 
 
 def keep_compiled_programs() -> None:

@@ -24,10 +24,9 @@ def generate(
     model: common.Model,
     prompt: Annotated[str | None, typer.Argument(help="The prompt. Without one, it is read from stdin.")] = None,
     prompts: Annotated[Path | None, typer.Option(help="A file of prompts: one to a line, JSON or JSON Lines.")] = None,
-    drafter: Annotated[str | None, common.drafter_option("A checkpoint, or a name such as ngram.")] = None,
-    draft_depth: common.DraftDepth = None,
-    draft_top_k: common.DraftTopK = None,
-    tree_size: common.TreeSize = None,
+    drafter: Annotated[str | None, typer.Option(help=common.DRAFTER_HELP)] = None,
+    acceptance: common.Acceptance = "shared-noise",
+    adaptive: Annotated[bool | None, typer.Option(help="Draft less while that is faster.", show_default=False)] = None,
     max_tokens: Annotated[int, typer.Option(help="The most new tokens for each prompt.")] = 256,
     temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 1.0,
     top_k: Annotated[int, typer.Option(help="Sample from this many tokens; 0 for all.")] = 0,
@@ -40,13 +39,22 @@ def generate(
 ) -> None:
     """Answer a prompt, or a file of them."""
     params = SamplingParams(temperature=temperature, top_k=top_k, top_p=top_p, seed=seed, max_tokens=max_tokens)
-    config = common.drafter_config(drafter, depth=draft_depth, top_k=draft_top_k, tree_size=tree_size)
+    config = None if drafter is None else common.drafter_config(drafter)
     texts = _texts(prompt, prompts)
 
     from specjax.engine.llm import LLM  # imports JAX, which `--help` and bad arguments should not wait for
 
     common.keep_compiled_programs()
-    llm = LLM(model, config, dtype=dtype, backend=backend, max_num_seqs=1 if len(texts) == 1 else None, progress=True)
+    llm = LLM(
+        model,
+        config,
+        acceptance=acceptance,
+        adaptive=adaptive,
+        dtype=dtype,
+        backend=backend,
+        max_num_seqs=1 if len(texts) == 1 else None,
+        progress=True,
+    )
     inputs = [text if raw else llm.apply_chat_template([{"role": "user", "content": text}]) for text in texts]
 
     began = time.perf_counter()
@@ -80,6 +88,8 @@ def _summary(results: list[Result], seconds: float, *, sampled: bool) -> str:
         f"{tokens / max(rounds, 1):.2f} tokens a round",
         f"{results[0].backend} back end",
     ]
+    if sampled and results[0].fidelity != "same text":
+        parts.append(f"this acceptance rule gives other text than plain decoding: {results[0].fidelity}")
     if sampled and len({r.seed for r in results}) == 1:
         parts.append(f"seed {results[0].seed}")
     if cut := sum(r.finish_reason == "length" for r in results):

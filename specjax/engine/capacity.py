@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-import math
+from collections.abc import Callable
 
 import jax
 import psutil
@@ -41,7 +41,9 @@ def plan_capacity(
 
     on_cpu = jax.default_backend() == "cpu"
     rows, per_row = max_num_seqs or (8 if on_cpu else 64), pages_per_row(drafter, length)
-    page_bytes, free = _page_bytes(target, drafter), _free_bytes()
+    page_bytes = _bytes_of(lambda: Pools.create(target, drafter, num_pages=1))
+    # A burst works on a copy of its rows' memory.
+    free = _free_bytes() - 2 * _bytes_of(lambda: drafter.create_memory(target, rows))
     if kv_cache_tokens is None:
         pages = min(rows * per_row, int(free * _SHARE_OF_FREE_MEMORY) // page_bytes)
         pages = min(pages, max(per_row, _CPU_POOL_BYTES // page_bytes)) if on_cpu else pages
@@ -53,16 +55,15 @@ def plan_capacity(
     if fits < (max_model_len or 2):
         raise ConfigError(
             f"The cache has room for a context of {max(fits, 0)} tokens, not {length}. "
-            "Lower max_model_len, raise kv_cache_tokens, or free some memory."
+            "Lower max_model_len or max_num_seqs, raise kv_cache_tokens, or free some memory."
         )
     if fits < length:
         _log.warning("The cache has room for %d of the model's %d tokens of context.", fits, length)
     return Capacity(min(length, fits), rows, pages)
 
 
-def _page_bytes(target: Llama, drafter: Drafter) -> int:
-    pools = jax.eval_shape(lambda: Pools.create(target, drafter, num_pages=1))
-    return sum(math.prod(pool.data.shape) * pool.data.dtype.itemsize for pool in pools.each())
+def _bytes_of(create: Callable[[], object]) -> int:
+    return sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(jax.eval_shape(create)))
 
 
 def _free_bytes() -> int:

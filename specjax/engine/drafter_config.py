@@ -3,23 +3,52 @@
 from __future__ import annotations
 
 import dataclasses
+import json
+import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Self
+
+from specjax.errors import DrafterError
 
 if TYPE_CHECKING:
-    from specjax.model.llama import Llama
+    from flax import nnx
 
 
 @dataclasses.dataclass(frozen=True)
 class DrafterConfig:
     """A drafter and its settings. None takes the drafter's default; a setting that it has no use for is refused."""
 
-    source: str | Path | Llama  # a name, a hub id, a folder, or a model in memory
+    source: str | Path | nnx.Module  # "ngram", "suffix", "self", a hub id, a folder, "module:factory", or a network
     _: dataclasses.KW_ONLY
     depth: int | None = None  # the most drafts on one path
     top_k: int | None = None  # the branches at each depth; 1 is a chain
     tree_size: int | None = None  # the nodes that the target verifies, the root included
     choices: Sequence[Sequence[int]] | None = None  # a static tree, in place of the three above
+    lookup: str | None = None  # "ngram" or "suffix", to share the tree with
     min_match: int | None = None  # lookup: the fewest tokens that must match
     max_match: int | None = None  # lookup: the most tokens that are compared
+    window: int | None = None  # EAGLE: how many of the latest tokens it sees
+    taps: Sequence[int] | None = None  # EAGLE-3: the target layers whose inputs it reads
+    budget: int | None = None  # sparse drafting: how many tokens it sees
+    sinks: int | None = None  # sparse drafting: how many of those are never evicted
+    selection: str | None = None  # sparse drafting: "window" or "snapkv"
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        """From the command line's form, `SOURCE[,setting=value...]`, such as `self,depth=3,selection=snapkv`."""
+        source, *pairs = re.split(r",\s*(?=[a-z_-]+=)", text)
+        known, settings = [field.name for field in dataclasses.fields(cls)[1:]], {}
+        for pair in pairs:
+            name, _, value = pair.partition("=")
+            if (name := name.replace("-", "_")) not in known:
+                raise DrafterError(f"A drafter has no setting {name!r}; there are {', '.join(known)}")
+            settings[name] = _value(value)
+        return cls(source, **settings)
+
+
+def _value(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError:
+        return text

@@ -1,22 +1,41 @@
 """From a user's description to a drafter. This is the only place that tells the kinds apart."""
 
 import dataclasses
+import importlib
+import re
 from pathlib import Path
 from typing import Any
 
+from flax import nnx
+
 from specjax.decode.drafter import Drafter, Plain
+from specjax.decode.drafters.dflash import DFlash
 from specjax.decode.drafters.draft_model import DraftModel
+from specjax.decode.drafters.eagle import EAGLE_CHOICES, Eagle
+from specjax.decode.drafters.hybrid import Hybrid
+from specjax.decode.drafters.medusa import Medusa
 from specjax.decode.drafters.ngram import NGram
-from specjax.decode.shapes import DynamicTree, StaticTree, TreeShape
+from specjax.decode.drafters.sparse import Sparse
+from specjax.decode.drafters.suffix import Suffix
+from specjax.decode.shapes import DynamicTree, StaticTree, TreeShape, check_range
+from specjax.decode.tree import MAX_DEPTH
 from specjax.engine.drafter_config import DrafterConfig
 from specjax.engine.tokenizer import Tokenizer, check_same_tokens
 from specjax.engine.weights import snapshot
 from specjax.errors import DrafterError
 from specjax.model.checkpoint import load_model, open_checkpoint, read_config
+from specjax.model.checkpoint.dflash import dflash_layout
+from specjax.model.checkpoint.eagle import load_eagle
+from specjax.model.checkpoint.kinds import head_kind
+from specjax.model.checkpoint.medusa import medusa_layout
+from specjax.model.dflash import DFlashNetwork
+from specjax.model.eagle import EagleHead
 from specjax.model.llama import Llama
+from specjax.model.medusa import MedusaHeads
 
-type DrafterLike = str | Path | Llama | DrafterConfig | Drafter | None
+type DrafterLike = str | Path | nnx.Module | DrafterConfig | Drafter | None
 
+_LOOKUPS = ("ngram", "suffix")
 _MOST_PADDING = 1024  # vocabularies that differ by more than this cannot be one tokenizer, padded in two ways
 
 
@@ -25,20 +44,28 @@ class _Settings:
 
     def __init__(self, config: DrafterConfig) -> None:
         values = {field.name: getattr(config, field.name) for field in dataclasses.fields(config)[1:]}
-        self._unused = {name: value for name, value in values.items() if value is not None}
+        self.unused = {name: value for name, value in values.items() if value is not None}
 
     def take(self, name: str, default: Any = None) -> Any:
-        return self._unused.pop(name, default)
+        return self.unused.pop(name, default)
 
-    def shape(self, *, depth: int, top_k: int) -> TreeShape:
+    def given(self, *names: str) -> dict[str, Any]:
+        return {name: self.take(name) for name in names if name in self.unused}
+
+    def shape(self, default: TreeShape) -> TreeShape:
+        """Any of depth, top_k and tree_size asks for a dynamic tree, which takes the rest from `default`."""
         if (choices := self.take("choices")) is not None:
             return StaticTree(choices)
-        shape = DynamicTree.create(self.take("depth", depth), self.take("top_k", top_k), self.take("tree_size"))
-        return StaticTree.chain(shape.depth) if shape.top_k == 1 else shape
-
-    def finish(self, kind: str) -> None:
-        if self._unused:
-            raise DrafterError(f"As it is set up, {kind} has no use for {' or '.join(self._unused)}")
+        if not (given := self.given("depth", "top_k", "tree_size")):
+            return default
+        size = given.get("tree_size")
+        if size is not None:
+            check_range("tree_size", size, 2, 2**31)
+        depth = given.get("depth", min(default.depth, size - 1) if size else default.depth)
+        check_range("depth", depth, 1, MAX_DEPTH)
+        top_k = given.get("top_k", 10 if default.branching == 1 and (size or 0) > depth + 1 else default.branching)
+        shape = DynamicTree.create(depth, top_k, size)
+        return StaticTree.chain(depth) if top_k == 1 else shape
 
 
 def build_drafter(spec: DrafterLike, target: Llama, tokenizer: Tokenizer | None, *, progress: bool = False) -> Drafter:
@@ -47,32 +74,93 @@ def build_drafter(spec: DrafterLike, target: Llama, tokenizer: Tokenizer | None,
     if isinstance(spec, Drafter):
         return snapshot(spec)
     config = spec if isinstance(spec, DrafterConfig) else DrafterConfig(spec)
-    if not isinstance(config.source, str | Path | Llama):
-        raise DrafterError(f"A drafter is a name, a hub id, a folder or a model, not {type(config.source).__name__}")
-    settings = _Settings(config)
-    if config.source == "ngram":
-        drafter = NGram(settings.take("depth", 5), settings.take("min_match", 2), settings.take("max_match", 4))
-        settings.finish("n-gram lookup")
-        return drafter
-    shape = settings.shape(depth=4, top_k=1)
-    settings.finish("a draft model")
-    return DraftModel(shape, _draft_model(config.source, target, tokenizer, progress))
+    source, settings = config.source, _Settings(config)
+
+    if source in _LOOKUPS:
+        drafter = _lookup(str(source), settings, **settings.given("depth"))
+    else:
+        if source == "self":
+            drafter = _language_model(None, settings)
+        elif isinstance(source, str) and re.fullmatch(r"[\w.]+:\w+", source) and not Path(source).exists():
+            drafter = _from_factory(source, target)
+        elif isinstance(source, str | Path):
+            drafter = _around(_load(source, target, tokenizer, settings, progress), target, settings)
+        else:
+            drafter = _around(source, target, settings)
+        if (lookup := settings.take("lookup")) is not None:
+            drafter = Hybrid(_lookup(lookup, settings, depth=8), drafter)
+
+    if settings.unused:
+        kind, unused = type(drafter).__name__, " or ".join(settings.unused)
+        raise DrafterError(f"As it is set up, the drafter {kind} has no use for {unused}")
+    return snapshot(drafter)
 
 
-def _draft_model(source: str | Path | Llama, target: Llama, tokenizer: Tokenizer | None, progress: bool) -> Llama:
-    if isinstance(source, Llama):
-        _check_vocabulary(source.config.vocab_size, target)
-        return snapshot(source, target.dtype)
+def _lookup(name: str, settings: _Settings, depth: int | None = None) -> Drafter:
+    if name not in _LOOKUPS:
+        raise DrafterError(f"lookup must be 'ngram' or 'suffix', not {name!r}")
+    options = settings.given("min_match", "max_match") | ({} if depth is None else {"length": depth})
+    if name == "ngram":
+        return NGram(**options)
+    if depth is not None:
+        check_range("depth", depth, 1, MAX_DEPTH)
+        options["nodes"] = 2 * depth
+    if (size := settings.take("tree_size")) is not None:
+        check_range("tree_size", size, 2, 2**31)
+        options = {"length": min(Suffix.length, size // 2)} | options | {"nodes": size}
+    return Suffix(**options)
+
+
+def _load(
+    source: str | Path, target: Llama, tokenizer: Tokenizer | None, settings: _Settings, progress: bool
+) -> nnx.Module:
+    """Whether it fits the target is checked before any weights are read."""
     checkpoint = open_checkpoint(source)
+    match head_kind(checkpoint):
+        case "EAGLE":
+            return load_eagle(checkpoint, target.config, target.dtype, taps=settings.take("taps"), progress=progress)
+        case "Medusa" | "DFlash" as kind:
+            layout = (medusa_layout if kind == "Medusa" else dflash_layout)(checkpoint, target.dtype)
+            layout.abstract.check_fits(target.config)
+            return layout.load(progress=progress)
     if tokenizer and (theirs := Tokenizer.from_folder(checkpoint.folder)):
         check_same_tokens(tokenizer, theirs)
-    else:
-        _check_vocabulary(read_config(checkpoint).vocab_size, target)
-    return snapshot(load_model(checkpoint, target.dtype, progress=progress))
+    _check_vocabulary(read_config(checkpoint).vocab_size, target)
+    return load_model(checkpoint, target.dtype, progress=progress)
+
+
+def _around(network: object, target: Llama, settings: _Settings) -> Drafter:
+    match snapshot(network, target.dtype) if isinstance(network, nnx.Module) else network:
+        case Llama() as model:
+            _check_vocabulary(model.config.vocab_size, target)
+            return _language_model(model, settings)
+        case EagleHead() as head:
+            default = DynamicTree(depth=8, top_k=10, size=32) if head.config.version == 3 else StaticTree(EAGLE_CHOICES)
+            return Eagle(settings.shape(default), head, settings.take("window", head.config.trained_length))
+        case MedusaHeads() as heads:
+            return Medusa(settings.shape(Medusa.create(heads).shape), heads)
+        case DFlashNetwork() as block:
+            return DFlash(settings.shape(DFlash.create(block).shape), block)
+    raise DrafterError(f"A drafter is a name, a hub id, a folder or a network, not {type(network).__name__}")
+
+
+def _language_model(model: Llama | None, settings: _Settings) -> Drafter:
+    shape, sparse = settings.shape(StaticTree.chain(4)), settings.given("budget", "sinks", "selection")
+    return Sparse(shape, model, **sparse) if sparse or model is None else DraftModel(shape, model)
+
+
+def _from_factory(path: str, target: Llama) -> Drafter:
+    module, name = path.split(":")
+    try:
+        factory = getattr(importlib.import_module(module), name)
+    except (ImportError, AttributeError) as error:
+        raise DrafterError(f"Cannot import the drafter {path}: {error}") from error
+    if not isinstance(drafter := factory(target), Drafter):
+        raise DrafterError(f"{path} returned {type(drafter).__name__}, and not a specjax.decode.Drafter")
+    return drafter
 
 
 def _check_vocabulary(size: int, target: Llama) -> None:
-    """All that can be checked without both tokenizers."""
     if abs(size - target.config.vocab_size) > _MOST_PADDING:
         raise DrafterError(
             f"The drafter has a vocabulary of {size} tokens and the target one of {target.config.vocab_size}. "

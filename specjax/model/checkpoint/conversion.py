@@ -14,7 +14,7 @@ from specjax.errors import CheckpointError
 from specjax.model.checkpoint import files
 from specjax.model.checkpoint.converted import is_untouched, write_converted
 from specjax.model.checkpoint.folder import Checkpoint, open_checkpoint
-from specjax.model.checkpoint.llama import llama_layout
+from specjax.model.checkpoint.kinds import check_loadable
 from specjax.model.checkpoint.progress import byte_progress
 from specjax.model.checkpoint.tensor import FLOATS, Tensor, float_dtype
 
@@ -30,7 +30,7 @@ def convert(source: str | Path, out: str | Path, dtype: DTypeLike | None = None,
     checkpoint = open_checkpoint(source)
     if checkpoint.folder.resolve() == out:
         raise CheckpointError(f"{out} is the source itself; choose another folder to write to")
-    _check_loadable(checkpoint)
+    check_loadable(checkpoint)
     tensors = {name: _cast(tensor, chosen) for name, tensor in checkpoint.tensors.items()}
     size = sum(tensor.nbytes for tensor in tensors.values())
     try:
@@ -43,11 +43,6 @@ def convert(source: str | Path, out: str | Path, dtype: DTypeLike | None = None,
     except (OSError, ValueError) as error:  # TensorStore reports a failed write as a ValueError
         raise CheckpointError(f"cannot write {out}: {files.brief(error)}") from error
     return out
-
-
-def _check_loadable(checkpoint: Checkpoint) -> None:
-    """The only step that depends on what kind of network the checkpoint holds: each layout is checked here."""
-    llama_layout(checkpoint).check()
 
 
 def _cast(tensor: Tensor, dtype: np.dtype | None) -> Tensor:
