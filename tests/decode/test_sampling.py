@@ -41,7 +41,7 @@ def test_the_noise_is_threefry():
     zeros = np.zeros((1, 2), np.uint32)
     bits = noise.random_bits(zeros, zeros[0, :1], zeros[:, :1], np.arange(1))
     expected = jax.extend.random.threefry_2x32(np.array([0x6B200159, 0x99BA4EFE], np.uint32), zeros[0])
-    assert bits.item() == expected[0]
+    assert bits.item() == expected[0].item()
 
 
 def test_the_noise_is_gumbel_and_differs_with_each_of_its_inputs():

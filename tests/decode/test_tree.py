@@ -20,10 +20,10 @@ def test_masks_and_paths_match_a_walk_in_python():
     live, agreed = random.integers(1, SIZE + 1, size=BATCH), random.random((BATCH, SIZE)) < 0.8
 
     @jax.jit
-    def derive(tree):
+    def derive(tree, agreed, follows):
         return tree.depths(), unpack(tree.mask(), SIZE), tree.deepest_path(agreed, follows)
 
-    depths, mask, path = jax.device_get(derive(Tree(tokens, parents, live, DEPTH)))
+    depths, mask, path = jax.device_get(derive(Tree(tokens, parents, live, DEPTH), agreed, follows))
     for row in range(BATCH):
         lines = [line for node in range(SIZE) if len(line := ancestors(parents[row], node)) <= DEPTH + 1]
         for line in lines:
