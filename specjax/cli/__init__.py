@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import typer
 
+from specjax.cli.bench import bench
 from specjax.cli.convert import convert
 from specjax.cli.generate import generate
 from specjax.errors import SpecjaxError
@@ -17,6 +18,7 @@ app = typer.Typer(
 )
 app.command()(generate)
 app.command()(convert)
+app.add_typer(bench, name="bench")
 
 
 def main(argv: Sequence[str] | None = None) -> None:

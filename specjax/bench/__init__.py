@@ -1,0 +1,1 @@
+"""Measuring speed: the device loop, the attention kernel, and whole answers. See docs/benchmark.md."""

@@ -1,0 +1,167 @@
+"""The paged attention alone, beside cuDNN's attention over contiguous keys and values."""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from specjax.bench.arrays import random_array
+from specjax.bench.bandwidth import measure_bandwidth
+from specjax.bench.limit import cache_bytes
+from specjax.bench.machine import describe_machine
+from specjax.bench.models import config_of, dtype_of
+from specjax.bench.report import Report, Row, grouped
+from specjax.bench.settings import KernelSettings
+from specjax.bench.text import progress
+from specjax.bench.timing import Compiler, noting_failure, time_passes
+from specjax.decode.loop import COMPILER_OPTIONS
+from specjax.errors import ConfigError
+from specjax.model.config import LlamaConfig
+from specjax.paged_attention.attention import attend
+from specjax.paged_attention.backend import Backend, choose_backend
+from specjax.paged_attention.masks import View, causal
+from specjax.paged_attention.pages import PAGE_SIZE, pages_for
+from specjax.paged_attention.pool import Pool
+
+_LEAST_BYTES = 2**28  # calls take turns over this much memory, five times an H100's L2 cache
+_MOST_LAYERS = 256
+_LEAST_CALLS = 16  # in one pass of the loop, which has a cost of its own
+
+type Queries = Float[Array, "B Q H D"]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Problem:
+    config: LlamaConfig
+    dtype: jnp.dtype
+    batch: int
+    context: int  # with the nodes
+    nodes: int
+
+    @property
+    def bytes_per_call(self) -> float:
+        return cache_bytes(self.config, self.dtype.itemsize, self.batch * self.context) / self.config.num_layers
+
+    @property
+    def layers(self) -> int:
+        return min(math.ceil(_LEAST_BYTES / self.bytes_per_call), _MOST_LAYERS)
+
+    @property
+    def calls(self) -> int:
+        return self.layers * math.ceil(_LEAST_CALLS / self.layers)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Contender:
+    inputs: Callable[[], tuple[Queries, Any]]
+    attend: Callable[[Queries, Any, int], Queries]
+
+
+def run_kernel_benchmark(settings: KernelSettings, out: Path | None) -> Report:
+    if max(settings.nodes) > min(settings.contexts):
+        raise ConfigError("A context includes the nodes, so --nodes cannot be larger than --context")
+    config, dtype = config_of(settings.model), dtype_of(settings.model, settings.dtype)
+    pool = jax.eval_shape(lambda: Pool.create(1, 1, config.num_kv_heads, PAGE_SIZE, config.head_dim, dtype))
+    backends = [choose_backend(backend, [pool]) for backend in settings.backends]
+    makers: dict[str, Callable[[_Problem], _Contender]] = {name: functools.partial(_paged, name) for name in backends}
+    if settings.peers:
+        makers |= {"cudnn": functools.partial(_cudnn, False), "cudnn folded": functools.partial(_cudnn, True)}
+
+    report = Report("kernel", settings.as_json(), describe_machine() | {"dtype": str(dtype)})
+    report.save(out)
+    bandwidth = measure_bandwidth(report)
+    cases = []
+    with Compiler() as compiler:
+        for batch, context, name, nodes in itertools.product(
+            settings.batches, settings.contexts, makers, settings.nodes
+        ):
+            row: Row = {"kernel": name, "batch": batch, "context": context, "nodes": nodes}
+            problem = _Problem(config, dtype, batch, context, nodes)
+            contender = makers[name](problem)
+            with noting_failure(row):
+                lowered = _passes.lower(contender, problem, *jax.eval_shape(contender.inputs), np.int32(0))
+                cases.append((row, problem, contender, compiler.compile(lowered, COMPILER_OPTIONS)))
+            if "error" in row:
+                report.table("kernel").append(row)
+
+    for row, problem, contender, program in cases:
+        with noting_failure(row):
+            row |= _time(program.result()[0], contender, problem, bandwidth)
+            alike = grouped([*report.table("kernel"), row], "kernel", "batch", "context", "nodes")
+            for one_node in alike.get((row["kernel"], row["batch"], row["context"], 1), []):
+                row["over_one_node"] = row["us"] / one_node["us"]
+        report.table("kernel").append(row)
+        progress(row)
+        report.save(out)
+    return report
+
+
+def _time(program: Callable[..., Queries], contender: _Contender, problem: _Problem, bandwidth: float) -> Row:
+    inputs = contender.inputs()
+    timing = time_passes(lambda count: program(*inputs, np.int32(count)))
+    rate = problem.bytes_per_call * problem.calls / timing.seconds
+    return {
+        "us": timing.seconds / problem.calls * 1e6,
+        "spread": timing.spread,
+        "gb_per_s": rate / 1e9,
+        "bandwidth_share": rate / bandwidth,
+        "footprint_mb": problem.bytes_per_call * problem.layers / 1e6,
+    }
+
+
+@functools.partial(jax.jit, static_argnames=("contender", "problem"))
+def _passes(contender: _Contender, problem: _Problem, queries: Queries, cache: Any, count: Int[Array, ""]) -> Queries:
+    """Each call's output is the next one's queries, so that none can be dropped or overlap another."""
+
+    def one_pass(_: Array, queries: Queries) -> Queries:
+        for call in range(problem.calls):
+            queries = contender.attend(queries, cache, call % problem.layers)
+        return queries
+
+    return lax.fori_loop(0, count, one_pass, queries)
+
+
+def _paged(backend: Backend, problem: _Problem) -> _Contender:
+    config, batch, nodes = problem.config, problem.batch, problem.nodes
+    pages = batch * pages_for(problem.context, PAGE_SIZE)
+
+    def inputs() -> tuple[Queries, tuple[Pool, View]]:
+        shape = (problem.layers, 1 + pages, 2, config.num_kv_heads, PAGE_SIZE, config.head_dim)
+        table = 1 + np.random.default_rng(0).permutation(pages).astype(np.int32).reshape(batch, -1)
+        prefix, extent = (np.full(batch, length, np.int32) for length in (problem.context - nodes, nodes))
+        view = jax.device_put(View(*map(jnp.asarray, (table, prefix, extent)), jax.jit(lambda: causal(batch, nodes))()))
+        queries = random_array((batch, nodes, config.num_heads, config.head_dim), problem.dtype)
+        return queries, (Pool(random_array(shape, problem.dtype)), view)
+
+    def call(queries: Queries, cache: tuple[Pool, View], layer: int) -> Queries:
+        # Opaque as in the model, so that every layer shares one kernel.
+        return attend(queries, cache[0], lax.optimization_barrier(jnp.int32(layer)), cache[1], backend)
+
+    return _Contender(inputs, call)
+
+
+def _cudnn(folded: bool, problem: _Problem) -> _Contender:
+    """It gets no mask and no pages. Folded, the heads that share a key head become more queries of that one head."""
+    config = problem.config
+    heads = config.num_kv_heads if folded else config.num_heads
+
+    def inputs() -> tuple[Queries, list[list[Array]]]:
+        shape = (problem.batch, problem.context, config.num_kv_heads, config.head_dim)
+        layers = [[random_array(shape, problem.dtype) for _ in range(2)] for _ in range(problem.layers)]
+        count = problem.nodes * config.num_heads // heads
+        return random_array((problem.batch, count, heads, config.head_dim), problem.dtype), layers
+
+    def call(queries: Queries, layers: list[list[Array]], layer: int) -> Queries:
+        keys, values = layers[layer]
+        return jax.nn.dot_product_attention(queries, keys, values, implementation="cudnn")
+
+    return _Contender(inputs, call)

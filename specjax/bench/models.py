@@ -1,0 +1,102 @@
+"""The target and the drafters that a benchmark names. Presets and random heads are built once for a whole run."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from specjax.decode.drafter import Drafter, Plain
+from specjax.engine.drafter_config import DrafterConfig
+from specjax.engine.drafters import build_drafter
+from specjax.engine.tokenizer import Tokenizer
+from specjax.engine.weights import snapshot
+from specjax.errors import ConfigError
+from specjax.model.checkpoint import load_model, open_checkpoint, read_config, stored_dtype
+from specjax.model.checkpoint.tensor import float_dtype
+from specjax.model.config import LlamaConfig
+from specjax.model.dflash import random_dflash
+from specjax.model.eagle import random_eagle
+from specjax.model.llama import Llama
+from specjax.model.medusa import random_medusa
+from specjax.model.presets import PRESETS, random_model
+
+PLAIN = "plain"
+
+_EAGLE_2_TOP_K = 10
+_RANDOM_HEADS: dict[str, Callable[..., Any]] = {
+    "eagle1": functools.partial(random_eagle, version=1),
+    "eagle2": functools.partial(random_eagle, version=1),
+    "eagle3": functools.partial(random_eagle, version=3),
+    "medusa": random_medusa,
+    "dflash": random_dflash,
+}
+
+
+def is_preset(source: object) -> bool:
+    return isinstance(source, str) and source.lower() in PRESETS
+
+
+def is_random(source: object) -> bool:
+    return is_preset(source) or (isinstance(source, str) and source in _RANDOM_HEADS)
+
+
+def config_of(model: str) -> LlamaConfig:
+    return PRESETS[model.lower()] if is_preset(model) else read_config(open_checkpoint(model))
+
+
+def dtype_of(model: str, dtype: str) -> jnp.dtype:
+    if dtype != "auto":
+        return float_dtype(dtype)
+    if jax.default_backend() == "cpu":
+        return jnp.dtype(jnp.float32)
+    return jnp.dtype(jnp.bfloat16 if is_preset(model) else stored_dtype(open_checkpoint(model)))
+
+
+def load_target(model: str, dtype: str) -> tuple[Llama, Tokenizer | None]:
+    if is_preset(model):
+        return snapshot(random_model(model, dtype_of(model, dtype))), None
+    checkpoint = open_checkpoint(model)
+    target = load_model(checkpoint, dtype_of(model, dtype), progress=True)
+    return snapshot(target), Tokenizer.from_folder(checkpoint.folder)
+
+
+@dataclasses.dataclass(frozen=True)
+class Entrant:
+    name: str  # as the user wrote it
+    drafter: Drafter
+
+    @property
+    def columns(self) -> dict[str, Any]:
+        return {"drafter": self.name, "nodes": self.drafter.size}
+
+
+def build_entrants(
+    configs: Mapping[str, DrafterConfig], tree_sizes: Sequence[int], target: Llama, tokenizer: Tokenizer | None
+) -> list[Entrant]:
+    """Plain decoding first, then each drafter at each tree size."""
+    if tree_sizes and not configs:
+        raise ConfigError("--tree-size needs a --drafter")
+
+    @functools.cache
+    def network(source: str) -> Any:
+        if is_preset(source):
+            return random_model(source, target.dtype, seed=1)
+        return _RANDOM_HEADS[source](target.config, target.dtype)
+
+    entrants = [Entrant(PLAIN, Plain())]
+    for name, config in configs.items():
+        if tree_sizes and config.tree_size is not None:
+            raise ConfigError(f"The drafter {name} sets tree_size, and so does --tree-size; leave one out")
+        if config.source == "eagle2" and config.top_k is None:
+            config = dataclasses.replace(config, top_k=_EAGLE_2_TOP_K)
+        if is_random(config.source):
+            config = dataclasses.replace(config, source=network(config.source))
+        sized = [dataclasses.replace(config, tree_size=size) for size in tree_sizes] or [config]
+        first, *others = (build_drafter(each, target, tokenizer) for each in sized)
+        # A checkpoint is read again for each size, but only the first copy of its weights is kept.
+        shared = [jax.tree.unflatten(jax.tree.structure(other), jax.tree.leaves(first)) for other in others]
+        entrants += [Entrant(name, drafter) for drafter in (first, *shared)]
+    return entrants

@@ -1,0 +1,85 @@
+"""What a run measured, as versioned JSON and as one CSV file for each table."""
+
+import csv
+import dataclasses
+import io
+import json
+import os
+from pathlib import Path
+from typing import Any, Self
+
+from specjax.errors import ConfigError
+
+VERSION = 1
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+type Row = dict[str, Any]
+
+
+@dataclasses.dataclass
+class Report:
+    mode: str  # "rounds", "kernel" or "prompts", which also names the files
+    settings: dict[str, Any]
+    machine: dict[str, Any] = dataclasses.field(default_factory=dict)
+    tables: dict[str, list[Row]] = dataclasses.field(default_factory=dict)
+    notes: list[str] = dataclasses.field(default_factory=list)
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        try:
+            fields = json.loads(path.read_bytes())
+            if (version := fields.pop("version")) > VERSION:
+                raise ConfigError(f"{path} has format version {version}, and this specjax reads {VERSION}; upgrade it")
+            return cls(**fields)
+        except ConfigError:
+            raise
+        except OSError as error:
+            raise ConfigError(f"Cannot read {path}: {error.strerror}") from error
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise ConfigError(f"{path} is not a result of specjax bench") from error
+
+    def table(self, name: str) -> list[Row]:
+        return self.tables.setdefault(name, [])
+
+    def save(self, folder: Path | None) -> None:
+        if folder is None:
+            return
+        _write(folder / f"{self.mode}.json", json.dumps({"version": VERSION, **vars(self)}, indent=1) + "\n")
+        for name, rows in self.tables.items():
+            if rows:
+                _write(folder / (f"{name}.csv" if name == self.mode else f"{self.mode}-{name}.csv"), _csv(rows))
+
+
+def columns(rows: list[Row]) -> list[str]:
+    return list(dict.fromkeys(name for row in rows for name in row))
+
+
+def grouped(rows: list[Row], *names: str) -> dict[tuple[Any, ...], list[Row]]:
+    """The rows that did not fail, by their values in these columns."""
+    groups: dict[tuple[Any, ...], list[Row]] = {}
+    for row in rows:
+        if "error" not in row:
+            groups.setdefault(tuple(row[name] for name in names), []).append(row)
+    return groups
+
+
+def _csv(rows: list[Row]) -> str:
+    def inert(cell: Any) -> Any:
+        return f"'{cell}" if isinstance(cell, str) and cell.lstrip(" ").startswith(_FORMULA_STARTS) else cell
+
+    text = io.StringIO()
+    writer = csv.DictWriter(text, columns(rows))
+    writer.writeheader()
+    writer.writerows({name: inert(cell) for name, cell in row.items()} for row in rows)
+    return text.getvalue()
+
+
+def _write(path: Path, text: str) -> None:
+    """A kill leaves the old file or the new one, never part of either."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial.write_bytes(text.encode(errors="backslashreplace"))
+        partial.replace(path)
+    except OSError as error:
+        raise ConfigError(f"Cannot write {path}: {error.strerror}") from error

@@ -1,0 +1,179 @@
+"""The cost of a round, over drafters, trees, batches and contexts, always beside plain decoding."""
+
+import dataclasses
+import gc
+import itertools
+import tempfile
+from concurrent.futures import Future
+from pathlib import Path
+
+import jax
+
+from specjax.bench import trace
+from specjax.bench.bandwidth import measure_bandwidth
+from specjax.bench.contexts import make_prompts, read_documents
+from specjax.bench.first_token import FirstToken
+from specjax.bench.limit import round_bytes
+from specjax.bench.loop import HEADROOM, Loop
+from specjax.bench.machine import describe_machine, peak_memory_gb
+from specjax.bench.models import PLAIN, Entrant, build_entrants, config_of, is_random, load_target
+from specjax.bench.recommend import ACCEPTANCE_MODEL, modelled_tokens, recommend
+from specjax.bench.report import Report, Row
+from specjax.bench.settings import RoundsSettings
+from specjax.bench.text import progress
+from specjax.bench.timing import Compiler, noting_failure
+from specjax.decode.accept import Simulated
+from specjax.decode.state import Decoder, Pools
+from specjax.errors import ConfigError
+from specjax.model.llama import Llama
+from specjax.paged_attention.backend import choose_backend
+
+SIMULATED = "Simulated acceptance is forced: the costs are real, and tokens/s and speed-up are projections."
+
+_TRACED_ROUNDS = 3
+_ROUNDS_TO_MEASURE_ACCEPTANCE = 12  # in each repeat
+
+
+@dataclasses.dataclass(frozen=True)
+class _Case:
+    row: Row
+    loop: Loop
+
+
+def run_rounds_benchmark(settings: RoundsSettings, out: Path | None) -> Report:
+    if max(settings.contexts) > (longest := config_of(settings.model).max_positions - HEADROOM):
+        raise ConfigError(f"--context can be at most {longest} for this model, as rows grow by up to {HEADROOM} tokens")
+    report = Report("rounds", settings.as_json())
+    report.save(out)
+    report.machine = describe_machine()
+    bandwidth = measure_bandwidth(report)
+    cases, engines = _compile(settings, report)
+
+    while engines:
+        row, engine = engines.pop(0)
+        with noting_failure(row):
+            timing = engine.result().time(row["context"])
+            row |= {"first_token_ms": timing.seconds * 1e3, "spread": timing.spread}
+        del engine
+        report.table("first-token").append(row)
+        progress(row)
+        report.save(out)
+    gc.collect()  # the engines' pools must be gone before the largest rows run
+
+    for case in cases:
+        with noting_failure(case.row):
+            _time(case, settings.top_p, bandwidth)
+            _compare(case.row, report.table("rounds"))
+        report.table("rounds").append(case.row)
+        progress(case.row)
+        report.save(out)
+    _conclude(report)
+    report.save(out)
+
+    # Last, since a profiler may slow what runs after it.
+    for case in cases:
+        if "error" not in case.row:
+            with noting_failure(case.row, "trace_error"):
+                _trace(case, settings, report)
+            report.save(out)
+    return report
+
+
+def _compile(settings: RoundsSettings, report: Report) -> tuple[list[_Case], list[tuple[Row, Future[FirstToken]]]]:
+    target, tokenizer = load_target(settings.model, settings.dtype)
+    report.machine["dtype"] = str(target.dtype)
+    documents = read_documents(settings.texts, tokenizer, max(settings.contexts))
+    entrants = build_entrants(settings.drafters, settings.tree_sizes, target, tokenizer)
+    decoders = [
+        (entrant, _decoder(target, entrant, backend, settings)) for backend in settings.backends for entrant in entrants
+    ]
+    vocab_size, cases, engines = target.config.vocab_size, [], []
+    with Compiler() as compiler:
+        for entrant, decoder in decoders if settings.first_token else ():
+            ids = {length: make_prompts(documents, vocab_size, 1, length)[0].tolist() for length in settings.contexts}
+            engine = compiler.submit(FirstToken, decoder, ids)
+            engines += [(entrant.columns | {"backend": decoder.backend, "context": length}, engine) for length in ids]
+        for batch, context, (entrant, decoder) in itertools.product(settings.batches, settings.contexts, decoders):
+            row = entrant.columns | {"backend": decoder.backend, "batch": batch, "context": context}
+            with noting_failure(row):
+                prompts = make_prompts(documents, vocab_size, batch, context)
+                loop = Loop(compiler, decoder, prompts, real_prefill=bool(documents), profile=bool(settings.profile))
+                cases += [_Case(row | {"temperature": temperature}, loop) for temperature in settings.temperatures]
+            if "error" in row:
+                report.table("rounds").append(row)
+    return cases, engines
+
+
+def _decoder(target: Llama, entrant: Entrant, backend: str, settings: RoundsSettings) -> Decoder:
+    pools = jax.eval_shape(lambda: Pools.create(target, entrant.drafter, num_pages=1))
+    decoder = Decoder(target, entrant.drafter, choose_backend(backend, pools.each()))
+    if entrant.name == PLAIN:
+        return decoder
+    if settings.accept is not None:
+        return decoder.replace(rule=Simulated(settings.accept))
+    if settings.texts and not is_random(settings.drafters[entrant.name].source):
+        return decoder
+    return decoder.replace(rule=Simulated(modelled_tokens(entrant.drafter)))
+
+
+def _time(case: _Case, top_p: float, bandwidth: float) -> None:
+    row, loop, decoder = case.row, case.loop, case.loop.decoder
+    simulated = isinstance(decoder.rule, Simulated)
+    measured = not simulated and row["drafter"] != PLAIN
+    timing, tokens, context = loop.time(row["temperature"], top_p, _ROUNDS_TO_MEASURE_ACCEPTANCE if measured else 1)
+    least_seconds = round_bytes(decoder.target, decoder.drafter, row["batch"], context) / bandwidth
+    row |= {
+        "acceptance": "simulated" if simulated else "measured" if measured else None,
+        "tokens_per_round": tokens,
+        "tokens_per_s": row["batch"] * tokens / timing.seconds,
+        "round_ms": timing.seconds * 1e3,
+        "spread": timing.spread,
+        "limit_ms": least_seconds * 1e3,
+        "limit_share": least_seconds / timing.seconds,
+        "peak_gb": loop.peak_bytes / 1e9,
+        "weights_and_pool_gb": loop.resident_bytes / 1e9,
+        "compile_s": loop.compile_seconds,
+    }
+    if simulated:
+        row["modelled_tokens"] = modelled_tokens(decoder.drafter)
+
+
+def _compare(row: Row, earlier: list[Row]) -> None:
+    """Plain decoding is timed before the drafters of the same workload."""
+    for plain in [*earlier, row]:
+        same = all(plain.get(name) == row[name] for name in ("backend", "batch", "context", "temperature"))
+        if same and plain["drafter"] == PLAIN and "error" not in plain:
+            row["plain_steps"] = row["round_ms"] / plain["round_ms"]
+            row["speedup"] = row["tokens_per_s"] / plain["tokens_per_s"]
+
+
+def _conclude(report: Report) -> None:
+    report.machine["process_peak_gb"] = peak_memory_gb()
+    report.tables["recommended"] = recommend(report.table("rounds"))
+    if any(row.get("acceptance") == "simulated" for row in report.table("rounds")):
+        report.notes += [SIMULATED, ACCEPTANCE_MODEL]
+
+
+def _trace(case: _Case, settings: RoundsSettings, report: Report) -> None:
+    row, loop = case.row, case.loop
+    state = loop.start(row["temperature"], settings.top_p)
+
+    def record(folder: Path, *, profiled: bool) -> list[trace.Kernel]:
+        def run(rounds: int) -> jax.Array:
+            nonlocal state
+            state = loop.run(state, rounds, profiled=profiled)
+            return state.rows.status
+
+        jax.block_until_ready(run(1))
+        return trace.record(lambda: run(_TRACED_ROUNDS), folder)
+
+    with tempfile.TemporaryDirectory() as scratch:
+        kernels = trace.with_stages(record(Path(scratch), profiled=False), loop.hlo(profiled=False))
+    row |= {f"{stage}_ms": share * row["round_ms"] for stage, share in trace.stage_shares(kernels).items()}
+    if settings.profile:
+        name = f"profile-{report.table('rounds').index(row) + 1}"
+        kernels = trace.with_stages(record(settings.profile / name, profiled=True), loop.hlo(profiled=True), kernels)
+        row |= {f"{stage}_ms": share * row["round_ms"] for stage, share in trace.stage_shares(kernels).items()}
+        row["profile"] = name
+        report.tables[name] = trace.kernel_table(kernels, _TRACED_ROUNDS, row["round_ms"] * 1e3)
+        (settings.profile / name / "round.hlo.txt").write_text(loop.hlo(profiled=True))

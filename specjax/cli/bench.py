@@ -1,0 +1,131 @@
+"""`specjax bench`."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from specjax.bench.report import Report
+from specjax.bench.settings import KernelSettings, RoundsSettings
+from specjax.bench.text import render
+from specjax.cli import common
+from specjax.errors import ConfigError
+
+bench = typer.Typer(help="Measure speed on this machine. Lists are written as 1,8,64.", no_args_is_help=True)
+
+Model = Annotated[str, typer.Argument(help="A checkpoint, or a preset such as llama-3.1-8b for random weights.")]
+Out = Annotated[Path | None, typer.Option(help="A folder for JSON, CSV and plots.")]
+Batches = Annotated[str, typer.Option("--batch", help="A list of batch sizes.")]
+Contexts = Annotated[str, typer.Option("--context", help="A list of context lengths, in which 8k is 8192.")]
+Backends = Annotated[str, typer.Option("--backend", help="A list of mosaic, xla and auto.")]
+Drafters = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--drafter",
+        help="SOURCE,setting=value,... Repeat it to compare several. "
+        "eagle1, eagle2, eagle3, medusa, dflash and presets have random weights.",
+    ),
+]
+TreeSizes = Annotated[str | None, typer.Option("--tree-size", help="A list of tree sizes, tried with every drafter.")]
+Accept = Annotated[float | None, typer.Option(help="Simulate acceptance: force this many tokens a round.")]
+Temperatures = Annotated[str, typer.Option("--temperature", help="A list of temperatures; 0 is greedy.")]
+TopP = Annotated[float, typer.Option(help="Sample from this much of the probability.")]
+Peers = Annotated[bool, typer.Option("--peers", help="Time transformers too, at its best. It needs torch.")]
+PeerPython = Annotated[Path | None, typer.Option(help="The Python that has torch.", show_default="this one")]
+
+
+@bench.command()
+def rounds(
+    model: Model,
+    drafters: Drafters = None,
+    tree_sizes: TreeSizes = None,
+    batches: Batches = "1",
+    contexts: Contexts = "1k",
+    text: Annotated[list[Path] | None, typer.Option(help="A long text, in place of random ids. Repeatable.")] = None,
+    accept: Accept = None,
+    temperatures: Temperatures = "0",
+    top_p: TopP = 1.0,
+    dtype: common.Dtype = "auto",
+    backends: Backends = "auto",
+    first_token: Annotated[bool, typer.Option(help="Time the first token too, which compiles more.")] = True,
+    profile: Annotated[Path | None, typer.Option(help="A folder for traces. Adds a table of kernels.")] = None,
+    peers: Peers = False,
+    peer_python: PeerPython = None,
+    out: Out = None,
+) -> None:
+    """Time rounds of the device loop beside plain decoding, and recommend a tree."""
+    settings = RoundsSettings(
+        model=model,
+        drafters={each: common.drafter_config(each) for each in drafters or ()},
+        tree_sizes=_counts("--tree-size", tree_sizes),
+        batches=_counts("--batch", batches),
+        contexts=_counts("--context", contexts),
+        texts=text or (),
+        accept=accept,
+        temperatures=_list("--temperature", temperatures, float, "numbers"),
+        top_p=top_p,
+        dtype=dtype,
+        backends=_list("--backend", backends, str.strip, "names"),
+        first_token=first_token,
+        profile=profile,
+        peers=peers,
+        peer_python=peer_python,
+    )
+    from specjax.bench.rounds import run_rounds_benchmark  # imports JAX, which bad arguments should not wait for
+
+    _run(run_rounds_benchmark, settings, out)
+
+
+@bench.command()
+def kernel(
+    model: Annotated[str, typer.Argument(help="The preset or checkpoint whose heads to take.")] = "llama-3.1-8b",
+    batches: Batches = "1,32",
+    contexts: Contexts = "1k,8k",
+    nodes: Annotated[str, typer.Option(help="A list of the queries in each row.")] = "1,32",
+    dtype: common.Dtype = "auto",
+    backends: Backends = "auto",
+    peers: Annotated[bool, typer.Option("--peers", help="Time cuDNN's attention too.")] = False,
+    out: Out = None,
+) -> None:
+    """Time the paged attention alone, as a share of the memory bandwidth."""
+    settings = KernelSettings(
+        model=model,
+        batches=_counts("--batch", batches),
+        contexts=_counts("--context", contexts),
+        nodes=sorted(_counts("--nodes", nodes)),
+        dtype=dtype,
+        backends=_list("--backend", backends, str.strip, "names"),
+        peers=peers,
+    )
+    from specjax.bench.kernel import run_kernel_benchmark
+
+    _run(run_kernel_benchmark, settings, out)
+
+
+def _run(benchmark: Callable[[Any, Path | None], Report], settings: Any, out: Path | None) -> None:
+    common.keep_compiled_programs()
+    report = benchmark(settings, out)
+    print(render(report), flush=True)
+    if failed := sum("error" in row for rows in report.tables.values() for row in rows):
+        sys.exit(f"error: {failed} of the rows failed")
+
+
+def _list[T](option: str, text: str | None, parse: Callable[[str], T], expected: str) -> list[T]:
+    try:
+        return [] if text is None else list(dict.fromkeys(map(parse, text.split(","))))
+    except ValueError:
+        raise ConfigError(f"{option} takes {expected} with commas between them, not {text!r}") from None
+
+
+def _counts(option: str, text: str | None) -> list[int]:
+    def count(word: str) -> int:
+        value = int(word[:-1]) * 1024 if word.endswith(("k", "K")) else int(word)
+        if value < 1:
+            raise ValueError(word)
+        return value
+
+    return _list(option, text, count, "positive integers")
