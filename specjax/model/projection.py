@@ -50,7 +50,7 @@ def project(
 def _multiply(x: Float[Array, "... K"], weight: Float[Array, "N K"], dtype: DTypeLike) -> Float[Array, "... N"]:
     # A GPU would otherwise round float32 operands to TF32, and ids would depend on the shape of the batch.
     precision = lax.Precision.HIGHEST if x.dtype == jnp.float32 else None
-    if jax.default_backend() == "cpu" and 1 < math.prod(x.shape[:-1]) <= _FEW_TOKENS:
+    if jax.default_backend() == "cpu" and math.prod(x.shape[:-1]) <= _FEW_TOKENS:
         # XLA's CPU product repacks its right operand, which for a few tokens costs more than the arithmetic. The
         # barrier keeps it from swapping the operands back.
         y = jnp.tensordot(weight, x, (1, -1), precision=precision, preferred_element_type=dtype)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from specjax.paged_attention import reference
+from specjax.paged_attention import mosaic, reference
 from specjax.paged_attention.attention import attend
 from specjax.paged_attention.backend import is_hopper
 from specjax.paged_attention.masks import View, pack, visible
@@ -98,12 +98,19 @@ def test_xla_matches_reference_in_float32(case):
 
 @pytest.mark.parametrize("case", named(SMALL) + named(WIDE | LARGE, pytest.mark.gpu))
 def test_mosaic_matches_reference(case):
+    interpret = None if is_hopper(jax.devices()[0]) else plgpu.InterpretGPUParams(detect_races=True)
+    if interpret and jax.__version_info__ < (0, 12):
+        pytest.skip("the interpreter runs this kernel from JAX 0.12 on")
     queries, pool, view = case.build()
-    with plgpu.force_gpu_interpret_mode(
-        None if is_hopper(jax.devices()[0]) else plgpu.InterpretGPUParams(detect_races=True)
-    ):
+    with plgpu.force_gpu_interpret_mode(interpret):
         out = attend(queries, pool, LAYER, view, "mosaic")
     assert_matches_reference(out, queries, pool, view)
+
+
+@pytest.mark.parametrize("queries", [1, 20], ids=["one warpgroup", "two warpgroups"])
+def test_mosaic_reuses_its_page_buffers_in_an_unsplit_context(queries, monkeypatch):
+    monkeypatch.setattr(mosaic, "SMS", 1)
+    test_mosaic_matches_reference(Case((470,), (queries,), queries=queries))
 
 
 @pytest.mark.parametrize("name", ["step", "tree"])
