@@ -21,6 +21,15 @@ def test_staged_top_k_breaks_ties_towards_the_front():
     assert select.staged_top_k(x, 6).tolist() == [3, 0, 2, 5, 1, 4]
 
 
+@pytest.mark.parametrize("bits", [2, 4])
+def test_the_floor_is_an_entry_found_exactly(bits):
+    x = np.random.default_rng(0).standard_normal((40, 40)).astype(np.float32)
+    search = jax.jit(
+        lambda x: select.search_floor(x, jax.numpy.ones_like(x), 1.0 + np.arange(40), bits=bits, unroll=False)
+    )
+    np.testing.assert_array_equal(search(x), np.diag(-np.sort(-x)))
+
+
 def test_each_row_is_cut_as_a_sort_would_cut_it():
     random, rows = np.random.default_rng(0), 300
     logits = (3 * random.standard_normal((rows, 2, 50))).astype(np.float32)
