@@ -34,12 +34,12 @@ class _Level(Struct):
     logits: Float[Array, "B K V"] | None  # what they were drawn from, if they count as true draws
 
 
-class _Frontier(Struct):
-    """The nodes that were expanded last, and their children."""
-
-    states: States
-    visible: Bool[Array, "B K scratch"]
-    children: _Level
+class _Growth(Struct):
+    levels: _Level  # stacked by depth
+    expanded: Int[Array, "depth B K"]  # each level's parents. Candidates are numbered across levels; the root is -1
+    last: _Level
+    states: States  # of the nodes that were expanded last
+    visible: Bool[Array, "B K scratch"]  # their ancestors' slots
     pool: Pool
 
 
@@ -85,30 +85,40 @@ def grow(
         drawn_from = jnp.pad(clean, missing) if shape.draws_in_order else None
         return _Level(tokens, summed, *shape.score(level, summed), drawn_from)
 
-    def deepen(last: _Frontier, depth: Int[Array, ""]) -> tuple[_Frontier, tuple[_Level, Int[Array, "B K"]]]:
-        _, chosen = top_k(last.children.expand, width)
+    def deepen(depth: Int[Array, ""], grown: _Growth) -> _Growth:
+        last = grown.last
+        _, chosen = top_k(last.expand, width)
         offset = (depth - 1) * width
         own_slot = jnp.arange(_scratch_slots(shape)) == offset + jnp.arange(width)[:, None]
-        visible = take(last.visible, chosen // branching) | own_slot
-        cache = open_cache(last.pool, live=width, mask=pack(visible), offset=offset)
-        states, cache = step(take(last.states, chosen // branching), take(last.children.tokens, chosen), depth, cache)
-        level = children(states, take(last.children.log_probs, chosen), depth)
-        return _Frontier(states, visible, level.replace(logits=None), cache.pool), (level, chosen)
+        visible = take(grown.visible, chosen // branching) | own_slot
+        cache = open_cache(grown.pool, live=width, mask=pack(visible), offset=offset)
+        states, cache = step(take(grown.states, chosen // branching), take(last.tokens, chosen), depth, cache)
+        level = children(states, take(last.log_probs, chosen), depth)
+
+        # A select, not a slice update: XLA makes that a copy addressed from the host, which no CUDA graph can hold.
+        def record(old: Array, new: Array) -> Array:
+            return jnp.where((jnp.arange(len(old)) == depth).reshape(-1, *[1] * new.ndim), new, old)
+
+        expanded = record(grown.expanded, chosen + (depth - 1) * width * branching)
+        return _Growth(jax.tree.map(record, grown.levels, level), expanded, level, states, visible, cache.pool)
 
     first = children(root[:, None], jnp.zeros((batch, 1)), 0)
-    levels, expanded = jax.tree.map(lambda x: x[None], first), jnp.zeros((0, batch, width), jnp.int32)
+    grown = _Growth(
+        levels=jax.tree.map(lambda x: jnp.repeat(x[None], shape.depth, axis=0), first),
+        expanded=jnp.full((shape.depth, batch, width), -1),
+        last=first,
+        states=jnp.repeat(root[:, None], width, axis=1),
+        visible=jnp.zeros((batch, width, _scratch_slots(shape)), bool),
+        pool=pool,
+    )
     if shape.depth > 1:
-        states = jnp.repeat(root[:, None], width, axis=1)
-        start = _Frontier(
-            states, jnp.zeros((batch, width, _scratch_slots(shape)), bool), first.replace(logits=None), pool
-        )
-        deeper: _Level
-        end, (deeper, expanded) = lax.scan(deepen, start, jnp.arange(1, shape.depth))
-        levels, pool = jax.tree.map(lambda *parts: jnp.concatenate(parts), levels, deeper), end.pool
-    tree = _prune(shape, context.rows.newest, levels, expanded)
+        # A pass of a loop costs a GPU some 9 microseconds, which matters beside a step of one layer.
+        unroll = context.backend == "mosaic" and len(pool.data) == 1
+        grown = lax.fori_loop(1, shape.depth, deepen, grown, unroll=unroll)
+    tree = _prune(shape, context.rows.newest, grown.levels, grown.expanded)
     if tree.drawn_from is not None:
         tree = tree.replace(drawn_from=over_vocabulary(tree.drawn_from, context.target.config.vocab_size, token_ids))
-    return tree, pool
+    return tree, grown.pool
 
 
 def over_vocabulary(logits: Float[Array, "B N D"], size: int, token_ids: Int[Array, " D"] | None) -> Logits:
@@ -117,16 +127,13 @@ def over_vocabulary(logits: Float[Array, "B N D"], size: int, token_ids: Int[Arr
     return jnp.full((*logits.shape[:-1], size), -jnp.inf).at[..., token_ids].set(logits)
 
 
-def _prune(shape: TreeShape, root: Int[Array, " B"], levels: _Level, expanded: Int[Array, "depth-1 B K"]) -> Tree:
+def _prune(shape: TreeShape, root: Int[Array, " B"], levels: _Level, expanded: Int[Array, "depth B K"]) -> Tree:
     """Keep the best candidates, best first. No child outscores its parent, so parents stay ahead of their children."""
-    _, batch, per_level = levels.tokens.shape
 
     def flat(x: Array) -> Array:
-        return x.swapaxes(0, 1).reshape(batch, -1, *x.shape[3:])
+        return x.swapaxes(0, 1).reshape(len(root), -1, *x.shape[3:])
 
-    # Candidates are numbered across the levels, and the root is -1.
-    level_starts = per_level * jnp.arange(len(expanded))[:, None, None]
-    expanded = flat(jnp.concatenate([jnp.full((1, batch, shape.width), -1), expanded + level_starts]))
+    expanded = flat(expanded)
     if shape.branching == 1:
         tree, kept = Tree.chain(root, flat(levels.tokens)), expanded + 1
     else:

@@ -61,9 +61,14 @@ class Sampling(Struct):
 
     def shaped(self, logits: Logits, wanted: Bool[Array, " B"]) -> Logits:
         """The distribution that the `wanted` rows sample from, with -inf for the tokens that are ruled out."""
-        logits, sampled = self.tempered(logits), wanted & ~self.greedy
-        logits = _cut(logits, sampled & (self.top_k > 0), self._top_k_floor)
-        return _cut(logits, sampled & (self.top_p < 1), self._top_p_floor)
+        by_count, by_mass = (wanted & ~self.greedy & on for on in (self.top_k > 0, self.top_p < 1))
+
+        def find_floor(logits: Logits) -> Float[Array, "B N"]:
+            floor = _floor(by_count, self._top_k_floor, logits)
+            return jnp.fmax(floor, _floor(by_mass, self._top_p_floor, _cut(logits, floor)))
+
+        # Floors are raw logits, so comparing with them is exact however the division by the temperature is compiled.
+        return self.tempered(_cut(logits, _floor(by_count | by_mass, find_floor, logits)))
 
     def noisy(self, logits: Logits, positions: Int[Array, "B N"], token_ids: Int[Array, " V"] | None = None) -> Logits:
         """Add the noise of the tokens at `positions`. `token_ids` are the target's ids, for a reduced vocabulary."""
@@ -82,7 +87,7 @@ class Sampling(Struct):
         return floor_for(logits, jnp.ones_like(logits), self.top_k[:, None].astype(jnp.float32))
 
     def _top_p_floor(self, logits: Logits) -> Float[Array, "B N"]:
-        odds = jnp.exp(logits - logits.max(axis=-1, keepdims=True))
+        odds = jnp.exp(self.tempered(logits - logits.max(axis=-1, keepdims=True)))
         return floor_for(logits, odds, self.top_p[:, None] * odds.sum(axis=-1))
 
 
@@ -92,7 +97,11 @@ def seed_words(seed: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
     return wide.astype(np.uint32), (wide >> 32).astype(np.uint32)
 
 
-def _cut(logits: Logits, rows: Bool[Array, " B"], find_floor: Callable[[Logits], Float[Array, "B N"]]) -> Logits:
-    """Rule out what lies under the floor in the chosen rows. A batch with none skips the search."""
-    floor = lax.cond(rows.any(), find_floor, lambda x: jnp.full(x.shape[:2], -jnp.inf, x.dtype), logits)
-    return jnp.where(rows[:, None, None] & (logits < floor[..., None]), -jnp.inf, logits)
+def _floor(rows: Bool[Array, " B"], find: Callable[[Logits], Float[Array, "B N"]], logits: Logits) -> Array:
+    """What `find` gives for the chosen rows, and -inf for the others. A batch with none skips the search."""
+    floor = lax.cond(rows.any(), find, lambda x: jnp.full(x.shape[:2], -jnp.inf, x.dtype), logits)
+    return jnp.where(rows[:, None], floor, -jnp.inf)
+
+
+def _cut(logits: Logits, floor: Float[Array, "B N"]) -> Logits:
+    return jnp.where(logits < floor[..., None], -jnp.inf, logits)

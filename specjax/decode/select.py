@@ -1,12 +1,14 @@
 """Picking the largest entries of a row without sorting it. A sort of 128K logits costs a GPU a millisecond."""
 
+import functools
+
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int, UInt32
 
 _BLOCK = 32
 _SHORT = 1024  # up to here, comparing every pair of entries is one small kernel
-_BITS_PER_PASS = 2
 _SIGN = 0x8000_0000
 
 
@@ -37,20 +39,30 @@ def staged_top_k(x: Float[Array, "... V"], k: int) -> Int[Array, "... k"]:
 
 
 def floor_for(x: Float[Array, "... V"], weights: Float[Array, "... V"], budget: Float[Array, "..."]) -> Array:
-    """The highest floor at which the entries of `x` on or above it weigh at least `budget`; NaN if there is none.
+    """The highest floor at which the entries of `x` on or above it weigh at least `budget`; NaN if there is none."""
+    # A CPU pays for each comparison, and a GPU for each pass.
+    return lax.platform_dependent(
+        x,
+        weights,
+        budget,
+        cpu=functools.partial(search_floor, bits=2, unroll=False),
+        default=functools.partial(search_floor, bits=4, unroll=True),
+    )
 
-    It is found exactly, a few bits at a time, on integers that sort as the floats do.
-    """
-    keys = _ordered(x)[..., None, :]
-    digits = jnp.arange(1, 2**_BITS_PER_PASS, dtype=jnp.uint32)
 
-    def refine(floor: UInt32[Array, "..."], shift: UInt32[Array, ""]) -> tuple[UInt32[Array, "..."], None]:
-        trials = floor[..., None] | (digits << shift)
-        weight = jnp.sum(jnp.where(keys >= trials[..., None], weights[..., None, :], 0), axis=-1)
-        return floor | (jnp.sum(weight >= budget[..., None], axis=-1, dtype=jnp.uint32) << shift), None
+def search_floor(
+    x: Float[Array, "... V"], weights: Float[Array, "... V"], budget: Float[Array, "..."], *, bits: int, unroll: bool
+) -> Float[Array, "..."]:
+    """Find it exactly, `bits` bits in each pass over `x`, on integers that sort as the floats do."""
+    keys = _ordered(x)
 
-    shifts = jnp.arange(0, 32, _BITS_PER_PASS, dtype=jnp.uint32)
-    floor, _ = lax.scan(refine, jnp.zeros(x.shape[:-1], jnp.uint32), shifts, reverse=True)
+    def refine(done: Int[Array, ""], floor: UInt32[Array, "..."]) -> UInt32[Array, "..."]:
+        step = jnp.uint32(1) << jnp.uint32(32 - bits * (done + 1))
+        above = [jnp.where(keys >= (floor + digit * step)[..., None], weights, 0) for digit in range(1, 2**bits)]
+        sums = lax.reduce(above, [0.0] * len(above), functools.partial(jax.tree.map, jnp.add), [x.ndim - 1])
+        return floor + step * sum((weight >= budget).astype(jnp.uint32) for weight in sums)
+
+    floor = lax.fori_loop(0, 32 // bits, refine, jnp.zeros(x.shape[:-1], jnp.uint32), unroll=unroll)
     return lax.bitcast_convert_type(jnp.where(floor >> 31, floor ^ jnp.uint32(_SIGN), ~floor), jnp.float32)
 
 
