@@ -1,0 +1,35 @@
+"""On a GPU the loop is one CUDA graph, so the host reads nothing while it runs."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from specjax.decode import COMPILER_OPTIONS, DraftModel, DynamicTree, Sampling, generate, pad_prompts
+from tests.tiny_models import tiny_model
+
+pytestmark = pytest.mark.gpu
+
+
+def reads_by_the_host(function, folder):
+    model = jax.tree.map(lambda x: x.astype(jnp.bfloat16), tiny_model(hidden_size=128, head_dim=64))
+    sampling, drafter = Sampling.create(1, temperature=1, top_p=0.9), DraftModel(DynamicTree(3, 2, 6), model)
+    prompts = jax.device_put(pad_prompts([[1, 2, 3]]))
+
+    def run():
+        return jax.block_until_ready(function(model, *prompts, max_tokens=100, drafter=drafter, sampling=sampling))
+
+    assert run().backend == "mosaic"
+    with jax.profiler.trace(folder):
+        run()
+    trace = jax.profiler.ProfileData.from_file(str(next(folder.rglob("*.xplane.pb"))))
+    lines = [line for plane in trace.planes if "GPU" in plane.name for line in plane.lines if "Stream" in line.name]
+    return sum("MemcpyD2H" in event.name for line in lines for event in line.events)
+
+
+def test_with_our_options_the_host_never_waits(tmp_path):
+    options = COMPILER_OPTIONS | {"xla_enable_command_buffers_during_profiling": True}
+    assert reads_by_the_host(jax.jit(generate, static_argnames="max_tokens", compiler_options=options), tmp_path) == 0
+
+
+def test_without_them_it_waits_in_every_round(tmp_path):
+    assert reads_by_the_host(jax.jit(generate, static_argnames="max_tokens"), tmp_path) >= 25
