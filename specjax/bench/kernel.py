@@ -21,7 +21,6 @@ from specjax.bench.machine import describe_machine
 from specjax.bench.models import config_of, dtype_of
 from specjax.bench.report import Report, Row, grouped
 from specjax.bench.settings import KernelSettings
-from specjax.bench.text import progress
 from specjax.bench.timing import Compiler, noting_failure, time_passes
 from specjax.decode.loop import COMPILER_OPTIONS
 from specjax.errors import ConfigError
@@ -91,7 +90,7 @@ def run_kernel_benchmark(settings: KernelSettings, out: Path | None) -> Report:
                 lowered = _passes.lower(contender, problem, *jax.eval_shape(contender.inputs), np.int32(0))
                 cases.append((row, problem, contender, compiler.compile(lowered, COMPILER_OPTIONS)))
             if "error" in row:
-                report.table("kernel").append(row)
+                report.add("kernel", row, out)
 
     for row, problem, contender, program in cases:
         with noting_failure(row):
@@ -99,9 +98,7 @@ def run_kernel_benchmark(settings: KernelSettings, out: Path | None) -> Report:
             alike = grouped([*report.table("kernel"), row], "kernel", "batch", "context", "nodes")
             for one_node in alike.get((row["kernel"], row["batch"], row["context"], 1), []):
                 row["over_one_node"] = row["us"] / one_node["us"]
-        report.table("kernel").append(row)
-        progress(row)
-        report.save(out)
+        report.add("kernel", row, out)
     return report
 
 

@@ -55,12 +55,14 @@ def dtype_of(model: str, dtype: str) -> jnp.dtype:
     return jnp.dtype(jnp.bfloat16 if is_preset(model) else stored_dtype(open_checkpoint(model)))
 
 
-def load_target(model: str, dtype: str) -> tuple[Llama, Tokenizer | None]:
+def tokenizer_of(model: str) -> Tokenizer | None:
+    return None if is_preset(model) else Tokenizer.from_folder(open_checkpoint(model).folder)
+
+
+def load_target(model: str, dtype: str) -> Llama:
     if is_preset(model):
-        return snapshot(random_model(model, dtype_of(model, dtype))), None
-    checkpoint = open_checkpoint(model)
-    target = load_model(checkpoint, dtype_of(model, dtype), progress=True)
-    return snapshot(target), Tokenizer.from_folder(checkpoint.folder)
+        return snapshot(random_model(model, dtype_of(model, dtype)))
+    return snapshot(load_model(open_checkpoint(model), dtype_of(model, dtype), progress=True))
 
 
 @dataclasses.dataclass(frozen=True)

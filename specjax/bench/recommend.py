@@ -11,6 +11,7 @@ from specjax.decode.shapes import ShapedDrafter, StaticTree
 
 _FIRST_CHOICE, _DECAY = 0.7, 2.6
 
+SIMULATED = "Simulated acceptance is forced: the costs are real, and tokens/s and speed-up are projections."
 ACCEPTANCE_MODEL = (
     f"Modelled acceptance is an assumption, the same for every drafter: a drafter's n-th choice is right with "
     f"probability {_FIRST_CHOICE} / n^{_DECAY}. Speeds that rest on it are projections."

@@ -5,6 +5,7 @@ import dataclasses
 import io
 import json
 import os
+import sys
 from pathlib import Path
 from typing import Any, Self
 
@@ -41,10 +42,16 @@ class Report:
     def table(self, name: str) -> list[Row]:
         return self.tables.setdefault(name, [])
 
+    def add(self, table: str, row: Row, folder: Path | None) -> None:
+        """Show a row on stderr and save it at once, so that a kill loses nothing."""
+        self.table(table).append(row)
+        print(in_one_line({name: row[name] for name in row if name != "answer"}), file=sys.stderr, flush=True)
+        self.save(folder)
+
     def save(self, folder: Path | None) -> None:
         if folder is None:
             return
-        _write(folder / f"{self.mode}.json", json.dumps({"version": VERSION, **vars(self)}, indent=1) + "\n")
+        _write(folder / f"{self.mode}.json", json.dumps({"version": VERSION, **vars(self)}) + "\n")
         for name, rows in self.tables.items():
             if rows:
                 _write(folder / (f"{name}.csv" if name == self.mode else f"{self.mode}-{name}.csv"), _csv(rows))
@@ -63,14 +70,26 @@ def grouped(rows: list[Row], *names: str) -> dict[tuple[Any, ...], list[Row]]:
     return groups
 
 
+def cell(name: str, value: Any) -> str:
+    if not isinstance(value, float):
+        return "" if value is None else str(value)
+    if name.endswith(("share", "spread")):
+        return f"{value:.1%}"
+    return f"{value:.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+
+
+def in_one_line(row: Row) -> str:
+    return ", ".join(f"{name} {text}" for name, value in row.items() if (text := cell(name, value)))
+
+
 def _csv(rows: list[Row]) -> str:
-    def inert(cell: Any) -> Any:
-        return f"'{cell}" if isinstance(cell, str) and cell.lstrip(" ").startswith(_FORMULA_STARTS) else cell
+    def inert(value: Any) -> Any:
+        return f"'{value}" if isinstance(value, str) and value.lstrip(" ").startswith(_FORMULA_STARTS) else value
 
     text = io.StringIO()
     writer = csv.DictWriter(text, columns(rows))
     writer.writeheader()
-    writer.writerows({name: inert(cell) for name, cell in row.items()} for row in rows)
+    writer.writerows({name: inert(value) for name, value in row.items()} for row in rows)
     return text.getvalue()
 
 

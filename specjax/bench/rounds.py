@@ -1,13 +1,16 @@
 """The cost of a round, over drafters, trees, batches and contexts, always beside plain decoding."""
 
 import dataclasses
+import functools
 import gc
 import itertools
 import tempfile
+from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
 
 import jax
+import numpy as np
 
 from specjax.bench import trace
 from specjax.bench.bandwidth import measure_bandwidth
@@ -16,19 +19,18 @@ from specjax.bench.first_token import FirstToken
 from specjax.bench.limit import round_bytes
 from specjax.bench.loop import HEADROOM, Loop
 from specjax.bench.machine import describe_machine, peak_memory_gb
-from specjax.bench.models import PLAIN, Entrant, build_entrants, config_of, is_random, load_target
-from specjax.bench.recommend import ACCEPTANCE_MODEL, modelled_tokens, recommend
+from specjax.bench.models import PLAIN, Entrant, build_entrants, config_of, is_random, load_target, tokenizer_of
+from specjax.bench.peers import peer_rows
+from specjax.bench.recommend import ACCEPTANCE_MODEL, SIMULATED, modelled_tokens, recommend
 from specjax.bench.report import Report, Row
 from specjax.bench.settings import RoundsSettings
-from specjax.bench.text import progress
 from specjax.bench.timing import Compiler, noting_failure
 from specjax.decode.accept import Simulated
 from specjax.decode.state import Decoder, Pools
+from specjax.engine.tokenizer import Tokenizer
 from specjax.errors import ConfigError
 from specjax.model.llama import Llama
 from specjax.paged_attention.backend import choose_backend
-
-SIMULATED = "Simulated acceptance is forced: the costs are real, and tokens/s and speed-up are projections."
 
 _TRACED_ROUNDS = 3
 _ROUNDS_TO_MEASURE_ACCEPTANCE = 12  # in each repeat
@@ -41,13 +43,21 @@ class _Case:
 
 
 def run_rounds_benchmark(settings: RoundsSettings, out: Path | None) -> Report:
-    if max(settings.contexts) > (longest := config_of(settings.model).max_positions - HEADROOM):
+    config, tokenizer = config_of(settings.model), tokenizer_of(settings.model)
+    if max(settings.contexts) > (longest := config.max_positions - HEADROOM):
         raise ConfigError(f"--context can be at most {longest} for this model, as rows grow by up to {HEADROOM} tokens")
+    documents = read_documents(settings.texts, tokenizer, max(settings.contexts))
+    prompts = functools.partial(make_prompts, documents, config.vocab_size)
     report = Report("rounds", settings.as_json())
     report.save(out)
+    if settings.peers:
+        work = [prompts(*shape).tolist() for shape in itertools.product(settings.batches, settings.contexts)]
+        for row in peer_rows(settings, report, {"prompts": work}):
+            report.add("peers", row, out)
+
     report.machine = describe_machine()
     bandwidth = measure_bandwidth(report)
-    cases, engines = _compile(settings, report)
+    cases, engines = _compile(settings, tokenizer, prompts, report, out)
 
     while engines:
         row, engine = engines.pop(0)
@@ -55,18 +65,14 @@ def run_rounds_benchmark(settings: RoundsSettings, out: Path | None) -> Report:
             timing = engine.result().time(row["context"])
             row |= {"first_token_ms": timing.seconds * 1e3, "spread": timing.spread}
         del engine
-        report.table("first-token").append(row)
-        progress(row)
-        report.save(out)
+        report.add("first-token", row, out)
     gc.collect()  # the engines' pools must be gone before the largest rows run
 
     for case in cases:
         with noting_failure(case.row):
             _time(case, settings.top_p, bandwidth)
             _compare(case.row, report.table("rounds"))
-        report.table("rounds").append(case.row)
-        progress(case.row)
-        report.save(out)
+        report.add("rounds", case.row, out)
     _conclude(report)
     report.save(out)
 
@@ -79,28 +85,38 @@ def run_rounds_benchmark(settings: RoundsSettings, out: Path | None) -> Report:
     return report
 
 
-def _compile(settings: RoundsSettings, report: Report) -> tuple[list[_Case], list[tuple[Row, Future[FirstToken]]]]:
-    target, tokenizer = load_target(settings.model, settings.dtype)
+def _compile(
+    settings: RoundsSettings,
+    tokenizer: Tokenizer | None,
+    prompts: Callable[[int, int], np.ndarray],
+    report: Report,
+    out: Path | None,
+) -> tuple[list[_Case], list[tuple[Row, Future[FirstToken]]]]:
+    target = load_target(settings.model, settings.dtype)
     report.machine["dtype"] = str(target.dtype)
-    documents = read_documents(settings.texts, tokenizer, max(settings.contexts))
     entrants = build_entrants(settings.drafters, settings.tree_sizes, target, tokenizer)
     decoders = [
         (entrant, _decoder(target, entrant, backend, settings)) for backend in settings.backends for entrant in entrants
     ]
-    vocab_size, cases, engines = target.config.vocab_size, [], []
+    cases, engines = [], []
     with Compiler() as compiler:
         for entrant, decoder in decoders if settings.first_token else ():
-            ids = {length: make_prompts(documents, vocab_size, 1, length)[0].tolist() for length in settings.contexts}
+            ids = {length: prompts(1, length)[0].tolist() for length in settings.contexts}
             engine = compiler.submit(FirstToken, decoder, ids)
             engines += [(entrant.columns | {"backend": decoder.backend, "context": length}, engine) for length in ids]
         for batch, context, (entrant, decoder) in itertools.product(settings.batches, settings.contexts, decoders):
             row = entrant.columns | {"backend": decoder.backend, "batch": batch, "context": context}
             with noting_failure(row):
-                prompts = make_prompts(documents, vocab_size, batch, context)
-                loop = Loop(compiler, decoder, prompts, real_prefill=bool(documents), profile=bool(settings.profile))
+                loop = Loop(
+                    compiler,
+                    decoder,
+                    prompts(batch, context),
+                    real_prefill=bool(settings.texts),
+                    profile=bool(settings.profile),
+                )
                 cases += [_Case(row | {"temperature": temperature}, loop) for temperature in settings.temperatures]
             if "error" in row:
-                report.table("rounds").append(row)
+                report.add("rounds", row, out)
     return cases, engines
 
 

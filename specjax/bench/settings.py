@@ -64,6 +64,8 @@ class RoundsSettings(DecodingSettings):
 class PromptsSettings(DecodingSettings):
     backend: str = "auto"
     prompts: Path | None = None
+    raw: bool = False
+    context: int | None = None
     limit: int | None = None
     max_tokens: int = 256
     seeds: Sequence[int] = (0,)
@@ -74,5 +76,9 @@ class PromptsSettings(DecodingSettings):
         super().__post_init__()
         for seed in self.seeds:
             SamplingParams(seed=seed, max_tokens=self.max_tokens)
+        if self.prompts is not None and self.context is not None:
+            raise ConfigError("--context is the length of random prompts; give it or --prompts, not both")
+        if self.prompts is None and self.raw:
+            raise ConfigError("--raw needs --prompts")
         if self.accept is not None and self.acceptance is not None:
             raise ConfigError("--accept takes the place of the acceptance rule; give it or --acceptance, not both")

@@ -1,7 +1,5 @@
 """`specjax bench`."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -10,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from specjax.bench.report import Report
-from specjax.bench.settings import KernelSettings, RoundsSettings
+from specjax.bench.settings import KernelSettings, PromptsSettings, RoundsSettings
 from specjax.bench.text import render
 from specjax.cli import common
 from specjax.errors import ConfigError
@@ -106,10 +104,68 @@ def kernel(
     _run(run_kernel_benchmark, settings, out)
 
 
+@bench.command()
+def prompts(
+    model: Model,
+    file: Annotated[
+        Path | None, typer.Option("--prompts", help="Questions, as in Spec-Bench.", show_default="random ids")
+    ] = None,
+    drafters: Drafters = None,
+    tree_sizes: TreeSizes = None,
+    limit: Annotated[int | None, typer.Option(min=1, help="The most questions from each category.")] = None,
+    context: Annotated[
+        int | None, typer.Option(min=1, help="The length of random prompts.", show_default="1024")
+    ] = None,
+    raw: Annotated[bool, typer.Option("--raw", help="Do not apply the chat template.")] = False,
+    max_tokens: Annotated[int, typer.Option(help="The most new tokens in each turn.")] = 256,
+    temperatures: Temperatures = "0",
+    top_p: TopP = 1.0,
+    seeds: Annotated[str, typer.Option("--seed", help="A list of seeds.")] = "0",
+    acceptance: Annotated[
+        str | None, typer.Option(help="The rule, as in specjax generate.", show_default="shared-noise")
+    ] = None,
+    accept: Accept = None,
+    adaptive: Annotated[bool, typer.Option(help="Let the engine draft less while that is faster.")] = False,
+    dtype: common.Dtype = "auto",
+    backend: common.Backend = "auto",
+    peers: Peers = False,
+    peer_python: PeerPython = None,
+    out: Out = None,
+) -> None:
+    """Answer questions with each drafter and with none. The same command resumes a run from its --out."""
+    settings = PromptsSettings(
+        model=model,
+        prompts=file,
+        drafters={each: common.drafter_config(each) for each in drafters or ()},
+        tree_sizes=_counts("--tree-size", tree_sizes),
+        limit=limit,
+        context=context,
+        raw=raw,
+        max_tokens=max_tokens,
+        temperatures=_list("--temperature", temperatures, float, "numbers"),
+        top_p=top_p,
+        seeds=_list("--seed", seeds, int, "integers"),
+        acceptance=acceptance,
+        accept=accept,
+        adaptive=adaptive,
+        dtype=dtype,
+        backend=backend,
+        peers=peers,
+        peer_python=peer_python,
+    )
+    from specjax.bench.prompts import run_prompts_benchmark
+
+    _run(run_prompts_benchmark, settings, out)
+
+
 def _run(benchmark: Callable[[Any, Path | None], Report], settings: Any, out: Path | None) -> None:
     common.keep_compiled_programs()
     report = benchmark(settings, out)
     print(render(report), flush=True)
+    if out is not None:
+        from specjax.bench.plots import draw
+
+        draw(report, out)
     if failed := sum("error" in row for rows in report.tables.values() for row in rows):
         sys.exit(f"error: {failed} of the rows failed")
 

@@ -1,0 +1,81 @@
+"""Runs transformers in another process. That must come first, before JAX takes the GPU's memory."""
+
+import contextlib
+import json
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from specjax.bench.models import config_of, is_preset, is_random
+from specjax.bench.report import Report, Row
+from specjax.bench.settings import DecodingSettings
+from specjax.engine.drafter_config import DrafterConfig
+from specjax.errors import CheckpointError, ConfigError
+from specjax.model.checkpoint import open_checkpoint
+from specjax.model.checkpoint.kinds import head_kind
+
+_SCRIPT = Path(__file__).with_name("transformers_peer.py")
+_DEFAULT_DEPTH = 4
+
+
+def peer_rows(settings: DecodingSettings, report: Report, work: dict[str, Any]) -> Iterator[Row]:
+    """The peer's rows, as they come. Its versions, or why it could not run, go into the report."""
+    drafts = {
+        name: _describe(str(config.source)) | {"depth": config.depth or _DEFAULT_DEPTH}
+        for name, config in settings.drafters.items()
+        if _is_draft_model(config)
+    }
+    job = {"mode": report.mode, "model": _describe(settings.model), "dtype": settings.dtype, "drafts": drafts} | work
+    python = settings.peer_python or sys.executable
+    about: Row = {"python": str(python)}
+    report.tables["peer"] = [about]
+    try:
+        # With -P, the script's neighbours cannot hide modules of the same names.
+        process = subprocess.Popen([python, "-P", _SCRIPT], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+    except OSError as error:
+        raise ConfigError(f"Cannot run --peer-python {python}: {error.strerror}") from error
+    assert process.stdin and process.stdout
+    try:
+        with contextlib.suppress(BrokenPipeError), process.stdin:
+            json.dump(job, process.stdin)
+        for row in map(json.loads, process.stdout):
+            if row.keys() <= {"about", "error"}:
+                about |= row.get("about", row)
+            else:
+                yield row
+        if status := process.wait():
+            about["error"] = f"The peer's process ended with the status {status}"
+    finally:
+        process.kill()
+        process.stdout.close()
+
+
+def _is_draft_model(config: DrafterConfig) -> bool:
+    if is_random(config.source):
+        return is_preset(config.source)
+    try:
+        return (
+            config.source not in ("ngram", "suffix", "self") and head_kind(open_checkpoint(str(config.source))) is None
+        )
+    except CheckpointError:
+        return False  # a factory, or a mistake that building the drafter will report
+
+
+def _describe(model: str) -> dict[str, Any]:
+    if not is_preset(model):
+        return {"folder": str(open_checkpoint(model).folder)}
+    config = config_of(model)
+    fields = {
+        "vocab_size": config.vocab_size,
+        "hidden_size": config.hidden_size,
+        "intermediate_size": config.intermediate_size,
+        "num_hidden_layers": config.num_layers,
+        "num_attention_heads": config.num_heads,
+        "num_key_value_heads": config.num_kv_heads,
+        "head_dim": config.head_dim,
+        "max_position_embeddings": config.max_positions,
+        "tie_word_embeddings": config.tie_embeddings,
+    }
+    return {"config": fields}
