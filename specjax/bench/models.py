@@ -13,7 +13,6 @@ from specjax.engine.drafter_config import DrafterConfig
 from specjax.engine.drafters import build_drafter
 from specjax.engine.tokenizer import Tokenizer
 from specjax.engine.weights import snapshot
-from specjax.errors import ConfigError
 from specjax.model.checkpoint import load_model, open_checkpoint, read_config, stored_dtype
 from specjax.model.checkpoint.tensor import float_dtype
 from specjax.model.config import LlamaConfig
@@ -79,8 +78,6 @@ def build_entrants(
     configs: Mapping[str, DrafterConfig], tree_sizes: Sequence[int], target: Llama, tokenizer: Tokenizer | None
 ) -> list[Entrant]:
     """Plain decoding first, then each drafter at each tree size."""
-    if tree_sizes and not configs:
-        raise ConfigError("--tree-size needs a --drafter")
 
     @functools.cache
     def network(source: str) -> Any:
@@ -90,8 +87,6 @@ def build_entrants(
 
     entrants = [Entrant(PLAIN, Plain())]
     for name, config in configs.items():
-        if tree_sizes and config.tree_size is not None:
-            raise ConfigError(f"The drafter {name} sets tree_size, and so does --tree-size; leave one out")
         if config.source == "eagle2" and config.top_k is None:
             config = dataclasses.replace(config, top_k=_EAGLE_2_TOP_K)
         if is_random(config.source):

@@ -49,6 +49,7 @@ def peer_rows(settings: DecodingSettings, report: Report, work: dict[str, Any]) 
             about["error"] = f"The peer's process ended with the status {status}"
     finally:
         process.kill()
+        process.wait()
         process.stdout.close()
 
 

@@ -19,12 +19,11 @@ def draw(report: Report, folder: Path) -> None:
         return
     figure = Figure(figsize=(_WIDTH, 1.8 + _INCHES_PER_BAR * len(rows)), layout="constrained")
     _DRAW[report.mode](figure, rows)
-    figure.suptitle(_literal(f"{report.settings['model']} on {report.machine['device']}"))
-    figure.savefig(folder / f"{report.mode}.png", dpi=120)
+    _save(figure, report, folder / f"{report.mode}.png")
 
     if report.mode == "rounds":
         for swept in ("batch", "context", "nodes"):
-            _sweep(report, [row for row in rows if swept != "nodes" or row["nodes"] > 1], swept, folder)
+            _sweep(report, rows, swept, folder)
 
 
 def _rounds(figure: Figure, rows: list[Row]) -> None:
@@ -38,7 +37,7 @@ def _rounds(figure: Figure, rows: list[Row]) -> None:
     time.plot([row["limit_ms"] for row in rows], places, "k|", markersize=14, label="bandwidth limit")
     time.set(xlabel="ms a round", xlim=(0, 1.05 * max(row["round_ms"] for row in rows)))
     _name_bars(time, rows, "drafter")
-    _bars(speed, rows, "tokens_per_s", "tokens/s", "{:.0f}")
+    _bars(speed, rows, "tokens_per_s", "tokens/s", "{:.0f}", colour="gray")
     figure.legend(loc="outside lower center", ncols=len(STAGES) + 1, frameon=False)
 
 
@@ -60,7 +59,6 @@ _DRAW: dict[str, Callable[[Figure, list[Row]], None]] = {"rounds": _rounds, "ker
 
 
 def _sweep(report: Report, rows: list[Row], swept: str, folder: Path) -> None:
-    # Only the tree-size sweep gives one drafter several sizes.
     fixed = [name for name in _AXES if name != swept]
     lines = [line for line in grouped(rows, "drafter", *fixed).values() if len(line) > 1]
     if not lines:
@@ -72,14 +70,18 @@ def _sweep(report: Report, rows: list[Row], swept: str, folder: Path) -> None:
     values = sorted({row[swept] for line in lines for row in line})
     axes.set_xscale("log", base=2)
     axes.set_xticks(values, [str(value) for value in values])
-    axes.set(xlabel=swept, ylabel="ms a round", ylim=(0, None))
-    figure.suptitle(_literal(f"{report.settings['model']} on {report.machine['device']}"))
+    axes.set(xlabel=swept, ylabel="ms a round", ylim=(0, 1.1 * max(row["round_ms"] for line in lines for row in line)))
     figure.legend(loc="outside right center", frameon=False)
-    figure.savefig(folder / f"rounds-by-{swept}.png", dpi=120)
+    _save(figure, report, folder / f"rounds-by-{swept}.png")
 
 
-def _bars(axes: Axes, rows: list[Row], column: str, label: str, form: str) -> None:
-    colours = {name: f"C{index}" for index, name in enumerate(dict.fromkeys(map(_contender, rows)))}
+def _save(figure: Figure, report: Report, path: Path) -> None:
+    figure.suptitle(_literal(f"{report.settings['model']} on {report.machine['device']}"))
+    figure.savefig(path, dpi=120)
+
+
+def _bars(axes: Axes, rows: list[Row], column: str, label: str, form: str, colour: str | None = None) -> None:
+    colours = {name: colour or f"C{index}" for index, name in enumerate(dict.fromkeys(map(_contender, rows)))}
     bars = axes.barh(range(len(rows)), [row[column] for row in rows], color=[colours[_contender(row)] for row in rows])
     marks = [" (simulated)" if row.get("acceptance") == "simulated" else "" for row in rows]
     axes.bar_label(bars, [form.format(row[column]) + mark for row, mark in zip(rows, marks, strict=True)], padding=3)

@@ -44,8 +44,11 @@ class DecodingSettings(Settings):
             SamplingParams(temperature=temperature, top_p=self.top_p)
         if self.top_p < 1 and not any(self.temperatures):
             raise ConfigError("--top-p needs a --temperature above 0")
-        if self.accept is not None and not self.drafters:
-            raise ConfigError("--accept needs a --drafter")
+        if (self.accept is not None or self.tree_sizes) and not self.drafters:
+            raise ConfigError(f"{'--tree-size' if self.tree_sizes else '--accept'} needs a --drafter")
+        for name, config in self.drafters.items():
+            if self.tree_sizes and config.tree_size is not None:
+                raise ConfigError(f"The drafter {name} sets tree_size, and so does --tree-size; leave one out")
         if self.peer_python is not None and not self.peers:
             raise ConfigError("--peer-python needs --peers")
 

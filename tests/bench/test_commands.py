@@ -1,0 +1,131 @@
+import json
+import sys
+
+import jax
+import numpy as np
+import pytest
+
+from specjax.bench import loop, prompts, trace
+from specjax.bench.arrays import random_array
+from specjax.bench.report import Report
+from specjax.bench.timing import Compiler
+from specjax.decode.drafter import Plain
+from specjax.decode.state import Decoder
+from tests.tiny_models import tiny_model
+
+ROUNDS = ("rounds", "tiny", "--context", 40)
+TREE = ("--drafter", "tiny,depth=2,top_k=2", "--accept", 2)
+
+
+def test_rounds_with_forced_acceptance_and_a_profile(bench, tmp_path):
+    code, out = bench(*ROUNDS, *TREE, "--no-first-token", "--profile", tmp_path / "traces", "--out", tmp_path)
+    report = Report.load(tmp_path / "rounds.json")
+    plain, tree = report.tables["rounds"]
+    assert code == 0 and "projections" in out and report.machine["jax"] == jax.__version__
+    assert [(row["acceptance"], row["tokens_per_round"]) for row in (plain, tree)] == [(None, 1), ("simulated", 2)]
+    assert tree["speedup"] == pytest.approx(2 * plain["round_ms"] / tree["round_ms"])
+    assert tree["limit_ms"] > 2 * plain["limit_ms"] and tree["peak_gb"] > tree["weights_and_pool_gb"]
+    stages = [tree[f"{stage}_ms"] for stage in trace.STAGES]
+    assert min(stages) > 0 and sum(stages) == pytest.approx(tree["round_ms"])
+    assert sum(row["us"] for row in report.tables[tree["profile"]]) == pytest.approx(1e3 * tree["round_ms"])
+    assert list((tmp_path / "traces").rglob("*.xplane.pb")) and (tmp_path / "rounds.png").stat().st_size
+
+
+def test_a_failed_row_and_a_failed_trace_cost_no_other_result(bench, tmp_path, monkeypatch):
+    def time(self, temperature, *arguments, time=loop.Loop.time):
+        if temperature == 1:
+            raise RuntimeError("RESOURCE_EXHAUSTED")
+        return time(self, temperature, *arguments)
+
+    monkeypatch.setattr(loop.Loop, "time", time)
+    monkeypatch.setattr(trace, "record", None)
+    code, out = bench(*ROUNDS, "--temperature", "1,0", "--out", tmp_path)
+    tables = Report.load(tmp_path / "rounds.json").tables
+    failed, timed = tables["rounds"]
+    assert code == "error: 1 of the rows failed" and failed["error"] in out
+    assert timed["round_ms"] > 0 and "trace_error" in timed and tables["first-token"][0]["first_token_ms"] > 0
+
+
+def test_a_context_that_was_not_prefilled_is_whole_and_never_zero():
+    with Compiler() as compiler:
+        decoder = Decoder(tiny_model(), Plain(), "xla")
+        timed = loop.Loop(compiler, decoder, np.ones((2, 130), np.int32), real_prefill=False, profile=False)
+    state = jax.device_get(timed.start(0.0, 1.0))
+    assert state.rows.cached.tolist() == [129, 129] and len(np.unique(state.pages.table[:, :3])) == 6
+    assert state.pool.data.all() and np.std(random_array((3000, 4), "float32")) == pytest.approx(1, abs=0.1)
+
+
+def test_kernel(bench, tmp_path):
+    code, _ = bench("kernel", "tiny", "--batch", 2, "--context", 128, "--nodes", "4,1", "--out", tmp_path)
+    tables = Report.load(tmp_path / "kernel.json").tables
+    one, four = tables["kernel"]
+    assert code == 0 and four["over_one_node"] == four["us"] / one["us"] and (tmp_path / "kernel.png").exists()
+    assert one["gb_per_s"] * one["us"] * 1e3 == pytest.approx(2 * 128 * 2 * 2 * 8 * 4)
+    assert one["gb_per_s"] / one["bandwidth_share"] == pytest.approx(max(r["gb_per_s"] for r in tables["bandwidth"]))
+
+
+def test_prompts_resume_after_a_kill_but_not_with_other_settings(bench, folder, tmp_path, monkeypatch):
+    questions = [("writing", ["hi there", "more"]), ("writing", ["past the limit"]), ("$\\math$", ["ab ab ab"])]
+    file = tmp_path / "questions.jsonl"
+    file.write_text("\n".join(json.dumps({"category": category, "turns": turns}) for category, turns in questions))
+    command = ("prompts", folder, "--prompts", file, "--drafter", "ngram", "--limit", 1, "--max-tokens", 8)
+    command += ("--temperature", "0,1", "--out", tmp_path)
+    asked = []
+
+    def answer(llm, ids, *arguments, answer=prompts._answer):
+        asked.append(ids)
+        if len(asked) == 4:
+            raise KeyboardInterrupt
+        return answer(llm, ids, *arguments)
+
+    monkeypatch.setattr(prompts, "_answer", answer)
+    monkeypatch.setattr("specjax.engine.llm.LLM.warm_up", lambda *_: None)  # it compiles more than these turns need
+    assert bench(*command)[0] != 0
+    before = Report.load(tmp_path / "prompts.json").tables["turns"]
+    assert "it has seeds [0], and this one has [1]" in bench(*command, "--seed", 1)[0]
+
+    assert bench(*command)[0] == 0
+    tables = Report.load(tmp_path / "prompts.json").tables
+    assert len(before) == 3 and tables["turns"][:3] == before and (len(tables["turns"]), len(asked)) == (12, 13)
+    assert asked[4] == asked[2] and asked[2][: len(asked[0])] == asked[0]  # the second turn, with the saved history
+    drafted = [(row["category"], row["turns"], row["mismatches"]) for row in tables["prompts"] if row["nodes"] > 1]
+    assert drafted == [("overall", 3, 0), ("writing", 2, 0), ("$\\math$", 1, 0)] * 2
+
+    file.write_text(file.read_text().replace("more", "less"))
+    assert "it has questions" in bench(*command)[0]
+
+
+def test_the_peer_gets_the_same_work_and_its_crash_costs_nothing(bench, tmp_path):
+    python = tmp_path / "python"
+    python.write_text(
+        f"#!{sys.executable}\nimport json, sys\njob = json.load(sys.stdin)\n"
+        "print(json.dumps({'about': {'torch': '9'}}))\n"
+        "print(json.dumps({'context': len(job['prompts'][0][0]), 'drafts': list(job['drafts'])}))\nsys.exit(3)"
+    )
+    python.chmod(0o755)
+    code, _ = bench(*ROUNDS, *TREE, "--no-first-token", "--peers", "--peer-python", python, "--out", tmp_path)
+    tables = Report.load(tmp_path / "rounds.json").tables
+    assert tables["peers"] == [{"context": 40, "drafts": [TREE[1]]}] and len(tables["rounds"]) == 2
+    assert code != 0 and tables["peer"][0]["torch"] == "9" and "status 3" in tables["peer"][0]["error"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("rounds tiny --batch 1,0", "positive integers"),
+        ("rounds tiny --context 2k", "at most 1536"),
+        ("rounds tiny --temperature -1", "temperature must be"),
+        ("rounds tiny --top-p 0.9", "needs a --temperature"),
+        ("rounds tiny --accept 2", "needs a --drafter"),
+        ("rounds tiny --tree-size 8", "needs a --drafter"),
+        ("rounds tiny --tree-size 8 --drafter ngram,tree_size=4", "leave one out"),
+        ("rounds tiny --text a.txt", "with a tokenizer"),
+        ("rounds tiny --peer-python python", "needs --peers"),
+        ("rounds tiny --peers --peer-python /no/such/python", "Cannot run"),
+        ("kernel tiny --context 8 --nodes 9", "cannot be larger"),
+        ("prompts tiny --prompts a.jsonl", "with a tokenizer"),
+        ("prompts tiny --drafter ngram --accept 2 --acceptance typical", "not both"),
+    ],
+)
+def test_bad_arguments_are_refused(bench, arguments, cause):
+    assert cause in bench(*arguments.split())[0]

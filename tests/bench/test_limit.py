@@ -1,0 +1,53 @@
+import dataclasses
+
+import jax.numpy as jnp
+import pytest
+from flax import nnx
+
+from specjax.bench.limit import round_bytes
+from specjax.decode.drafter import Plain
+from specjax.decode.drafters.dflash import DFlash
+from specjax.decode.drafters.draft_model import DraftModel
+from specjax.decode.drafters.eagle import Eagle
+from specjax.decode.drafters.hybrid import Hybrid
+from specjax.decode.drafters.medusa import Medusa
+from specjax.decode.drafters.ngram import NGram
+from specjax.decode.drafters.sparse import Sparse
+from specjax.decode.shapes import DynamicTree, StaticTree
+from specjax.model import dflash, eagle, medusa
+from specjax.model.llama import Llama
+from specjax.model.presets import PRESETS
+
+CONFIG = dataclasses.replace(PRESETS["llama-3.1-8b"], num_layers=2)
+H, V = 4096, 128_256
+LAYER = 2 * (H * 6144 + H * H + 3 * H * 14_336)  # bytes, without the norms
+HEAD, KV = 2 * V * H, 4096  # the latter for one token in one layer
+BATCH, CONTEXT = 3, 30_000
+STEP = 2 * LAYER + HEAD + 2 * KV * BATCH * CONTEXT
+
+
+def abstract(config):
+    return nnx.eval_shape(lambda: Llama(config, dtype=jnp.bfloat16, rngs=nnx.Rngs(0)))
+
+
+def test_the_bytes_of_a_round_match_a_count_by_hand(monkeypatch):
+    for module in (dflash, eagle, medusa):
+        monkeypatch.setattr(module, "fill_random", lambda network, seed: network)
+    target, tied = abstract(CONFIG), abstract(dataclasses.replace(CONFIG, tie_embeddings=True))
+    chain, window = StaticTree.chain(4), KV * BATCH * 2048
+    eagle_1, eagle_3 = (eagle.random_eagle(CONFIG, jnp.bfloat16, version) for version in (1, 3))
+    draft_head = 32_000 * (2 * H + 4)  # with its map of ids
+    block = dflash.random_dflash(CONFIG, jnp.bfloat16)
+    block_layer = LAYER - 2 * 3 * H * 2048 + 2 * H * 2048 + KV * BATCH * CONTEXT
+    for drafter, drafting in [
+        (Plain(), 0),
+        (NGram(), 0),
+        (DraftModel(chain, tied), 4 * STEP),
+        (Hybrid(NGram(), DraftModel(chain, target)), 4 * STEP),
+        (Sparse(chain, budget=512), 4 * (2 * LAYER + HEAD + 2 * KV * BATCH * 512)),
+        (Eagle(chain, eagle_1, 2048), 4 * (LAYER + 4 * H * H + HEAD + window)),
+        (Eagle(DynamicTree(8, 10, 32), eagle_3, 2048), 6 * H * H + 8 * (LAYER + 2 * H * 6144 + draft_head + window)),
+        (Medusa(chain, medusa.random_medusa(CONFIG, jnp.bfloat16)), 4 * (2 * H * H + HEAD)),
+        (DFlash(chain, block), 5 * (block_layer + 2 * H * H) + HEAD),
+    ]:
+        assert round_bytes(target, drafter, BATCH, CONTEXT) == pytest.approx(STEP + drafting, rel=1e-4), type(drafter)

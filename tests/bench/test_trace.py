@@ -1,0 +1,48 @@
+import pytest
+
+from specjax.bench.trace import Kernel, kernel_table, stage_shares, with_stages
+
+HLO = """
+  %fusion.1 = f32[1] fusion(%a), metadata={op_name="jit(f)/while/body/draft/while/body/add"}
+  %fusion.2 = f32[1] fusion(%a), metadata={op_name="jit(f)/while/body/verify/add"}
+  %custom-call.3 = f32[1] custom-call(%a), metadata={op_name="jit(f)/while/body/commit/dot"}
+  %inner.4 = f32[1] fusion(%a), metadata={op_name="jit(attend)/add"}
+  ROOT %compare.5 = pred[] fusion(%a), metadata={op_name="jit(f)/while/cond/lt"}
+  %while.6 = (f32[1]) while(%a), body=%b, metadata={op_name="jit(f)/while"}
+"""
+
+
+def stages(events, like=()):
+    return with_stages([Kernel(index, index + 1, *event) for index, event in enumerate(events)], HLO, like)
+
+
+def test_a_stage_comes_from_the_operation_then_the_name_then_the_kernel_before():
+    events = [("while.6",), ("fusion_1",), ("fusion_1", "fusion.2"), ("inner_4",), ("gemm", "custom-call.3")]
+    found = stages([*events, ("unknown",), ("compare_5",)])
+    assert [kernel.stage for kernel in found] == ["draft", "verify", "verify", "commit", "commit", "other"]
+
+
+def test_kernels_of_a_graph_take_the_stages_of_their_twins_outside_it():
+    outside = stages([("fusion_1", "fusion.1"), ("fusion_1", "fusion.2"), ("gemm", "custom-call.3")])
+    assert [k.stage for k in stages([("gemm",), ("fusion_1",), ("fusion_1",)], outside)] == [
+        "commit",
+        "draft",
+        "verify",
+    ]
+    assert [k.stage for k in stages([("fusion_1",)] * 3, outside)] == ["draft"] * 3
+
+
+def test_overlap_is_charged_once_and_the_table_sums_to_the_round():
+    kernels = [
+        Kernel(0, 10, "a", stage="draft"),
+        Kernel(2, 16, "b", stage="verify"),
+        Kernel(20, 24, "b", stage="verify"),
+    ]
+    assert stage_shares(kernels) == {"draft": 0.5, "verify": 0.5, "accept": 0, "commit": 0, "other": 0}
+    table = kernel_table(kernels, rounds=2, round_us=12)
+    assert [(row["kernel"], row["calls"], row["us"]) for row in table] == [
+        ("(gaps)", None, 2),
+        ("a", 0.5, 5),
+        ("b", 1, 5),
+    ]
+    assert sum(row["share"] for row in table) == pytest.approx(1)
