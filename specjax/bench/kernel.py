@@ -134,8 +134,8 @@ def _paged(backend: Backend, problem: _Problem) -> _Contender:
     def inputs() -> tuple[Queries, tuple[Pool, View]]:
         shape = (problem.layers, 1 + pages, 2, config.num_kv_heads, PAGE_SIZE, config.head_dim)
         table = 1 + np.random.default_rng(0).permutation(pages).astype(np.int32).reshape(batch, -1)
-        prefix, extent = (np.full(batch, length, np.int32) for length in (problem.context - nodes, nodes))
-        view = jax.device_put(View(*map(jnp.asarray, (table, prefix, extent)), jax.jit(lambda: causal(batch, nodes))()))
+        extent = jnp.full(batch, nodes, jnp.int32)
+        view = View(jnp.asarray(table), problem.context - extent, extent, jax.jit(lambda: causal(batch, nodes))())
         queries = random_array((batch, nodes, config.num_heads, config.head_dim), problem.dtype)
         return queries, (Pool(random_array(shape, problem.dtype)), view)
 

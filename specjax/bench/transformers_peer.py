@@ -127,7 +127,8 @@ class Peer:
         self.torch.manual_seed(settings["seed"])
         if cache is not None:
             cache.reset()
-        with self._passes() if "assistant_model" in options else contextlib.nullcontext([]) as passes:
+        with contextlib.ExitStack() as stack:
+            passes = stack.enter_context(self._passes()) if "assistant_model" in options else None
             began = self._now()
             output = self.model.generate(
                 ids, attention_mask=self.torch.ones_like(ids), max_new_tokens=max_tokens, **options
