@@ -144,6 +144,7 @@ def _time(case: _Case, top_p: float, bandwidth: float) -> None:
         "tokens_per_s": row["batch"] * tokens / timing.seconds,
         "round_ms": timing.seconds * 1e3,
         "spread": timing.spread,
+        "call_ms": timing.call_seconds * 1e3,
         "limit_ms": least_seconds * 1e3,
         "limit_share": least_seconds / timing.seconds,
         "peak_gb": loop.peak_bytes / 1e9,

@@ -15,7 +15,7 @@ from specjax.bench.machine import cores
 from specjax.bench.report import Row
 
 REPEATS = 5
-_SECONDS_PER_ROW = 0.3
+_SECONDS_PER_ROW = 1.0
 
 
 class Compiler(ThreadPoolExecutor):
@@ -38,6 +38,7 @@ class Compiler(ThreadPoolExecutor):
 class Timing:
     seconds: float  # the median
     spread: float  # from the fastest repeat to the slowest, as a share of the median
+    call_seconds: float = 0
 
     @classmethod
     def of(cls, samples: list[float]) -> Self:
@@ -52,11 +53,16 @@ def seconds_of(call: Callable[[], Any]) -> float:
 
 
 def time_passes(run: Callable[[int], Any], *, least: int = 1, most: int = 10_000) -> Timing:
-    """The time of one pass, where `run(n)` makes n of them. There are at most `3 + REPEATS * most` in all."""
+    """The time of one more pass, where `run(n)` makes n of them. There are at most `3 + REPEATS * most` in all.
+
+    What a call costs whatever its length is timed with no passes, and reported apart.
+    """
     seconds_of(lambda: run(1))  # loads the kernels and records the graph
     estimate = seconds_of(lambda: run(2)) / 2
     count = min(max(round(_SECONDS_PER_ROW / REPEATS / estimate), least), most)
-    return Timing.of([seconds_of(lambda: run(count)) / count for _ in range(REPEATS)])
+    call = statistics.median(seconds_of(lambda: run(0)) for _ in range(REPEATS))
+    timing = Timing.of([(seconds_of(lambda: run(count)) - call) / count for _ in range(REPEATS)])
+    return dataclasses.replace(timing, call_seconds=call)
 
 
 @contextlib.contextmanager

@@ -42,7 +42,8 @@ class SharedNoise(Rule):
     fidelity = Fidelity.TEXT
 
     def __call__(self, tree: Tree, logits: Logits, rows: Rows) -> Path:
-        choices = _choices(tree, logits, rows)
+        shaped = rows.sampling.shaped(logits, rows.running)
+        choices = jnp.argmax(rows.sampling.noisy(shaped, _positions(tree, rows)), axis=-1)
         return tree.deepest_path(tree.tokens == take(choices, tree.parents), choices)
 
 
@@ -151,16 +152,14 @@ class Simulated(Rule):
         # The last nodes stand in for the path, so that the commit has as much to move as it ever could.
         steps = jnp.arange(tree.max_depth + 1)
         nodes = jnp.broadcast_to(jnp.where(steps > 0, steps + tree.size - len(steps), 0), (len(length), len(steps)))
-        return Path(nodes, take(_choices(tree, logits, rows), nodes), jnp.where(rows.speculate, length, 1))
+        # The tokens come from the real rule, so that all of its work is still done.
+        real = SharedNoise()(tree, logits, rows)
+        return Path(nodes, real.tokens, jnp.where(rows.speculate, length, 1))
 
 
 def _positions(tree: Tree, rows: Rows) -> Int[Array, "B N"]:
     """Where the token after each node would stand."""
     return rows.lengths[:, None] + tree.depths()
-
-
-def _choices(tree: Tree, logits: Logits, rows: Rows) -> Int[Array, "B N"]:
-    return jnp.argmax(rows.sampling.noisy(rows.sampling.shaped(logits, rows.running), _positions(tree, rows)), axis=-1)
 
 
 def _probabilities(logits: Logits, rows: Rows) -> Float[Array, "B N V"]:

@@ -28,19 +28,19 @@ class Pacer:
 
     def __init__(self, gears: int) -> None:
         self._speeds = [_Speed() for _ in range(gears)]
-        self._compiled: set[int] = set()
+        self._call_seconds: dict[int, float] = {}  # for each compiled gear, the cost of a burst of no rounds
         self._compile_seconds = 0.0
         self._clock = 0.0  # seconds spent decoding
         self._round_seconds = math.inf
         self._patience = _LEAST_PATIENCE
         self._next_trial = math.inf
 
-    def note_compiled(self, gear: int, seconds: float) -> None:
-        self._compiled.add(gear)
+    def note_compiled(self, gear: int, *, seconds: float, call_seconds: float) -> None:
+        self._call_seconds[gear] = call_seconds
         self._compile_seconds += seconds
 
     def is_compiled(self, gear: int) -> bool:
-        return gear in self._compiled
+        return gear in self._call_seconds
 
     def choose(self, burst_seconds: float) -> tuple[int, int]:
         """The gear for the next burst, and its most rounds."""
@@ -56,11 +56,13 @@ class Pacer:
         # A trial forgets its gear's old speed: the text or the load may have changed since.
         kept = math.exp(-rounds / _MEMORY_ROUNDS) if gear == best else 0
         self._clock += seconds
-        self._speeds[gear] = _Speed(kept * speed.tokens + tokens_per_row, kept * speed.seconds + seconds, self._clock)
+        # The call's own cost would weigh on a short trial far more than on a long burst.
+        working = max(seconds - self._call_seconds.get(gear, 0), seconds / 2)
+        self._speeds[gear] = _Speed(kept * speed.tokens + tokens_per_row, kept * speed.seconds + working, self._clock)
 
         changed = self._best() != best
         if gear == self._best():
-            self._round_seconds = seconds / rounds
+            self._round_seconds = working / rounds
         if changed or self._next_trial == math.inf:
             self._patience = _LEAST_PATIENCE
         elif gear != best:
@@ -74,4 +76,4 @@ class Pacer:
 
     def _affordable(self, gear: int) -> bool:
         """A short job should not wait for programs that it could never earn back."""
-        return gear in self._compiled or self._clock >= self._compile_seconds
+        return gear in self._call_seconds or self._clock >= self._compile_seconds

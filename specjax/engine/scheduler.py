@@ -18,7 +18,7 @@ from specjax.engine.runner import Report, Runner
 from specjax.errors import GenerationError
 
 # A burst is sized to last about this long: rarely enough to hide the host, often enough for a reader or for Ctrl-C.
-_BURST_SECONDS, _STREAMING_BURST_SECONDS = 0.4, 0.03
+_BURST_SECONDS, _STREAMING_BURST_SECONDS = 0.4, 0.1
 _UNPACED_ROUNDS = 4  # the least for a burst in which no request speculates, as nothing times those
 
 
@@ -110,11 +110,14 @@ class Scheduler:
         gear, rounds = pacer.choose(_STREAMING_BURST_SECONDS if any(r.streaming for r in requests) else _BURST_SECONDS)
         paced = any(request.params.speculate for request in requests) or runner.plain_gear == 0
         gear = gear if paced else runner.plain_gear
+        rounds = rounds if paced else max(rounds, _UNPACED_ROUNDS)
+        if any(request.streaming and not request.output for request in requests):
+            rounds = 1  # a reader is waiting for a first token
         self._compile(len(requests), gear)
 
         jax.block_until_ready(runner.state.rows.status)  # so that no prefill is timed as a round
         began = time.perf_counter()
-        report = runner.burst(list(self._running), gear, rounds if paced else max(rounds, _UNPACED_ROUNDS))
+        report = runner.burst(list(self._running), gear, rounds)
         seconds = time.perf_counter() - began
         if paced:
             tokens = float(report.emitted.sum()) / len(requests)
@@ -127,7 +130,9 @@ class Scheduler:
         if not pacer.is_compiled(gear):
             began = time.perf_counter()
             self.runner.compile(rows, gear)
-            pacer.note_compiled(gear, time.perf_counter() - began)
+            compiled = time.perf_counter()
+            self.runner.burst(range(rows), gear, max_rounds=0)
+            pacer.note_compiled(gear, seconds=compiled - began, call_seconds=time.perf_counter() - compiled)
 
     def _retire(self) -> None:
         ended = [slot for slot, request in self._running.items() if request.outcome or request.cancelled]

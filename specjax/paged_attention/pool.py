@@ -63,5 +63,8 @@ class Pool(Struct):
         return self._vectors(jnp.arange(len(self.data))[:, None, None], addresses)
 
     def _set(self, vectors: Int[Array, "..."], entries: Float[Array, "... D"]) -> Self:
-        flat = self._flat().at[vectors].set(entries.astype(self.data.dtype), mode="promise_in_bounds")
+        # Only writes to the spare page collide, and it does not matter which of them lands.
+        flat = (
+            self._flat().at[vectors].set(entries.astype(self.data.dtype), mode="promise_in_bounds", unique_indices=True)
+        )
         return self.replace(data=flat.reshape(self.data.shape))

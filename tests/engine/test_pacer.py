@@ -8,12 +8,13 @@ import pytest
 from specjax.engine.pacer import Pacer
 
 COSTS = (0.009, 0.007, 0.006, 0.005)  # seconds a round; the last gear is plain
+CALL = 0.005  # seconds a burst
 
 
 def warm_pacer():
     pacer = Pacer(len(COSTS))
     for gear in range(len(COSTS)):
-        pacer.note_compiled(gear, 10)
+        pacer.note_compiled(gear, seconds=10, call_seconds=CALL)
     return pacer
 
 
@@ -24,10 +25,10 @@ def drive(pacer, tokens_per_round, total, seed=0):
         gear, rounds = pacer.choose(0.4)
         rounds = min(rounds, 64)
         emitted = rounds + random.poisson(rounds * (tokens_per_round[gear] - 1))
-        pacer.record(gear, rounds=rounds, tokens_per_row=emitted, seconds=rounds * COSTS[gear])
-        tokens, seconds = tokens + emitted, seconds + rounds * COSTS[gear]
+        pacer.record(gear, rounds=rounds, tokens_per_row=emitted, seconds=CALL + rounds * COSTS[gear])
+        tokens, seconds = tokens + emitted, seconds + CALL + rounds * COSTS[gear]
         gears.append(gear)
-    return tokens / seconds * COSTS[-1], gears
+    return tokens / seconds * (COSTS[-1] + CALL / 64), gears
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -48,6 +49,6 @@ def test_retries_grow_rarer_and_speculation_comes_back_when_it_pays():
 
 def test_a_short_job_compiles_no_second_gear():
     pacer = Pacer(len(COSTS))
-    pacer.note_compiled(0, 10)
+    pacer.note_compiled(0, seconds=10, call_seconds=CALL)
     assert set(drive(pacer, (1, 1, 1, 1), 1000)[1]) == {0}
     assert 3 in drive(pacer, (1, 1, 1, 1), 1000)[1]
