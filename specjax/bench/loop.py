@@ -38,7 +38,7 @@ class Loop:
     def __init__(
         self, compiler: Compiler, decoder: Decoder, prompts: np.ndarray, *, real_prefill: bool, profile: bool
     ) -> None:
-        self.decoder, self.prompts = decoder, prompts
+        self.decoder, self.prompts, self.has_profile = decoder, prompts, profile
         self._leaves, structure = jax.tree.flatten(decoder)
         start = _start.lower(self._leaves, structure, prompts, self._sampling(0.0, 1.0), real_prefill)
         self._start = compiler.compile(start)
@@ -71,13 +71,15 @@ class Loop:
     def run(self, state: State, rounds: int, *, profiled: bool = False) -> State:
         return (self._profiled if profiled else self._timed).result()[0](self._leaves, state, np.int32(rounds))
 
-    def time(self, temperature: float, top_p: float, least_rounds: int) -> tuple[Timing, float, float]:
+    def time(
+        self, temperature: float, top_p: float, least_rounds: int, *, profiled: bool = False
+    ) -> tuple[Timing, float, float]:
         """The time of a round, a row's tokens in a round, and the mean context on the way."""
         state = self.start(temperature, top_p)
 
         def run(rounds: int) -> Array:
             nonlocal state
-            state = self.run(state, rounds)
+            state = self.run(state, rounds, profiled=profiled)
             return state.rows.status
 
         most = ((HEADROOM - 1) // (self.decoder.drafter.depth + 1) - 3) // REPEATS

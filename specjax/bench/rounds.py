@@ -56,8 +56,8 @@ def run_rounds_benchmark(settings: RoundsSettings, out: Path | None) -> Report:
             report.add("peers", row, out)
 
     report.machine = describe_machine()
-    bandwidth = measure_bandwidth(report)
     cases, engines = _compile(settings, tokenizer, prompts, report, out)
+    bandwidth = measure_bandwidth(report)
 
     while engines:
         row, engine = engines.pop(0)
@@ -151,6 +151,8 @@ def _time(case: _Case, top_p: float, bandwidth: float) -> None:
         "weights_and_pool_gb": loop.resident_bytes / 1e9,
         "compile_s": loop.compile_seconds,
     }
+    if loop.has_profile:
+        row["host_loop_ms"] = loop.time(row["temperature"], top_p, 1, profiled=True)[0].seconds * 1e3
     if simulated:
         row["modelled_tokens"] = modelled_tokens(decoder.drafter)
 

@@ -14,7 +14,6 @@ from specjax.decode.state import Decoder, State
 COMPILER_OPTIONS = {
     "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,CUDNN,DYNAMIC_SLICE_FUSION,WHILE,CONDITIONAL",
     "xla_gpu_graph_min_graph_size": 1,
-    "xla_gpu_command_buffer_scheduling_mode": "CONCURRENT",  # small kernels that share no buffer may overlap
     # This fusion slices by a loop's counter from the host, and one such slice keeps every loop around it off the graph.
     "xla_gpu_enable_dynamic_slice_fusion": False,
 }

@@ -9,6 +9,7 @@ import pytest
 
 from specjax import LLM, DrafterConfig, SamplingParams
 from specjax.decode import Sampling
+from specjax.engine import runner
 from specjax.model.dflash import random_dflash
 from specjax.model.eagle import random_eagle
 from specjax.model.medusa import random_medusa
@@ -40,7 +41,8 @@ NETWORKS = {
         "self,budget=64,selection=snapkv",
     ],
 )
-def test_each_token_is_the_targets_choice_or_within_rounding_of_it(text):
+def test_each_token_is_the_targets_choice_or_within_rounding_of_it(text, monkeypatch):
+    monkeypatch.setattr(runner, "_BATCH_BUCKETS", ())  # one program in place of two
     target, config = tiny_model(**SHAPE), DrafterConfig.parse(text)
     target = jax.tree.map(lambda x: x.astype(jnp.bfloat16).astype(jnp.float32), target)
     if config.source in NETWORKS:

@@ -18,7 +18,8 @@ def reads_by_the_host(function, folder):
     def run():
         return jax.block_until_ready(function(model, *prompts, max_tokens=100, drafter=drafter, sampling=sampling))
 
-    assert run().backend == "mosaic"
+    first = run()
+    assert (first.backend, first.lengths.tolist()) == ("mosaic", [100])
     with jax.profiler.trace(folder):
         run()
     trace = jax.profiler.ProfileData.from_file(str(next(folder.rglob("*.xplane.pb"))))

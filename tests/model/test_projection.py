@@ -92,6 +92,10 @@ FULL_SIZE = {
     "7B gate, whose last band is short": Case((5,), 4096, 11008, norm=True, gated=True),
     "1B gate": Case((16,), 2048, 8192, norm=True, gated=True),
     "1B down": Case((8,), 8192, 2048, residual=True),
+    "1B down, two groups of rows": Case((15,), 8192, 2048, residual=True),
+    "one deep step": Case((15,), 512, 512, residual=True),
+    "narrow gate": Case((15,), 512, 1024, norm=True, gated=True),
+    "narrow qkv": Case((15,), 512, 1024, norm=True),
     "7B down": Case((61,), 11008, 4096, residual=True),
     "70B gate": Case((64,), 1024, 28672, norm=True, gated=True),
 }
