@@ -77,6 +77,7 @@ def run_kernel_benchmark(settings: KernelSettings, out: Path | None) -> Report:
 
     report = Report("kernel", settings.as_json(), describe_machine() | {"dtype": str(dtype)})
     report.save(out)
+    bandwidth = measure_bandwidth(report)
     cases = []
     with Compiler() as compiler:
         for batch, context, name, nodes in itertools.product(
@@ -91,7 +92,6 @@ def run_kernel_benchmark(settings: KernelSettings, out: Path | None) -> Report:
             if "error" in row:
                 report.add("kernel", row, out)
 
-    bandwidth = measure_bandwidth(report)
     for row, problem, contender, program in cases:
         with noting_failure(row):
             row |= _time(program.result()[0], contender, problem, bandwidth)

@@ -56,8 +56,8 @@ def run_rounds_benchmark(settings: RoundsSettings, out: Path | None) -> Report:
             report.add("peers", row, out)
 
     report.machine = describe_machine()
-    cases, engines = _compile(settings, tokenizer, prompts, report, out)
     bandwidth = measure_bandwidth(report)
+    cases, engines = _compile(settings, tokenizer, prompts, report, out)
 
     while engines:
         row, engine = engines.pop(0)
