@@ -45,7 +45,7 @@ class _Run:
         return [token for run in self.runs(row) for token in run]
 
     def tokens_per_round(self, rows: np.ndarray) -> float:
-        return float(np.mean([len(run) for row in np.flatnonzero(rows) for run in self.runs(row)]))
+        return float(np.mean([len(run) for row in np.flatnonzero(rows).tolist() for run in self.runs(row)]))
 
 
 def check_drafter(

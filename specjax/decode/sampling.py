@@ -99,7 +99,12 @@ def seed_words(seed: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
 
 def _floor(rows: Bool[Array, " B"], find: Callable[[Logits], Float[Array, "B N"]], logits: Logits) -> Array:
     """What `find` gives for the chosen rows, and -inf for the others. A batch with none skips the search."""
-    floor = lax.cond(rows.any(), find, lambda x: jnp.full(x.shape[:2], -jnp.inf, x.dtype), logits)
+
+    def search(logits: Logits) -> Float[Array, "B N"]:
+        # Without the barrier XLA:GPU takes a branch made only of sums for a cheap one, and runs it in every round.
+        return lax.optimization_barrier(find(logits))
+
+    floor = lax.cond(rows.any(), search, lambda x: jnp.full(x.shape[:2], -jnp.inf, x.dtype), logits)
     return jnp.where(rows[:, None], floor, -jnp.inf)
 
 

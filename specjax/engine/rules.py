@@ -26,7 +26,7 @@ def build_rule(spec: Rule | str) -> Rule:
     if name not in _RULES:
         raise ConfigError(f"acceptance must be one of {', '.join(_RULES)}, not {spec!r}")
     rule = _RULES[name]
-    names = [field.name for field in dataclasses.fields(rule)]  # type: ignore[arg-type]
+    names = [field.name for field in dataclasses.fields(rule)]
     try:
         values = dict(zip(names, map(float, settings.split(",")), strict=True)) if settings else {}
     except ValueError:

@@ -89,7 +89,8 @@ class DFlashNetwork(nnx.Module):
         context = self.fc(states.reshape(*positions.shape, -1).astype(self.dtype), backend)
         entries = self.context_kv(context, backend, norm=self.context_norm)
         entries = jnp.moveaxis(entries.reshape(*positions.shape, -1, 2, shape.num_kv_heads, shape.head_dim), 2, 0)
-        scales = jnp.stack([layer.attention.k_norm.weight[...] for layer in self.layers])[:, None, None, None]
+        norms = [layer.attention.k_norm for layer in self.layers]
+        scales = jnp.stack([norm.weight[...] for norm in norms if norm is not None])[:, None, None, None]
         keys = self._rotation(positions)(rms_norm(entries[..., 0, :, :], scales, shape.norm_eps))
         return jnp.stack([keys, entries[..., 1, :, :]], axis=-3)
 

@@ -51,7 +51,7 @@ def p_value(rule, shape):
         pools=create_pools(TARGET, drafter, batch=SAMPLES, max_length=5, page_size=16),
     )
     # Both outcomes must be common, or the test would say nothing of one of them.
-    assert 0.2 < np.mean(generation.counts.accepted) / 2 and np.mean(generation.counts.rounds > 1) > 0.05
+    assert np.mean(generation.counts.accepted) / 2 > 0.2 and np.mean(generation.counts.rounds > 1) > 0.05
 
     observed = np.bincount(np.asarray(generation.tokens) @ VOCAB ** np.arange(2, -1, -1), minlength=VOCAB**3)
     expected = exact_probabilities() * SAMPLES

@@ -34,3 +34,8 @@ def test_with_our_options_the_host_never_waits(tmp_path):
 
 def test_without_them_it_waits_in_every_round(tmp_path):
     assert reads_by_the_host(jax.jit(generate, static_argnames="max_tokens"), tmp_path) >= 25
+
+
+def test_the_top_k_and_top_p_searches_stay_behind_their_conditions():
+    arguments = Sampling.create(1), jnp.zeros((1, 1, 4096)), jnp.ones(1, bool)
+    assert jax.jit(Sampling.shaped).lower(*arguments).compile().as_text().count(" conditional(") == 3
