@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from specjax.engine.drafter_config import DrafterConfig as DrafterConfig
+    from specjax.engine.drafters import load_drafter as load_drafter
     from specjax.engine.llm import LLM as LLM
     from specjax.engine.params import SamplingParams as SamplingParams
     from specjax.engine.results import Delta as Delta
@@ -27,6 +28,7 @@ _HOMES = {
     "Result": "engine.results",
     "SamplingParams": "engine.params",
     "SpecjaxError": "errors",
+    "load_drafter": "engine.drafters",
     "load_model": "model.checkpoint",
     "random_model": "model.presets",
 }

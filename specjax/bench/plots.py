@@ -32,7 +32,7 @@ def _rounds(figure: Figure, rows: list[Row]) -> None:
     time.barh(places, [row["round_ms"] for row in rows], color="lightgray")
     for stage in STAGES:
         widths = [row.get(f"{stage}_ms", 0) for row in rows]
-        time.barh(places, widths, left=left, label=stage)
+        time.barh(places, widths, left=left, label=stage if any(widths) else None)
         left = [start + width for start, width in zip(left, widths, strict=True)]
     time.plot([row["limit_ms"] for row in rows], places, "k|", markersize=14, label="bandwidth limit")
     time.set(xlabel="ms a round", xlim=(0, 1.05 * max(row["round_ms"] for row in rows)))

@@ -68,6 +68,11 @@ class _Settings:
         return StaticTree.chain(depth) if top_k == 1 else shape
 
 
+def load_drafter(description: DrafterLike, target: Llama) -> Drafter:
+    """What `LLM` would make of `drafter=`, for the pure functions. Token tables are not compared, only sizes."""
+    return build_drafter(description, target, None)
+
+
 def build_drafter(spec: DrafterLike, target: Llama, tokenizer: Tokenizer | None, *, progress: bool = False) -> Drafter:
     if spec is None:
         return Plain()

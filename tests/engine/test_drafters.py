@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from specjax import LLM, DrafterConfig, SamplingParams, SpecjaxError
+from specjax import LLM, DrafterConfig, SamplingParams, SpecjaxError, load_drafter
 from specjax.decode import DynamicTree, StaticTree
 from specjax.engine.drafters import build_drafter
 from specjax.engine.tokenizer import Tokenizer
@@ -26,7 +26,7 @@ HEADS = sorted(
 
 
 def build(text, target=None):
-    return build_drafter(DrafterConfig.parse(text), target or load_model(LLAMA, "float32"), None)
+    return load_drafter(DrafterConfig.parse(text), target or load_model(LLAMA, "float32"))
 
 
 @pytest.mark.parametrize(
