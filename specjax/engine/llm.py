@@ -25,7 +25,6 @@ from specjax.engine.tokenizer import Message, Tokenizer
 from specjax.engine.weights import snapshot, with_values
 from specjax.errors import ConfigError, GenerationError, RequestError
 from specjax.model.checkpoint import load_model, open_checkpoint
-from specjax.model.checkpoint.kinds import head_prefixes
 from specjax.model.checkpoint.tensor import float_dtype
 from specjax.model.llama import Llama
 from specjax.paged_attention.backend import choose_backend
@@ -75,9 +74,7 @@ class LLM:
             checkpoint = open_checkpoint(model)
             self._tokenizer = self._tokenizer or Tokenizer.from_folder(checkpoint.folder)
             widened = jnp.float32 if chosen is None and jax.default_backend() == "cpu" else chosen
-            target = snapshot(
-                load_model(checkpoint, widened, progress=progress, drafter_prefixes=head_prefixes(checkpoint))
-            )
+            target = snapshot(load_model(checkpoint, widened, progress=progress))
         else:
             raise ConfigError(f"A model is a hub id, a folder or a specjax.Llama, not {type(model).__name__}")
 

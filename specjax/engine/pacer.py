@@ -20,14 +20,14 @@ class _Speed:
 
 
 class Pacer:
-    """Chooses among gears for one batch size. Gear 0 is the whole drafter, and the last one is plain decoding.
+    """Chooses among gears for one batch size. It starts in the first, and the last one drafts least.
 
     It stays in the fastest gear that it knows, and now and then tries another for a few rounds. After each trial that
     changes nothing it waits twice as long, so that trials soon take a small and bounded share of the time.
     """
 
-    def __init__(self, gears: int) -> None:
-        self._speeds = [_Speed() for _ in range(gears)]
+    def __init__(self, gears: range) -> None:
+        self._speeds = {gear: _Speed() for gear in gears}
         self._call_seconds: dict[int, float] = {}  # for each compiled gear, the cost of a burst of no rounds
         self._compile_seconds = 0.0
         self._clock = 0.0  # seconds spent decoding
@@ -45,17 +45,20 @@ class Pacer:
     def choose(self, burst_seconds: float) -> tuple[int, int]:
         """The gear for the next burst, and its most rounds."""
         best = self._best()
-        others = [gear for gear in reversed(range(len(self._speeds))) if gear != best and self._affordable(gear)]
+        others = [gear for gear in reversed(self._speeds) if gear != best and self._affordable(gear)]
         if others and self._clock >= self._next_trial:
             return min(others, key=lambda gear: self._speeds[gear].measured_at), _TRIAL_ROUNDS
         seconds = min(burst_seconds, self._next_trial - self._clock) if others else burst_seconds
         return best, max(1, math.ceil(seconds / self._round_seconds))
 
-    def record(self, gear: int, *, rounds: int, tokens_per_row: float, seconds: float) -> None:
+    def record(
+        self, gear: int, *, rounds: int, tokens_per_row: float, seconds: float, waking_seconds: float = 0
+    ) -> None:
+        """The drafter's catching up counts towards what a trial cost, but says nothing of the gear's speed."""
         best, speed = self._best(), self._speeds[gear]
         # A trial forgets its gear's old speed: the text or the load may have changed since.
         kept = math.exp(-rounds / _MEMORY_ROUNDS) if gear == best else 0
-        self._clock += seconds
+        self._clock += seconds + waking_seconds
         # The call's own cost would weigh on a short trial far more than on a long burst.
         working = max(seconds - self._call_seconds.get(gear, 0), seconds / 2)
         self._speeds[gear] = _Speed(kept * speed.tokens + tokens_per_row, kept * speed.seconds + working, self._clock)
@@ -69,10 +72,10 @@ class Pacer:
             self._patience = min(2 * self._patience, _MOST_PATIENCE)
         else:
             return
-        self._next_trial = self._clock + self._patience * seconds * min(1, _TRIAL_ROUNDS / rounds)
+        self._next_trial = self._clock + self._patience * (waking_seconds + seconds * min(1, _TRIAL_ROUNDS / rounds))
 
     def _best(self) -> int:
-        return max(range(len(self._speeds)), key=lambda gear: self._speeds[gear].rate)
+        return max(self._speeds, key=lambda gear: self._speeds[gear].rate)
 
     def _affordable(self, gear: int) -> bool:
         """A short job should not wait for programs that it could never earn back."""

@@ -56,7 +56,7 @@ class Runner:
 
     def __init__(self, decoder: Decoder, capacity: Capacity, num_stop_tokens: int, *, adaptive: bool) -> None:
         self.capacity = capacity
-        self.adaptive = adaptive and decoder.drafter.size > 1
+        self.adaptive = adaptive
         self._rested: set[int] = set()
         self._num_stop_tokens = num_stop_tokens
         self._state: State | None = None
@@ -93,15 +93,21 @@ class Runner:
         for width in _chunk_widths(request.length - 1):
             self._state = _prefill(self._weights(), self.state, np.array([slot], np.int32), width)
 
+    def wake(self, slots: Sequence[int], gear: int) -> None:
+        """Before a burst that drafts, let the drafter catch up on the rows for which it rested."""
+        if gear != self.plain_gear:
+            for slot in self._rested.intersection(slots):
+                self._catch_up(slot)
+            self.wait()
+
+    def wait(self) -> None:
+        jax.block_until_ready(self.state.rows.status)
+
     def burst(self, slots: Sequence[int], gear: int, max_rounds: int) -> Report:
         """Run rounds until one of these rows ends or `max_rounds` have passed. The report is on the host, in order."""
         resting = gear == len(self._gears)
-        if resting:
-            self._rested.update(() if self.decoder.drafter.taps else slots)
-        else:
-            for slot in self._rested.intersection(slots):
-                self._state = _catch_up(self._weights(), self.state, np.array([slot], np.int32))
-            self._rested.difference_update(slots)
+        if resting and not self.decoder.drafter.taps:
+            self._rested.update(slots)
         limits = np.array([min(max_rounds, _MAX_BURST_ROUNDS), len(slots)], np.int32)
         weights = self._weights(0 if resting else gear)
         self._state, report = _burst(weights, self.state, self._padded(slots), limits, resting)
@@ -111,7 +117,7 @@ class Runner:
         """Have a burst's programs ready, by running them for no rounds."""
         self.burst(range(rows), gear, max_rounds=0)
         if self._rested:
-            self._state = _catch_up(self._weights(), self.state, np.zeros(1, np.int32))
+            self._catch_up(0)
 
     def compile_prefill(self) -> None:
         """Slot 0 must be empty."""
@@ -122,6 +128,10 @@ class Runner:
 
     def release(self, slots: Sequence[int]) -> None:
         self._state = _release(self.state, np.isin(np.arange(self.capacity.max_num_seqs), slots))
+
+    def _catch_up(self, slot: int) -> None:
+        self._state = _catch_up(self._weights(), self.state, np.array([slot], np.int32))
+        self._rested.discard(slot)
 
     def _weights(self, gear: int = 0) -> _Flat:
         if any(leaf.is_deleted() for leaf in self._gears[gear].leaves):

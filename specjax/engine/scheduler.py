@@ -6,7 +6,7 @@ import itertools
 import operator
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import jax
 
@@ -19,7 +19,6 @@ from specjax.errors import GenerationError
 
 # A burst is sized to last about this long: rarely enough to hide the host, often enough for a reader or for Ctrl-C.
 _BURST_SECONDS, _STREAMING_BURST_SECONDS = 0.4, 0.1
-_UNPACED_ROUNDS = 4  # the least for a burst in which no request speculates, as nothing times those
 
 
 class Scheduler:
@@ -31,8 +30,7 @@ class Scheduler:
         self._waiting = collections.deque[Request]()
         self._running: dict[int, Request] = {}  # by slot, oldest first
         self._tickets = itertools.count()
-        gears = runner.plain_gear + 1 if runner.adaptive else 1
-        self._pacers = collections.defaultdict[int, Pacer](lambda: Pacer(gears))  # by batch size
+        self._pacers: dict[tuple[int, range], Pacer] = {}
 
     @contextlib.contextmanager
     def serving(self, requests: list[Request]) -> Iterator[None]:
@@ -62,7 +60,7 @@ class Scheduler:
                 self._restart()
             self.runner.compile_prefill()
             for rows, gear in itertools.product(batch_sizes, range(self.runner.plain_gear + 1)):
-                self._compile(rows, gear)
+                self._compile(self._pacer(rows, speculating=True), rows, gear)
 
     def swap(self, decoder: Decoder) -> None:
         """Use new weights. Requests under way keep their tokens, and cache them again."""
@@ -105,34 +103,31 @@ class Scheduler:
         return sum(pages_per_row(self.runner.decoder.drafter, request.limit) for request in requests)
 
     def _burst(self) -> None:
-        runner, requests = self.runner, list(self._running.values())
-        pacer = self._pacers[runner.bucket(len(requests))]
+        runner, slots, requests = self.runner, list(self._running), list(self._running.values())
+        pacer = self._pacer(len(slots), speculating=any(request.params.speculate for request in requests))
         gear, rounds = pacer.choose(_STREAMING_BURST_SECONDS if any(r.streaming for r in requests) else _BURST_SECONDS)
-        paced = any(request.params.speculate for request in requests) or runner.plain_gear == 0
-        gear = gear if paced else runner.plain_gear
-        rounds = rounds if paced else max(rounds, _UNPACED_ROUNDS)
         if any(request.streaming and not request.output for request in requests):
             rounds = 1  # a reader is waiting for a first token
-        self._compile(len(requests), gear)
+        self._compile(pacer, len(slots), gear)
 
-        jax.block_until_ready(runner.state.rows.status)  # so that no prefill is timed as a round
-        began = time.perf_counter()
-        report = runner.burst(list(self._running), gear, rounds)
-        seconds = time.perf_counter() - began
-        if paced:
-            tokens = float(report.emitted.sum()) / len(requests)
-            pacer.record(gear, rounds=max(int(report.counts.rounds.max()), 1), tokens_per_row=tokens, seconds=seconds)
+        runner.wait()  # so that no prefill is timed as a round
+        _, waking = _timed(runner.wake, slots, gear)
+        report, seconds = _timed(runner.burst, slots, gear, rounds)
+        rounds, tokens = max(int(report.counts.rounds.max()), 1), float(report.emitted.sum()) / len(slots)
+        pacer.record(gear, rounds=rounds, tokens_per_row=tokens, seconds=seconds, waking_seconds=waking)
         for index, request in enumerate(requests):
             _record(request, jax.tree.map(operator.itemgetter(index), report))
 
-    def _compile(self, rows: int, gear: int) -> None:
-        pacer = self._pacers[self.runner.bucket(rows)]
+    def _pacer(self, rows: int, *, speculating: bool) -> Pacer:
+        plain = self.runner.plain_gear
+        gears = range(plain + 1 if self.runner.adaptive else 1) if speculating else range(plain, plain + 1)
+        return self._pacers.setdefault((self.runner.bucket(rows), gears), Pacer(gears))
+
+    def _compile(self, pacer: Pacer, rows: int, gear: int) -> None:
         if not pacer.is_compiled(gear):
-            began = time.perf_counter()
-            self.runner.compile(rows, gear)
-            compiled = time.perf_counter()
-            self.runner.burst(range(rows), gear, max_rounds=0)
-            pacer.note_compiled(gear, seconds=compiled - began, call_seconds=time.perf_counter() - compiled)
+            _, seconds = _timed(self.runner.compile, rows, gear)
+            _, call_seconds = _timed(self.runner.burst, range(rows), gear, 0)
+            pacer.note_compiled(gear, seconds=seconds, call_seconds=call_seconds)
 
     def _retire(self) -> None:
         ended = [slot for slot, request in self._running.items() if request.outcome or request.cancelled]
@@ -141,6 +136,11 @@ class Scheduler:
         for slot in ended:
             request = self._running.pop(slot)
             request.outcome = request.outcome or "cancelled"
+
+
+def _timed[T](function: Callable[..., T], *arguments: object) -> tuple[T, float]:
+    began = time.perf_counter()
+    return function(*arguments), time.perf_counter() - began
 
 
 def _record(request: Request, row: Report) -> None:

@@ -10,8 +10,9 @@ from flax import nnx
 
 from specjax import LLM, SamplingParams, SpecjaxError
 from specjax.engine import pacer, runner
+from specjax.engine.weights import with_values
 from specjax.errors import GenerationError
-from tests.tiny_models import blurred
+from tests.tiny_models import blurred, tiny_model
 
 PROMPTS = ["a", "the cat sat", "on", "mat " * 9, [1], "日本語 “x” 🙂", [5, 6] * 12]
 PARAMS = [
@@ -199,6 +200,11 @@ def test_the_callers_module_is_not_tracked_and_deleted_arrays_are_named(make_llm
         llm.generate(PROMPTS[:1], PARAMS[0])
     llm.update_weights(model)
     assert outputs(llm.generate(PROMPTS[:1], PARAMS[0])) == outputs(plain[:1])
+
+
+def test_new_values_go_to_their_own_layers_past_the_tenth():
+    old, new = tiny_model(0, num_layers=12), tiny_model(1, num_layers=12)
+    jax.tree.map(np.testing.assert_array_equal, with_values(old, nnx.state(new), jnp.float32), new)
 
 
 def test_weights_of_another_shape_are_refused(make_llm, model):

@@ -12,21 +12,24 @@ CALL = 0.005  # seconds a burst
 
 
 def warm_pacer():
-    pacer = Pacer(len(COSTS))
+    pacer = Pacer(range(len(COSTS)))
     for gear in range(len(COSTS)):
         pacer.note_compiled(gear, seconds=10, call_seconds=CALL)
     return pacer
 
 
-def drive(pacer, tokens_per_round, total, seed=0):
+def drive(pacer, tokens_per_round, total, seed=0, catch_up=0):
     """The speed relative to plain decoding, and the gear of each burst."""
     random, tokens, seconds, gears = np.random.default_rng(seed), 0, 0, []
     while tokens < total:
         gear, rounds = pacer.choose(0.4)
         rounds = min(rounds, 64)
         emitted = rounds + random.poisson(rounds * (tokens_per_round[gear] - 1))
-        pacer.record(gear, rounds=rounds, tokens_per_row=emitted, seconds=CALL + rounds * COSTS[gear])
-        tokens, seconds = tokens + emitted, seconds + CALL + rounds * COSTS[gear]
+        waking = catch_up if gears[-1:] == [3] and gear != 3 else 0
+        pacer.record(
+            gear, rounds=rounds, tokens_per_row=emitted, seconds=CALL + rounds * COSTS[gear], waking_seconds=waking
+        )
+        tokens, seconds = tokens + emitted, seconds + waking + CALL + rounds * COSTS[gear]
         gears.append(gear)
     return tokens / seconds * (COSTS[-1] + CALL / 64), gears
 
@@ -47,8 +50,14 @@ def test_retries_grow_rarer_and_speculation_comes_back_when_it_pays():
     assert collections.Counter(gears[-10:]).most_common(1)[0][0] == 0
 
 
+def test_a_drafter_that_is_slow_to_catch_up_is_tried_rarely_and_still_comes_back():
+    pacer = warm_pacer()
+    assert drive(pacer, (1, 1, 1, 1), 40_000, catch_up=0.2)[0] > 0.95
+    assert drive(pacer, (5, 3, 2, 1), 40_000, catch_up=0.2)[0] > 2
+
+
 def test_a_short_job_compiles_no_second_gear():
-    pacer = Pacer(len(COSTS))
+    pacer = Pacer(range(len(COSTS)))
     pacer.note_compiled(0, seconds=10, call_seconds=CALL)
     assert set(drive(pacer, (1, 1, 1, 1), 1000)[1]) == {0}
     assert 3 in drive(pacer, (1, 1, 1, 1), 1000)[1]

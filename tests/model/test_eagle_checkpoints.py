@@ -57,7 +57,7 @@ def test_every_head_is_recognised_and_checks_without_a_target(golden):
 def test_the_target_loads_from_a_checkpoint_that_holds_both(golden, case):
     both, alone = (open_checkpoint(golden / "eagle" / name) for name in (case, "target"))
     assert eagle_prefixes(alone) == ()
-    assert same_weights(load_model(both, drafter_prefixes=eagle_prefixes(both)), load_model(alone))
+    assert same_weights(load_model(both), load_model(alone))
 
 
 @pytest.mark.parametrize("case", ["original", "modelopt"])

@@ -36,11 +36,10 @@ def test_a_tied_matrix_may_be_stored_as_the_head(copy_of):
     np.testing.assert_array_equal(model.embedding.weight[...], checkpoint.tensors["lm_head.weight"].read())
 
 
-def test_a_bundled_drafter_is_left_only_when_declared(copy_of):
-    folder = copy_of("plain", {"medusa_head.0.0.linear.weight": np.ones((16, 16), np.float32)})
-    load_model(folder, drafter_prefixes=("medusa_head.",))
-    with pytest.raises(CheckpointError, match="medusa_head"):
-        load_model(folder)
+def test_bundled_tensors_are_left_only_if_they_are_a_known_drafters(copy_of):
+    head = {"medusa_head.0.0.linear.weight": np.ones((16, 16), np.float32)}
+    with pytest.raises(CheckpointError, match=r"holds 'value_head.weight', for which"):
+        load_model(copy_of("plain", head | {"value_head.weight": np.ones((1, 16), np.float32)}))
 
 
 @pytest.mark.parametrize("dtype", ["int8", "float64", "bf16", jnp.int32])

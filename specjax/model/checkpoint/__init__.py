@@ -3,8 +3,9 @@
 from specjax.model.checkpoint.config import config_from_json, read_config
 from specjax.model.checkpoint.conversion import convert
 from specjax.model.checkpoint.folder import Checkpoint, open_checkpoint, stored_dtype
+from specjax.model.checkpoint.kinds import load_model
 from specjax.model.checkpoint.layout import Layout
-from specjax.model.checkpoint.llama import layer_names, llama_layout, load_model
+from specjax.model.checkpoint.llama import layer_names, llama_layout
 from specjax.model.checkpoint.tensor import Tensor
 
 __all__ = [

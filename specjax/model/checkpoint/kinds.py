@@ -1,17 +1,27 @@
 """What a checkpoint holds: a language model, a drafter's network, or both."""
 
+from pathlib import Path
 from typing import Literal
+
+from jax.typing import DTypeLike
 
 from specjax.errors import CheckpointError
 from specjax.model.checkpoint.dflash import dflash_layout, is_dflash
 from specjax.model.checkpoint.eagle import eagle_layout, eagle_prefixes, is_eagle, named_target
-from specjax.model.checkpoint.folder import Checkpoint
+from specjax.model.checkpoint.folder import Checkpoint, open_checkpoint
 from specjax.model.checkpoint.llama import llama_layout
 from specjax.model.checkpoint.medusa import MEDUSA_PREFIXES, is_medusa, medusa_layout
+from specjax.model.llama import Llama
 
 type HeadKind = Literal["Medusa", "DFlash", "EAGLE"]
 
 _LAYOUTS = {"Medusa": medusa_layout, "DFlash": dflash_layout, "EAGLE": eagle_layout}
+
+
+def load_model(source: str | Path | Checkpoint, dtype: DTypeLike | None = None, *, progress: bool = False) -> Llama:
+    """Load a language model onto the default device, in `dtype` or else as it is stored."""
+    checkpoint = source if isinstance(source, Checkpoint) else open_checkpoint(source)
+    return llama_layout(checkpoint, dtype, _head_prefixes(checkpoint)).load(progress=progress)
 
 
 def head_kind(checkpoint: Checkpoint) -> HeadKind | None:
@@ -21,7 +31,7 @@ def head_kind(checkpoint: Checkpoint) -> HeadKind | None:
     return "DFlash" if is_dflash(checkpoint) else "EAGLE" if is_eagle(checkpoint) else None
 
 
-def head_prefixes(checkpoint: Checkpoint) -> tuple[str, ...]:
+def _head_prefixes(checkpoint: Checkpoint) -> tuple[str, ...]:
     """The tensors to leave when loading the language model from it. A drafter alone is refused."""
     if (kind := head_kind(checkpoint)) is None:
         return ()
@@ -36,7 +46,7 @@ def check_loadable(checkpoint: Checkpoint) -> None:
     if kind := head_kind(checkpoint):
         _LAYOUTS[kind](checkpoint).check()
     if kind is None or _holds_a_target(checkpoint):
-        llama_layout(checkpoint, None, head_prefixes(checkpoint)).check()
+        llama_layout(checkpoint, None, _head_prefixes(checkpoint)).check()
 
 
 def _holds_a_target(checkpoint: Checkpoint) -> bool:

@@ -1,6 +1,5 @@
 """Where Hugging Face checkpoints keep the weights of a Llama."""
 
-from pathlib import Path
 
 import numpy as np
 from flax import nnx
@@ -8,7 +7,7 @@ from jax.typing import DTypeLike
 
 from specjax.errors import CheckpointError
 from specjax.model.checkpoint.config import read_config
-from specjax.model.checkpoint.folder import Checkpoint, open_checkpoint, stored_dtype
+from specjax.model.checkpoint.folder import Checkpoint, stored_dtype
 from specjax.model.checkpoint.layout import Layout
 from specjax.model.checkpoint.tensor import Tensor, float_dtype
 from specjax.model.llama import Llama
@@ -27,24 +26,10 @@ _LAYER = {
 }
 
 
-def load_model(
-    source: str | Path | Checkpoint,
-    dtype: DTypeLike | None = None,
-    *,
-    progress: bool = False,
-    drafter_prefixes: tuple[str, ...] = (),
-) -> Llama:
-    """Load a model onto the default device, in `dtype` or else as it is stored.
-
-    Tensors whose names start with one of `drafter_prefixes` belong to a drafter in the same checkpoint, and are left.
-    """
-    checkpoint = source if isinstance(source, Checkpoint) else open_checkpoint(source)
-    return llama_layout(checkpoint, dtype, drafter_prefixes).load(progress=progress)
-
-
 def llama_layout(
     checkpoint: Checkpoint, dtype: DTypeLike | None = None, drafter_prefixes: tuple[str, ...] = ()
 ) -> Layout[Llama]:
+    """Tensors whose names start with one of `drafter_prefixes` belong to a drafter beside the model, and are left."""
     config = read_config(checkpoint)
     if config.num_layers > len(checkpoint.tensors):  # before tracing what might be millions of layers
         raise CheckpointError(

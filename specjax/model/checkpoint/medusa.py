@@ -17,7 +17,7 @@ from specjax.model.checkpoint.tensor import Tensor, float_dtype
 from specjax.model.checkpoint.vocabulary import check_token_ids
 from specjax.model.medusa import MedusaConfig, MedusaHeads, Output
 
-# The `drafter_prefixes` with which `load_model` reads the target out of a whole-model checkpoint.
+# The `drafter_prefixes` with which `llama_layout` reads the target out of a whole-model checkpoint.
 MEDUSA_PREFIXES = ("medusa_head.",)
 
 _BACKBONE = ("model.", "lm_head.")

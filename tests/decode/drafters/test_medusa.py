@@ -28,7 +28,7 @@ WHOLE = GOLDEN / "medusa" / "whole-model"
 
 @pytest.fixture(scope="module")
 def target():
-    return load_model(WHOLE, drafter_prefixes=MEDUSA_PREFIXES)
+    return load_model(WHOLE)
 
 
 def load(name):
