@@ -61,7 +61,9 @@ def time_passes(run: Callable[[int], Any], *, least: int = 1, most: int = 10_000
     estimate = seconds_of(lambda: run(2)) / 2
     count = min(max(round(_SECONDS_PER_ROW / REPEATS / estimate), least), most)
     call = statistics.median(seconds_of(lambda: run(0)) for _ in range(REPEATS))
-    timing = Timing.of([(seconds_of(lambda: run(count)) - call) / count for _ in range(REPEATS)])
+    calls = [seconds_of(lambda: run(count)) for _ in range(REPEATS)]
+    # For a tiny model on a busy machine, noise in the call's cost could otherwise leave a negative time.
+    timing = Timing.of([max(seconds - call, seconds / 2) / count for seconds in calls])
     return dataclasses.replace(timing, call_seconds=call)
 
 

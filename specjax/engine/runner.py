@@ -122,7 +122,8 @@ class Runner:
     def compile_prefill(self) -> None:
         """Slot 0 must be empty."""
         self.start(0, Request([0], SamplingParams(), seed=0, limit=1, stop_tokens=()), ticket=0)
-        for width in _chunk_choices():
+        widest = _chunk_widths(self.capacity.max_model_len - 1)[0]
+        for width in (width for width in _chunk_choices() if width <= widest):
             self._state = _prefill(self._weights(), self.state, np.zeros(1, np.int32), width)
         self.release([0])
 
