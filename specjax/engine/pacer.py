@@ -4,7 +4,8 @@ import dataclasses
 import math
 
 _TRIAL_ROUNDS = 4
-_LEAST_PATIENCE, _MOST_PATIENCE = 4, 64
+_TRIAL_BUDGET = 8  # in rounds of the best gear: a trial of a far dearer one is cut short
+_LEAST_PATIENCE, _MOST_PATIENCE = 4, 128  # the wait after a trial, as a multiple of its cost
 _MEMORY_ROUNDS = 32  # a speed is a running mean over about this many rounds
 
 
@@ -13,6 +14,7 @@ class _Speed:
     tokens: float = 0
     seconds: float = 0
     measured_at: float = -math.inf
+    round_seconds: float = math.inf
 
     @property
     def rate(self) -> float:
@@ -23,7 +25,7 @@ class Pacer:
     """Chooses among gears for one batch size. It starts in the first, and the last one drafts least.
 
     It stays in the fastest gear that it knows, and now and then tries another for a few rounds. After each trial that
-    changes nothing it waits twice as long, so that trials soon take a small and bounded share of the time.
+    changes nothing it waits four times as long, so that trials soon take a small and bounded share of the time.
     """
 
     def __init__(self, gears: range) -> None:
@@ -31,7 +33,6 @@ class Pacer:
         self._call_seconds: dict[int, float] = {}  # for each compiled gear, the cost of a burst of no rounds
         self._compile_seconds = 0.0
         self._clock = 0.0  # seconds spent decoding
-        self._round_seconds = math.inf
         self._patience = _LEAST_PATIENCE
         self._next_trial = math.inf
 
@@ -46,10 +47,13 @@ class Pacer:
         """The gear for the next burst, and its most rounds."""
         best = self._best()
         others = [gear for gear in reversed(self._speeds) if gear != best and self._affordable(gear)]
+        round_seconds = self._speeds[best].round_seconds
         if others and self._clock >= self._next_trial:
-            return min(others, key=lambda gear: self._speeds[gear].measured_at), _TRIAL_ROUNDS
+            gear = min(others, key=lambda gear: self._speeds[gear].measured_at)
+            affordable = math.ceil(_TRIAL_BUDGET * round_seconds / self._speeds[gear].round_seconds)  # 0 if untimed
+            return gear, min(affordable or _TRIAL_ROUNDS, _TRIAL_ROUNDS)
         seconds = min(burst_seconds, self._next_trial - self._clock) if others else burst_seconds
-        return best, max(1, math.ceil(seconds / self._round_seconds))
+        return best, max(1, math.ceil(seconds / round_seconds))
 
     def record(
         self, gear: int, *, rounds: int, tokens_per_row: float, seconds: float, waking_seconds: float = 0
@@ -61,15 +65,15 @@ class Pacer:
         self._clock += seconds + waking_seconds
         # The call's own cost would weigh on a short trial far more than on a long burst.
         working = max(seconds - self._call_seconds.get(gear, 0), seconds / 2)
-        self._speeds[gear] = _Speed(kept * speed.tokens + tokens_per_row, kept * speed.seconds + working, self._clock)
+        self._speeds[gear] = _Speed(
+            kept * speed.tokens + tokens_per_row, kept * speed.seconds + working, self._clock, working / rounds
+        )
 
         changed = self._best() != best
-        if gear == self._best():
-            self._round_seconds = working / rounds
         if changed or self._next_trial == math.inf:
             self._patience = _LEAST_PATIENCE
         elif gear != best:
-            self._patience = min(2 * self._patience, _MOST_PATIENCE)
+            self._patience = min(4 * self._patience, _MOST_PATIENCE)
         else:
             return
         self._next_trial = self._clock + self._patience * (waking_seconds + seconds * min(1, _TRIAL_ROUNDS / rounds))

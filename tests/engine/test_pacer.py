@@ -18,7 +18,7 @@ def warm_pacer():
     return pacer
 
 
-def drive(pacer, tokens_per_round, total, seed=0, catch_up=0):
+def drive(pacer, tokens_per_round, total, seed=0, catch_up=0, costs=COSTS):
     """The speed relative to plain decoding, and the gear of each burst."""
     random, tokens, seconds, gears = np.random.default_rng(seed), 0, 0, []
     while tokens < total:
@@ -27,11 +27,11 @@ def drive(pacer, tokens_per_round, total, seed=0, catch_up=0):
         emitted = rounds + random.poisson(rounds * (tokens_per_round[gear] - 1))
         waking = catch_up if gears[-1:] == [3] and gear != 3 else 0
         pacer.record(
-            gear, rounds=rounds, tokens_per_row=emitted, seconds=CALL + rounds * COSTS[gear], waking_seconds=waking
+            gear, rounds=rounds, tokens_per_row=emitted, seconds=CALL + rounds * costs[gear], waking_seconds=waking
         )
-        tokens, seconds = tokens + emitted, seconds + waking + CALL + rounds * COSTS[gear]
+        tokens, seconds = tokens + emitted, seconds + waking + CALL + rounds * costs[gear]
         gears.append(gear)
-    return tokens / seconds * (COSTS[-1] + CALL / 64), gears
+    return tokens / seconds * (costs[-1] + CALL / 64), gears
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -54,6 +54,10 @@ def test_a_drafter_that_is_slow_to_catch_up_is_tried_rarely_and_still_comes_back
     pacer = warm_pacer()
     assert drive(pacer, (1, 1, 1, 1), 40_000, catch_up=0.2)[0] > 0.95
     assert drive(pacer, (5, 3, 2, 1), 40_000, catch_up=0.2)[0] > 2
+
+
+def test_a_round_as_dear_as_on_a_cpu_is_paid_back_within_a_few_thousand_tokens():
+    assert drive(warm_pacer(), (1, 1, 1, 1), 4096, costs=(0.62, 0.17, 0.08, 0.036))[0] > 0.96
 
 
 def test_a_short_job_compiles_no_second_gear():

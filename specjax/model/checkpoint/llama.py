@@ -1,6 +1,5 @@
 """Where Hugging Face checkpoints keep the weights of a Llama."""
 
-
 import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
