@@ -8,10 +8,12 @@ from specjax.decode.drafter import Chunk, Context, Memory, Plain
 from specjax.decode.loop import run_rounds
 from specjax.decode.rows import Status
 from specjax.decode.state import Decoder, State
+from specjax.decode.tree import take
 from specjax.pytree import static
 
 MAX_RESTING_ROUNDS = 64
 _CATCH_UP_WIDTH = 64
+_RECORDED_WIDTH = 16  # narrow, since even a short burst pays for one whole chunk
 
 
 class _Recorder(Plain):
@@ -33,8 +35,8 @@ def run_resting(
 ) -> State:
     """`run_rounds` with no drafts, for at most `MAX_RESTING_ROUNDS`.
 
-    A drafter that reads only tokens falls behind, at no cost. One that reads the target's states is handed them in a
-    single chunk at the end, as they could not be had again.
+    A drafter that reads only tokens falls behind, at no cost. One that reads the target's states is handed them
+    at the end, as they could not be had again.
     """
     start, taps = state.rows.cached, decoder.drafter.taps
     recording = Memory(_blank_states(decoder, len(start), MAX_RESTING_ROUNDS))
@@ -45,23 +47,29 @@ def run_resting(
         min_running,
     )
     state = rested.replace(memory=state.memory, rows=rested.rows.replace(drafter_cached=state.rows.drafter_cached))
-    return _feed(decoder, state, rested.memory.rows) if taps else state
+    return _feed(decoder, state, rested.memory.rows, start, _RECORDED_WIDTH) if taps else state
 
 
 def catch_up(decoder: Decoder, state: State) -> State:
     """Hand the drafter the tokens that it missed while it rested."""
-    states = _blank_states(decoder, len(state.rows.cached), _CATCH_UP_WIDTH)
-    return lax.while_loop(lambda state: _behind(state).any(), lambda state: _feed(decoder, state, states), state)
+    nothing = _blank_states(decoder, len(state.rows.cached), 1)
+    return _feed(decoder, state, nothing, state.rows.cached, _CATCH_UP_WIDTH)
 
 
-def _behind(state: State) -> Bool[Array, " B"]:
-    return (state.rows.drafter_cached < state.rows.cached) & (state.rows.status != Status.EMPTY)
+def _feed(decoder: Decoder, state: State, states: Array, first: Int[Array, " B"], width: int) -> State:
+    """Hand over chunks until no row is behind. `states` are the target's, from the position `first` on."""
 
+    def behind(state: State) -> Bool[Array, " B"]:
+        return (state.rows.drafter_cached < state.rows.cached) & (state.rows.status != Status.EMPTY)
 
-def _feed(decoder: Decoder, state: State, states: Array) -> State:
-    start, active, width = state.rows.drafter_cached, _behind(state), states.shape[1]
-    chunk = Chunk(start, jnp.minimum(state.rows.cached - start, width), state.rows.window(start, width + 1), states)
-    return state.hand_over(decoder.drafter.prefill(state.context(decoder, active), state.memory, chunk), active, chunk)
+    def one_chunk(state: State) -> State:
+        start, active = state.rows.drafter_cached, behind(state)
+        count, tokens = jnp.minimum(state.rows.cached - start, width), state.rows.window(start, width + 1)
+        chunk = Chunk(start, count, tokens, take(states, (start - first)[:, None] + jnp.arange(width)))
+        memory = decoder.drafter.prefill(state.context(decoder, active), state.memory, chunk)
+        return state.hand_over(memory, active, chunk)
+
+    return lax.while_loop(lambda state: behind(state).any(), one_chunk, state)
 
 
 def _blank_states(decoder: Decoder, batch: int, width: int) -> Array:

@@ -34,7 +34,7 @@ class Pacer:
         self._compile_seconds = 0.0
         self._clock = 0.0  # seconds spent decoding
         self._patience = _LEAST_PATIENCE
-        self._next_trial = math.inf
+        self._next_trial = 0.0
 
     def note_compiled(self, gear: int, *, seconds: float, call_seconds: float) -> None:
         self._call_seconds[gear] = call_seconds
@@ -48,7 +48,7 @@ class Pacer:
         best = self._best()
         others = [gear for gear in reversed(self._speeds) if gear != best and self._affordable(gear)]
         round_seconds = self._speeds[best].round_seconds
-        if others and self._clock >= self._next_trial:
+        if others and self._clock > self._next_trial:
             gear = min(others, key=lambda gear: self._speeds[gear].measured_at)
             affordable = math.ceil(_TRIAL_BUDGET * round_seconds / self._speeds[gear].round_seconds)  # 0 if untimed
             return gear, min(affordable or _TRIAL_ROUNDS, _TRIAL_ROUNDS)
@@ -70,7 +70,7 @@ class Pacer:
         )
 
         changed = self._best() != best
-        if changed or self._next_trial == math.inf:
+        if changed:
             self._patience = _LEAST_PATIENCE
         elif gear != best:
             self._patience = min(4 * self._patience, _MOST_PATIENCE)
