@@ -166,7 +166,7 @@ def test_changing_gear_at_every_burst_changes_no_text_and_compiles_nothing(make_
     gears, random = [], np.random.default_rng(0)
 
     def any_gear(self, burst_seconds):
-        gears.append(int(random.integers(llm._runner.plain_gear + 1)))
+        gears.append(int(random.choice(list(self._speeds))))
         return gears[-1], 3
 
     monkeypatch.setattr(pacer.Pacer, "choose", any_gear)
