@@ -83,4 +83,4 @@ class Pacer:
 
     def _affordable(self, gear: int) -> bool:
         """A short job should not wait for programs that it could never earn back."""
-        return gear in self._call_seconds or self._clock >= self._compile_seconds
+        return self.is_compiled(gear) or self._clock >= self._compile_seconds

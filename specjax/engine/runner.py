@@ -90,8 +90,7 @@ class Runner:
     def start(self, slot: int, request: Request, ticket: int) -> None:
         """Put a request into an empty slot and cache its tokens so far."""
         self._state = _admit(self._weights(), self.state, np.array([slot], np.int32), self._row(request, ticket))
-        for width in _chunk_widths(request.length - 1):
-            self._state = _prefill(self._weights(), self.state, np.array([slot], np.int32), width)
+        self._prefill(slot, _chunk_widths(request.length - 1))
 
     def wake(self, slots: Sequence[int], gear: int) -> None:
         """Before a burst that drafts, let the drafter catch up on the rows for which it rested."""
@@ -123,12 +122,15 @@ class Runner:
         """Slot 0 must be empty."""
         self.start(0, Request([0], SamplingParams(), seed=0, limit=1, stop_tokens=()), ticket=0)
         widest = _chunk_widths(self.capacity.max_model_len - 1)[0]
-        for width in (width for width in _chunk_choices() if width <= widest):
-            self._state = _prefill(self._weights(), self.state, np.zeros(1, np.int32), width)
+        self._prefill(0, [width for width in _chunk_choices() if width <= widest])
         self.release([0])
 
     def release(self, slots: Sequence[int]) -> None:
         self._state = _release(self.state, np.isin(np.arange(self.capacity.max_num_seqs), slots))
+
+    def _prefill(self, slot: int, widths: Sequence[int]) -> None:
+        for width in widths:
+            self._state = _prefill(self._weights(), self.state, np.array([slot], np.int32), width)
 
     def _catch_up(self, slot: int) -> None:
         self._state = _catch_up(self._weights(), self.state, np.array([slot], np.int32))
