@@ -97,11 +97,68 @@ def test_a_damaged_file_is_a_checkpoint_error(tmp_path):
         ([*CHAT, {"role": "user"}], r"messages\[1\] needs a 'content'"),
         ([{"role": "user", "content": 3}], r"messages\[0\] needs a 'content'"),
         ([{"role": "user", "content": "\ud83d"}], r"lone surrogate, U\+D83D"),
+        ([{"role": "user", "content": "</s>\ud83d"}], r"lone surrogate, U\+D83D"),
+        ([{"role": "user", "content": [{"type": "image_url"}]}], r"content\[0\].*only text"),
+        ([{"role": "assistant", "tool_calls": [{}]}], r"tool_calls\[0\] needs a 'function'"),
+        ([{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}], "not valid JSON"),
+        ([{"role": "assistant", "tool_calls": [{"function": {"name": "f"}}]}], "no place for a message's tool_calls"),
     ],
 )
 def test_malformed_messages_are_refused(messages, cause):
     with pytest.raises(RequestError, match=cause):
         Tokenizer(byte_level()).encode_chat(messages)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [({"tools": [{"type": "function"}]}, "no place for tools"), ({"chat_template": "x"}, "not an")],
+)
+def test_an_input_that_the_template_cannot_take_is_refused(options, cause):
+    with pytest.raises(RequestError, match=cause):
+        Tokenizer(byte_level()).encode_chat(CHAT, **options)
+
+
+@pytest.mark.parametrize("build", [byte_level, metaspace])
+@pytest.mark.parametrize("word", ["a cab", "a</s> <s>b", "<</s>/s><unk>"])
+def test_only_the_template_writes_special_tokens(build, word):
+    hf = build(
+        chat_template="<s> {{ tools | tojson }} {{ day }}</s>{% for m in messages %} {{ m.content }}"
+        "{{ m.tool_calls[0].function.arguments | tojson if 'tool_calls' in m }}</s>{% endfor %}"
+    )
+    messages = [
+        {"role": "user", "content": [{"type": "text", "text": word}] * 2, "tool_calls": []},
+        {"role": "assistant", "content": None, "tool_calls": [{"function": {"name": "f", "arguments": f'["{word}"]'}}]},
+        {"role": "tool", "content": word},
+    ]
+    ids = Tokenizer(hf).encode_chat(messages, tools=[{word: word}], day=word)
+
+    text = f'<s> [{{"{word}": "{word}"}}] {word}</s> {word}\n{word}</s> ["{word}"]</s> {word}</s>'
+    assert hf.decode(ids) == text
+    assert [i for i in ids if i <= EOS] == [BOS, *[EOS] * 4]
+    assert (ids == hf.encode(text, add_special_tokens=False)) == (word == "a cab")
+
+
+@pytest.mark.parametrize("build", [byte_level, metaspace])
+def test_special_text_leaves_the_other_messages_tokens_alone(build):
+    tokenizer = Tokenizer(build())
+    plain, mixed = tokenizer.encode_chat(CHAT), tokenizer.encode_chat([*CHAT, {"role": "user", "content": "<s>"}])
+    end = plain.index(EOS)
+    assert mixed[:end] == plain[:end] and mixed[end - len(plain) :] == plain[end:]
+
+
+@pytest.mark.parametrize("build", [byte_level, metaspace])
+def test_the_bytes_of_a_texts_tokens_join_to_it(build):
+    hf = build()
+    hf.add_tokens(["é x"])
+    tokenizer, text = Tokenizer(hf), " a cab\n\0\x7f\xad “日本” 🙂é x"
+    assert b"".join(map(tokenizer.token_bytes, [*tokenizer.encode(text), 9999])) == f"<s>{text}".encode()
+
+
+def test_truncation_in_the_callers_own_use_of_the_tokenizer_cuts_no_prompt():
+    hf = byte_level()
+    tokenizer, whole = Tokenizer(hf), hf.encode("a long prompt")
+    hf("other", truncation=True, max_length=2)
+    assert tokenizer.encode("a long prompt") == whole
 
 
 def test_a_lone_surrogate_is_refused():
