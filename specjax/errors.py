@@ -23,3 +23,7 @@ class RequestError(SpecjaxError, ValueError):
 
 class GenerationError(SpecjaxError):
     """A request failed while it was running."""
+
+
+class TrainingError(SpecjaxError):
+    """A training run cannot start, resume or go on."""

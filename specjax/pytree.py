@@ -16,6 +16,7 @@ class Struct:
     """Subclasses become frozen dataclasses and pytrees. Fields are arrays unless they are marked `static()`."""
 
     def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
         jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
 
     def replace(self, **changes: Any) -> Self:

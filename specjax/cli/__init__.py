@@ -8,6 +8,7 @@ import typer
 from specjax.cli.bench import bench
 from specjax.cli.convert import convert
 from specjax.cli.generate import generate
+from specjax.cli.train import train
 from specjax.errors import SpecjaxError
 
 app = typer.Typer(
@@ -18,6 +19,7 @@ app = typer.Typer(
 )
 app.command()(generate)
 app.command()(convert)
+app.command()(train)
 app.add_typer(bench, name="bench")
 
 

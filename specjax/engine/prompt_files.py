@@ -3,6 +3,7 @@
 import codecs
 import dataclasses
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -32,21 +33,32 @@ def read_text(path: Path) -> str:
 
 def read_prompts(path: Path) -> list[Question]:
     """The suffix decides the format. A JSON entry is a string, or an object with "prompt" or "turns"."""
-    text, suffix = read_text(path), path.suffix.lower()
-    lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
-    if suffix in (".jsonl", ".ndjson"):
-        questions = [_question(_parse(line, path, number), f"{path}, line {number}") for number, line in lines]
-    elif suffix == ".json":
-        entries = _parse(text, path, 1)
-        entries = entries if isinstance(entries, list) else [entries]
-        questions = [_question(entry, f"{path}, entry {number}") for number, entry in enumerate(entries, 1)]
-    elif suffix in (".csv", ".tsv"):
+    if path.suffix.lower() in (".csv", ".tsv"):
         raise RequestError(f"{path} is a table; save its prompts as text, one to a line, or as JSON Lines")
+    if is_json(path):
+        questions = [as_question(entry, where) for where, entry in read_entries(path)]
     else:
-        questions = [Question((line,)) for _, line in lines]
+        questions = [Question((line,)) for line in read_text(path).split("\n") if line.strip()]
     if not questions:
         raise RequestError(f"{path} holds no prompts")
     return questions
+
+
+def is_json(path: Path) -> bool:
+    return path.suffix.lower() in (".json", ".jsonl", ".ndjson")
+
+
+def read_entries(path: Path) -> Iterator[tuple[str, Any]]:
+    """Each entry of a JSON or JSON Lines file, after the words that tell a user where it is."""
+    text = read_text(path)
+    if path.suffix.lower() == ".json":
+        entries = _parse(text, path, 1)
+        for number, entry in enumerate(entries if isinstance(entries, list) else [entries], 1):
+            yield f"{path}, entry {number}", entry
+    else:
+        for number, line in enumerate(text.split("\n"), 1):
+            if line.strip():
+                yield f"{path}, line {number}", _parse(line, path, number)
 
 
 def _parse(text: str, path: Path, first_line: int) -> Any:
@@ -56,7 +68,7 @@ def _parse(text: str, path: Path, first_line: int) -> Any:
         raise RequestError(f"{path}, line {first_line + error.lineno - 1}: not valid JSON ({error.msg})") from error
 
 
-def _question(entry: Any, where: str) -> Question:
+def as_question(entry: Any, where: str) -> Question:
     fields = entry if isinstance(entry, dict) else {"prompt": entry}
     turns = fields.get("turns", [fields.get("prompt")])
     if not isinstance(turns, list) or not turns or not all(isinstance(turn, str) and turn for turn in turns):

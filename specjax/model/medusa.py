@@ -30,6 +30,7 @@ class MedusaConfig:
     output: Output = "own"
     draft_vocab_size: int | None = None  # set if the outputs cover only some tokens
     logit_scale: float = 1.0
+    choices: tuple[tuple[int, ...], ...] | None = None  # a tree that was fitted to these heads
 
 
 class MedusaHead(nnx.Module):

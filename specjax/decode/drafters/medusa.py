@@ -36,8 +36,9 @@ class Medusa(ShapedDrafter):
 
     @classmethod
     def create(cls, heads: MedusaHeads, shape: TreeShape | None = None) -> Self:
-        """By default the published tree, cut to the heads there are."""
-        return cls(shape or StaticTree([path for path in MEDUSA_CHOICES if len(path) <= heads.config.num_heads]), heads)
+        """By default the heads' own tree, or else the published one, cut to the heads there are."""
+        choices = heads.config.choices or [path for path in MEDUSA_CHOICES if len(path) <= heads.config.num_heads]
+        return cls(shape or StaticTree(choices), heads)
 
     @property
     def taps(self) -> tuple[int, ...]:

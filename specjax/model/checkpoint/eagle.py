@@ -81,11 +81,11 @@ def _layout(checkpoint: Checkpoint, config: EagleConfig, dtype: DTypeLike | None
     unused = ("t2d", "d2t", "norm.weight") if config.version == 3 else ("t2d", "d2t")
     ignore = tuple(prefix + name for name in unused) + (_TARGET_PREFIXES if prefix else ())
     abstract = abstract_head(config, stored_dtype(checkpoint) if dtype is None else float_dtype(dtype))
-    return Layout(checkpoint, abstract, _names(checkpoint, prefix, config), ignore)
-
-
-def _names(checkpoint: Checkpoint, prefix: str, config: EagleConfig) -> Names:
     first = "midlayer." if any(name.startswith(f"{prefix}midlayer.") for name in checkpoint.tensors) else "layers.0."
+    return Layout(checkpoint, abstract, eagle_names(config, prefix, first), ignore)
+
+
+def eagle_names(config: EagleConfig, prefix: str = "", first: str = "midlayer.") -> Names:
     names = layer_names("first.", first) | {
         "embedding.weight": ("embed_tokens.weight",),
         "input_norm.weight": ("input_norm.weight",),

@@ -12,6 +12,7 @@ from specjax.errors import CheckpointError
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
 MANIFEST = "specjax.json"
+FORMAT_KEY, FORMAT = "specjax_format", 1  # in the config.json of a folder that specjax trained
 MODELOPT_STATE = "modelopt_state.pth"  # the settings of an EAGLE head that is saved inside its target
 TOKENIZER_FILES = (
     "tokenizer.json",

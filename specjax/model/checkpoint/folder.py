@@ -31,10 +31,13 @@ def open_checkpoint(source: str | Path) -> Checkpoint:
     folder = _locate(source)
     tensors = _open_tensors(folder)
     generation = folder / files.GENERATION_CONFIG
+    config = files.read_json(folder / files.CONFIG)
+    if (version := config.get(files.FORMAT_KEY, files.FORMAT)) != files.FORMAT:
+        raise CheckpointError(f"{source} has format {version!r}, and this specjax reads {files.FORMAT}; upgrade it")
     return Checkpoint(
         name=str(source),
         folder=folder,
-        config=files.read_json(folder / files.CONFIG),
+        config=config,
         generation_config=files.read_json(generation) if generation.exists() else {},
         tensors=tensors,
     )

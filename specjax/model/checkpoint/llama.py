@@ -35,15 +35,20 @@ def llama_layout(
             f"{checkpoint.name} has too few tensors for the {config.num_layers} layers in config.json"
         )
     chosen = stored_dtype(checkpoint) if dtype is None else float_dtype(dtype)
+    names = llama_names(config.num_layers, _tied_embedding(checkpoint) if config.tie_embeddings else _EMBEDDING)
+    abstract = nnx.eval_shape(lambda: Llama(config, dtype=chosen, rngs=nnx.Rngs(0)))
+    return Layout(checkpoint, abstract, names, drafter_prefixes + ((_HEAD,) if config.tie_embeddings else ()))
+
+
+def llama_names(num_layers: int, embedding: str = _EMBEDDING) -> dict[str, tuple[str, ...]]:
     names: dict[str, tuple[str, ...]] = {
-        "embedding.weight": (_tied_embedding(checkpoint) if config.tie_embeddings else _EMBEDDING,),
+        "embedding.weight": (embedding,),
         "norm.weight": ("model.norm.weight",),
         "head.weight": (_HEAD,),
     }
-    for index in range(config.num_layers):
+    for index in range(num_layers):
         names |= layer_names(f"layers.{index}.", f"model.layers.{index}.")
-    abstract = nnx.eval_shape(lambda: Llama(config, dtype=chosen, rngs=nnx.Rngs(0)))
-    return Layout(checkpoint, abstract, names, drafter_prefixes + ((_HEAD,) if config.tie_embeddings else ()))
+    return names
 
 
 def layer_names(path: str, prefix: str) -> dict[str, tuple[str, ...]]:

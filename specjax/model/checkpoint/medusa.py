@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 from specjax.errors import CheckpointError
 from specjax.model.checkpoint.config import setting
 from specjax.model.checkpoint.folder import Checkpoint, stored_dtype
-from specjax.model.checkpoint.layout import Layout
+from specjax.model.checkpoint.layout import Layout, Names
 from specjax.model.checkpoint.tensor import Tensor, float_dtype
 from specjax.model.checkpoint.vocabulary import check_token_ids
 from specjax.model.medusa import MedusaConfig, MedusaHeads, Output
@@ -40,6 +40,9 @@ class _Spelling:
         return f"{self.prefix}token_map"
 
 
+_VLLM = _Spelling("", vllm=True)
+
+
 def is_medusa(checkpoint: Checkpoint) -> bool:
     """True also of a whole model with heads. Only tensors tell: the published configs have no `architectures`."""
     return _spelling(checkpoint) is not None
@@ -55,17 +58,22 @@ def medusa_layout(checkpoint: Checkpoint, dtype: DTypeLike | None = None) -> Lay
     except CheckpointError as error:
         raise CheckpointError(f"{checkpoint.name}: {error}") from None
 
-    outputs = [spelling.output(head, config.num_layers) for head in range(config.num_heads)]
-    names = {"token_map": (spelling.token_map,)} | {f"outputs.{k}.weight": (name,) for k, name in enumerate(outputs)}
-    for head, layer in np.ndindex(config.num_heads, config.num_layers):
-        for leaf in ("weight", "bias"):
-            names[f"heads.{head}.layers.{layer}.{leaf}"] = (spelling.layer(head, layer, leaf),)
-
     chosen = stored_dtype(checkpoint) if dtype is None else float_dtype(dtype)
     abstract = nnx.eval_shape(lambda: MedusaHeads(config, dtype=chosen, rngs=nnx.Rngs(0)))
     if config.draft_vocab_size:
+        outputs = [spelling.output(head, config.num_layers) for head in range(config.num_heads)]
         checkpoint = _cut_outputs(checkpoint, config, spelling.token_map, outputs)
-    return Layout(checkpoint, abstract, names, _BACKBONE if spelling.prefix in MEDUSA_PREFIXES else ())
+    ignore = _BACKBONE if spelling.prefix in MEDUSA_PREFIXES else ()
+    return Layout(checkpoint, abstract, medusa_names(config, spelling), ignore)
+
+
+def medusa_names(config: MedusaConfig, spelling: _Spelling = _VLLM) -> Names:
+    names: dict[str, tuple[str, ...]] = {"token_map": (spelling.token_map,)}
+    for head, layer in np.ndindex(config.num_heads, config.num_layers):
+        names[f"outputs.{head}.weight"] = (spelling.output(head, config.num_layers),)
+        for leaf in ("weight", "bias"):
+            names[f"heads.{head}.layers.{layer}.{leaf}"] = (spelling.layer(head, layer, leaf),)
+    return names
 
 
 def _spelling(checkpoint: Checkpoint) -> _Spelling | None:
@@ -111,7 +119,16 @@ def _read_config(checkpoint: Checkpoint, spelling: _Spelling) -> MedusaConfig:
         output="shared" if setting(raw, "original_lm_head", bool, False) else output,
         draft_vocab_size=kept if token_map or kept != vocab_size else None,
         logit_scale=setting(raw, "logit_scale", float, 1.0),
+        choices=_choices(raw.get("medusa_choices")),
     )
+
+
+def _choices(paths: object) -> tuple[tuple[int, ...], ...] | None:
+    if paths is None:
+        return None
+    if not isinstance(paths, list) or not all(isinstance(p, list) and all(type(n) is int for n in p) for p in paths):
+        raise CheckpointError("medusa_choices in config.json must be a list of lists of ranks")
+    return tuple(map(tuple, paths))
 
 
 def _rows(tensor: Tensor) -> int:

@@ -1,0 +1,66 @@
+"""What stands in for the paged cache in training, where a whole sequence passes at once."""
+
+import math
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from specjax.paged_attention.backend import Backend
+from specjax.pytree import Struct
+
+type Queries = Float[Array, "B T H D"]
+type Keys = Float[Array, "B T Hkv D"]
+
+
+class Causal(Struct):
+    """Each token sees those before it, and nothing is kept."""
+
+    @property
+    def backend(self) -> Backend:
+        return "xla"
+
+    def attend(self, layer: int, queries: Queries, keys: Keys, values: Keys) -> tuple[Queries, Self]:
+        fused = _has_cudnn() and queries.dtype == jnp.bfloat16 and queries.shape[-1] in (64, 128)
+        implementation = "cudnn" if fused else "xla"
+        return jax.nn.dot_product_attention(queries, keys, values, is_causal=True, implementation=implementation), self
+
+
+class Unrolled(Struct):
+    """For a one-layer EAGLE head that drafts from every slot at once, one call for each depth.
+
+    Slot t sees the first call's slots up to t, which stand for the text so far, and slot t of each later call, which
+    stand for the drafts that lead to it.
+    """
+
+    earlier: tuple[tuple[Keys, Keys], ...] = ()
+
+    @property
+    def backend(self) -> Backend:
+        return "xla"
+
+    def attend(self, layer: int, queries: Queries, keys: Keys, values: Keys) -> tuple[Queries, Self]:
+        steps = (*self.earlier, (keys, values))
+        mixed = _attend_to_drafts(queries, steps) if self.earlier else Causal().attend(layer, queries, keys, values)[0]
+        return mixed, self.replace(earlier=steps)
+
+
+def _attend_to_drafts(queries: Queries, steps: tuple[tuple[Keys, Keys], ...]) -> Queries:
+    (keys, values), *drafts = steps
+    draft_keys, draft_values = (jnp.stack(arrays, axis=3) for arrays in zip(*drafts, strict=True))
+    batch, length, kv_heads, dim = keys.shape
+    grouped = queries.reshape(batch, length, kv_heads, -1, dim)
+    on_text = jnp.einsum("bthgd,bshd->bhgts", grouped, keys, preferred_element_type=jnp.float32)
+    on_text = jnp.where(jnp.tri(length, dtype=bool), on_text, -jnp.inf)
+    on_drafts = jnp.einsum("bthgd,bthjd->bhgtj", grouped, draft_keys, preferred_element_type=jnp.float32)
+    weights = jax.nn.softmax(jnp.concatenate([on_text, on_drafts], axis=-1) / math.sqrt(dim)).astype(values.dtype)
+    mixed = jnp.einsum("bhgts,bshd->bthgd", weights[..., :length], values)
+    mixed += jnp.einsum("bhgtj,bthjd->bthgd", weights[..., length:], draft_values)
+    return mixed.reshape(queries.shape)
+
+
+def _has_cudnn() -> bool:
+    """Its fused attention needs Ampere or later."""
+    device = jax.devices()[0]
+    return "cuda" in device.client.platform_version and float(device.compute_capability) >= 8

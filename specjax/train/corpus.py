@@ -1,0 +1,70 @@
+"""All of a run's examples: those that were given, and as many of the target's own as there is time for."""
+
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from specjax.engine.tokenizer import Tokenizer
+from specjax.errors import TrainingError
+from specjax.model.llama import Llama
+from specjax.train.data import Example, Prompt, digest
+from specjax.train.display import Display
+from specjax.train.run import Run
+from specjax.train.settings import Plan
+from specjax.train.writing import Writer
+
+_WRITING_SHARE = 0.45  # of --minutes
+_MOST_EXAMPLES = 1 << 20
+
+
+def gather(
+    target: Llama,
+    tokenizer: Tokenizer,
+    given: tuple[list[Example], list[Prompt]],
+    plan: Plan,
+    run: Run,
+    cache: Path,
+    display: Display,
+) -> list[Example]:
+    has_files, (examples, prompts) = bool(plan.data or plan.prompts), given
+    fitting = [prompt for prompt in prompts if 0 < len(prompt) < plan.max_length]
+    if has_files and not prompts and plan.examples:
+        raise TrainingError("--examples limits what the target writes, and this data has no prompts for it to answer")
+    if fitting or not has_files:
+        # Shuffled, so that if time runs out the answers still cover the whole file.
+        shuffled = [fitting[index] for index in np.random.default_rng(plan.seed).permutation(len(fitting))]
+        examples = examples + _written(Writer(target, tokenizer, plan, shuffled, cache), run, display)
+
+    useful = [cut for example in examples if (cut := example.cut(plan.max_length)).is_useful]
+    if skipped := len(prompts) - len(fitting) + len(examples) - len(useful):
+        display.say(f"Left out {skipped} with nothing to learn in their first {plan.max_length} tokens (--max-length)")
+    if len(useful) < 2:
+        raise TrainingError(f"The data gives {len(useful)} examples of at most {plan.max_length} tokens; it takes 2")
+    if (top := max(example.tokens.max() for example in useful)) >= target.config.vocab_size:
+        raise TrainingError(f"The tokenizer gives the id {top}, and the target has {target.config.vocab_size} tokens")
+    run.insist(**{"digest of the data": digest(part for e in useful for part in (e.tokens, e.taught))})
+    return useful
+
+
+def _written(writer: Writer, run: Run, display: Display) -> list[Example]:
+    plan = writer.plan
+    default = _MOST_EXAMPLES if plan.minutes or writer.prompts else 1024 if jax.default_backend() == "cpu" else 16_384
+    wanted = run.notes.get("written") or min(plan.examples or default, len(writer.prompts) or _MOST_EXAMPLES)
+    examples = [example for batch in writer.cached() for example in batch]
+    if examples:
+        display.say(f"Reusing {min(len(examples), wanted)} answers from {writer.folder}")
+
+    until = np.inf if "written" in run.notes else _WRITING_SHARE * run.budget
+    with display.bar("Writing") as show:
+        last = 0.0
+        # A batch starts if at least half of it should fit.
+        while len(examples) < wanted and (not examples or run.seconds + last / 2 < until):
+            began = run.seconds
+            examples += writer.write(len(examples), wanted)
+            last = run.seconds - began
+            run.note()
+            words = f"{len(examples)} answers, {sum(example.taught.sum() for example in examples)} tokens"
+            show(min(max(len(examples) / wanted, run.seconds / until), 1), words)
+    run.note(written=min(len(examples), wanted))
+    return examples[:wanted]

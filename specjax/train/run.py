@@ -1,0 +1,101 @@
+"""A run's folder: what it was asked for, how far it got, and its last checkpoint."""
+
+import contextlib
+import fcntl
+import json
+import math
+import shutil
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+
+from specjax.errors import TrainingError
+from specjax.model.checkpoint import files
+from specjax.model.checkpoint.export import write_atomically
+
+_WORK, _NOTES = "training", "run.json"
+
+
+class Run:
+    def __init__(self, out: Path, minutes: float | None) -> None:
+        self.out, self.work = out, out / _WORK
+        path = self.work / _NOTES
+        self.notes: dict[str, Any] = files.read_json(path) if path.exists() else {}
+        self.budget = 60 * minutes if minutes else math.inf
+        self._began = time.monotonic() - self.notes.get("seconds", 0)
+
+    @property
+    def seconds(self) -> float:
+        """The time spent, with that of earlier attempts."""
+        return time.monotonic() - self._began
+
+    def note(self, **facts: Any) -> None:
+        self.notes |= facts | {"seconds": self.seconds}
+        write_atomically(self.work / _NOTES, json.dumps(self.notes).encode())
+
+    def insist(self, **facts: Any) -> None:
+        """Note facts that must be the same when the run resumes."""
+        for name, value in json.loads(json.dumps(facts, default=str)).items():
+            if (old := self.notes.setdefault(name, value)) != value:
+                raise TrainingError(
+                    f"{self.out} holds a run whose {name} was {old}, and is now {value}. "
+                    "Repeat its command to resume it, or choose another --out."
+                )
+        self.note()
+
+    def save(self, step: int, state: Any, facts: dict[str, Any]) -> None:
+        """Orbax renames a checkpoint into place once it is whole, and only then deletes the one before."""
+        arrays = [np.asarray(leaf) for leaf in jax.tree.leaves(state)]
+        with self._checkpoints() as manager:
+            if manager.latest_step() != step:
+                parts = {"state": ocp.args.StandardSave(arrays), "facts": ocp.args.JsonSave(facts)}
+                manager.save(step, args=ocp.args.Composite(**parts))
+        self.note()
+
+    def restore[T](self, like: T) -> tuple[int, T, dict[str, Any]] | None:
+        leaves, structure = jax.tree.flatten(like)
+        with self._checkpoints() as manager:
+            if (step := manager.latest_step()) is None:
+                return None
+            empty = [np.empty(leaf.shape, leaf.dtype) for leaf in leaves]
+            parts = {"state": ocp.args.StandardRestore(empty), "facts": ocp.args.JsonRestore()}
+            try:
+                saved = manager.restore(step, args=ocp.args.Composite(**parts))
+            except Exception as error:  # Orbax and TensorStore raise many types for damaged files
+                raise TrainingError(
+                    f"The checkpoint in {manager.directory} is damaged ({files.brief(error)}); delete it to start again"
+                ) from error
+        placed = [jax.device_put(array, leaf.sharding) for array, leaf in zip(saved["state"], leaves, strict=True)]
+        return step, jax.tree.unflatten(structure, placed), saved["facts"]
+
+    def drop_checkpoints(self) -> None:
+        shutil.rmtree(self.work / "checkpoints", ignore_errors=True)
+
+    def _checkpoints(self) -> contextlib.closing[ocp.CheckpointManager]:
+        options = ocp.CheckpointManagerOptions(
+            max_to_keep=1, enable_async_checkpointing=False, cleanup_tmp_directories=True
+        )
+        return contextlib.closing(ocp.CheckpointManager(self.work / "checkpoints", options=options))
+
+
+@contextlib.contextmanager
+def open_run(out: Path, minutes: float | None) -> Iterator[Run]:
+    """Hold the folder against other runs, and report a failure to write as one line."""
+    out = files.expand(out).absolute()
+    try:
+        if out.exists() and not (out / _WORK / "lock").exists() and any(out.iterdir()):
+            raise TrainingError(f"{out} holds other files; choose a new or empty folder for --out")
+        (out / _WORK).mkdir(parents=True, exist_ok=True)
+        with (out / _WORK / "lock").open("w") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise TrainingError(f"Another run is using {out}") from None
+            yield Run(out, minutes)
+    except OSError as error:
+        raise TrainingError(f"Cannot use {error.filename or out}: {error.strerror or files.brief(error)}") from error

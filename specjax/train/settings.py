@@ -1,0 +1,93 @@
+"""What a training run can be asked for."""
+
+import dataclasses
+import math
+from pathlib import Path
+
+from specjax.errors import ConfigError
+
+KINDS = ("eagle3", "medusa")
+
+_MOST_DEPTH = 16
+_LEAST = {"seed": 0, "trials": 0, "max_length": 32, "draft_vocab": 32, "examples": 2}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Settings:
+    """The options of `specjax train`. None is filled in by `for_machine`, or means no limit."""
+
+    kind: str = "eagle3"
+    data: tuple[Path, ...] = ()
+    prompts: tuple[Path, ...] = ()
+    raw: bool = False
+    examples: int | None = None
+    temperature: float = 0.7
+    max_length: int | None = None
+    minutes: float | None = None
+    epochs: int | None = None
+    depth: int | None = None
+    draft_vocab: int | None = None
+    batch_size: int | None = None
+    accumulate: int = 1
+    learning_rate: float = 0.01
+    seed: int = 0
+    dtype: str = "auto"
+    trials: int | None = None
+    cache: Path | None = None
+    cache_states: bool | None = None
+    save_seconds: float = 60.0
+
+    def __post_init__(self) -> None:
+        if self.kind not in KINDS:
+            raise ConfigError(f"--kind must be {' or '.join(KINDS)}, not {self.kind!r}")
+        if self.dtype not in ("auto", "float32", "bfloat16"):
+            raise ConfigError(f"--dtype must be auto, float32 or bfloat16 for training, not {self.dtype!r}")
+        for name in (*_LEAST, "epochs", "depth", "batch_size", "accumulate"):
+            value, least = getattr(self, name), _LEAST.get(name, 1)
+            if value is not None and (type(value) is not int or not least <= value < 2**31):
+                raise ConfigError(f"{flag(name)} must be an integer from {least} to 2**31 - 1, not {value!r}")
+        for name in ("minutes", "learning_rate"):
+            if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
+                raise ConfigError(f"{flag(name)} must be a number above 0, not {value!r}")
+        for name in ("temperature", "save_seconds"):
+            if not 0 <= (value := getattr(self, name)) < math.inf:
+                raise ConfigError(f"{flag(name)} must be a number of at least 0, not {value!r}")
+        if (self.depth or 0) > _MOST_DEPTH:
+            raise ConfigError(f"--depth must be at most {_MOST_DEPTH}, not {self.depth}")
+
+    def for_machine(self, *, on_cpu: bool, devices: int, vocab_size: int, max_positions: int) -> "Plan":
+        max_length = self.max_length or min(256 if on_cpu else 2048, max_positions)
+        if max_length > max_positions:
+            raise ConfigError(f"--max-length is {max_length}, and the target has only {max_positions} positions")
+        if (self.draft_vocab or 0) > vocab_size:
+            raise ConfigError(f"--draft-vocab is {self.draft_vocab}, and the target has only {vocab_size} tokens")
+        batch_size = self.batch_size or devices * max(1, (1024 if on_cpu else 4096) // max_length)
+        if batch_size % devices:
+            raise ConfigError(f"--batch-size is {batch_size}, which {devices} devices cannot share equally")
+        filled = {
+            "max_length": max_length,
+            "batch_size": batch_size,
+            "epochs": self.epochs or (8 if self.minutes else 4),
+            "depth": self.depth or (3 if on_cpu else 5),
+            "draft_vocab": self.draft_vocab or min(8192 if on_cpu else 32_000, vocab_size),
+            "trials": (8 if on_cpu else 32) if self.trials is None else self.trials,
+            "cache_states": on_cpu if self.cache_states is None else self.cache_states,
+        }
+        return Plan(**vars(self) | filled)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Plan(Settings):
+    """Settings with their defaults filled in."""
+
+    max_length: int
+    epochs: int
+    depth: int
+    draft_vocab: int
+    batch_size: int
+    trials: int
+    cache_states: bool
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

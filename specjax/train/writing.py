@@ -1,0 +1,131 @@
+"""The target writes its own data: answers to prompts, and the prompts too if there are none."""
+
+import dataclasses
+import json
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from specjax.decode import Sampling, Status, jit_generate, pad_prompts
+from specjax.engine.tokenizer import Tokenizer
+from specjax.errors import TrainingError
+from specjax.model.checkpoint.export import write_atomically
+from specjax.model.llama import Llama
+from specjax.train.data import Example, Prompt, digest, shared_start
+from specjax.train.settings import Plan
+
+# Left to itself, a model asks much the same thing each time. A first word or two spreads it over kinds of task.
+_OPENINGS = (
+    *("Write a", "Write a short story about", "Write a Python function that", "Write a program", "Write a letter"),
+    *(
+        "Explain",
+        "Explain why",
+        "Describe",
+        "Compare",
+        "Summarize",
+        "List",
+        "Give me",
+        "Suggest",
+        "Create a",
+        "Rewrite",
+    ),
+    *("What", "What is", "What are", "How", "How do I", "How many", "Why", "Which", "Who", "When", "Can you", "If"),
+    *("Solve", "Find the", "Calculate", "Given", "Suppose", "Imagine you are", "You are a", "I", "I need", "My", "A"),
+)
+_PROMPT_TOKENS = 32
+_WIDTH_STEP = 16
+_SHARE_OF_MEMORY = 0.25
+
+
+@dataclasses.dataclass(frozen=True)
+class Writer:
+    """It writes a batch at a time, and keeps each batch in a file named after all that decides its tokens."""
+
+    target: Llama
+    tokenizer: Tokenizer
+    plan: Plan
+    prompts: Sequence[Prompt]  # empty to make them up
+    folder: Path
+
+    @property
+    def rows(self) -> int:
+        if jax.default_backend() == "cpu":
+            return 64 if (self.plan.minutes or 10) >= 10 else 16  # a batch must be a small part of the time
+        config, memory = self.target.config, (jax.devices()[0].memory_stats() or {}).get("bytes_limit", 2**34)
+        row = 2 * config.num_layers * config.num_kv_heads * config.head_dim * self.target.dtype.itemsize
+        return int(np.clip(_SHARE_OF_MEMORY * memory // (row * self.plan.max_length), 1, 256))
+
+    def cached(self) -> Iterator[list[Example]]:
+        """The batches written so far, by this run or another."""
+        done = 0
+        while (path := self._path(done)).exists():
+            batch = [Example.answered(*pair) for pair in json.loads(path.read_bytes())]
+            done += len(batch)
+            yield batch
+
+    def write(self, done: int, wanted: int) -> list[Example]:
+        """The batch that follows the first `done` examples, of `wanted` in all."""
+        rows = min(self.rows, wanted)
+        numbers = np.arange(done, done + rows)
+        prompts = self.prompts[done : done + rows] if self.prompts else self._invent(numbers)
+        longest = 3 * self.plan.max_length // 4
+        answers = self._continue(prompts, numbers, longest, self.plan.temperature)
+        pairs = list(zip(prompts, answers, strict=True))
+        write_atomically(self._path(done), json.dumps(pairs).encode())
+        return [Example.answered(*pair) for pair in pairs]
+
+    def _path(self, first: int) -> Path:
+        plan = self.plan
+        name = digest([plan.raw, plan.temperature, plan.max_length, plan.seed, self.prompts or _OPENINGS])
+        return self.folder / f"answers-{name}" / f"{first:08}.json"
+
+    def _invent(self, numbers: np.ndarray) -> list[Prompt]:
+        """The model continues a user's turn (Xu et al., "Magpie", 2024). One with no template continues the words."""
+        openings = [_OPENINGS[number % len(_OPENINGS)] for number in numbers]
+        if self.plan.raw or not self.tokenizer.chat_template:
+            return [self.tokenizer.encode(opening) for opening in openings]
+        starts = [self._open_turn(opening) for opening in openings]
+        rests = self._continue(starts, numbers + 2**30, min(_PROMPT_TOKENS, self.plan.max_length // 8), 1.0)
+        prompts, stops = [], stop_tokens(self.target, self.tokenizer)
+        for opening, start, rest in zip(openings, starts, rests, strict=True):
+            text = opening + self.tokenizer.detokenizer(start).push([t for t in rest if t not in stops])
+            sentences = re.match(r".*[.?!](?=\s|$)", text, re.DOTALL)
+            prompts.append(self._asked(sentences[0] if sentences else text))
+        return prompts
+
+    def _open_turn(self, opening: str) -> Prompt:
+        one, other = self._asked(f"{opening} one"), self._asked(f"{opening} two")
+        return one[: shared_start(one, other)]
+
+    def _asked(self, text: str) -> Prompt:
+        return self.tokenizer.encode_chat([{"role": "user", "content": text}])
+
+    def _continue(self, prompts: Sequence[Prompt], numbers: np.ndarray, most: int, temperature: float) -> list[Prompt]:
+        # Each shape compiles, so a short batch is filled up with one-token rows, and widths come in few sizes.
+        filled = [*prompts, *[prompts[0][:1]] * (len(numbers) - len(prompts))]
+        longest = max(map(len, prompts))
+        width = next(width for width in _widths() if width >= longest)
+        sampling = Sampling.create(len(numbers), temperature=temperature, seed=self.plan.seed, sample=numbers)
+        stops = np.array(stop_tokens(self.target, self.tokenizer), np.int32)
+        out = jit_generate(
+            self.target, *pad_prompts(filled, width), max_tokens=most, sampling=sampling, stop_tokens=stops
+        )
+        tokens, lengths, status = jax.device_get((out.tokens, out.lengths, out.status))
+        if failed := set(status.tolist()) - {Status.STOP, Status.LENGTH}:
+            raise TrainingError(f"The target could not answer a prompt: {Status(failed.pop()).name}")
+        return [row[:length].tolist() for row, length in zip(tokens, lengths, strict=True)][: len(prompts)]
+
+
+def stop_tokens(target: Llama, tokenizer: Tokenizer) -> tuple[int, ...]:
+    return target.config.eos_token_ids or (() if tokenizer.eos_token_id is None else (tokenizer.eos_token_id,))
+
+
+def _widths() -> Iterator[int]:
+    """16, 32, 48, 80, 128 and so on."""
+    width, step = _WIDTH_STEP, _WIDTH_STEP
+    while True:
+        yield width
+        width, step = width + step, width
