@@ -6,9 +6,9 @@ import functools
 import io
 import mmap
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 
@@ -22,36 +22,49 @@ _LEGACY_COUNT_BYTES = 8
 
 # Opens a file that stands at the first byte of a storage.
 type _Opener = Callable[[], contextlib.AbstractContextManager[IO[bytes]]]
+# Finds the tensors in what was pickled.
+type _Finder = Callable[[Any], Iterable[StorageView]]
 
 
 def open_torch_file(path: Path) -> dict[str, Tensor]:
     with reading(path):
-        with path.open("rb") as file:
-            is_zip = file.read(2) == b"PK"
-        views, openers = _open_zip(path) if is_zip else _open_legacy(path)
+        views, openers = _open(path, lambda state: _state_dict(state, path).values())
         return {
             name: Tensor(view.shape, view.storage.dtype, functools.partial(_read, path, openers[view.storage], view))
             for name, view in views.items()
         }
 
 
-def _open_zip(path: Path) -> tuple[dict[str, StorageView], dict[Storage, _Opener]]:
+def read_torch_value(path: Path) -> object:
+    """The one tensor that was saved, as an array, or else the plain Python value."""
+    with reading(path):
+        value, openers = _open(path, lambda value: [value] if isinstance(value, StorageView) else [])
+        return _read(path, openers[value.storage], value, ...) if isinstance(value, StorageView) else value
+
+
+def _open(path: Path, find: _Finder) -> tuple[Any, dict[Storage, _Opener]]:
+    with path.open("rb") as file:
+        is_zip = file.read(2) == b"PK"
+    return _open_zip(path, find) if is_zip else _open_legacy(path, find)
+
+
+def _open_zip(path: Path, find: _Finder) -> tuple[Any, dict[Storage, _Opener]]:
     with zipfile.ZipFile(path) as archive:
         members = archive.namelist()
         root = members[0].partition("/")[0]
         if f"{root}/byteorder" in members and archive.read(f"{root}/byteorder") != b"little":
             raise _big_endian_error(path)
-        views = _state_dict(next_pickle(io.BytesIO(archive.read(f"{root}/data.pkl")), path), path)
+        state = next_pickle(io.BytesIO(archive.read(f"{root}/data.pkl")), path)
         openers: dict[Storage, _Opener] = {}
-        for storage in {view.storage for view in views.values()}:
+        for storage in {view.storage for view in find(state)}:
             member = archive.getinfo(f"{root}/data/{storage.key}")
             if member.file_size != storage.size * storage.dtype.itemsize:
                 raise ValueError("a storage has the wrong length")
             openers[storage] = functools.partial(_zip_member, path, member.filename)
-    return views, openers
+    return state, openers
 
 
-def _open_legacy(path: Path) -> tuple[dict[str, StorageView], dict[Storage, _Opener]]:
+def _open_legacy(path: Path, find: _Finder) -> tuple[Any, dict[Storage, _Opener]]:
     """Five pickles come first. The last lists the storages that follow, each led by its count of elements."""
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as stream:
         if next_pickle(stream, path) != _LEGACY_MAGIC:
@@ -60,8 +73,7 @@ def _open_legacy(path: Path) -> tuple[dict[str, StorageView], dict[Storage, _Ope
         position, end = stream.tell(), len(stream)
     if not system["little_endian"]:
         raise _big_endian_error(path)
-    views = _state_dict(state, path)
-    storages = {view.storage.key: view.storage for view in views.values()}
+    storages = {view.storage.key: view.storage for view in find(state)}
     openers: dict[Storage, _Opener] = {}
     for storage in (storages[key] for key in keys):
         position += _LEGACY_COUNT_BYTES
@@ -69,7 +81,7 @@ def _open_legacy(path: Path) -> tuple[dict[str, StorageView], dict[Storage, _Ope
         position += storage.size * storage.dtype.itemsize
     if position != end:
         raise ValueError(f"it has {end} bytes, and its tensors need {position}")
-    return views, openers
+    return state, openers
 
 
 def _state_dict(state: object, path: Path) -> dict[str, StorageView]:
