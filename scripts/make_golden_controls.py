@@ -34,6 +34,12 @@ HISTORIES: list[tuple[list[int], list[int]]] = [
     ([8, 9, 10, 24, 25] * 4, [26, 9, 10, 27, 10, 10] * 3 + [9, 10]),
 ]
 
+
+def sequence_bias(pairs: list[Any]) -> Any:
+    biases: Any = {tuple(ids): bias for ids, bias in pairs}
+    return transformers.SequenceBiasLogitsProcessor(biases)
+
+
 # For each control: its processor, given a value and the prompt's length, and the values to try.
 CONTROLS: dict[str, tuple[Callable[[Any, int], Any], list[Any]]] = {
     "temperature": (lambda value, _: transformers.TemperatureLogitsWarper(value), [0.3, 0.8, 1.7]),
@@ -42,7 +48,7 @@ CONTROLS: dict[str, tuple[Callable[[Any, int], Any], list[Any]]] = {
     "min_p": (lambda value, _: transformers.MinPLogitsWarper(value), [0.02, 0.3, 1.0]),
     "repetition_penalty": (lambda value, _: transformers.RepetitionPenaltyLogitsProcessor(value), [0.7, 1.2, 2.0]),
     "sequence_bias": (
-        lambda value, _: transformers.SequenceBiasLogitsProcessor({tuple(ids): bias for ids, bias in value}),
+        lambda value, _: sequence_bias(value),
         [[[[4], 2.5]], [[[0], -100.0], [[17], 0.25], [[31], 100.0]]],
     ),
     "suppress_tokens": (
