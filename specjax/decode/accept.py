@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from specjax.decode.cutoffs import Logits
 from specjax.decode.rows import Rows
-from specjax.decode.sampling import Logits
 from specjax.decode.tree import MAX_DEPTH, Path, Tree, take
 from specjax.errors import ConfigError, DrafterError
 from specjax.pytree import Struct, static
@@ -31,6 +31,7 @@ class Fidelity(enum.StrEnum):
 
 class Rule(Struct, abc.ABC):
     fidelity: ClassVar[Fidelity]
+    needs_draws: ClassVar[bool] = False  # whether the tree must stay as it was drawn; see `Tree.drawn_from`
 
     @abc.abstractmethod
     def __call__(self, tree: Tree, logits: Logits, rows: Rows) -> Path: ...
@@ -42,8 +43,7 @@ class SharedNoise(Rule):
     fidelity = Fidelity.TEXT
 
     def __call__(self, tree: Tree, logits: Logits, rows: Rows) -> Path:
-        shaped = rows.sampling.shaped(logits, rows.running)
-        choices = jnp.argmax(rows.sampling.noisy(shaped, _positions(tree, rows)), axis=-1)
+        choices = rows.sampling.choose(logits, _positions(tree, rows), rows.running)
         return tree.deepest_path(tree.tokens == take(choices, tree.parents), choices)
 
 
@@ -51,6 +51,7 @@ class Rejection(Rule):
     """Try a node's children in turn, each with the odds p / q, and after a refusal go on with what is left of both."""
 
     fidelity = Fidelity.DISTRIBUTION
+    needs_draws = True
 
     def __call__(self, tree: Tree, logits: Logits, rows: Rows) -> Path:
         if tree.drawn_from is None and tree.size > 1:

@@ -6,14 +6,17 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
+from specjax.decode.cutoffs import Logits
+from specjax.decode.guide import Guide
 from specjax.decode.rows import Rows
-from specjax.decode.sampling import Logits
 from specjax.decode.tree import Tree
 from specjax.model.llama import Llama
 from specjax.paged_attention.attention import PagedCache
 from specjax.paged_attention.backend import Backend
 from specjax.paged_attention.pool import Pool
 from specjax.pytree import Struct, static
+
+_UNGUIDED = Guide()
 
 
 class Memory(Struct):
@@ -51,6 +54,7 @@ class Context(Struct):
     rows: Rows
     active: Bool[Array, " B"]  # the loop discards whatever is computed for the other rows
     backend: Backend = static()
+    guide: Guide = _UNGUIDED  # shapes draft logits roughly as the rows' controls will shape the target's
 
     def noisy(
         self, logits: Logits, depth: Int[Array, "..."] | int, token_ids: Int[Array, " V"] | None = None
@@ -99,6 +103,14 @@ class Drafter(Struct, abc.ABC):
     def scratch_slots(self) -> int:
         """How many slots of its pool `propose` writes after the slot of the newest token."""
         return 0
+
+    @property
+    def replays_prefixes(self) -> bool:
+        """Whether `prefill` must see the tokens of a cached prefix. Otherwise its pool's pages have to do.
+
+        The target's states for those tokens are gone, so a drafter with taps cannot ask for that.
+        """
+        return not self.taps
 
     def smaller(self) -> "Drafter | None":
         """A cheaper form that shares this one's memory, which the engine may use when speculation pays less."""

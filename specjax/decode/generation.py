@@ -3,11 +3,15 @@
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float, Int
 
 from specjax.decode.accept import Rule, SharedNoise
+from specjax.decode.controls.pipeline import Controls
 from specjax.decode.drafter import Drafter, Plain
+from specjax.decode.journal import Journal
+from specjax.decode.logprobs import Logprobs, Scoring
 from specjax.decode.loop import COMPILER_OPTIONS, prefill, run_rounds
+from specjax.decode.rescore import rescore_all
 from specjax.decode.rows import Counts, Rows, Status
 from specjax.decode.sampling import Sampling
 from specjax.decode.state import Decoder, Pools, State, pages_per_row
@@ -27,6 +31,9 @@ class Generation(Struct):
     counts: Counts
     pools: Pools  # pass them to the next call
     backend: Backend = static()
+    logprobs: Logprobs | None = None  # entry i is for `tokens[:, i]`
+    prompt_logprobs: Logprobs | None = None  # entry i is for `prompts[:, i + 1]`
+    logits: Float[Array, "B T+max_tokens-1 V"] | None = None  # entry i is for token i + 1 of prompt and output together
 
 
 def create_pools(
@@ -49,11 +56,16 @@ def generate(
     stop_tokens: ArrayLike | None = None,
     pools: Pools | None = None,
     backend: str = "auto",
+    logprobs: int | None = None,
+    logprobs_mode: str = "raw_logprobs",
+    prompt_logprobs: int | None = None,
+    return_logits: bool = False,
 ) -> Generation:
     """Continue prompts that are padded on the right, with no host callback or transfer on the way.
 
     By default decoding is plain and greedy, stops at the model's EOS ids, and makes pools of its own. `stop_tokens`
-    is `[E]` or `[B, E]`. Traced values cannot raise, so a bad prompt shows in `Generation.status`.
+    is `[E]` or `[B, E]`. Traced values cannot raise, so a bad prompt shows in `Generation.status`. `logprobs` and
+    `prompt_logprobs` ask for that many rivals beside each token. Entries past a row's tokens mean nothing.
     """
     decoder, state = begin(
         model,
@@ -67,18 +79,35 @@ def generate(
         pools=pools,
         backend=backend,
     )
-    start = state.rows.lengths
-    state = run_rounds(decoder, prefill(decoder, state, min(prompts.shape[1], _PREFILL_WIDTH)), max_rounds=max_tokens)
+    _check_scores(model, logprobs, logprobs_mode, prompt_logprobs)
+    (batch, width), start = prompts.shape, state.rows.lengths
+    if logprobs is not None:
+        everyone = jnp.ones(batch, bool)
+        scoring = Scoring(everyone, everyone & (logprobs_mode == "processed_logprobs"), logprobs)
+        rows = state.rows.replace(controls=Controls(everyone, scoring=scoring))
+        state = state.replace(rows=rows, journal=Journal.open(rows, max_tokens))
+    state = run_rounds(decoder, prefill(decoder, state, min(width, _PREFILL_WIDTH)), max_rounds=max_tokens)
 
-    rows = state.rows
-    count = rows.lengths - start
-    tokens = jnp.where(jnp.arange(max_tokens) < count[:, None], rows.window(start, max_tokens), -1)
-    return Generation(tokens, count, rows.status, rows.counts, Pools(state.pool, state.memory.pool), decoder.backend)
+    rows, count = state.rows, state.rows.lengths - start
+    return Generation(
+        tokens=jnp.where(jnp.arange(max_tokens) < count[:, None], rows.window(start, max_tokens), -1),
+        lengths=count,
+        status=rows.status,
+        counts=rows.counts,
+        pools=Pools(state.pool, state.memory.pool),
+        backend=decoder.backend,
+        logprobs=state.journal.logprobs if state.journal else None,
+        prompt_logprobs=None if prompt_logprobs is None else rescore_all(decoder, state, width - 1, prompt_logprobs)[1],
+        logits=rescore_all(decoder, state, width + max_tokens - 1, 0)[0] if return_logits else None,
+    )
 
 
 # `generate`, compiled as it runs best: `pools` is updated in place, and on a GPU the loop never waits for the host.
 jit_generate = jax.jit(
-    generate, static_argnames=("max_tokens", "backend"), donate_argnames="pools", compiler_options=COMPILER_OPTIONS
+    generate,
+    static_argnames=("max_tokens", "backend", "logprobs", "logprobs_mode", "prompt_logprobs", "return_logits"),
+    donate_argnames="pools",
+    compiler_options=COMPILER_OPTIONS,
 )
 
 
@@ -130,3 +159,12 @@ def _check_shapes(prompts: Array, prompt_lengths: Array, max_tokens: int, sampli
         raise RequestError(f"sampling is for {len(sampling.temperature)} rows, and there are {batch} prompts")
     if not isinstance(max_tokens, int) or max_tokens < 1:
         raise RequestError(f"max_tokens must be a static integer of at least 1, not {max_tokens!r}")
+
+
+def _check_scores(model: Llama, logprobs: int | None, mode: str, prompt_logprobs: int | None) -> None:
+    most = model.config.vocab_size
+    for name, top in (("logprobs", logprobs), ("prompt_logprobs", prompt_logprobs)):
+        if top is not None and (type(top) is not int or not 0 <= top <= most):
+            raise RequestError(f"{name} must be None or a static integer from 0 to {most}, not {top!r}")
+    if mode not in ("raw_logprobs", "processed_logprobs"):
+        raise RequestError(f"logprobs_mode must be 'raw_logprobs' or 'processed_logprobs', not {mode!r}")

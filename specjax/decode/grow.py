@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from specjax.decode.cutoffs import Logits
 from specjax.decode.drafter import Context
-from specjax.decode.sampling import Logits
 from specjax.decode.select import top_k
 from specjax.decode.shapes import ShapedDrafter, TreeShape
 from specjax.decode.tree import Tree, take
@@ -39,6 +39,7 @@ class _Growth(Struct):
     expanded: Int[Array, "depth B K"]  # each level's parents. Candidates are numbered across levels; the root is -1
     last: _Level
     states: States  # of the nodes that were expanded last
+    marks: Int[Array, "B K"]  # their states in the guide
     visible: Bool[Array, "B K scratch"]  # their ancestors' slots
     pool: Pool
 
@@ -72,9 +73,11 @@ def grow(
     """
     batch, width, branching = len(root), shape.width, shape.branching
 
-    def children(states: States, log_probs: Float[Array, "B K"], level: Int[Array, ""] | int) -> _Level:
+    def children(
+        states: States, marks: Int[Array, "B K"], log_probs: Float[Array, "B K"], level: Int[Array, ""] | int
+    ) -> _Level:
         # Ranks and scores both come from the noisy logits: clean scores would prune the token that is about to win.
-        clean = logits(states)
+        clean = context.guide(logits(states), marks, token_ids)
         noisy = context.noisy(clean, level + 1, token_ids)
         noisy = jnp.where(jnp.isfinite(noisy), noisy, jnp.finfo(noisy.dtype).min)
         best, index = top_k(noisy, branching)
@@ -92,22 +95,26 @@ def grow(
         own_slot = jnp.arange(_scratch_slots(shape)) == offset + jnp.arange(width)[:, None]
         visible = take(grown.visible, chosen // branching) | own_slot
         cache = open_cache(grown.pool, live=width, mask=pack(visible), offset=offset)
-        states, cache = step(take(grown.states, chosen // branching), take(last.tokens, chosen), depth, cache)
-        level = children(states, take(last.log_probs, chosen), depth)
+        tokens = take(last.tokens, chosen)
+        states, cache = step(take(grown.states, chosen // branching), tokens, depth, cache)
+        marks = context.guide.step(take(grown.marks, chosen // branching), tokens)
+        level = children(states, marks, take(last.log_probs, chosen), depth)
 
         # A select, not a slice update: XLA makes that a copy addressed from the host, which no CUDA graph can hold.
         def record(old: Array, new: Array) -> Array:
             return jnp.where((jnp.arange(len(old)) == depth).reshape(-1, *[1] * new.ndim), new, old)
 
         expanded = record(grown.expanded, chosen + (depth - 1) * width * branching)
-        return _Growth(jax.tree.map(record, grown.levels, level), expanded, level, states, visible, cache.pool)
+        return _Growth(jax.tree.map(record, grown.levels, level), expanded, level, states, marks, visible, cache.pool)
 
-    first = children(root[:, None], jnp.zeros((batch, 1)), 0)
+    marks = context.guide.root_states(batch)
+    first = children(root[:, None], marks, jnp.zeros((batch, 1)), 0)
     grown = _Growth(
         levels=jax.tree.map(lambda x: jnp.repeat(x[None], shape.depth, axis=0), first),
         expanded=jnp.full((shape.depth, batch, width), -1),
         last=first,
         states=jnp.repeat(root[:, None], width, axis=1),
+        marks=jnp.repeat(marks, width, axis=1),
         visible=jnp.zeros((batch, width, _scratch_slots(shape)), bool),
         pool=pool,
     )

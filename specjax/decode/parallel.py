@@ -16,6 +16,9 @@ def tree_from_depths(
     shape: TreeShape, context: Context, logits: Float[Array, "B depth V"], token_ids: Int[Array, " V"] | None = None
 ) -> Tree:
     """`logits[:, d]` are for the nodes at depth `d + 1`. `token_ids` maps a reduced vocabulary to the target's."""
+    # Past the first depth, the logits serve many nodes, and so have no one state.
+    states = jnp.where(jnp.arange(shape.depth) == 0, context.guide.root_states(len(logits)), -1)
+    logits = context.guide(logits, states, token_ids)
     noisy = context.noisy(logits, jnp.arange(1, shape.depth + 1), token_ids)
     noisy = jnp.where(jnp.isfinite(noisy), noisy, jnp.finfo(noisy.dtype).min)
     best, index = top_k(noisy, shape.branching)

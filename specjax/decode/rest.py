@@ -13,7 +13,7 @@ from specjax.pytree import static
 
 MAX_RESTING_ROUNDS = 64
 _CATCH_UP_WIDTH = 64
-_RECORDED_WIDTH = 16  # narrow, since even a short burst pays for one whole chunk
+RECORDED_WIDTH = 8  # narrow, since even a short burst pays for one whole chunk
 
 
 class _Recorder(Plain):
@@ -47,7 +47,7 @@ def run_resting(
         min_running,
     )
     state = rested.replace(memory=state.memory, rows=rested.rows.replace(drafter_cached=state.rows.drafter_cached))
-    return _feed(decoder, state, rested.memory.rows, start, _RECORDED_WIDTH) if taps else state
+    return _feed(decoder, state, rested.memory.rows, start, RECORDED_WIDTH) if taps else state
 
 
 def catch_up(decoder: Decoder, state: State) -> State:

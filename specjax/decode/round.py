@@ -4,10 +4,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from specjax.decode.cutoffs import Logits
 from specjax.decode.drafter import Chunk
-from specjax.decode.sampling import Logits
+from specjax.decode.guide import Guide
 from specjax.decode.state import Decoder, State, slots_per_round
 from specjax.decode.tree import Path, Tree, take
+from specjax.decode.verdict import judge
 from specjax.pytree import Struct
 
 type Taps = Float[Array, "B N taps H"]
@@ -36,19 +38,29 @@ def speculative_round(decoder: Decoder, state: State) -> tuple[State, RoundInfo]
     """
     # Reserving comes first, so that a row short of pages stops before it has written anything.
     state = state.reserve(state.rows.running, slots_per_round(decoder.drafter))
+    active = state.rows.running
     with jax.named_scope("draft"):
-        proposed, memory = decoder.drafter.propose(state.context(decoder, state.rows.running), state.memory)
-        state = state.remember(memory, state.rows.running)
-        tree = proposed.replace(live=jnp.where(state.rows.speculate, proposed.live, 1)).rooted_at(state.rows.newest)
+        state, proposed, tree = _draft(decoder, state)
     with jax.named_scope("verify"):
         state, logits, taps = _verify(decoder, state, tree)
     with jax.named_scope("accept"):
-        path = decoder.rule(tree, logits, state.rows)
-        rows, path = state.rows.emit(tree, path, finite=jnp.isfinite(take(logits, path.nodes).max(axis=-1)))
+        verdict = judge(decoder.rule, tree, logits, state.rows, decoder.arena)
+        journal = state.journal and state.journal.record(state.rows, tree, verdict.path, verdict.logprobs)
+        rows, path = verdict.apply(state.rows, tree)
     with jax.named_scope("commit"):
-        active = state.rows.running
-        state = _commit(decoder, state.replace(rows=rows), active, tree, path, taps)
+        state = _commit(decoder, state.replace(rows=rows, journal=journal), active, tree, path, taps)
     return state, RoundInfo(proposed.replace(drawn_from=None), path)
+
+
+def _draft(decoder: Decoder, state: State) -> tuple[State, Tree, Tree]:
+    """The drafter's tree, and the tree to verify."""
+    rows = state.rows
+    guide = Guide.of(rows, decoder.arena, decoder.target.config.vocab_size)
+    proposed, memory = decoder.drafter.propose(state.context(decoder, rows.running).replace(guide=guide), state.memory)
+    tree = proposed.rooted_at(rows.newest)
+    if not decoder.rule.needs_draws:
+        tree = guide.with_forced_run(tree, rows)
+    return state.remember(memory, rows.running), proposed, tree.replace(live=jnp.where(rows.speculate, tree.live, 1))
 
 
 def _verify(decoder: Decoder, state: State, tree: Tree) -> tuple[State, Logits, Taps]:

@@ -6,6 +6,8 @@ from typing import Self
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
+from specjax.decode.controls.pipeline import Controls
+from specjax.decode.history import History
 from specjax.decode.sampling import Sampling
 from specjax.decode.tree import MAX_DEPTH, Path, Tree, take
 from specjax.pytree import Struct
@@ -50,9 +52,11 @@ class Counts(Struct):
 class Rows(Struct):
     tokens: Int[Array, "B T"]  # the prompt, then the output
     lengths: Int[Array, " B"]
+    prompt_lengths: Int[Array, " B"]
     limits: Int[Array, " B"]  # the length at which a row ends, at most T
     stop_tokens: Int[Array, "B E"]  # padded with -1
     sampling: Sampling
+    controls: Controls | None
     speculate: Bool[Array, " B"]  # a row that does not keeps only the root of each tree
     tickets: Int[Array, " B"]  # when pages run short, the lowest is served first
     status: Int[Array, " B"]
@@ -70,15 +74,19 @@ class Rows(Struct):
         sampling: Sampling,
         tickets: Int[Array, " B"],
         speculate: Bool[Array, " B"] | bool = True,
+        controls: Controls | None = None,
+        prompt_lengths: Int[Array, " B"] | None = None,
     ) -> Self:
-        """Rows with nothing cached yet. One of length 0 is empty."""
+        """Rows with nothing cached yet. One of length 0 is empty. By default all of their tokens are the prompt."""
         status = jnp.select([lengths == 0, lengths >= limits], [Status.EMPTY, Status.LENGTH], Status.PREFILLING)
         return cls(
             tokens=tokens,
             lengths=lengths,
+            prompt_lengths=lengths if prompt_lengths is None else prompt_lengths,
             limits=limits,
             stop_tokens=stop_tokens,
             sampling=sampling,
+            controls=controls,
             speculate=jnp.broadcast_to(speculate, lengths.shape),
             tickets=tickets,
             status=status.astype(jnp.int32),
@@ -95,6 +103,10 @@ class Rows(Struct):
     def newest(self) -> Int[Array, " B"]:
         return take(self.tokens, self.lengths - 1)
 
+    @property
+    def history(self) -> History:
+        return History.at_root(self.tokens, self.lengths, self.prompt_lengths)
+
     def window(self, start: Int[Array, " B"], width: int) -> Int[Array, "B width"]:
         """The tokens from `start` on. Those past a row's length mean nothing."""
         return take(self.tokens, start[:, None] + jnp.arange(width))
@@ -108,7 +120,7 @@ class Rows(Struct):
         prefilled = (self.cached > 0) & (self.cached == self.lengths - 1)
         return self.mark(waiting & prefilled, Status.RUNNING).mark(waiting & ~prefilled, Status.PREFILLING)
 
-    def emit(self, tree: Tree, path: Path, finite: Bool[Array, "B D"]) -> tuple[Self, Path]:
+    def emit(self, tree: Tree, path: Path, finite: Bool[Array, "B D"], stops: Bool[Array, "B D"]) -> tuple[Self, Path]:
         """Append a path to each running row, cut where plain decoding would have ended. Return what was appended."""
         step = jnp.arange(path.tokens.shape[1])
 
@@ -116,7 +128,7 @@ class Rows(Struct):
             return jnp.min(jnp.where(found, step, len(step)), axis=1)
 
         allowed = jnp.minimum(path.length, self.limits - self.lengths)
-        stop = first((path.tokens[..., None] == self.stop_tokens[:, None]).any(axis=-1))
+        stop = first(stops | (path.tokens[..., None] == self.stop_tokens[:, None]).any(axis=-1))
         length = jnp.where(self.running, jnp.minimum(jnp.minimum(allowed, stop + 1), first(~finite)), 0)
 
         slots = jnp.where(step < length[:, None], self.lengths[:, None] + step, self.tokens.shape[1])

@@ -1,29 +1,25 @@
-"""From logits to a token: temperature, top-k and top-p, then the argmax with the shared noise."""
+"""From logits to a token: the temperature and the cut-offs, then the argmax with the shared noise."""
 
-from collections.abc import Callable
 from typing import Self
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from specjax.decode import noise
-from specjax.decode.select import floor_for
+from specjax.decode.cutoffs import Cutoffs, Logits
+from specjax.decode.tree import take
 from specjax.pytree import Struct
 
 _COLDEST = 1e-5  # below this a temperature means greedy, and dividing by it could overflow
-
-type Logits = Float[Array, "B N V"]
 
 
 class Sampling(Struct):
     """Each row's settings. They are arrays, so changing them never compiles."""
 
     temperature: Float[Array, " B"]
-    top_k: Int[Array, " B"]  # off below 1
-    top_p: Float[Array, " B"]  # off at 1
+    cutoffs: Cutoffs | None
     seed: UInt32[Array, "B 2"]  # low word, high word
     sample: Int[Array, " B"]  # tells apart the samples of one seed
 
@@ -35,6 +31,7 @@ class Sampling(Struct):
         temperature: ArrayLike = 0.0,
         top_k: ArrayLike = 0,
         top_p: ArrayLike = 1.0,
+        min_p: ArrayLike = 0.0,
         seed: ArrayLike = 0,
         sample: ArrayLike = 0,
     ) -> Self:
@@ -46,8 +43,7 @@ class Sampling(Struct):
         words = (seed, 0) if isinstance(seed, Array) else seed_words(seed)
         return cls(
             per_row(temperature, jnp.float32),
-            per_row(top_k, jnp.int32),
-            per_row(top_p, jnp.float32),
+            Cutoffs(per_row(top_k, jnp.int32), per_row(top_p, jnp.float32)[:, None], per_row(min_p, jnp.float32)),
             jnp.stack([per_row(word, jnp.uint32) for word in words], axis=1),
             per_row(sample, jnp.int32),
         )
@@ -56,19 +52,30 @@ class Sampling(Struct):
     def greedy(self) -> Bool[Array, " B"]:
         return self.temperature < _COLDEST
 
+    @property
+    def cuts(self) -> Bool[Array, " B"]:
+        return ~self.greedy & (self.cutoffs.on if self.cutoffs else False)
+
+    def at(self, nodes: Int[Array, "B K"]) -> Self:
+        """The settings of some of the nodes."""
+        return self.replace(cutoffs=self.cutoffs and self.cutoffs.replace(top_p=take(self.cutoffs.top_p, nodes)))
+
     def tempered(self, logits: Logits) -> Logits:
-        return logits / jnp.where(self.greedy, 1, self.temperature)[:, None, None]
+        return logits / self._divisor[:, None, None]
 
     def shaped(self, logits: Logits, wanted: Bool[Array, " B"]) -> Logits:
         """The distribution that the `wanted` rows sample from, with -inf for the tokens that are ruled out."""
-        by_count, by_mass = (wanted & ~self.greedy & on for on in (self.top_k > 0, self.top_p < 1))
+        return self.tempered(self.cutoffs.cut(logits, self._divisor, wanted & self.cuts) if self.cutoffs else logits)
 
-        def find_floor(logits: Logits) -> Float[Array, "B N"]:
-            floor = _floor(by_count, self._top_k_floor, logits)
-            return jnp.fmax(floor, _floor(by_mass, self._top_p_floor, _cut(logits, floor)))
+    def choose(self, logits: Logits, positions: Int[Array, "B N"], wanted: Bool[Array, " B"]) -> Int[Array, "B N"]:
+        """The argmax of `noisy(shaped(logits))`."""
+        noisy = self.noisy(self.tempered(logits), positions)
+        return (
+            self.cutoffs.choose(logits, noisy, self._divisor, wanted & self.cuts) if self.cutoffs else noisy.argmax(-1)
+        )
 
-        # Floors are raw logits, so comparing with them is exact however the division by the temperature is compiled.
-        return self.tempered(_cut(logits, _floor(by_count | by_mass, find_floor, logits)))
+    def usual_reach(self) -> Float[Array, " B"] | None:
+        return jnp.where(self.cuts, self.cutoffs.usual_reach(self._divisor), jnp.inf) if self.cutoffs else None
 
     def noisy(self, logits: Logits, positions: Int[Array, "B N"], token_ids: Int[Array, " V"] | None = None) -> Logits:
         """Add the noise of the tokens at `positions`. `token_ids` are the target's ids, for a reduced vocabulary."""
@@ -83,30 +90,12 @@ class Sampling(Struct):
         """The same settings with independent noise. Sample numbers stay far below these bits."""
         return self.replace(sample=self.sample ^ (number << 28))
 
-    def _top_k_floor(self, logits: Logits) -> Float[Array, "B N"]:
-        return floor_for(logits, jnp.ones_like(logits), self.top_k[:, None].astype(jnp.float32))
-
-    def _top_p_floor(self, logits: Logits) -> Float[Array, "B N"]:
-        odds = jnp.exp(self.tempered(logits - logits.max(axis=-1, keepdims=True)))
-        return floor_for(logits, odds, self.top_p[:, None] * odds.sum(axis=-1))
+    @property
+    def _divisor(self) -> Float[Array, " B"]:
+        return jnp.where(self.greedy, 1, self.temperature)
 
 
 def seed_words(seed: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
     """Split host integers into two words, since JAX would cut them to 32 bits."""
     wide = np.asarray(seed).astype(np.uint64)
     return wide.astype(np.uint32), (wide >> 32).astype(np.uint32)
-
-
-def _floor(rows: Bool[Array, " B"], find: Callable[[Logits], Float[Array, "B N"]], logits: Logits) -> Array:
-    """What `find` gives for the chosen rows, and -inf for the others. A batch with none skips the search."""
-
-    def search(logits: Logits) -> Float[Array, "B N"]:
-        # Without the barrier XLA:GPU takes a branch made only of sums for a cheap one, and runs it in every round.
-        return lax.optimization_barrier(find(logits))
-
-    floor = lax.cond(rows.any(), search, lambda x: jnp.full(x.shape[:2], -jnp.inf, x.dtype), logits)
-    return jnp.where(rows[:, None], floor, -jnp.inf)
-
-
-def _cut(logits: Logits, floor: Float[Array, "B N"]) -> Logits:
-    return jnp.where(logits < floor[..., None], -jnp.inf, logits)

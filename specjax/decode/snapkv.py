@@ -10,23 +10,19 @@ from jaxtyping import Array, Float, Int
 
 from specjax.decode.budget_cache import BudgetCache
 from specjax.model.llama import Llama
-from specjax.paged_attention.attention import attend
+from specjax.paged_attention.attention import ReadOnlyCache
 from specjax.paged_attention.backend import Backend
 from specjax.paged_attention.masks import View, causal
 from specjax.paged_attention.pool import Pool
-from specjax.pytree import Struct, static
 
 OBSERVED = 32
 _POOLING = 5
 
 
-class _Observer(Struct):
-    """A cache for tokens that the pool holds already. It writes nothing, and collects each layer's queries."""
+class _Observer(ReadOnlyCache):
+    """It collects each layer's queries."""
 
-    pool: Pool
-    view: View
-    queries: tuple[Float[Array, "B Q H D"], ...]
-    backend: Backend = static()
+    queries: tuple[Float[Array, "B Q H D"], ...] = ()
 
     def attend(
         self,
@@ -35,9 +31,7 @@ class _Observer(Struct):
         keys: Float[Array, "B Q Hkv D"],
         values: Float[Array, "B Q Hkv D"],
     ) -> tuple[Float[Array, "B Q H D"], Self]:
-        return attend(queries, self.pool, layer, self.view, self.backend), self.replace(
-            queries=(*self.queries, queries)
-        )
+        return super().attend(layer, queries, keys, values)[0], self.replace(queries=(*self.queries, queries))
 
 
 def compress(
@@ -57,7 +51,7 @@ def compress(
     start, chosen = length - OBSERVED, cache.budget - OBSERVED
     recent = start + jnp.arange(OBSERVED)
     view = View(table, start[None], jnp.full(1, OBSERVED), causal(1, OBSERVED))
-    _, _, observer = model(observed, recent[None], _Observer(pool, view, (), backend))
+    _, _, observer = model(observed, recent[None], _Observer(pool, view, backend))
 
     slots = jnp.arange(table.shape[1] * pool.page_size)[None]
     addresses, layer_size = pool.locate(table, slots, slots < length), pool.data.shape[1] * pool.page_size

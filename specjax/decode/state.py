@@ -7,7 +7,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
 from specjax.decode.accept import Rule, SharedNoise
+from specjax.decode.controls.grammar import Arena
 from specjax.decode.drafter import Chunk, Context, Drafter, InPlace, Memory
+from specjax.decode.journal import Journal
 from specjax.decode.rows import Rows, Status
 from specjax.decode.shapes import check_range
 from specjax.decode.tree import MAX_DEPTH, MAX_TREE_SIZE
@@ -52,6 +54,7 @@ class Decoder(Struct):
     drafter: Drafter
     backend: Backend = static()
     rule: Rule = _SHARED_NOISE
+    arena: Arena | None = None  # the automata of the rows' grammars
 
 
 class State(Struct):
@@ -59,6 +62,7 @@ class State(Struct):
     pages: PageTable
     pool: Pool
     memory: Memory
+    journal: Journal | None = None  # open only during a run of rounds, so `select` and `merge` never meet it
 
     @classmethod
     def create(cls, decoder: Decoder, rows: Rows, pools: Pools) -> Self:

@@ -52,5 +52,5 @@ def check_rule_fits(decoder: Decoder) -> None:
         tree, _ = decoder.drafter.propose(state.context(decoder, state.rows.running), state.memory)
         decoder.rule(tree, jnp.zeros((1, tree.size, decoder.target.config.vocab_size)), state.rows)
 
-    if decoder.rule.fidelity == Fidelity.DISTRIBUTION:
+    if decoder.rule.needs_draws:
         jax.eval_shape(trace, decoder)

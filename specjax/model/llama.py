@@ -1,5 +1,6 @@
 """The one model: Llama 2 to 3.2, TinyLlama, Vicuna and SmolLM2 differ only in their configuration."""
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
@@ -14,6 +15,9 @@ from specjax.paged_attention.pool import Pool
 # Tap i is the residual stream that enters layer i, and tap `num_layers` the one that leaves the last. This one is
 # the state after the final norm, which the output head reads.
 FINAL_STATE = -1
+
+# Layers differ only in their weights and their index, so one trace serves them all.
+_run_layer = jax.jit(Block.__call__)
 
 
 class Llama(nnx.Module):
@@ -38,7 +42,7 @@ class Llama(nnx.Module):
         rotation = Rotation.at(positions, self.config.rope, self.config.head_dim)
         states = [self.embedding.lookup(tokens)]
         for index, layer in enumerate(self.layers):
-            x, cache = layer(states[-1], rotation, cache, index)
+            x, cache = _run_layer(layer, states[-1], rotation, cache, index)
             states.append(x)
         final = self.norm(states[-1])
         states.append(final)

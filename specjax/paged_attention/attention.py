@@ -68,3 +68,20 @@ class PagedCache(Struct):
         index = jax.lax.optimization_barrier(jnp.int32(layer))
         pool = self.pool.write(index, self.addresses, keys, values)
         return attend(queries, pool, index, self.view, self.backend), self.replace(pool=pool)
+
+
+class ReadOnlyCache(Struct):
+    """For a second pass over tokens that the pool holds already."""
+
+    pool: Pool
+    view: View
+    backend: Backend = static()
+
+    def attend(
+        self,
+        layer: int,
+        queries: Float[Array, "B Q H D"],
+        keys: Float[Array, "B Q Hkv D"],
+        values: Float[Array, "B Q Hkv D"],
+    ) -> tuple[Float[Array, "B Q H D"], Self]:
+        return attend(queries, self.pool, layer, self.view, self.backend), self

@@ -20,6 +20,7 @@ class DraftModel(grow.GrowingDrafter):
     """
 
     model: Llama
+    replays_prefixes = False
 
     def create_memory(self, target: Llama, batch: int) -> Float[Array, "B H"]:
         return jnp.zeros((batch, self.model.config.hidden_size), self.model.dtype)

@@ -43,6 +43,10 @@ class Hybrid(Drafter):
     def scratch_slots(self) -> int:
         return self.model.scratch_slots
 
+    @property
+    def replays_prefixes(self) -> bool:
+        return self.model.replays_prefixes
+
     def smaller(self) -> Self | None:
         smaller = self.replace(lookup=self.lookup.smaller() or self.lookup, model=self.model.smaller() or self.model)
         return smaller if smaller.size < self.size else None

@@ -1,0 +1,38 @@
+"""The controls of a batch, in the order in which they act."""
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool
+
+from specjax.decode.controls.base import Shaper, Stopper
+from specjax.decode.controls.decay import TopPDecay
+from specjax.decode.controls.grammar import Arena, Grammar
+from specjax.decode.cutoffs import Logits
+from specjax.decode.history import History
+from specjax.decode.logprobs import Scoring
+from specjax.pytree import Struct
+
+
+class Controls(Struct):
+    """The parts that are present decide the program, and their arrays decide what each row gets."""
+
+    used: Bool[Array, " B"]  # a round in which no running row uses a part skips them all
+    shapers: tuple[Shaper, ...] = ()
+    grammar: Grammar | None = None
+    decay: TopPDecay | None = None
+    stoppers: tuple[Stopper, ...] = ()
+    scoring: Scoring | None = None
+
+    def shape(self, logits: Logits, history: History, arena: Arena | None) -> Logits:
+        """The temperature and the cut-offs come after this. The grammar is last, so that nothing can undo it."""
+        for shaper in self.shapers:
+            logits = shaper(logits, history)
+        if self.grammar is None or arena is None:
+            return logits
+        allowed = self.grammar.allows(arena, self.grammar.states(arena, history), jnp.arange(logits.shape[-1]))
+        return jnp.where(allowed, logits, -jnp.inf)
+
+    def stops(self, history: History) -> Bool[Array, "B N"]:
+        stops = jnp.zeros(history.depths.shape, bool)
+        for stopper in self.stoppers:
+            stops |= stopper(history)
+        return stops

@@ -1,0 +1,73 @@
+"""From the target's logits to a path: the controls, then the acceptance rule, then stops and logprobs."""
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Int
+
+from specjax.decode.accept import Rule
+from specjax.decode.controls.grammar import Arena
+from specjax.decode.controls.pipeline import Controls
+from specjax.decode.cutoffs import Logits
+from specjax.decode.logprobs import Logprobs, Scoring
+from specjax.decode.rows import Rows
+from specjax.decode.tree import Path, Tree, take
+from specjax.pytree import Struct
+
+
+class Verdict(Struct):
+    """A path, and what holds at each of its tokens."""
+
+    path: Path
+    finite: Bool[Array, "B D"]
+    stops: Bool[Array, "B D"]
+    grammar_states: Int[Array, "B D"]
+    logprobs: Logprobs | None
+
+    def apply(self, rows: Rows, tree: Tree) -> tuple[Rows, Path]:
+        """The rows with the path appended, and as much of the path as they took."""
+        rows, path = rows.emit(tree, self.path, self.finite, self.stops)
+        if (controls := rows.controls) and (grammar := controls.grammar):
+            state = jnp.where(path.length > 0, take(self.grammar_states, path.length - 1), grammar.state)
+            rows = rows.replace(controls=controls.replace(grammar=grammar.replace(state=state)))
+        return rows, path
+
+
+def judge(rule: Rule, tree: Tree, logits: Logits, rows: Rows, arena: Arena | None) -> Verdict:
+    if (controls := rows.controls) is None:
+        return _bare(rule, tree, logits, rows)
+    return lax.cond(
+        (rows.running & (controls.used | rows.sampling.cuts)).any(),
+        lambda: _controlled(rule, tree, logits, rows, controls, arena),
+        lambda: _bare(rule, tree, logits, rows.replace(sampling=rows.sampling.replace(cutoffs=None))),
+    )
+
+
+def _bare(rule: Rule, tree: Tree, logits: Logits, rows: Rows) -> Verdict:
+    path, scoring = rule(tree, logits, rows), rows.controls and rows.controls.scoring
+    finite = jnp.isfinite(take(logits, path.nodes).max(axis=-1))
+    logprobs = Logprobs.zeros(*finite.shape, scoring.top) if scoring else None
+    return Verdict(path, finite, jnp.zeros_like(finite), jnp.full_like(path.tokens, -1), logprobs)
+
+
+def _controlled(rule: Rule, tree: Tree, raw: Logits, rows: Rows, controls: Controls, arena: Arena | None) -> Verdict:
+    history = rows.history.through(tree)
+    logits = controls.shape(raw, history, arena)
+    if controls.decay and rows.sampling.cutoffs:
+        rows = rows.replace(sampling=rows.sampling.replace(cutoffs=controls.decay(rows.sampling.cutoffs, history)))
+    verdict = _bare(rule, tree, logits, rows)
+
+    emitted = rows.history.along(verdict.path)
+    verdict = verdict.replace(stops=controls.stops(emitted))
+    if controls.grammar and arena is not None:
+        verdict = verdict.replace(grammar_states=controls.grammar.states(arena, emitted))
+    if scoring := controls.scoring:
+        wanted, path = (rows.running & scoring.wanted).any(), verdict.path
+        logprobs = lax.cond(wanted, lambda: _logprobs(scoring, path, raw, logits, rows), lambda: verdict.logprobs)
+        verdict = verdict.replace(logprobs=logprobs)
+    return verdict
+
+
+def _logprobs(scoring: Scoring, path: Path, raw: Logits, logits: Logits, rows: Rows) -> Logprobs:
+    processed = rows.sampling.at(path.nodes).shaped(take(logits, path.nodes), rows.running & scoring.processed)
+    logits = jnp.where(scoring.processed[:, None, None], processed, take(raw, path.nodes))
+    return Logprobs.of(logits, path.tokens, scoring.top)
