@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from specjax.engine.drafter_config import DrafterConfig as DrafterConfig
     from specjax.engine.drafters import load_drafter as load_drafter
+    from specjax.engine.job import Job as Job
     from specjax.engine.llm import LLM as LLM
     from specjax.engine.params import SamplingParams as SamplingParams
     from specjax.engine.results import Delta as Delta
     from specjax.engine.results import Result as Result
+    from specjax.errors import GenerationError as GenerationError
     from specjax.errors import SpecjaxError as SpecjaxError
     from specjax.model.checkpoint import load_model as load_model
     from specjax.model.config import LlamaConfig as LlamaConfig
@@ -22,6 +24,8 @@ if TYPE_CHECKING:
 _HOMES = {
     "Delta": "engine.results",
     "DrafterConfig": "engine.drafter_config",
+    "GenerationError": "errors",
+    "Job": "engine.job",
     "LLM": "engine.llm",
     "Llama": "model.llama",
     "LlamaConfig": "model.config",

@@ -1,5 +1,8 @@
 """Every mistake a user can make raises one of these, with the cause and what to change in its message."""
 
+from collections.abc import Sequence
+from typing import Any
+
 
 class SpecjaxError(Exception):
     """Base of all the errors that specjax raises on purpose."""
@@ -22,7 +25,9 @@ class RequestError(SpecjaxError, ValueError):
 
 
 class GenerationError(SpecjaxError):
-    """A request failed while it was running."""
+    """A request failed while it was running. `results` has those of the same call, with None for each that failed."""
+
+    results: Sequence[Any] = ()
 
 
 class TrainingError(SpecjaxError):

@@ -1,35 +1,37 @@
 """The front door: prompts in, results out."""
 
-import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
 from specjax.decode.accept import Rule
+from specjax.decode.controls.custom import LogitsProcessor, StoppingCriterion
 from specjax.decode.state import Decoder, Pools
-from specjax.engine.capacity import plan_capacity
+from specjax.engine.capacity import most_rows, plan_capacity
+from specjax.engine.defaults import generation_defaults
 from specjax.engine.drafters import DrafterLike, build_drafter
-from specjax.engine.params import SamplingParams, is_integer
+from specjax.engine.fields import is_integer
+from specjax.engine.gears import Gears
+from specjax.engine.intake import Intake, Prompt
+from specjax.engine.job import Job, Listener, stream
+from specjax.engine.params import SamplingParams
 from specjax.engine.request import Request
-from specjax.engine.results import Delta, Result
+from specjax.engine.results import Delta, Metrics, Result
+from specjax.engine.row import RowFormat
 from specjax.engine.rules import build_rule, check_rule_fits, may_adapt
 from specjax.engine.runner import Runner
 from specjax.engine.scheduler import Scheduler
+from specjax.engine.source import Source
 from specjax.engine.tokenizer import Message, Tokenizer
-from specjax.engine.weights import snapshot, with_values
-from specjax.errors import ConfigError, GenerationError, RequestError
-from specjax.model.checkpoint import load_model, open_checkpoint
-from specjax.model.checkpoint.tensor import float_dtype
+from specjax.engine.warm_up import warm_up
+from specjax.engine.worker import Worker
+from specjax.errors import ConfigError, RequestError
 from specjax.model.llama import Llama
 from specjax.paged_attention.backend import choose_backend
-
-type Prompt = str | Sequence[int]
 
 
 class LLM:
@@ -46,7 +48,13 @@ class LLM:
         max_model_len: The longest prompt and output together. By default the model's, or as much of it as fits.
         max_num_seqs: The most requests that run at once. By default 64 on a GPU and 8 on a CPU.
         kv_cache_tokens: The cache's size over all requests. By default at most half of the free memory.
-        progress: Show progress bars on stderr while weights load.
+        gpu_memory_utilization: Let the cache grow until this share of the memory that JAX may use is taken.
+        enable_prefix_caching: Reuse the pages of prefixes that earlier requests have had.
+        generation_config: With "auto", fields left out of `SamplingParams` come from generation_config.json.
+        logits_processors: Pure JAX functions `(logits, seen) -> logits`; see docs/controls.md.
+        stopping_criteria: Pure JAX functions `(seen) -> bool`.
+        token_map: The only token ids that the target can give, or a file of them, to shrink its output head.
+        progress: Show progress bars on stderr while weights load and programs compile.
     """
 
     def __init__(
@@ -62,33 +70,37 @@ class LLM:
         max_model_len: int | None = None,
         max_num_seqs: int | None = None,
         kv_cache_tokens: int | None = None,
+        gpu_memory_utilization: float | None = None,
+        enable_prefix_caching: bool = True,
+        generation_config: Literal["specjax", "auto"] = "specjax",
+        logits_processors: Sequence[LogitsProcessor] = (),
+        stopping_criteria: Sequence[StoppingCriterion] = (),
+        token_map: str | Path | Sequence[int] | None = None,
         progress: bool = False,
     ) -> None:
-        chosen = None if isinstance(dtype, str) and dtype == "auto" else float_dtype(dtype)
-        rule = build_rule(acceptance)
+        rule, rows = build_rule(acceptance), most_rows(max_num_seqs)
         adaptive = may_adapt(rule, adaptive)
-        self._tokenizer = None if tokenizer is None else Tokenizer.of(tokenizer)
-        if isinstance(model, Llama):
-            target = snapshot(model, chosen)
-        elif isinstance(model, str | Path):
-            checkpoint = open_checkpoint(model)
-            self._tokenizer = self._tokenizer or Tokenizer.from_folder(checkpoint.folder)
-            widened = jnp.float32 if chosen is None and jax.default_backend() == "cpu" else chosen
-            target = snapshot(load_model(checkpoint, widened, progress=progress))
-        else:
-            raise ConfigError(f"A model is a hub id, a folder or a specjax.Llama, not {type(model).__name__}")
+        if generation_config not in ("specjax", "auto"):
+            raise ConfigError(f"generation_config must be 'specjax' or 'auto', not {generation_config!r}")
+        self._source, target = Source.load(model, tokenizer, dtype, token_map, progress=progress)
+        self._defaults = self.generation_defaults if generation_config == "auto" else {}
 
-        built = build_drafter(drafter, target, self._tokenizer, progress=progress)
+        built = build_drafter(drafter, target, self.tokenizer, progress=progress)
         pools = jax.eval_shape(lambda: Pools.create(target, built, num_pages=1))
         decoder = Decoder(target, built, choose_backend(backend, pools.each()), rule)
         check_rule_fits(decoder)
-        capacity = plan_capacity(target, built, max_model_len, max_num_seqs, kv_cache_tokens)
+        gears = Gears(built, rows, adaptive=adaptive)
+        capacity = plan_capacity(target, gears, max_model_len, kv_cache_tokens, gpu_memory_utilization)
 
-        self._eos = target.config.eos_token_ids
-        if not self._eos and self._tokenizer and self._tokenizer.eos_token_id is not None:
-            self._eos = (self._tokenizer.eos_token_id,)
-        self._runner = Runner(decoder, capacity, num_stop_tokens=max(len(self._eos), 1), adaptive=adaptive)
+        functions = tuple(logits_processors), tuple(stopping_criteria)
+        row_format = RowFormat(capacity.max_model_len, target.config.vocab_size, len(self._source.eos), *functions)
+        row_format.check_functions()
+        self._intake = Intake(self.tokenizer, self._source.eos, row_format, prefix_caching=enable_prefix_caching)
+        self._runner = Runner(decoder, capacity, row_format, gears)
         self._scheduler = Scheduler(self._runner)
+        self._worker = Worker(self._scheduler)
+        self._progress = progress
+        self._pins: list[list[int]] = []
 
     @property
     def backend(self) -> str:
@@ -98,122 +110,110 @@ class LLM:
     def max_model_len(self) -> int:
         return self._runner.capacity.max_model_len
 
+    @property
+    def tokenizer(self) -> Tokenizer | None:
+        return self._source.tokenizer
+
+    @property
+    def generation_defaults(self) -> dict[str, Any]:
+        """The model's generation_config.json, as keywords of `SamplingParams`."""
+        return generation_defaults(self._source.generation_config)
+
     def generate(
         self, prompts: str | Sequence[Prompt], params: SamplingParams | Sequence[SamplingParams] | None = None
     ) -> list[Result]:
-        """Continue each prompt, given as text or as token ids. Every one is checked before any is run."""
+        """Continue each prompt, given as text or as token ids. Every one is checked before any is run.
+
+        A prompt's `n` samples follow one another in the list.
+        """
         prompts = [prompts] if isinstance(prompts, str) else list(prompts)
         each = list(params) if isinstance(params, Sequence) else [params] * len(prompts)
         if len(each) != len(prompts):
             raise RequestError(f"There are {len(prompts)} prompts and {len(each)} params; give one, or one for each")
-        requests = []
-        for index, (prompt, own) in enumerate(zip(prompts, each, strict=True)):
-            try:
-                requests.append(self._request(prompt, own))
-            except RequestError as error:
-                raise RequestError(f"Prompt {index + 1}: {error}" if len(prompts) > 1 else str(error)) from None
-
-        with self._scheduler.serving(requests):
-            for request in requests:
-                while request.outcome is None:
-                    self._scheduler.step()
-        return [self._result(request) for request in requests]
+        return self._run([request for samples in _numbered(self._requests, prompts, each) for request in samples])
 
     def chat(self, messages: Sequence[Message], params: SamplingParams | None = None) -> Result:
         """Answer a conversation."""
+        if isinstance(params, SamplingParams) and params.n > 1:
+            raise RequestError("chat gives one result. For n samples, use generate([apply_chat_template(messages)]).")
         return self.generate([self.apply_chat_template(messages)], params)[0]
 
-    def apply_chat_template(self, messages: Sequence[Message]) -> list[int]:
+    def apply_chat_template(self, messages: Sequence[Message], tools: Any = None, **template_kwargs: Any) -> list[int]:
         """A conversation as a prompt, for streaming it or for generating many at once."""
-        return self._need_tokenizer().encode_chat(messages)
+        return self._intake.need_tokenizer("give prompts as ids").encode_chat(messages, tools=tools, **template_kwargs)
+
+    def submit(self, prompt: Prompt, params: SamplingParams | None = None, on_delta: Listener | None = None) -> Job:
+        """Start a request, and return at once. `on_delta` runs on the engine's thread, and must not block.
+
+        It is given each piece of each sample, and last a piece with the result, or a `GenerationError`.
+        """
+        return Job(self._worker, self._requests(prompt, params), on_delta)
 
     def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> Iterator[Delta]:
         """Yield the output in pieces. Closing or dropping the iterator cancels the request."""
-        request = self._request(prompt, params)
-        request.streaming = True
-        return self._deltas(request)
+        return stream(self._worker, self._requests(prompt, params))
+
+    def pin_prefix(self, prompt: Prompt) -> None:
+        """Cache the whole pages of a prompt now, and keep them until the cache is emptied."""
+        if not self._intake.prefix_caching:
+            raise ConfigError("pin_prefix needs enable_prefix_caching=True")
+        [request] = self._intake.requests(prompt, SamplingParams())
+        request.limit, request.pin = len(request.prompt), True
+        self._run([request])
+        self._pins.append(request.prompt)
+
+    def release_cache(self) -> None:
+        """Give the cache's memory back, and with it every cached prefix. The next request takes it again."""
+        self._pins = []
+        self._worker.post(self._scheduler.restart).result()
 
     def update_weights(self, weights: Llama | nnx.State) -> None:
         """Use these values for the target from now on. Nothing compiles, and the caller's arrays are only read."""
-        decoder = self._runner.decoder
-        self._scheduler.swap(decoder.replace(target=with_values(decoder.target, weights, decoder.target.dtype)))
+        decoder, self._pins = self._runner.decoder.replace(target=self._source.with_values(weights)), []
+
+        def swap() -> None:
+            self._scheduler.clear()
+            self._runner.use(decoder)
+
+        self._worker.post(swap).result()
 
     def warm_up(self, batch_sizes: Sequence[int] | None = None) -> None:
         """Compile now what batches of these sizes, or of any size, would otherwise compile when they first need it."""
         possible = range(1, self._runner.capacity.max_num_seqs + 1)
         if bad := [size for size in batch_sizes or () if not is_integer(size) or size not in possible]:
             raise ConfigError(f"A batch size must be from 1 to max_num_seqs, which is {possible[-1]}, not {bad[0]!r}")
-        self._scheduler.warm_up(possible if batch_sizes is None else batch_sizes)
+        sizes = possible if batch_sizes is None else batch_sizes
+        self._worker.post(lambda: warm_up(self._scheduler, sizes, progress=self._progress)).result()
+        self._pin_again()
 
-    def _deltas(self, request: Request) -> Iterator[Delta]:
-        detokenizer = self._tokenizer.detokenizer(request.prompt) if self._tokenizer else None
-        sent, ended = 0, False
-        with self._scheduler.serving([request]):
-            while not ended:
-                while request.outcome is None and len(request.output) == sent:
-                    self._scheduler.step()
-                # In this order, because another thread's step may add tokens and then end the request.
-                ended, ids = request.outcome is not None, request.output[sent:]
-                sent += len(ids)
-                result = self._result(request) if ended else None
-                text = None
-                if detokenizer:
-                    text = detokenizer.push(_spoken(ids, request)) + (detokenizer.flush() if ended else "")
-                yield Delta(text=text, token_ids=ids, result=result)
+    def metrics(self) -> Metrics:
+        return self._scheduler.metrics()
 
-    def _request(self, prompt: Prompt, params: SamplingParams | None) -> Request:
+    def _requests(self, prompt: Prompt, params: SamplingParams | None) -> list[Request]:
         params = SamplingParams() if params is None else params
         if not isinstance(params, SamplingParams):
             raise RequestError(f"params must be a SamplingParams, not {type(params).__name__}")
-        ids = self._need_tokenizer().encode(prompt) if isinstance(prompt, str) else _token_ids(prompt)
-        vocab_size, longest = self._runner.decoder.target.config.vocab_size, self.max_model_len
-        if not ids:
-            raise RequestError("The prompt is empty")
-        if len(ids) > longest:
-            raise RequestError(f"The prompt has {len(ids)} tokens, and the context holds {longest}; shorten it")
-        if min(ids) < 0 or max(ids) >= vocab_size:
-            bad = next(token for token in ids if not 0 <= token < vocab_size)
-            raise RequestError(f"The token id {bad} is outside the model's vocabulary of 0 to {vocab_size - 1}")
-        return Request(
-            prompt=ids,
-            params=params,
-            seed=secrets.randbits(53) if params.seed is None else int(params.seed),  # 53 bits survive any JSON reader
-            limit=min(len(ids) + (params.max_tokens or longest), longest),
-            stop_tokens=() if params.ignore_eos else self._eos,
-        )
+        return self._intake.requests(prompt, params.with_defaults(self._defaults) if self._defaults else params)
 
-    def _result(self, request: Request) -> Result:
-        assert request.outcome is not None
-        if isinstance(request.outcome, GenerationError):
-            raise request.outcome
-        text = None
-        if self._tokenizer:
-            detokenizer = self._tokenizer.detokenizer(request.prompt)
-            text = detokenizer.push(_spoken(request.output, request)) + detokenizer.flush()
-        return Result(
-            text=text,
-            token_ids=request.output,
-            prompt_token_ids=request.prompt,
-            finish_reason=request.outcome,
-            stats=request.stats,
-            seed=request.seed,
-            backend=self.backend,
-            fidelity=self._runner.decoder.rule.fidelity.value,
-        )
+    def _run(self, requests: list[Request]) -> list[Result]:
+        job = Job(self._worker, requests)
+        try:
+            return job.results()
+        finally:
+            job.cancel()
 
-    def _need_tokenizer(self) -> Tokenizer:
-        if self._tokenizer is None:
-            raise RequestError("This model has no tokenizer. Pass tokenizer= to LLM, or give prompts as token ids.")
-        return self._tokenizer
+    def _pin_again(self) -> None:
+        pins, self._pins = self._pins, []
+        for prompt in pins:
+            self.pin_prefix(prompt)
 
 
-def _token_ids(prompt: Any) -> list[int]:
-    ids = prompt.tolist() if isinstance(prompt, np.ndarray | jax.Array) else prompt
-    if not isinstance(ids, list | tuple) or not all(map(is_integer, ids)):
-        raise RequestError(f"A prompt is a string or a list of token ids, not {prompt!r:.60}")
-    return [int(token) for token in ids]
-
-
-def _spoken(ids: list[int], request: Request) -> list[int]:
-    """The token that stopped a request is no part of its text, even if the tokenizer does not call it special."""
-    return [token for token in ids if token not in request.stop_tokens]
+def _numbered[T](check: Callable[..., T], prompts: Sequence[Prompt], *others: Sequence[Any]) -> list[T]:
+    """Map over the prompts. An error says which of them it is about."""
+    checked = []
+    for number, arguments in enumerate(zip(prompts, *others, strict=True), 1):
+        try:
+            checked.append(check(*arguments))
+        except RequestError as error:
+            raise RequestError(f"Prompt {number}: {error}" if len(prompts) > 1 else str(error)) from None
+    return checked

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 
 _TRIAL_ROUNDS = 4
 _TRIAL_BUDGET = 8  # in rounds of the best gear: a trial of a far dearer one is cut short
@@ -28,7 +29,7 @@ class Pacer:
     changes nothing it waits four times as long, so that trials soon take a small and bounded share of the time.
     """
 
-    def __init__(self, gears: range) -> None:
+    def __init__(self, gears: Sequence[int]) -> None:
         self._speeds = {gear: _Speed() for gear in gears}
         self._call_seconds: dict[int, float] = {}  # for each compiled gear, the cost of a burst of no rounds
         self._compile_seconds = 0.0
@@ -42,6 +43,14 @@ class Pacer:
 
     def is_compiled(self, gear: int) -> bool:
         return gear in self._call_seconds
+
+    def is_settled(self, gear: int) -> bool:
+        """Whether a burst in this gear is routine, and not a trial or a first measurement."""
+        return gear == self._best() and self._speeds[gear].rate > 0
+
+    @property
+    def call_seconds(self) -> float:
+        return min(self._call_seconds.values(), default=0)
 
     def choose(self, burst_seconds: float) -> tuple[int, int]:
         """The gear for the next burst, and its most rounds."""

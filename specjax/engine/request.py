@@ -1,43 +1,97 @@
-"""One prompt on its way through the engine."""
+"""One sample of one prompt, on its way through the engine."""
 
 import dataclasses
+from collections.abc import Callable
 
 import numpy as np
 
-from specjax.decode.rows import Counts
+from specjax.decode.logprobs import Logprobs
+from specjax.engine.grammar import Automaton
+from specjax.engine.output import Output, token_logprobs
 from specjax.engine.params import SamplingParams
-from specjax.engine.results import FinishReason, Stats
+from specjax.engine.results import Result, TokenLogprob
 from specjax.errors import GenerationError
 
 
-@dataclasses.dataclass(eq=False)
+@dataclasses.dataclass(eq=False, kw_only=True)
 class Request:
     prompt: list[int]
     params: SamplingParams
     seed: int
     limit: int  # prompt and output together end at this length
-    stop_tokens: tuple[int, ...]
-    streaming: bool = False
+    output: Output
+    index: int = 0
+    stop_tokens: tuple[int, ...] = ()
+    bad_words: tuple[tuple[int, ...], ...] = ()
+    automaton: Automaton | None = None
+    salt: bytes | None = None  # what its prefix is cached under, if it is cached
+    pin: bool = False
 
-    output: list[int] = dataclasses.field(default_factory=list)
-    counts: Counts | None = None  # of one row, on the host
-    cancelled: bool = False
-    outcome: FinishReason | GenerationError | None = None
+    streaming: bool = False
+    notify: Callable[["Request"], None] = lambda request: None  # called when it has news, and when it is done
+    done: bool = False
+    error: GenerationError | None = None
+    cached_tokens: int | None = None  # known once it has started
+
+    _scored: int = 0
+    _prompt_logprobs: list[TokenLogprob] = dataclasses.field(default_factory=list)
+    _logits: list[np.ndarray] = dataclasses.field(default_factory=list)
 
     @property
     def length(self) -> int:
-        return len(self.prompt) + len(self.output)
+        return len(self.prompt) + len(self.output.tokens)
 
     @property
-    def stats(self) -> Stats:
-        if (counts := self.counts) is None:
-            return Stats()
-        offered = np.trim_zeros(np.asarray(counts.offered_by_depth), "b")
-        return Stats(
-            rounds=int(counts.rounds),
-            drafted=int(counts.drafted),
-            accepted=int(counts.accepted),
-            tokens_per_round=len(self.output) / max(int(counts.rounds), 1),
-            acceptance_by_depth=tuple((counts.accepted_by_depth[: len(offered)] / offered).tolist()),
-            run_lengths=tuple(np.trim_zeros(np.asarray(counts.run_lengths), "b").tolist()),
+    def tokens(self) -> list[int]:
+        return self.prompt + self.output.tokens
+
+    @property
+    def wants_logits(self) -> bool:
+        return self.params.return_prompt_logits or self.params.return_generation_logits
+
+    @property
+    def unscored(self) -> range:
+        """The positions whose logits it still needs from `rescore`, once its output has ended."""
+        params = self.params
+        of_prompt = params.prompt_logprobs is not None or params.return_prompt_logits
+        first = 0 if of_prompt else len(self.prompt) - 1
+        end = self.length - 1 if params.return_generation_logits else min(len(self.prompt), self.length - 1) * of_prompt
+        return range(first + self._scored, end)
+
+    def add_scores(self, logits: np.ndarray | None, logprobs: Logprobs) -> None:
+        """For the first positions of `unscored`."""
+        positions = self.unscored[: len(logprobs.chosen)]
+        if self.params.prompt_logprobs is not None:
+            tokens = self.prompt[positions.start + 1 : positions.stop + 1]
+            self._prompt_logprobs += token_logprobs(tokens, logprobs, self.params.prompt_logprobs)
+        if logits is not None:
+            self._logits.append(logits[: len(positions)])
+        self._scored += len(positions)
+
+    def result(self, backend: str, fidelity: str) -> Result:
+        output, params = self.output, self.params
+        assert output.finish_reason is not None
+        scored = not self.unscored  # a cancelled request is not
+        logits = np.concatenate(self._logits) if scored and self._logits else None
+        return Result(
+            text=output.text.whole if output.text else None,
+            token_ids=output.tokens,
+            prompt_token_ids=self.prompt,
+            finish_reason=output.finish_reason,
+            stop_reason=output.stop_reason,
+            index=self.index,
+            logprobs=output.logprobs,
+            cumulative_logprob=None if output.logprobs is None else sum(each.logprob for each in output.logprobs),
+            prompt_logprobs=[None, *self._prompt_logprobs] if scored and params.prompt_logprobs is not None else None,
+            prompt_logits=logits[: len(self.prompt)] if logits is not None and params.return_prompt_logits else None,
+            generation_logits=(
+                logits[len(logits) - len(output.tokens) :]
+                if logits is not None and params.return_generation_logits
+                else None
+            ),
+            cached_tokens=self.cached_tokens or 0,
+            stats=output.stats,
+            seed=self.seed,
+            backend=backend,
+            fidelity=fidelity,
         )

@@ -1,236 +1,162 @@
-"""The engine's state on the device, and the few programs that change it."""
+"""The engine's state on the device. Calls only queue work there, and return before it is done."""
 
+import dataclasses
 import functools
-from collections.abc import Sequence
-from typing import Any, Self
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array
 
-from specjax.decode.loop import COMPILER_OPTIONS, run_rounds
-from specjax.decode.prefill import prefill_chunk
-from specjax.decode.rest import MAX_RESTING_ROUNDS, catch_up, run_resting
-from specjax.decode.rows import Counts, Rows, Status
-from specjax.decode.sampling import Sampling, seed_words
-from specjax.decode.state import Decoder, Pools, State
+from specjax.decode.controls.grammar import Arena
+from specjax.decode.logprobs import Logprobs
+from specjax.decode.state import Decoder, State
+from specjax.engine import programs
+from specjax.engine.arena import BLOCK, arena_cells
 from specjax.engine.capacity import Capacity
-from specjax.engine.params import SamplingParams
-from specjax.engine.request import Request
+from specjax.engine.gears import Gears
+from specjax.engine.prefix_cache import NO_PLACE
+from specjax.engine.programs import Flat, Report, Shelf
+from specjax.engine.row import RowFormat
 from specjax.errors import GenerationError
-from specjax.pytree import Struct, static
-
-_MAX_BURST_ROUNDS = MAX_RESTING_ROUNDS
-_BATCH_BUCKETS = (1, 4, 8, 16, 32, 64, 128, 256)
-_DRAFTING_GEARS = 3
-
-_program = functools.partial(jax.jit, donate_argnames="state", compiler_options=COMPILER_OPTIONS)
+from specjax.paged_attention.pool import Pool
 
 
-class Report(Struct):
-    """What a burst did to each of its rows."""
-
-    status: Int[Array, " n"]
-    tokens: Int[Array, "n most"]
-    emitted: Int[Array, " n"]
-    counts: Counts  # for this burst alone
-
-
-class _Flat(Struct):
-    """A decoder taken apart once. Walking a model's modules on every call would cost milliseconds."""
-
-    leaves: list[Array]
-    structure: Any = static()
-
-    @classmethod
-    def of(cls, decoder: Decoder) -> Self:
-        return cls(*jax.tree.flatten(decoder))
-
-    def whole(self) -> Decoder:
-        return jax.tree.unflatten(self.structure, self.leaves)
+@dataclasses.dataclass
+class _Device:
+    state: State
+    shelf: Shelf
+    arena: Arena
 
 
 class Runner:
-    """Rows live in numbered slots. A program gathers the slots that it works on, so its cost follows their count."""
+    """Rows live in numbered slots."""
 
-    def __init__(self, decoder: Decoder, capacity: Capacity, num_stop_tokens: int, *, adaptive: bool) -> None:
-        self.capacity = capacity
-        self.adaptive = adaptive
-        self._rested: set[int] = set()
-        self._num_stop_tokens = num_stop_tokens
-        self._state: State | None = None
+    def __init__(self, decoder: Decoder, capacity: Capacity, row_format: RowFormat, gears: Gears) -> None:
+        self.capacity, self.row_format, self.gears = capacity, row_format, gears
+        on_cpu = jax.default_backend() == "cpu"
+        choices = (32, 128, 512) if on_cpu else (128, 512, 2048)
+        self.chunk_widths = choices[:1] + tuple(width for width in choices[1:] if width <= 2 * capacity.max_model_len)
+        self.brief_prefill = 128 if on_cpu else 2048  # tokens that hold up a stream for a few rounds' time at most
+        self.last_chunk: Array | None = None  # ready when the last prefill or catch-up is done
+        memory = jax.eval_shape(lambda: decoder.drafter.create_memory(decoder.target, 1))
+        self.drafter_has_pool = jax.eval_shape(lambda: decoder.drafter.create_pool(decoder.target, 1, 1)) is not None
+        self.drafter_remembers = self.drafter_has_pool or bool(jax.tree.leaves(memory))
+        self._device: _Device | None = None
         self.use(decoder)
 
     def use(self, decoder: Decoder) -> None:
-        self.decoder, drafters = decoder, [decoder.drafter]
-        while self.adaptive and len(drafters) < _DRAFTING_GEARS and (smaller := drafters[-1].smaller()):
-            drafters.append(smaller)
-        self._gears = [_Flat.of(decoder.replace(drafter=drafter)) for drafter in drafters]
+        self.decoder = decoder
+        self._flats = [Flat.of(decoder.replace(drafter=drafter)) for drafter in self.gears.drafters]
 
     @property
-    def plain_gear(self) -> int:
-        """Gears count from the whole drafter, through its smaller forms, to this one, in which it rests."""
-        return len(self._gears) if self.decoder.drafter.size > 1 else 0
-
-    def bucket(self, rows: int) -> int:
-        """The batch size of the program that runs this many rows."""
-        return min(size for size in (*_BATCH_BUCKETS, self.capacity.max_num_seqs) if size >= rows)
-
-    @property
-    def state(self) -> State:
-        if self._state is None:
-            self._state = _empty_state(self._weights(), self.capacity, self._num_stop_tokens)
-        return self._state
+    def device(self) -> _Device:
+        if self._device is None:
+            cells = arena_cells(self.row_format.vocab_size)
+            self._device = _Device(*programs.create(self._weights(), self.row_format.blank(), self.capacity, cells))
+        return self._device
 
     def reset(self) -> None:
         """Forget every row, and give the pools' memory back until they are needed again."""
-        self._state = None
+        self._device = self.last_chunk = None
 
-    def start(self, slot: int, request: Request, ticket: int) -> None:
-        """Put a request into an empty slot and cache its tokens so far."""
-        self._state = _admit(self._weights(), self.state, np.array([slot], np.int32), self._row(request, ticket))
-        self._prefill(slot, _chunk_widths(request.length - 1))
+    def admit(self, slot: int, row: dict[str, Any], places: Sequence[int]) -> None:
+        device = self.device
+        device.state = programs.admit(self._weights(), device.state, device.shelf, _ints(slot), row, self._wide(places))
 
-    def wake(self, slots: Sequence[int], gear: int) -> None:
-        """Before a burst that drafts, let the drafter catch up on the rows for which it rested."""
-        if gear != self.plain_gear:
-            for slot in self._rested.intersection(slots):
-                self._catch_up(slot)
-            self.wait()
+    def chunk_width(self, tokens: int, most: int) -> int:
+        """The widest chunk that is at least half full, or else the narrowest."""
+        return max(
+            (width for width in self.chunk_widths if width <= min(2 * tokens, most)), default=self.chunk_widths[0]
+        )
 
-    def wait(self) -> None:
-        jax.block_until_ready(self.state.rows.status)
+    def prefill(self, slot: int, width: int) -> None:
+        self.device.state, self.last_chunk = programs.prefill(self._weights(), self.device.state, _ints(slot), width)
 
-    def burst(self, slots: Sequence[int], gear: int, max_rounds: int) -> Report:
-        """Run rounds until one of these rows ends or `max_rounds` have passed. The report is on the host, in order."""
-        resting = gear == len(self._gears)
-        if resting and not self.decoder.drafter.taps:
-            self._rested.update(slots)
-        limits = np.array([min(max_rounds, _MAX_BURST_ROUNDS), len(slots)], np.int32)
-        weights = self._weights(0 if resting else gear)
-        self._state, report = _burst(weights, self.state, self._padded(slots), limits, resting)
-        return jax.device_get(report)
+    def catch_up(self, slot: int) -> None:
+        """Hand the drafter the tokens that it has not seen."""
+        if self.drafter_remembers:
+            self.device.state, self.last_chunk = programs.catch_up(self._weights(), self.device.state, _ints(slot))
 
-    def compile(self, rows: int, gear: int) -> None:
-        """Have a burst's programs ready, by running them for no rounds."""
-        self.burst(range(rows), gear, max_rounds=0)
-        if self._rested:
-            self._catch_up(0)
+    def burst(self, slots: Sequence[int], bucket: int, gear: int, rounds: int) -> tuple[Report, Logprobs]:
+        self.device.state, report, logprobs = programs.burst(*self._burst_arguments(slots, bucket, gear, rounds))
+        return report, logprobs
 
-    def compile_prefill(self) -> None:
-        """Slot 0 must be empty."""
-        self.start(0, Request([0], SamplingParams(), seed=0, limit=1, stop_tokens=()), ticket=0)
-        widest = _chunk_widths(self.capacity.max_model_len - 1)[0]
-        self._prefill(0, [width for width in _chunk_choices() if width <= widest])
-        self.release([0])
+    def score(self, slot: int, start: int) -> tuple[Array, Logprobs]:
+        return programs.score(*self._score_arguments(slot, start))
 
-    def release(self, slots: Sequence[int]) -> None:
-        self._state = _release(self.state, np.isin(np.arange(self.capacity.max_num_seqs), slots))
+    def shelve(self, slot: int, places: Sequence[int]) -> None:
+        device = self.device
+        pages, device.shelf = programs.shelve(device.state.pages, device.shelf, _ints(slot), self._wide(places))
+        device.state = device.state.replace(pages=pages)
 
-    def _prefill(self, slot: int, widths: Sequence[int]) -> None:
-        for width in widths:
-            self._state = _prefill(self._weights(), self.state, np.array([slot], np.int32), width)
+    def release(self, slots: Sequence[int] = (), places: Sequence[int] = ()) -> None:
+        device = self.device
+        masks = _mask(slots, self.capacity.max_num_seqs), _mask(places, len(device.shelf))
+        device.state = device.state.replace(pages=programs.release(device.state.pages, device.shelf, *masks))
 
-    def _catch_up(self, slot: int) -> None:
-        self._state = _catch_up(self._weights(), self.state, np.array([slot], np.int32))
-        self._rested.discard(slot)
+    def write_arena(self, start: int, block: np.ndarray) -> None:
+        self.device.arena = programs.write_arena(self.device.arena, np.int32(start), block)
 
-    def _weights(self, gear: int = 0) -> _Flat:
-        if any(leaf.is_deleted() for leaf in self._gears[gear].leaves):
+    def lend_pool[T](self, borrower: Callable[[Decoder, Pool], tuple[T, Pool]]) -> T:
+        """Every page must be free."""
+        self._weights()
+        result, pool = borrower(self.decoder, self.device.state.pool)
+        self.device.state = self.device.state.replace(pool=pool)
+        return result
+
+    def lowerings(self, bursts: Iterable[tuple[int, int]]) -> list[Callable[[], jax.stages.Lowered]]:
+        """The large programs, so that they can be compiled side by side. `bursts` are buckets with their gears."""
+        start = self._weights(), self.device.state, _ints(0)
+        calls: list[tuple[Any, ...]] = [
+            *((programs.burst, *self._burst_arguments((), bucket, gear, 0)) for bucket, gear in bursts),
+            *((programs.prefill, *start, width) for width in self.chunk_widths),
+            (programs.score, *self._score_arguments(0, 0)),
+            *([(programs.catch_up, *start)] if self.drafter_remembers else []),
+        ]
+        return [functools.partial(program.lower, *arguments) for program, *arguments in calls]
+
+    def rehearse(self) -> None:
+        """Run every program but the bursts once, on an empty row. No slot may be in use."""
+        self.admit(0, self.row_format.blank(), ())
+        for width in self.chunk_widths:
+            self.prefill(0, width)
+        self.catch_up(0)
+        self.score(0, 0)
+        self.shelve(0, ())
+        self.release()
+        self.write_arena(0, np.zeros(BLOCK, np.int32))
+
+    def _burst_arguments(self, slots: Sequence[int], bucket: int, gear: int, rounds: int) -> tuple[Any, ...]:
+        resting, padding = self.gears.rests(gear), [self.capacity.max_num_seqs] * (bucket - len(slots))
+        weights, device = self._weights(0 if resting else gear), self.device
+        return weights, device.state, device.arena, _ints(rounds, *slots, *padding), resting
+
+    def _score_arguments(self, slot: int, start: int) -> tuple[Any, ...]:
+        sizes = self.chunk_widths[0], self.row_format.top_logprobs
+        return self._weights(), self.device.state, _ints(slot), _ints(start), *sizes
+
+    def _weights(self, gear: int = 0) -> Flat:
+        if any(leaf.is_deleted() for leaf in self._flats[gear].leaves):
             raise GenerationError(
                 "The model's arrays have been deleted, as a training step that donates them does. "
                 "Call update_weights with the new ones."
             )
-        return self._gears[gear]
+        return self._flats[gear]
 
-    def _padded(self, slots: Sequence[int]) -> np.ndarray:
-        """The slots, then enough idle ones to fill a bucket."""
-        idle = np.setdiff1d(np.arange(self.capacity.max_num_seqs), slots)
-        return np.concatenate([slots, idle])[: self.bucket(len(slots))].astype(np.int32)
-
-    def _row(self, request: Request, ticket: int) -> dict[str, Any]:
-        """The arguments of `Rows.create`, as host arrays."""
-
-        def ints(value: int) -> np.ndarray:
-            return np.array([value], np.int32)
-
-        def padded(values: Sequence[int], width: int, fill: int) -> np.ndarray:
-            return np.pad(np.array([values], np.int32), [(0, 0), (0, width - len(values))], constant_values=fill)
-
-        params = request.params
-        sampling: dict[str, Any] = {
-            "temperature": np.array([params.temperature], np.float32),
-            "top_k": ints(min(params.top_k, self.decoder.target.config.vocab_size)),
-            "top_p": np.array([params.top_p], np.float32),
-            "seed": np.stack(seed_words(request.seed))[None],
-            "sample": ints(0),
-        }
-        return {
-            "tokens": padded(request.prompt + request.output, self.capacity.max_model_len, 0),
-            "lengths": ints(request.length),
-            "limits": ints(request.limit),
-            "stop_tokens": padded(request.stop_tokens, self._num_stop_tokens, -1),
-            "sampling": Sampling(**sampling),
-            "tickets": ints(ticket % 2**31),
-            "speculate": np.array([params.speculate]),
-        }
+    def _wide(self, places: Sequence[int]) -> np.ndarray:
+        """As long as a row of the page table."""
+        wide = np.full(self.device.state.pages.table.shape[1], NO_PLACE, np.int32)
+        wide[: len(places)] = places
+        return wide
 
 
-def _chunk_choices() -> tuple[int, ...]:
-    return (32, 128, 512) if jax.default_backend() == "cpu" else (128, 512, 2048)
+def _ints(*values: int) -> np.ndarray:
+    return np.array(values, np.int32)
 
 
-def _chunk_widths(tokens: int) -> list[int]:
-    """Chunks that cover a prompt, each at least half full unless it is the narrowest."""
-    choices, widths = _chunk_choices(), list[int]()
-    while not widths or tokens > 0:
-        widths.append(max((width for width in choices if width <= 2 * tokens), default=choices[0]))
-        tokens -= widths[-1]
-    return widths
-
-
-@functools.partial(jax.jit, static_argnames=("capacity", "num_stop_tokens"), keep_unused=True)
-def _empty_state(flat: _Flat, capacity: Capacity, num_stop_tokens: int) -> State:
-    decoder, batch = flat.whole(), capacity.max_num_seqs
-    zeros = jnp.zeros(batch, jnp.int32)
-    tokens, stops = (jnp.zeros((batch, width), jnp.int32) for width in (capacity.max_model_len, num_stop_tokens))
-    rows = Rows.create(tokens, zeros, zeros, stops, Sampling.create(batch), zeros)
-    return State.create(decoder, rows, Pools.create(decoder.target, decoder.drafter, capacity.pages + 1))
-
-
-@_program
-def _admit(flat: _Flat, state: State, slot: Int[Array, " 1"], row: dict[str, Any]) -> State:
-    decoder, part = flat.whole(), state.select(slot)
-    memory = part.memory.replace(rows=decoder.drafter.create_memory(decoder.target, 1))
-    return state.merge(slot, part.replace(rows=Rows.create(**row), memory=memory))
-
-
-@functools.partial(_program, static_argnames="width")
-def _prefill(flat: _Flat, state: State, slot: Int[Array, " 1"], width: int) -> State:
-    return state.merge(slot, prefill_chunk(flat.whole(), state.select(slot), width))
-
-
-@_program
-def _catch_up(flat: _Flat, state: State, slot: Int[Array, " 1"]) -> State:
-    return state.merge(slot, catch_up(flat.whole(), state.select(slot)))
-
-
-@functools.partial(_program, static_argnames="resting")
-def _burst(
-    flat: _Flat, state: State, slots: Int[Array, " n"], limits: Int[Array, " 2"], resting: bool
-) -> tuple[State, Report]:
-    decoder, before = flat.whole(), state.select(slots)
-    after = (run_resting if resting else run_rounds)(decoder, before, max_rounds=limits[0], min_running=limits[1])
-    report = Report(
-        status=after.rows.status,
-        tokens=after.rows.window(before.rows.lengths, _MAX_BURST_ROUNDS * (decoder.drafter.depth + 1)),
-        emitted=after.rows.lengths - before.rows.lengths,
-        counts=jax.tree.map(jnp.subtract, after.rows.counts, before.rows.counts),
-    )
-    return state.merge(slots, after), report
-
-
-@_program
-def _release(state: State, which: Bool[Array, " B"]) -> State:
-    return state.replace(rows=state.rows.mark(which, Status.EMPTY), pages=state.pages.release(which))
+def _mask(chosen: Sequence[int], size: int) -> np.ndarray:
+    mask = np.zeros(size, bool)
+    mask[list(chosen)] = True
+    return mask

@@ -1,162 +1,198 @@
 """Which requests run when. They join and leave between bursts of the device loop."""
 
 import collections
-import contextlib
-import itertools
+import dataclasses
 import operator
-import threading
-import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
 
 import jax
 
 from specjax.decode.rows import Status
-from specjax.decode.state import Decoder, pages_per_row
-from specjax.engine.pacer import Pacer
+from specjax.engine.bursts import Bursts, Flight, Plan
 from specjax.engine.request import Request
-from specjax.engine.runner import Report, Runner
+from specjax.engine.results import Metrics
+from specjax.engine.runner import Runner
+from specjax.engine.seats import Seat, Seats
 from specjax.errors import GenerationError
-
-# A burst is sized to last about this long: rarely enough to hide the host, often enough for a reader or for Ctrl-C.
-_BURST_SECONDS, _STREAMING_BURST_SECONDS = 0.4, 0.1
 
 
 class Scheduler:
-    """It has no thread of its own. Whoever waits for a request calls `step`, which advances all of them."""
+    """Only the engine's thread may call it, but for `metrics`."""
 
     def __init__(self, runner: Runner) -> None:
-        self.runner = runner
-        self._lock = threading.Lock()
-        self._waiting = collections.deque[Request]()
-        self._running: dict[int, Request] = {}  # by slot, oldest first
-        self._tickets = itertools.count()
-        self._pacers: dict[tuple[int, range], Pacer] = {}
+        self.runner, self.seats, self.bursts = runner, Seats(runner), Bursts(runner)
+        self._waiting = collections.OrderedDict[Request, list[bytes] | None]()  # with their pages' keys, once known
+        self._totals = Metrics(pages=runner.capacity.pages)
 
-    @contextlib.contextmanager
-    def serving(self, requests: list[Request]) -> Iterator[None]:
-        """Queue the requests, and cancel those that are unfinished when the block is left."""
-        try:
-            self._waiting.extend(requests)
-            yield
-        finally:
-            for request in requests:
-                request.cancelled = True
-            # The garbage collector may close a stream in the middle of a step, and the next step then clears up.
-            if not self._lock.locked():
-                with self._exclusively():
-                    self._retire()
+    @property
+    def idle(self) -> bool:
+        return not (self._waiting or self.seats.taken)
+
+    def metrics(self) -> Metrics:
+        seats = self.seats
+        pages = {"pages_in_use": seats.pages_in_use, "pages_cached": len(seats.cache)}
+        return dataclasses.replace(self._totals, running=len(seats.taken), waiting=len(self._waiting), **pages)  # type: ignore[arg-type]
+
+    def add(self, requests: Iterable[Request]) -> None:
+        self._waiting.update(dict.fromkeys(requests))
+
+    def cancel(self, requests: Iterable[Request] | None = None) -> None:
+        """These requests, or all."""
+        requests = [*self.seats.taken, *self._waiting] if requests is None else requests
+        live = [request for request in requests if not request.done]
+        for request in live:
+            request.output.end("cancelled")
+        self._finish(live)
 
     def step(self) -> None:
-        with self._exclusively():
-            self._retire()
-            self._admit()
-            if self._running:
-                self._burst()
-                self._retire()
+        self._admit()
+        readers = any(request.streaming for request in self.seats.taken)
+        self._prefill(self.runner.brief_prefill if readers else self.runner.chunk_widths[-1])
+        self._score()
+        # With nobody reading along, it is faster to fill the batch first.
+        if readers or all(seat.unfilled < 0 for seat in self.seats.taken.values()):
+            self._decode(hurried=readers or bool(self._waiting))
+        else:
+            self._pause()
 
-    def warm_up(self, batch_sizes: Iterable[int]) -> None:
-        with self._exclusively():
-            if 0 in self._running:
-                self._restart()
-            self.runner.compile_prefill()
-            for rows, gear in itertools.product(batch_sizes, range(self.runner.plain_gear + 1)):
-                self._compile(self._pacer(rows, speculating=True), rows, gear)
+    def clear(self) -> None:
+        """Empty the pool. The requests under way keep their tokens, and will cache them again."""
+        self._take_in(self.bursts.land())
+        self._preempt(list(self.seats.taken.values()), keep=False)
+        self.seats.empty_cache()
 
-    def swap(self, decoder: Decoder) -> None:
-        """Use new weights. Requests under way keep their tokens, and cache them again."""
-        with self._exclusively():
-            self.runner.use(decoder)
-            if self._running:
-                self._restart()
-
-    @contextlib.contextmanager
-    def _exclusively(self) -> Iterator[None]:
-        with self._lock:
-            try:
-                yield
-            except BaseException:
-                # Ctrl-C may fall between donating the state and getting its successor.
-                self._restart()
-                raise
-
-    def _restart(self) -> None:
+    def restart(self, error: GenerationError | None = None) -> None:
+        """Drop the device's state, whatever shape it is in. With an error, every request ends with it."""
+        requests = [*self.seats.taken, *self._waiting]
         self.runner.reset()
-        self._waiting.extendleft(request for request in reversed(self._running.values()) if request.outcome is None)
-        self._running.clear()
+        self.seats, self.bursts.flight = Seats(self.runner), None
+        self._waiting = collections.OrderedDict.fromkeys(requests)
+        if error:
+            self._totals.failure = str(error)
+            for request in requests:
+                request.error = error
+            self._finish(requests)
 
     def _admit(self) -> None:
-        """Start waiting requests in order, while their longest possible outputs would fit beside the others'."""
-        capacity = self.runner.capacity
-        idle = [slot for slot in reversed(range(capacity.max_num_seqs)) if slot not in self._running]
-        while self._waiting and idle:
-            request = self._waiting[0]
-            if request.cancelled or request.length == request.limit:
-                self._waiting.popleft().outcome = "cancelled" if request.cancelled else "length"
-            elif self._pages([request, *self._running.values()]) <= capacity.pages:
-                slot = idle.pop()
-                self._running[slot] = self._waiting.popleft()
-                self.runner.start(slot, request, next(self._tickets))
-            else:
+        """In order, except that a request lets others pass while it waits for a prefix or for room for its grammar."""
+        passed, admitted = 0, []
+        for request, keys in self._waiting.items():
+            if self.seats.full or passed > self.runner.capacity.max_num_seqs:
                 break
+            keys = self._waiting[request] = self.seats.keys(request) if keys is None else keys
+            if self.seats.is_being_cached(keys):
+                passed += 1
+            elif not self.seats.has_pages_for(request, keys):
+                break
+            elif seat := self.seats.take(request, keys):
+                admitted.append(seat)
+            else:
+                passed += 1
+        for seat in admitted:
+            del self._waiting[seat.request]
+            if seat.request.cached_tokens is None:
+                seat.request.cached_tokens = seat.cached
+                self._totals.prompt_tokens += len(seat.request.prompt)
+                self._totals.cached_tokens += seat.cached
 
-    def _pages(self, requests: Iterable[Request]) -> int:
-        return sum(pages_per_row(self.runner.decoder.drafter, request.limit) for request in requests)
+    def _prefill(self, budget: int) -> None:
+        """Short prompts go first, so that a long one holds up nobody for more than a chunk."""
+        for seat in sorted((s for s in self.seats.taken.values() if s.unfilled >= 0), key=lambda seat: seat.unfilled):
+            while seat.unfilled >= 0 and budget > 0:
+                width = self.runner.chunk_width(seat.unfilled, budget)
+                self.runner.prefill(seat.slot, width)
+                seat.cached = seat.drafter_cached = seat.cached + min(width, seat.unfilled)
+                seat.unfilled, budget = seat.unfilled - width if seat.unfilled > width else -1, budget - width
+            self.seats.offer(seat, seat.keys)
+            if seat.unfilled < 0 and seat.request.length == seat.request.limit:
+                seat.request.output.end("length")
 
-    def _burst(self) -> None:
-        runner, slots, requests = self.runner, list(self._running), list(self._running.values())
-        pacer = self._pacer(len(slots), speculating=any(request.params.speculate for request in requests))
-        gear, rounds = pacer.choose(_STREAMING_BURST_SECONDS if any(r.streaming for r in requests) else _BURST_SECONDS)
-        if any(request.streaming and not request.output for request in requests):
-            rounds = 1  # a reader is waiting for a first token
-        self._compile(pacer, len(slots), gear)
+    def _score(self) -> None:
+        """Give one chunk of scores to a request whose output has ended, and let go of those that need no more."""
+        ended = [seat for seat in self.seats.taken.values() if seat.unfilled < 0 and seat.request.output.finish_reason]
+        if seat := next((seat for seat in ended if seat.request.unscored), None):
+            logits, logprobs = self.runner.score(seat.slot, seat.request.unscored.start)
+            seat.request.add_scores(*jax.device_get((logits if seat.request.wants_logits else None, logprobs)))
+        self._finish([seat.request for seat in ended if not seat.request.unscored])
 
-        runner.wait()  # so that no prefill is timed as a round
-        _, waking = _timed(runner.wake, slots, gear)
-        report, seconds = _timed(runner.burst, slots, gear, rounds)
-        rounds, tokens = max(int(report.counts.rounds.max()), 1), float(report.emitted.sum()) / len(slots)
-        pacer.record(gear, rounds=rounds, tokens_per_row=tokens, seconds=seconds, waking_seconds=waking)
-        for index, request in enumerate(requests):
-            _record(request, jax.tree.map(operator.itemgetter(index), report))
+    def _decode(self, *, hurried: bool) -> None:
+        if self.bursts.must_land():
+            self._take_in(self.bursts.land())
+        seats = [s for s in self.seats.taken.values() if s.unfilled < 0 and not s.request.output.finish_reason]
+        if not seats or all(seat.ahead >= seat.request.limit - seat.request.length for seat in seats):
+            return self._pause()  # the burst in flight may well be their last
+        plan = self.bursts.plan(seats, hurried=hurried)
+        if self.bursts.is_ready(plan) and self._fit(plan):
+            self._take_in(self.bursts.launch(seats, plan))
+        elif self.bursts.flight:
+            self._pause()  # the report may free pages, and compiling must not be timed as a round
+        elif not self.bursts.is_ready(plan):
+            self.bursts.prepare(plan.pacer, plan.bucket, plan.gear)
+        else:
+            self._totals.preemptions += 1
+            self._preempt([next(reversed(self.seats.taken.values()))], keep=True)
 
-    def _pacer(self, rows: int, *, speculating: bool) -> Pacer:
-        plain = self.runner.plain_gear
-        gears = range(plain + 1 if self.runner.adaptive else 1) if speculating else range(plain, plain + 1)
-        return self._pacers.setdefault((self.runner.bucket(rows), gears), Pacer(gears))
+    def _fit(self, plan: Plan) -> bool:
+        """Shorten a burst until the pool can hold all that it may add. Every row has the pages for one round."""
+        while plan.rounds > 1 and not self.seats.make_room((plan.rounds - 1) * plan.run):
+            plan.rounds //= 2
+        return self.seats.make_room((plan.rounds - 1) * plan.run)
 
-    def _compile(self, pacer: Pacer, rows: int, gear: int) -> None:
-        if not pacer.is_compiled(gear):
-            _, seconds = _timed(self.runner.compile, rows, gear)
-            _, call_seconds = _timed(self.runner.burst, range(rows), gear, 0)
-            pacer.note_compiled(gear, seconds=seconds, call_seconds=call_seconds)
+    def _pause(self) -> None:
+        """Let the device finish what it has been given."""
+        self._take_in(self.bursts.land())
+        jax.block_until_ready(self.runner.last_chunk)
 
-    def _retire(self) -> None:
-        ended = [slot for slot, request in self._running.items() if request.outcome or request.cancelled]
-        if ended:
-            self.runner.release(ended)
-        for slot in ended:
-            request = self._running.pop(slot)
-            request.outcome = request.outcome or "cancelled"
+    def _preempt(self, seats: list[Seat], *, keep: bool) -> None:
+        self.seats.leave(seats, keep=keep)
+        for seat in reversed(seats):
+            self._waiting[seat.request] = None
+            self._waiting.move_to_end(seat.request, last=False)
+
+    def _take_in(self, flight: Flight | None) -> None:
+        if flight is None:
+            return
+        ended = []
+        for index, (seat, row) in enumerate(zip(flight.seats, flight.report.rows.tolist(), strict=False)):
+            request, output = seat.request, seat.request.output
+            status, emitted, seat.drafter_cached = row
+            seat.cached += emitted
+            if request.done or output.finish_reason:
+                continue
+            entries = flight.report.tokens[index, :emitted]
+            logprobs = jax.tree.map(operator.itemgetter(index), None if output.logprobs is None else flight.logprobs)
+            output.extend(entries[:, 0].tolist(), entries[:, 1:].tolist(), logprobs)
+            _conclude(request, Status(status))
+            if request.error or (output.finish_reason and not request.unscored):
+                ended.append(request)
+            elif output.has_news:
+                request.notify(request)
+        self._finish(ended)
+
+    def _finish(self, requests: list[Request]) -> None:
+        self.seats.leave([self.seats.taken[each] for each in requests if each in self.seats.taken], keep=True)
+        for request in requests:
+            self._waiting.pop(request, None)
+            stats, totals = request.output.stats, self._totals
+            totals.generated_tokens += len(request.output.tokens)
+            totals.rounds, totals.drafted = totals.rounds + stats.rounds, totals.drafted + stats.drafted
+            totals.accepted += stats.accepted
+            if stats.rounds and not request.error:
+                totals.failure = None
+            request.done = True
+            request.notify(request)
 
 
-def _timed[T](function: Callable[..., T], *arguments: object) -> tuple[T, float]:
-    began = time.perf_counter()
-    return function(*arguments), time.perf_counter() - began
-
-
-def _record(request: Request, row: Report) -> None:
-    request.output += row.tokens[: row.emitted].tolist()
-    request.counts = row.counts if request.counts is None else jax.tree.map(operator.add, request.counts, row.counts)
-    match Status(int(row.status)):
-        case Status.RUNNING:
-            pass
-        case Status.STOP:
-            request.outcome = "stop"
-        case Status.LENGTH:
-            request.outcome = "length"
-        case Status.NON_FINITE:
-            request.outcome = GenerationError(
-                f"The model gave NaN or infinite logits after {len(request.output)} tokens. "
-                "Check its weights; if it runs in float16, try bfloat16 or float32."
-            )
-        case status:
-            request.outcome = GenerationError(f"A request ended in the unexpected state {status.name}.")
+def _conclude(request: Request, status: Status) -> None:
+    """A stop string that came earlier wins over whatever the device met later."""
+    output = request.output
+    if status in (Status.STOP, Status.LENGTH):
+        return output.end("stop" if status == Status.STOP else "length")
+    output.settle()
+    if status == Status.NON_FINITE and not output.finish_reason:
+        request.error = GenerationError(
+            f"After {len(output.tokens)} tokens, the logits were NaN or infinite, or the controls ruled out every "
+            "token. Check the controls and the weights; if the model runs in float16, try bfloat16 or float32."
+        )
+    elif status not in (Status.RUNNING, Status.NON_FINITE):
+        raise GenerationError(f"A request ended in the unexpected state {status.name}.")

@@ -86,6 +86,10 @@ class PageTable(Struct):
         allocator = self.allocator.release(jnp.where(rows[:, None], self.table, SPARE_PAGE))
         return self.replace(table=jnp.where(rows[:, None], SPARE_PAGE, self.table), allocator=allocator)
 
+    def share(self, pages: Int[Array, "B P"]) -> Self:
+        """Give empty rows a share in pages that are full and committed. Pad with `SPARE_PAGE`."""
+        return self.replace(table=pages, allocator=self.allocator.retain(pages))
+
     def fork(self, parent: Int[Array, ""], child: Int[Array, ""], slots: Int[Array, ""]) -> Self:
         """Give the empty row `child` a share in the full pages among the first `slots` committed slots of `parent`.
 

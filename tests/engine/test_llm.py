@@ -1,6 +1,7 @@
 import concurrent.futures
-import contextlib
 import dataclasses
+import signal
+import threading
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +10,10 @@ import pytest
 from flax import nnx
 
 from specjax import LLM, SamplingParams, SpecjaxError
-from specjax.engine import pacer, runner
+from specjax.engine import pacer
 from specjax.engine.weights import with_values
 from specjax.errors import GenerationError
+from tests.engine.checks import assert_pool_is_whole, no_compiling, outputs
 from tests.tiny_models import blurred, tiny_model
 
 PROMPTS = ["a", "the cat sat", "on", "mat " * 9, [1], "日本語 “x” 🙂", [5, 6] * 12]
@@ -30,33 +32,6 @@ PARAMS = [
 def plain(make_llm):
     llm = make_llm(None)
     return [llm.generate([prompt], params)[0] for prompt, params in zip(PROMPTS, PARAMS, strict=True)]
-
-
-def outputs(results):
-    return [(result.token_ids, result.text, result.finish_reason) for result in results]
-
-
-def assert_pool_is_whole(llm):
-    pages = llm._runner.state.pages
-    assert pages.allocator.references.tolist() == [1] + [0] * (pages.num_pages - 1)
-    assert sorted(pages.allocator.free[: pages.allocator.available].tolist()) == list(range(1, pages.num_pages))
-    assert not pages.table.any()
-
-
-@contextlib.contextmanager
-def no_compiling():
-    compiled = []
-
-    def listen(event, seconds, **details):
-        if "backend_compile" in event:
-            compiled.append(details)
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    try:
-        yield
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
-    assert not compiled
 
 
 def test_the_compile_watch_can_fail():
@@ -97,7 +72,7 @@ def test_any_of_the_eos_ids_ends_a_request_and_gives_no_text(make_llm, model):
     assert {result.token_ids[-1] for result in stopped} == set(model.config.eos_token_ids)
     for result in stopped:
         assert not set(result.token_ids[:-1]) & set(model.config.eos_token_ids)
-        detokenizer = llm._tokenizer.detokenizer([1])
+        detokenizer = llm.tokenizer.detokenizer([1])
         assert result.text == detokenizer.push(result.token_ids[:-1]) + detokenizer.flush()
 
 
@@ -144,20 +119,16 @@ def test_threads_share_the_engine(make_llm, plain):
     assert outputs(results) == outputs(plain)
 
 
-def test_the_engine_works_after_ctrl_c_takes_its_state(make_llm, plain, monkeypatch):
+def test_ctrl_c_cancels_its_own_call_and_the_engine_goes_on(make_llm, plain):
     llm = make_llm()
     stream = llm.stream(PROMPTS[0], PARAMS[0])
-    first, burst = next(stream), runner._burst
-
-    def interrupted(*args):
-        burst(*args)
-        raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(runner, "_burst", interrupted)
-        llm.generate(PROMPTS[1:2], PARAMS[1])
+    first = next(stream)
+    with pytest.raises(KeyboardInterrupt):
+        threading.Timer(0.2, signal.pthread_kill, [threading.main_thread().ident, signal.SIGINT]).start()
+        llm.generate(["a"] * 500, SamplingParams(max_tokens=None, ignore_eos=True))
     assert first.text + "".join(delta.text for delta in stream) == plain[0].text
     assert_pool_is_whole(llm)
+    assert llm.metrics().generated_tokens < 500 * 100
 
 
 def test_changing_gear_at_every_burst_changes_no_text_and_compiles_nothing(make_llm, plain, monkeypatch):
@@ -173,7 +144,7 @@ def test_changing_gear_at_every_burst_changes_no_text_and_compiles_nothing(make_
     with no_compiling():
         results = [llm.generate([prompt], params)[0] for prompt, params in zip(PROMPTS, PARAMS, strict=True)]
     assert outputs(results) == outputs(plain)
-    assert set(gears) == {0, 1, 2, 3}
+    assert set(gears) == {0, 1, 3}
 
 
 def test_update_weights_swaps_values_with_no_compile_and_no_transfer(make_llm, model, plain):
@@ -239,7 +210,7 @@ def test_a_bad_request_is_refused_before_any_work(make_llm, prompts, params, mes
     llm = make_llm(None)
     with pytest.raises(SpecjaxError, match=message):
         llm.generate(prompts, params)
-    assert llm._runner._state is None
+    assert llm._runner._device is None
 
 
 @pytest.mark.parametrize(

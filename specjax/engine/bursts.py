@@ -1,0 +1,137 @@
+"""Runs bursts of the device loop one ahead: the next is queued before the host reads the last one's report."""
+
+import dataclasses
+import time
+from collections.abc import Sequence
+
+import jax
+
+from specjax.decode.journal import TREE_DRAFTS
+from specjax.decode.logprobs import Logprobs
+from specjax.decode.rest import RECORDED_WIDTH
+from specjax.engine.pacer import Pacer
+from specjax.engine.programs import Report, most_rounds
+from specjax.engine.runner import Runner
+from specjax.engine.seats import Seat
+
+# A burst lasts about this long. The short one is for when somebody waits for a token or for a slot.
+_LONG_SECONDS, _SHORT_SECONDS = 0.2, 0.03
+_LEAST_CALLS = 16  # on a slow host, a burst lasts at least this many times the cost of calling it
+_LARGE_BUCKET = 16
+
+
+@dataclasses.dataclass
+class Plan:
+    pacer: Pacer
+    bucket: int
+    gear: int
+    rounds: int
+    run: int  # the most tokens that a round adds to a row
+
+
+@dataclasses.dataclass
+class Flight:
+    """A burst that has been queued. Its arrays are on the host once it has landed."""
+
+    seats: Sequence[Seat]
+    plan: Plan
+    report: Report
+    logprobs: Logprobs | None
+    began: float = 0
+    waking_seconds: float = 0
+
+
+class Bursts:
+    def __init__(self, runner: Runner) -> None:
+        self._runner, self._gears = runner, runner.gears
+        self._pacers: dict[tuple[int, tuple[int, ...]], Pacer] = {}
+        self._call_seconds: dict[tuple[int, int], float] = {}  # for each compiled program, a burst of no rounds
+        self.flight: Flight | None = None
+
+    def must_land(self) -> bool:
+        """The pacer cannot choose again before it has seen how a trial went."""
+        return self.flight is not None and not self.flight.plan.pacer.is_settled(self.flight.plan.gear)
+
+    def plan(self, seats: Sequence[Seat], *, hurried: bool) -> Plan:
+        bucket, speculating = self._gears.bucket(len(seats)), any(seat.request.params.speculate for seat in seats)
+        pacer = self._pacer(bucket, self._gears.choices(bucket) if speculating else (self._gears.plain,))
+        seconds = _SHORT_SECONDS if hurried else _LONG_SECONDS
+        gear, rounds = pacer.choose(max(seconds, _LEAST_CALLS * pacer.call_seconds))
+        if self._gears.rests(gear) and self._runner.decoder.drafter.taps and bucket >= _LARGE_BUCKET:
+            rounds += -rounds % RECORDED_WIDTH  # the drafter is fed whole chunks, and with many rows they are dear
+        if any(seat.request.streaming and not seat.ahead and not seat.request.output.tokens for seat in seats):
+            rounds = 1  # a reader is waiting for a first token
+        depth = self._gears.depth(gear)
+        return Plan(pacer, bucket, gear, min(rounds, most_rounds(depth)), depth + 1)
+
+    def is_ready(self, plan: Plan) -> bool:
+        return plan.pacer.is_compiled(plan.gear)
+
+    def prepare(self, pacer: Pacer, bucket: int, gear: int) -> None:
+        """Compile a burst, by running it for no rounds. Nothing may be in flight."""
+        seconds = 0.0
+        if (bucket, gear) not in self._call_seconds:
+            jax.block_until_ready(self._runner.device.state.rows.status)
+            seconds, self._call_seconds[bucket, gear] = (self._empty_burst(bucket, gear) for _ in range(2))
+        pacer.note_compiled(gear, seconds=seconds, call_seconds=self._call_seconds[bucket, gear])
+
+    def prepare_all(self, buckets: Sequence[int]) -> None:
+        for bucket in buckets:
+            for choices in (self._gears.choices(bucket), (self._gears.plain,)):
+                for gear in choices:
+                    self.prepare(self._pacer(bucket, choices), bucket, gear)
+
+    def launch(self, seats: Sequence[Seat], plan: Plan) -> Flight | None:
+        """Queue a burst, and return the one before it, landed."""
+        resting, queued = self._gears.rests(plan.gear), time.perf_counter()
+        waking = [seat for seat in seats if seat.rested and not resting]
+        for seat in waking:
+            self._runner.catch_up(seat.slot)
+        for seat in seats:
+            seat.rested = resting and not self._runner.decoder.drafter.taps
+            seat.ahead += plan.rounds * plan.run
+        report, logprobs = self._runner.burst([seat.slot for seat in seats], plan.bucket, plan.gear, plan.rounds)
+        scored = any(seat.request.params.logprobs is not None for seat in seats)
+        flight = Flight(seats, plan, report, logprobs if scored else None)
+        for array in jax.tree.leaves((flight.report, flight.logprobs)):
+            array.copy_to_host_async()
+
+        # Its clock starts when all that was queued before it has ended.
+        landed = self.land()
+        flight.began = free = time.perf_counter() if landed else queued
+        if self._runner.last_chunk is not None:
+            self._runner.last_chunk.block_until_ready()
+            self._runner.last_chunk, flight.began = None, time.perf_counter()
+        flight.waking_seconds = flight.began - free if waking else 0
+        self.flight = flight
+        return landed
+
+    def land(self) -> Flight | None:
+        """Wait for the burst in flight, if there is one."""
+        flight, self.flight = self.flight, None
+        if flight is None:
+            return None
+        flight.report, flight.logprobs = jax.device_get((flight.report, flight.logprobs))
+        seconds, plan = time.perf_counter() - flight.began, flight.plan
+        for seat in flight.seats:
+            seat.ahead -= plan.rounds * plan.run
+
+        # A row that ended on the way would make its gear look slow.
+        emitted, firsts = flight.report.rows[:, 1], flight.report.tokens[..., 1 + TREE_DRAFTS] >= 0
+        rounds = (firsts * (emitted[:, None] > range(firsts.shape[1]))).sum(axis=1)  # type: ignore[operator]
+        if most := int(rounds.max()):
+            tokens = most * float(emitted.sum() / rounds.sum())
+            plan.pacer.record(
+                plan.gear, rounds=most, tokens_per_row=tokens, seconds=seconds, waking_seconds=flight.waking_seconds
+            )
+        return flight
+
+    def _pacer(self, bucket: int, choices: tuple[int, ...]) -> Pacer:
+        if (bucket, choices) not in self._pacers:
+            self._pacers[bucket, choices] = Pacer(choices)
+        return self._pacers[bucket, choices]
+
+    def _empty_burst(self, bucket: int, gear: int) -> float:
+        began = time.perf_counter()
+        jax.block_until_ready(self._runner.burst((), bucket, gear, 0))
+        return time.perf_counter() - began

@@ -1,0 +1,73 @@
+"""A caller's handle on its requests."""
+
+import queue
+import threading
+from collections.abc import Callable, Iterator
+
+from specjax.engine.request import Request
+from specjax.engine.results import Delta, Result
+from specjax.engine.worker import Worker
+from specjax.errors import GenerationError
+
+type Listener = Callable[[Delta | GenerationError], object]
+
+
+class Job:
+    """Making one starts its requests. Any thread may use it."""
+
+    def __init__(self, worker: Worker, requests: list[Request], listener: Listener | None = None) -> None:
+        self._worker, self._requests, self._listener = worker, requests, listener
+        self._outcomes: dict[Request, Result | GenerationError] = {}
+        self._listener_error: Exception | None = None
+        self._done = threading.Event()
+        for request in requests:
+            request.notify, request.streaming = self._notify, listener is not None
+        worker.post(lambda: worker.scheduler.add(requests) if requests else self._done.set())
+
+    def cancel(self) -> None:
+        """The samples that have not ended yet end with the tokens that they have, as "cancelled"."""
+        if not self._done.is_set():
+            self._worker.post(lambda: self._worker.scheduler.cancel(self._requests))
+
+    def results(self) -> list[Result]:
+        """Wait for every sample. If one has failed, its error carries the results of the others."""
+        self._done.wait()
+        if self._listener_error:
+            raise self._listener_error
+        outcomes = [self._outcomes[request] for request in self._requests]
+        results = [outcome for outcome in outcomes if isinstance(outcome, Result)]
+        for number, outcome in enumerate(outcomes, 1):
+            if isinstance(outcome, GenerationError):
+                error = GenerationError(f"Result {number} of {len(outcomes)}: {outcome}" if results else str(outcome))
+                error.results = [each if isinstance(each, Result) else None for each in outcomes]
+                raise error from outcome.__cause__
+        return results
+
+    def _notify(self, request: Request) -> None:
+        decoder, result = self._worker.scheduler.runner.decoder, None
+        if request.done and not request.error:
+            result = request.result(decoder.backend, decoder.rule.fidelity.value)
+        if self._listener and not self._listener_error:
+            try:
+                self._listener(request.error or request.output.take(request.index, result))
+            except Exception as error:  # one caller's fault must not stop the engine
+                self._listener_error = error
+                self.cancel()
+        if outcome := request.error or result:
+            self._outcomes[request] = outcome
+            request.notify = Request.notify  # breaks a cycle, so that memory is freed at once
+            if len(self._outcomes) == len(self._requests):
+                self._done.set()
+
+
+def stream(worker: Worker, requests: list[Request]) -> Iterator[Delta]:
+    pieces = queue.SimpleQueue[Delta | GenerationError]()
+    job, unfinished = Job(worker, requests, pieces.put), len(requests)
+    try:
+        while unfinished:
+            if isinstance(piece := pieces.get(), GenerationError):
+                raise piece
+            unfinished -= piece.result is not None
+            yield piece
+    finally:
+        job.cancel()

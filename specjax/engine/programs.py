@@ -1,0 +1,132 @@
+"""The few programs that change the engine's state. Each gathers the slots that it works on, and puts them back."""
+
+import functools
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int
+
+from specjax.decode import rest
+from specjax.decode.controls.grammar import Arena
+from specjax.decode.cutoffs import Logits
+from specjax.decode.journal import Journal
+from specjax.decode.logprobs import Logprobs
+from specjax.decode.loop import COMPILER_OPTIONS, run_rounds
+from specjax.decode.prefill import prefill_chunk
+from specjax.decode.rescore import rescore
+from specjax.decode.rows import Rows, Status
+from specjax.decode.state import Decoder, Pools, State
+from specjax.engine.capacity import Capacity
+from specjax.paged_attention.pages import PAGE_SIZE, SPARE_PAGE, PageTable
+from specjax.pytree import Struct, static
+
+type Slot = Int[Array, " 1"]
+type Shelf = Int[Array, " places"]  # the page at each place of the prefix cache
+
+_BURST_TOKENS = 256
+
+_program = functools.partial(jax.jit, donate_argnames="state", compiler_options=COMPILER_OPTIONS)
+
+
+class Flat(Struct):
+    """A decoder taken apart once. Walking a model's modules on every call would cost milliseconds."""
+
+    leaves: list[Array]
+    structure: Any = static()
+
+    @classmethod
+    def of(cls, decoder: Decoder) -> Self:
+        return cls(*jax.tree.flatten(decoder))
+
+    def whole(self) -> Decoder:
+        return jax.tree.unflatten(self.structure, self.leaves)
+
+
+class Report(Struct):
+    """What a burst did to each of its rows. It is two arrays, as each costs a transfer."""
+
+    rows: Int[Array, "n 3"]  # status, tokens emitted, and the drafter's length
+    tokens: Int[Array, "n W 4"]  # the id, then `Journal.origins`
+
+
+def most_rounds(depth: int) -> int:
+    """In a burst with trees this deep."""
+    return min(_BURST_TOKENS // (depth + 1), rest.MAX_RESTING_ROUNDS)
+
+
+@functools.partial(jax.jit, static_argnames=("capacity", "cells"), keep_unused=True)
+def create(flat: Flat, blank: dict[str, Any], capacity: Capacity, cells: int) -> tuple[State, Shelf, Arena]:
+    decoder = flat.whole()
+    rows = Rows.create(**jax.tree.map(lambda x: jnp.repeat(x, capacity.max_num_seqs, axis=0), blank))
+    state = State.create(decoder, rows, Pools.create(decoder.target, decoder.drafter, capacity.pages + 1))
+    return state, jnp.full(capacity.pages + 1, SPARE_PAGE, jnp.int32), jnp.zeros(cells, jnp.int32)
+
+
+@_program
+def admit(flat: Flat, state: State, shelf: Shelf, slot: Slot, row: dict[str, Any], places: Int[Array, " P"]) -> State:
+    """Begin a row with the pages at these places cached already."""
+    decoder, part = flat.whole(), state.select(slot)
+    pages = part.pages.share(shelf[places][None])
+    cached = PAGE_SIZE * jnp.sum(pages.table != SPARE_PAGE, axis=1)
+    rows = Rows.create(**row).replace(cached=cached, drafter_cached=cached * (not decoder.drafter.replays_prefixes))
+    memory = part.memory.replace(rows=decoder.drafter.create_memory(decoder.target, 1))
+    return state.merge(slot, part.replace(rows=rows, pages=pages, memory=memory))
+
+
+@functools.partial(_program, static_argnames="width")
+def prefill(flat: Flat, state: State, slot: Slot, width: int) -> tuple[State, Array]:
+    """The second result is only there to be waited for, as the next program takes the state."""
+    part = prefill_chunk(flat.whole(), state.select(slot), width)
+    return state.merge(slot, part), part.rows.status
+
+
+@_program
+def catch_up(flat: Flat, state: State, slot: Slot) -> tuple[State, Array]:
+    part = rest.catch_up(flat.whole(), state.select(slot))
+    return state.merge(slot, part), part.rows.status
+
+
+@functools.partial(_program, static_argnames="resting")
+def burst(
+    flat: Flat, state: State, arena: Arena, plan: Int[Array, " 1+n"], resting: bool
+) -> tuple[State, Report, Logprobs | None]:
+    """`plan` is the most rounds, then the slots. A slot past the last is padding, which `merge` drops."""
+    decoder, slots = flat.whole().replace(arena=arena), plan[1:]
+    part, depth = state.select(slots), 0 if resting else decoder.drafter.depth
+    before = part.rows.mark(slots >= len(state.rows.status), Status.EMPTY)
+    width = most_rounds(depth) * (depth + 1)
+    part = part.replace(rows=before, journal=Journal.open(before, width))
+    part = (rest.run_resting if resting else run_rounds)(decoder, part, plan[0])
+
+    rows, journal = part.rows, part.journal
+    assert journal is not None
+    report = Report(
+        jnp.stack([rows.status, rows.lengths - before.lengths, rows.drafter_cached], axis=1),
+        jnp.concatenate([rows.window(before.lengths, width)[..., None], journal.origins], axis=-1),
+    )
+    return state.merge(slots, part.replace(journal=None)), report, journal.logprobs
+
+
+@functools.partial(jax.jit, static_argnames=("width", "top"), compiler_options=COMPILER_OPTIONS)
+def score(
+    flat: Flat, state: State, slot: Slot, start: Int[Array, " 1"], width: int, top: int
+) -> tuple[Logits, Logprobs]:
+    return jax.tree.map(lambda x: x[0], rescore(flat.whole(), state.select(slot), start, width, top))
+
+
+@functools.partial(jax.jit, donate_argnames=("pages", "shelf"))
+def shelve(pages: PageTable, shelf: Shelf, slot: Slot, places: Int[Array, " P"]) -> tuple[PageTable, Shelf]:
+    """Keep a row's pages at these places, which are 0 for those that are not to be kept."""
+    kept = jnp.where(places > 0, pages.table[slot[0]], SPARE_PAGE)
+    return pages.replace(allocator=pages.allocator.retain(kept)), shelf.at[places].set(kept)
+
+
+@functools.partial(jax.jit, donate_argnames="pages")
+def release(pages: PageTable, shelf: Shelf, slots: Bool[Array, " B"], places: Bool[Array, " places"]) -> PageTable:
+    return pages.replace(allocator=pages.allocator.release(jnp.where(places, shelf, SPARE_PAGE))).release(slots)
+
+
+@functools.partial(jax.jit, donate_argnames="arena")
+def write_arena(arena: Arena, start: Int[Array, ""], block: Int[Array, " cells"]) -> Arena:
+    return jax.lax.dynamic_update_slice(arena, block, (start,))

@@ -1,0 +1,39 @@
+import contextlib
+
+import jax
+import numpy as np
+
+
+def outputs(results):
+    return [(result.token_ids, result.text, result.finish_reason) for result in results]
+
+
+def assert_pool_is_whole(llm):
+    """With nothing running, the prefix cache holds one reference to each of its pages, and nothing else holds any."""
+
+    def read():
+        device, cache = llm._runner.device, llm._scheduler.seats.cache
+        return jax.device_get((device.state.pages, device.shelf)), [entry.place for entry in cache._entries.values()]
+
+    (pages, shelf), places = llm._worker.post(read).result()
+    holders = np.bincount([0, *shelf[places]], minlength=pages.num_pages)
+    assert pages.allocator.references.tolist() == holders.tolist() and holders.max() == 1
+    assert sorted(pages.allocator.free[: pages.allocator.available]) == np.flatnonzero(holders == 0).tolist()
+    assert not pages.table.any()
+    assert (llm.metrics().pages_in_use, llm.metrics().running, llm.metrics().waiting) == (0, 0, 0)
+
+
+@contextlib.contextmanager
+def no_compiling():
+    compiled = []
+
+    def listen(event, seconds, **details):
+        if "backend_compile" in event:
+            compiled.append(details)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+    assert not compiled
