@@ -23,6 +23,7 @@ class FirstToken:
             backend=decoder.backend,
             max_model_len=max(prompts) + 1,
             max_num_seqs=1,
+            enable_prefix_caching=False,
         )
         self._calls = {length: functools.partial(llm.generate, [ids], _ONE_TOKEN) for length, ids in prompts.items()}
         for call in self._calls.values():

@@ -1,5 +1,6 @@
 """The device loop as a benchmark runs it: one program makes rows with a full context, and another runs rounds."""
 
+import dataclasses
 import functools
 import time
 from typing import Any
@@ -10,8 +11,11 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from specjax.bench.arrays import random_array, size_of
+from specjax.bench.controls import controls_for
 from specjax.bench.timing import REPEATS, Compiler, Timing, time_passes
+from specjax.decode.controls.pipeline import Controls
 from specjax.decode.generation import begin
+from specjax.decode.journal import Journal
 from specjax.decode.loop import COMPILER_OPTIONS, prefill, run_rounds
 from specjax.decode.rows import Status
 from specjax.decode.sampling import Sampling
@@ -32,6 +36,15 @@ _PROFILED = COMPILER_OPTIONS | {
 }
 
 
+@dataclasses.dataclass(frozen=True)
+class Sampled:
+    """How every row samples. None of it changes the program."""
+
+    temperature: float = 0.0
+    top_p: float = 1.0
+    controls: bool = False
+
+
 class Loop:
     """With `real_prefill` the prompts go through the model. Without, the caches are filled with random values."""
 
@@ -40,7 +53,7 @@ class Loop:
     ) -> None:
         self.decoder, self.prompts, self.has_profile = decoder, prompts, profile
         self._leaves, structure = jax.tree.flatten(decoder)
-        start = _start.lower(self._leaves, structure, prompts, self._sampling(0.0, 1.0), real_prefill)
+        start = _start.lower(self._leaves, structure, prompts, *self._settings(Sampled()), real_prefill)
         self._start = compiler.compile(start)
         state = start.out_info
         self.resident_bytes = size_of((decoder, state.pool, state.memory))
@@ -65,17 +78,15 @@ class Loop:
     def hlo(self, *, profiled: bool) -> str:
         return (self._profiled if profiled else self._timed).result()[0].as_text() or ""
 
-    def start(self, temperature: float, top_p: float) -> State:
-        return self._start.result()[0](self._leaves, self.prompts, self._sampling(temperature, top_p))
+    def start(self, sampled: Sampled) -> State:
+        return self._start.result()[0](self._leaves, self.prompts, *self._settings(sampled))
 
     def run(self, state: State, rounds: int, *, profiled: bool = False) -> State:
         return (self._profiled if profiled else self._timed).result()[0](self._leaves, state, np.int32(rounds))
 
-    def time(
-        self, temperature: float, top_p: float, least_rounds: int, *, profiled: bool = False
-    ) -> tuple[Timing, float, float]:
+    def time(self, sampled: Sampled, least_rounds: int, *, profiled: bool = False) -> tuple[Timing, float, float]:
         """The time of a round, a row's tokens in a round, and the mean context on the way."""
-        state = self.start(temperature, top_p)
+        state = self.start(sampled)
 
         def run(rounds: int) -> Array:
             nonlocal state
@@ -90,14 +101,20 @@ class Loop:
         grown = float(np.mean(rows.lengths - context))
         return timing, grown / float(np.mean(rows.counts.rounds)), context + grown / 2
 
-    def _sampling(self, temperature: float, top_p: float) -> Sampling:
+    def _settings(self, sampled: Sampled) -> tuple[Sampling, Controls]:
         batch = len(self.prompts)
-        return Sampling.create(batch, temperature=temperature, top_p=top_p, seed=np.arange(batch))
+        sampling = Sampling.create(batch, temperature=sampled.temperature, top_p=sampled.top_p, seed=np.arange(batch))
+        return sampling, controls_for(self.decoder.target.config.vocab_size, batch, used=sampled.controls)
 
 
 @functools.partial(jax.jit, static_argnames=("structure", "real_prefill"))
 def _start(
-    leaves: list[Array], structure: Any, prompts: Int[Array, "B T"], sampling: Sampling, real_prefill: bool
+    leaves: list[Array],
+    structure: Any,
+    prompts: Int[Array, "B T"],
+    sampling: Sampling,
+    controls: Controls,
+    real_prefill: bool,
 ) -> State:
     decoder, (batch, context) = jax.tree.unflatten(structure, leaves), prompts.shape
     _, state = begin(
@@ -110,6 +127,8 @@ def _start(
         stop_tokens=jnp.full(1, -1),
         backend=decoder.backend,
     )
+    rows = state.rows.replace(controls=controls)
+    state = state.replace(rows=rows, journal=Journal.open(rows, HEADROOM))
     if real_prefill:
         return prefill(decoder, state, min(context, max(_PREFILL_TOKENS // batch, 128)))
 

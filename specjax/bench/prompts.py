@@ -108,6 +108,7 @@ def _engines(settings: PromptsSettings, tokenizer: Tokenizer | None, max_length:
             backend=settings.backend,
             max_model_len=max_length,
             max_num_seqs=1,
+            enable_prefix_caching=False,  # or a question would be cheaper at its second seed
         )
         engines.append((entrant, llm))
     with Compiler() as compiler:

@@ -15,9 +15,10 @@ import numpy as np
 from specjax.bench import trace
 from specjax.bench.bandwidth import measure_bandwidth
 from specjax.bench.contexts import make_prompts, read_documents
+from specjax.bench.controls import CONTROLS, arena_for
 from specjax.bench.first_token import FirstToken
 from specjax.bench.limit import round_bytes
-from specjax.bench.loop import HEADROOM, Loop
+from specjax.bench.loop import HEADROOM, Loop, Sampled
 from specjax.bench.machine import describe_machine, peak_memory_gb
 from specjax.bench.models import PLAIN, Entrant, build_entrants, config_of, is_random, load_target, tokenizer_of
 from specjax.bench.peers import peer_rows
@@ -40,6 +41,7 @@ _ROUNDS_TO_MEASURE_ACCEPTANCE = 12  # in each repeat
 class _Case:
     row: Row
     loop: Loop
+    sampled: Sampled
 
 
 def run_rounds_benchmark(settings: RoundsSettings, out: Path | None) -> Report:
@@ -70,7 +72,7 @@ def run_rounds_benchmark(settings: RoundsSettings, out: Path | None) -> Report:
 
     for case in cases:
         with noting_failure(case.row):
-            _time(case, settings.top_p, bandwidth)
+            _time(case, bandwidth)
             _compare(case.row, report.table("rounds"))
         report.add("rounds", case.row, out)
     _conclude(report)
@@ -98,7 +100,7 @@ def _compile(
     decoders = [
         (entrant, _decoder(target, entrant, backend, settings)) for backend in settings.backends for entrant in entrants
     ]
-    cases, engines = [], []
+    cases, engines, arena = [], [], arena_for(target.config.vocab_size)
     with Compiler() as compiler:
         for entrant, decoder in decoders if settings.first_token else ():
             ids = {length: prompts(1, length)[0].tolist() for length in settings.contexts}
@@ -109,12 +111,16 @@ def _compile(
             with noting_failure(row):
                 loop = Loop(
                     compiler,
-                    decoder,
+                    decoder.replace(arena=arena),
                     prompts(batch, context),
                     real_prefill=bool(settings.texts),
                     profile=bool(settings.profile),
                 )
-                cases += [_Case(row | {"temperature": temperature}, loop) for temperature in settings.temperatures]
+                for temperature, controls in itertools.product(
+                    settings.temperatures, sorted({False, settings.controls})
+                ):
+                    columns = {"temperature": temperature} | ({"controls": controls} if settings.controls else {})
+                    cases.append(_Case(row | columns, loop, Sampled(temperature, settings.top_p, controls)))
             if "error" in row:
                 report.add("rounds", row, out)
     return cases, engines
@@ -132,11 +138,11 @@ def _decoder(target: Llama, entrant: Entrant, backend: str, settings: RoundsSett
     return decoder.replace(rule=Simulated(modelled_tokens(entrant.drafter)))
 
 
-def _time(case: _Case, top_p: float, bandwidth: float) -> None:
+def _time(case: _Case, bandwidth: float) -> None:
     row, loop, decoder = case.row, case.loop, case.loop.decoder
     simulated = isinstance(decoder.rule, Simulated)
     measured = not simulated and row["drafter"] != PLAIN
-    timing, tokens, context = loop.time(row["temperature"], top_p, _ROUNDS_TO_MEASURE_ACCEPTANCE if measured else 1)
+    timing, tokens, context = loop.time(case.sampled, _ROUNDS_TO_MEASURE_ACCEPTANCE if measured else 1)
     least_seconds = round_bytes(decoder.target, decoder.drafter, row["batch"], context) / bandwidth
     row |= {
         "acceptance": "simulated" if simulated else "measured" if measured else None,
@@ -152,7 +158,7 @@ def _time(case: _Case, top_p: float, bandwidth: float) -> None:
         "compile_s": loop.compile_seconds,
     }
     if loop.has_profile:
-        row["host_loop_ms"] = loop.time(row["temperature"], top_p, 1, profiled=True)[0].seconds * 1e3
+        row["host_loop_ms"] = loop.time(case.sampled, 1, profiled=True)[0].seconds * 1e3
     if simulated:
         row["modelled_tokens"] = modelled_tokens(decoder.drafter)
 
@@ -160,7 +166,9 @@ def _time(case: _Case, top_p: float, bandwidth: float) -> None:
 def _compare(row: Row, earlier: list[Row]) -> None:
     """Plain decoding is timed before the drafters of the same workload."""
     for plain in [*earlier, row]:
-        same = all(plain.get(name) == row[name] for name in ("backend", "batch", "context", "temperature"))
+        same = all(
+            plain.get(name) == row.get(name) for name in ("backend", "batch", "context", "temperature", "controls")
+        )
         if same and plain["drafter"] == PLAIN and "error" not in plain:
             row["plain_steps"] = row["round_ms"] / plain["round_ms"]
             row["speedup"] = row["tokens_per_s"] / plain["tokens_per_s"]
@@ -168,14 +176,16 @@ def _compare(row: Row, earlier: list[Row]) -> None:
 
 def _conclude(report: Report) -> None:
     report.machine["process_peak_gb"] = peak_memory_gb()
-    report.tables["recommended"] = recommend(report.table("rounds"))
+    report.tables["recommended"] = recommend([row for row in report.table("rounds") if not row.get("controls")])
+    if report.settings["controls"]:
+        report.notes.append(CONTROLS)
     if any(row.get("acceptance") == "simulated" for row in report.table("rounds")):
         report.notes += [SIMULATED, ACCEPTANCE_MODEL]
 
 
 def _trace(case: _Case, settings: RoundsSettings, report: Report) -> None:
     row, loop = case.row, case.loop
-    state = loop.start(row["temperature"], settings.top_p)
+    state = loop.start(case.sampled)
 
     def record(folder: Path, *, profiled: bool) -> list[trace.Kernel]:
         def run(rounds: int) -> jax.Array:

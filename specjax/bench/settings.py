@@ -59,6 +59,7 @@ class RoundsSettings(DecodingSettings):
     batches: Sequence[int] = (1,)
     contexts: Sequence[int] = (1024,)
     texts: Sequence[Path] = ()
+    controls: bool = False
     first_token: bool = True
     profile: Path | None = None
 

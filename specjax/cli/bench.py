@@ -49,6 +49,9 @@ def rounds(
     top_p: TopP = 1.0,
     dtype: common.Dtype = "auto",
     backends: Backends = "auto",
+    controls: Annotated[
+        bool, typer.Option("--controls", help="Time each row with penalties, logprobs and a grammar too.")
+    ] = False,
     first_token: Annotated[bool, typer.Option(help="Time the first token too, which compiles more.")] = True,
     profile: Annotated[Path | None, typer.Option(help="A folder for traces. Adds a table of kernels.")] = None,
     peers: Peers = False,
@@ -68,6 +71,7 @@ def rounds(
         top_p=top_p,
         dtype=dtype,
         backends=_list("--backend", backends, str.strip, "names"),
+        controls=controls,
         first_token=first_token,
         profile=profile,
         peers=peers,

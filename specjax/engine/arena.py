@@ -12,8 +12,13 @@ BLOCK = 2**17  # cells are placed and sent in whole blocks, so that sending them
 
 
 def arena_cells(vocab_size: int) -> int:
-    """Room for a few of the largest grammars, or for dozens of usual ones."""
-    return 3 * _whole_blocks(MAX_CELLS + vocab_size)
+    """Room for two of the largest grammars, or for dozens of usual ones."""
+    return 2 * _whole_blocks(MAX_CELLS + vocab_size)
+
+
+def cells_of(automaton: Automaton) -> np.ndarray:
+    """In the layout that `decode/controls/grammar.py` reads."""
+    return np.concatenate([automaton.classes, np.column_stack([automaton.table, automaton.forced]).ravel()])
 
 
 @dataclasses.dataclass
@@ -36,7 +41,7 @@ class ArenaMap:
                 return None
             while (start := self._gap(size, list(self._places.values()))) is None:
                 del self._places[next(each for each, place in self._places.items() if not place.users)]
-            cells = np.concatenate([automaton.classes, np.column_stack([automaton.table, automaton.forced]).ravel()])
+            cells = cells_of(automaton)
             for index, block in enumerate(np.pad(cells, (0, size - len(cells))).reshape(-1, BLOCK)):
                 self._write(start + index * BLOCK, block)
             self._places[automaton] = _Place(start, size)

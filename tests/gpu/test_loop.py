@@ -38,4 +38,4 @@ def test_without_them_it_waits_in_every_round(tmp_path):
 
 def test_the_top_k_and_top_p_searches_stay_behind_their_conditions():
     arguments = Sampling.create(1), jnp.zeros((1, 1, 4096)), jnp.ones(1, bool)
-    assert jax.jit(Sampling.shaped).lower(*arguments).compile().as_text().count(" conditional(") == 3
+    assert jax.jit(Sampling.shaped).lower(*arguments).compile().as_text().count(" conditional(") == 2
