@@ -10,7 +10,14 @@ from specjax.bench.report import Report, Row, grouped
 from specjax.bench.trace import STAGES
 
 _WIDTH, _INCHES_PER_BAR = 11, 0.3
-_AXES = {"nodes": "{} nodes", "backend": "{}", "batch": "batch {}", "context": "context {}", "temperature": "T = {}", "controls": "controls {}"}
+_AXES = {
+    "nodes": "{} nodes",
+    "backend": "{}",
+    "batch": "batch {}",
+    "context": "context {}",
+    "temperature": "T = {}",
+    "controls": "controls {}",
+}
 
 
 def draw(report: Report, folder: Path) -> None:

@@ -119,7 +119,7 @@ def _compile(
                 for temperature, controls in itertools.product(
                     settings.temperatures, sorted({False, settings.controls})
                 ):
-                    columns = {"temperature": temperature} | ({"controls": controls} if settings.controls else {})
+                    columns = {"temperature": temperature, "controls": controls if settings.controls else None}
                     cases.append(_Case(row | columns, loop, Sampled(temperature, settings.top_p, controls)))
             if "error" in row:
                 report.add("rounds", row, out)

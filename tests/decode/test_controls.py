@@ -49,7 +49,9 @@ def at_each_split(prompt, output, logits, **settings):
     """The last tokens of the output may be committed, or drafts."""
     for count in range(min(len(output), 3) + 1):
         committed, drafts = output[: len(output) - count], output[len(output) - count :]
-        yield shaped(row(prompt, committed, **settings), np.int32(drafts + [0] * (3 - count)), count, np.float32(logits))
+        yield shaped(
+            row(prompt, committed, **settings), np.int32(drafts + [0] * (3 - count)), count, np.float32(logits)
+        )
 
 
 @pytest.mark.parametrize("case", GOLDEN["cases"], ids=lambda case: f"{case['control']}-{case['value']}"[:40])
@@ -87,7 +89,12 @@ def test_choosing_gives_the_best_noisy_token_of_the_cut_distribution():
     random, rows = np.random.default_rng(0), 400
     logits = np.round(2 * random.standard_normal((rows, 3, 50)), 1).astype(np.float32)  # with ties
     logits[::5, :, ::2] = -np.inf
-    choices = {"temperature": [0, 0.4, 3], "top_k": [0, 1, 7, 40], "top_p": [1e-6, 0.3, 0.9, 1], "min_p": [0, 0, 0.2, 1]}
+    choices = {
+        "temperature": [0, 0.4, 3],
+        "top_k": [0, 1, 7, 40],
+        "top_p": [1e-6, 0.3, 0.9, 1],
+        "min_p": [0, 0, 0.2, 1],
+    }
     sampling = Sampling.create(rows, seed=np.arange(rows), **{k: random.choice(v, rows) for k, v in choices.items()})
 
     @jax.jit

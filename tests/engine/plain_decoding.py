@@ -37,7 +37,9 @@ def decode(model, letters, prompt, params, sample, automaton, guess):
     noise = np.asarray(_noise(Sampling.create(1, temperature=1, seed=params.seed, sample=sample), np.float32([logits])))
 
     def ended(reason, silent=0, stop=None):
-        text = "".join(letters[token] for token in output[: len(output) - silent * (not params.include_stop_str_in_output)])
+        text = "".join(
+            letters[token] for token in output[: len(output) - silent * (not params.include_stop_str_in_output)]
+        )
         cut = len(stop) if stop and not params.include_stop_str_in_output else 0
         return Decoded(output, text[: len(text) - cut], reason, logprobs)
 
@@ -76,7 +78,7 @@ def _shaped(scores, prompt, output, params, stop_tokens, automaton):
 
     banned = set(range(len(scores))) - set(params.allowed_token_ids or range(len(scores)))
     ngrams = [tokens[start : start + size] for start in range(len(tokens) - size + 1)] if size else []
-    for *start, last in [*ngrams, *(params.bad_words or ())]:
+    for *start, last in [*ngrams, *(word for word in params.bad_words or () if len(word) <= len(tokens))]:
         if not start or tokens[-len(start) :] == start:
             banned.add(last)
     if len(output) < params.min_tokens:
@@ -91,6 +93,8 @@ def _shaped(scores, prompt, output, params, stop_tokens, automaton):
 def _sampled(scores, output, params):
     top_p = params.top_p
     for token in output if params.top_p_decay < 1 else ():
-        top_p = params.top_p if token == params.top_p_reset_token_id else max(top_p * params.top_p_decay, params.top_p_min)
+        top_p = (
+            params.top_p if token == params.top_p_reset_token_id else max(top_p * params.top_p_decay, params.top_p_min)
+        )
     odds = shaped_probabilities(scores, params.temperature, params.top_k, top_p)
     return np.where((odds > 0) & (odds >= params.min_p * odds.max()), scores / params.temperature, -np.inf)

@@ -101,7 +101,9 @@ def assert_scores(model, result, params, expected):
     if params.return_prompt_logits:
         np.testing.assert_allclose(result.prompt_logits, logits[: len(prompt)], atol=2e-4)
     if params.return_generation_logits:
-        np.testing.assert_allclose(result.generation_logits, logits[len(prompt) - 1 :][: len(result.token_ids)], atol=2e-4)
+        np.testing.assert_allclose(
+            result.generation_logits, logits[len(prompt) - 1 :][: len(result.token_ids)], atol=2e-4
+        )
 
 
 @pytest.mark.parametrize("name", EVERY)

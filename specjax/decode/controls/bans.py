@@ -27,7 +27,9 @@ class BadWords(Shaper):
 
     def __call__(self, logits: Logits, history: History) -> Logits:
         begun = ends_with(history.last(self.words.shape[-1] - 1), self.words[..., 1:])
-        return ban(logits, self.words[:, None, :, 0], begun)
+        # transformers also lets a word be if it would be the whole sequence, from the prompt's first token on.
+        inside = (self.words >= 0).sum(axis=-1)[:, None] <= history.lengths[..., None]
+        return ban(logits, self.words[:, None, :, 0], begun & inside)
 
 
 class NoRepeat(Shaper):
