@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from specjax.engine.beam_params import BeamSearchParams as BeamSearchParams
     from specjax.engine.drafter_config import DrafterConfig as DrafterConfig
     from specjax.engine.drafters import load_drafter as load_drafter
     from specjax.engine.job import Job as Job
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from specjax.model.presets import random_model as random_model
 
 _HOMES = {
+    "BeamSearchParams": "engine.beam_params",
     "Delta": "engine.results",
     "DrafterConfig": "engine.drafter_config",
     "GenerationError": "errors",

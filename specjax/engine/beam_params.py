@@ -1,11 +1,9 @@
 """What a beam search can ask for, and what it gives back."""
 
 import dataclasses
-import numbers
 from typing import Literal
 
-from specjax.engine.params import is_integer
-from specjax.errors import RequestError
+from specjax.engine.fields import is_integer, is_number, require
 
 _WIDEST = 256  # on a GPU, the cost of choosing beams grows with the square of their number
 
@@ -31,19 +29,18 @@ class BeamSearchParams:
             self._require("n", is_integer(self.n) and 1 <= self.n <= width, f"an integer from 1 to beam_width, {width}")
         self._require("ignore_eos", isinstance(self.ignore_eos, bool), "True or False")
         # Past this range, the score of a long beam overflows a float32.
-        self._require("length_penalty", _within(self.length_penalty, -5, 5), "a number from -5 to 5")
+        self._require("length_penalty", is_number(self.length_penalty, -5, 5), "a number from -5 to 5")
         self._require("early_stopping", isinstance(stopping, bool) or stopping == "never", "True, False or 'never'")
         divides = is_integer(groups) and groups >= 1 and width % groups == 0
         self._require("num_beam_groups", divides, f"a positive integer that divides beam_width, {width}")
-        self._require("diversity_penalty", _within(self.diversity_penalty, 0, 1000), "a number from 0 to 1000")
+        self._require("diversity_penalty", is_number(self.diversity_penalty, 0, 1000), "a number from 0 to 1000")
         if groups == 1:
             self._require("diversity_penalty", self.diversity_penalty == 0, "0 unless num_beam_groups is above 1")
         else:
             self._require("diversity_penalty", self.diversity_penalty > 0, "above 0 for the groups to differ")
 
     def _require(self, field: str, holds: bool, expected: str) -> None:
-        if not holds:
-            raise RequestError(f"{field} must be {expected}, not {getattr(self, field)!r}")
+        require(field, getattr(self, field), holds, expected)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -53,7 +50,3 @@ class Beam:
     score: float  # what beams are ranked by, with the length and diversity penalties
     cumulative_logprob: float  # the model's own, with neither
     finish_reason: Literal["stop", "length"]
-
-
-def _within(value: object, low: float, high: float) -> bool:
-    return isinstance(value, numbers.Real) and not isinstance(value, bool) and low <= float(value) <= high

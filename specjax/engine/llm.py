@@ -1,5 +1,7 @@
 """The front door: prompts in, results out."""
 
+import functools
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -11,6 +13,8 @@ from jax.typing import DTypeLike
 from specjax.decode.accept import Rule
 from specjax.decode.controls.custom import LogitsProcessor, StoppingCriterion
 from specjax.decode.state import Decoder, Pools
+from specjax.engine import beams
+from specjax.engine.beam_params import Beam, BeamSearchParams
 from specjax.engine.capacity import most_rows, plan_capacity
 from specjax.engine.defaults import generation_defaults
 from specjax.engine.drafters import DrafterLike, build_drafter
@@ -32,6 +36,8 @@ from specjax.engine.worker import Worker
 from specjax.errors import ConfigError, RequestError
 from specjax.model.llama import Llama
 from specjax.paged_attention.backend import choose_backend
+
+_log = logging.getLogger("specjax")
 
 
 class LLM:
@@ -152,6 +158,28 @@ class LLM:
     def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> Iterator[Delta]:
         """Yield the output in pieces. Closing or dropping the iterator cancels the request."""
         return stream(self._worker, self._requests(prompt, params))
+
+    def beam_search(self, prompts: str | Sequence[Prompt], params: BeamSearchParams) -> list[list[Beam]]:
+        """The best continuations of each prompt. It borrows the whole cache, so other requests pause meanwhile."""
+        if not isinstance(params, BeamSearchParams):
+            raise RequestError(f"params must be a BeamSearchParams, not {type(params).__name__}")
+
+        def checked(prompt: Prompt) -> list[int]:
+            ids = self._intake.token_ids(prompt)
+            beams.check_fits(len(ids), params, max_model_len=self.max_model_len, pages=self._runner.capacity.pages)
+            return ids
+
+        def search(ids: list[int]) -> list[Beam]:
+            options = {"eos_ids": self._source.eos, "max_model_len": self.max_model_len, "tokenizer": self.tokenizer}
+            borrower = functools.partial(beams.search, prompt=ids, params=params, **options)
+            return self._worker.post(lambda: self._scheduler.lend_pool(borrower)).result()
+
+        each = _numbered(checked, [prompts] if isinstance(prompts, str) else prompts)
+        if self._runner.decoder.drafter.size > 1:
+            _log.warning("Beam search runs without the drafter.")
+        found = [search(ids) for ids in each]
+        self._pin_again()
+        return found
 
     def pin_prefix(self, prompt: Prompt) -> None:
         """Cache the whole pages of a prompt now, and keep them until the cache is emptied."""

@@ -20,7 +20,11 @@ from specjax.engine.prefix_cache import NO_PLACE
 from specjax.engine.programs import Flat, Report, Shelf
 from specjax.engine.row import RowFormat
 from specjax.errors import GenerationError
+from specjax.model.llama import Llama
+from specjax.paged_attention.backend import Backend
 from specjax.paged_attention.pool import Pool
+
+type Borrower[T] = Callable[[Llama, Backend, Pool], tuple[T, Pool]]
 
 
 @dataclasses.dataclass
@@ -99,10 +103,10 @@ class Runner:
     def write_arena(self, start: int, block: np.ndarray) -> None:
         self.device.arena = programs.write_arena(self.device.arena, np.int32(start), block)
 
-    def lend_pool[T](self, borrower: Callable[[Decoder, Pool], tuple[T, Pool]]) -> T:
+    def lend_pool[T](self, borrower: Borrower[T]) -> T:
         """Every page must be free."""
         self._weights()
-        result, pool = borrower(self.decoder, self.device.state.pool)
+        result, pool = borrower(self.decoder.target, self.decoder.backend, self.device.state.pool)
         self.device.state = self.device.state.replace(pool=pool)
         return result
 

@@ -11,7 +11,7 @@ from specjax.decode.rows import Status
 from specjax.engine.bursts import Bursts, Flight, Plan
 from specjax.engine.request import Request
 from specjax.engine.results import Metrics
-from specjax.engine.runner import Runner
+from specjax.engine.runner import Borrower, Runner
 from specjax.engine.seats import Seat, Seats
 from specjax.errors import GenerationError
 
@@ -60,6 +60,10 @@ class Scheduler:
         self._take_in(self.bursts.land())
         self._preempt(list(self.seats.taken.values()), keep=False)
         self.seats.empty_cache()
+
+    def lend_pool[T](self, borrower: Borrower[T]) -> T:
+        self.clear()
+        return self.runner.lend_pool(borrower)
 
     def restart(self, error: GenerationError | None = None) -> None:
         """Drop the device's state, whatever shape it is in. With an error, every request ends with it."""

@@ -15,7 +15,9 @@ from specjax.engine.weights import snapshot, with_values
 from specjax.errors import ConfigError
 from specjax.model.checkpoint import load_model, open_checkpoint
 from specjax.model.checkpoint.tensor import float_dtype
+from specjax.model.checkpoint.token_map import read_token_map
 from specjax.model.llama import Llama
+from specjax.model.reduced_head import reduce_vocabulary
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +26,7 @@ class Source:
     tokenizer: Tokenizer | None
     eos: tuple[int, ...]
     generation_config: Mapping[str, Any]
+    token_map: list[int] | None
 
     @classmethod
     def load(
@@ -37,6 +40,7 @@ class Source:
     ) -> tuple[Self, Llama]:
         chosen = None if isinstance(dtype, str) and dtype == "auto" else float_dtype(dtype)
         tokenizer, generation_config = None if tokenizer is None else Tokenizer.of(tokenizer), {}
+        kept = None if token_map is None else read_token_map(token_map)
         if isinstance(model, Llama):
             target = snapshot(model, chosen)
         elif isinstance(model, str | Path):
@@ -52,7 +56,11 @@ class Source:
         if not eos and tokenizer and tokenizer.eos_token_id is not None:
             eos = (tokenizer.eos_token_id,)
         abstract = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), target)
-        return cls(abstract, tokenizer, eos, generation_config), target
+        source = cls(abstract, tokenizer, eos, generation_config, None if kept is None else [*kept, *eos])
+        return source, source._reduced(target)
 
     def with_values(self, weights: Llama | nnx.State) -> Llama:
-        return with_values(self.abstract, weights, self.abstract.dtype)
+        return self._reduced(with_values(self.abstract, weights, self.abstract.dtype))
+
+    def _reduced(self, model: Llama) -> Llama:
+        return model if self.token_map is None else snapshot(reduce_vocabulary(model, self.token_map))

@@ -40,6 +40,9 @@ class Worker:
                 task, future = self._tasks.popleft()
                 try:
                     future.set_result(task())
+                except SpecjaxError as error:  # the task's own, so the requests can start again
+                    self.scheduler.restart()
+                    future.set_exception(error)
                 except Exception as error:
                     future.set_exception(self._fail(error))
             try:

@@ -87,14 +87,5 @@ class PageTable(Struct):
         return self.replace(table=jnp.where(rows[:, None], SPARE_PAGE, self.table), allocator=allocator)
 
     def share(self, pages: Int[Array, "B P"]) -> Self:
-        """Give empty rows a share in pages that are full and committed. Pad with `SPARE_PAGE`."""
-        return self.replace(table=pages, allocator=self.allocator.retain(pages))
-
-    def fork(self, parent: Int[Array, ""], child: Int[Array, ""], slots: Int[Array, ""]) -> Self:
-        """Give the empty row `child` a share in the full pages among the first `slots` committed slots of `parent`.
-
-        A partly filled page is never shared: reserve the rest for the child, and copy it with `Pool.copy_page`.
-        """
-        full = jnp.arange(self.table.shape[1]) < slots // self.page_size
-        shared = jnp.where(full, self.table[parent], SPARE_PAGE)
-        return self.replace(table=self.table.at[child].set(shared), allocator=self.allocator.retain(shared))
+        """Give empty rows a share in pages that are full and committed. All other entries are `SPARE_PAGE`."""
+        return self.replace(table=jnp.where(pages == SPARE_PAGE, self.table, pages), allocator=self.allocator.retain(pages))

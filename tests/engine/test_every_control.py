@@ -32,7 +32,7 @@ def engine(name):
     letters = Tokenizer(models.BPE(table, []))
     letters.pre_tokenizer, letters.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=letters, eos_token="</s>")
-    sizes = {"max_model_len": LENGTH, "max_num_seqs": 4, "kv_cache_tokens": 448}
+    sizes = {"max_model_len": LENGTH, "max_num_seqs": 4, "kv_cache_tokens": 384}
     llm = LLM(model, drafter, tokenizer=tokenizer, adaptive=False, **sizes)
     llm.warm_up()
     return model, llm
@@ -73,13 +73,17 @@ def draw(random, vocab_size):
         {"regex": str(random.choice(PATTERNS))},
         {"speculate": False},
     ]
-    settings = {"seed": int(random.integers(2**32)), "max_tokens": int(random.integers(20, 90))}
+    settings = {
+        "seed": int(random.integers(2**32)),
+        "max_tokens": int(random.integers(20, 90) if random.random() < 0.7 else 140),
+    }
     share = random.choice([0, 0.15, 0.3])
     for option in options:
         settings |= option if random.random() < share else {}
     if "regex" not in settings and random.random() < 0.6:
         settings["ignore_eos"] = True
-    return [1, 2, 3] * int(random.choice([0, 15, 30])) + tokens(1, 12), SamplingParams(**settings)
+    prompt = [1, 2, 3] * int(random.choice([0, 0, 15, 30])) + tokens(1, 12)
+    return prompt, SamplingParams(**settings | {"max_tokens": min(settings["max_tokens"], LENGTH - len(prompt))})
 
 
 def assert_logprobs(found, tokens, distributions, top):
@@ -123,7 +127,11 @@ def test_any_mix_of_controls_gives_plain_decoding_and_compiles_nothing(name):
         expected = decode(model, LETTERS, prompt, params, sample, automaton, guess)
         assert (result is None) == (expected is None), params
         if result:
-            assert (result.token_ids, result.text, result.finish_reason) == dataclasses.astuple(expected)[:3], params
+            assert (result.token_ids, result.text, result.finish_reason) == (
+                expected.token_ids,
+                expected.text,
+                expected.finish_reason,
+            ), params
             assert sum(size * count for size, count in enumerate(result.stats.run_lengths, 1)) == len(guess)
             assert_scores(model, result, params, expected)
             if params.regex and result.finish_reason == "stop" and result.stop_reason is None:
@@ -155,7 +163,7 @@ def test_a_stop_at_every_offset_of_a_run_ends_everything_there():
     _, llm = engine(QUICK)
     params = SamplingParams(seed=1, max_tokens=14, logprobs=1, no_repeat_ngram_size=1, logit_bias={0: -100})
     [whole] = llm.generate([[1]], params)
-    assert whole.stats.tokens_per_round > 2
+    assert len(whole.stats.run_lengths) == 5  # a run of the full depth
 
     for end in range(2, 13):
         ids = whole.token_ids[:end]

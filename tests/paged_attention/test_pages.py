@@ -10,7 +10,7 @@ from specjax.paged_attention.pages import SPARE_PAGE, PageTable
 from specjax.paged_attention.pool import Pool
 
 ROWS, PAGES, PAGE = 4, 12, 4
-reserve, release, fork = map(jax.jit, (PageTable.reserve, PageTable.release, PageTable.fork))
+reserve, release, share = map(jax.jit, (PageTable.reserve, PageTable.release, PageTable.share))
 
 
 def held(pages):
@@ -22,7 +22,7 @@ def test_references_equal_holders_through_random_use(seed):
     random, pages = np.random.default_rng(seed), PageTable.create(ROWS, 24, PAGES, PAGE)
     seen = collections.Counter()
     for _ in range(200):
-        before, action = held(pages), random.choice(["reserve", "release", "fork"])
+        before, action = held(pages), random.choice(["reserve", "release", "share"])
         if action == "reserve":
             slots, tickets = random.integers(25, size=ROWS), random.integers(3, size=ROWS)
             available, expected, blocked = int(pages.allocator.available), before.copy(), False
@@ -38,7 +38,9 @@ def test_references_equal_holders_through_random_use(seed):
         elif action == "release":
             pages = release(pages, random.random(ROWS) < 0.3)
         elif before.min() == 0:
-            pages = fork(pages, before.argmax(), before.argmin(), max(before.max() * PAGE - 1, 0))
+            shared, full = np.zeros(pages.table.shape, np.int32), max(before.max() - 1, 0)
+            shared[before.argmin(), :full] = np.asarray(pages.table)[before.argmax(), :full]
+            pages = share(pages, shared)
             assert held(pages)[before.argmin()] == max(before.max() - 1, 0)
 
         holders = np.bincount(np.ravel(pages.table), minlength=PAGES)
