@@ -20,10 +20,10 @@ from specjax.errors import RequestError
 
 
 def main() -> None:
-    os.nice(10)
     tokenizer, vocab_size, eos_ids, cpu_seconds, memory_bytes = pickle.load(sys.stdin.buffer)
     vocabulary = Vocabulary(tokenizers.Tokenizer.from_str(tokenizer), vocab_size, eos_ids)
     _limit_memory(memory_bytes)
+    os.nice(5)
     # SIGPROF then ends the process even inside native code. It counts CPU time, so a busy machine refuses no more.
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)

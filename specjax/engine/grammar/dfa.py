@@ -26,8 +26,6 @@ class Dfa:
 
 def byte_dfa(pattern: str) -> Dfa:
     table, accepting = _determinise(patterns.rewrite(patterns.parse(pattern)))
-    keep = useful_states(table, accepting)
-    table, accepting = restrict(table, keep), accepting[keep]
     distinct, _ = distinct_columns(table)
     blocks = _equivalent_states(distinct, accepting)
     _, firsts = np.unique(blocks, return_index=True)
@@ -39,31 +37,6 @@ def distinct_columns(table: Table) -> tuple[Table, Int32[np.ndarray, " K"]]:
     seen: dict[bytes, int] = {}
     places = np.array([seen.setdefault(column.tobytes(), len(seen)) for column in table.T], np.int32)
     return table[:, np.unique(places, return_index=True)[1]], places
-
-
-def useful_states(table: Table, accepting: States) -> States:
-    """The states that lie on a way from the start to an accepting state."""
-    forward = [np.unique(row[row >= 0]).tolist() for row in table]
-    backward: list[list[int]] = [[] for _ in forward]
-    for state, targets in enumerate(forward):
-        for target in targets:
-            backward[target].append(state)
-    return _reached(forward, [0]) & _reached(backward, np.flatnonzero(accepting).tolist())
-
-
-def restrict(table: Table, keep: States) -> Table:
-    """The table of the kept states, numbered afresh."""
-    numbers = np.append(np.where(keep, np.cumsum(keep) - 1, -1), -1).astype(np.int32)
-    return numbers[table[keep]]
-
-
-def _reached(edges: list[list[int]], starts: list[int]) -> States:
-    seen, pending = set(starts), list(starts)
-    while pending:
-        new = set(edges[pending.pop()]) - seen
-        seen |= new
-        pending += new
-    return np.isin(np.arange(len(edges)), list(seen))
 
 
 def _determinise(regex: str) -> tuple[Table, States]:
@@ -80,10 +53,15 @@ def _determinise(regex: str) -> tuple[Table, States]:
         raise too_large("its regex is nested too deeply, or repeats too much") from None
     transitions = index.get_transitions()
     start = transitions[index.get_initial_state()][_LEAD_IN]
-    numbers = {state: number for number, state in enumerate([start, *sorted(transitions.keys() - {start})])}
-    table = np.full((len(numbers), _END_OF_TEXT + 1), -1, np.int32)
-    for state, moves in transitions.items():
-        table[numbers[state], list(moves)] = [numbers[target] for target in moves.values()]
+    table = np.full((len(transitions), _END_OF_TEXT + 1), -1, np.int32)
+    states, numbers = [start], {start: 0}
+    for number, state in enumerate(states):
+        moves = transitions[state]
+        for target in set(moves.values()).difference(numbers):
+            numbers[target] = len(states)
+            states.append(target)
+        table[number, list(moves)] = list(map(numbers.get, moves.values()))
+    table = table[: len(states)]
     return table[:, :256], table[:, _END_OF_TEXT] >= 0
 
 

@@ -4,7 +4,7 @@ import numpy as np
 from jaxtyping import Int32
 
 from specjax.engine.grammar.automaton import MAX_CELLS, Automaton, too_large
-from specjax.engine.grammar.dfa import Dfa, distinct_columns, restrict, useful_states
+from specjax.engine.grammar.dfa import Dfa, States, Table, distinct_columns
 from specjax.engine.grammar.vocabulary import Vocabulary
 from specjax.errors import RequestError
 
@@ -23,10 +23,10 @@ def lift(dfa: Dfa, vocabulary: Vocabulary) -> Automaton:
     table[np.append(dfa.accepting, True), eos_class] = end
 
     # Some states lie only inside tokens, and a vocabulary that lacks a byte leaves others with no way out.
-    keep = useful_states(table, np.arange(end + 1) == end)
+    keep = _useful_states(table, np.arange(end + 1) == end)
     if not keep[0]:
         raise RequestError("The model's tokens cannot spell any text that fits the grammar.")
-    table, places = distinct_columns(restrict(table, keep))
+    table, places = distinct_columns(_restrict(table, keep))
     classes = places[classes]
     states, width = table.shape
     if states * (width + 1) > MAX_CELLS:
@@ -75,6 +75,31 @@ def _token_effects(dfa: Dfa, vocabulary: Vocabulary) -> tuple[Int32[np.ndarray, 
 
     used, classes = np.unique(current, return_inverse=True)
     return classes.astype(np.int32), np.stack([np.frombuffer(effects[number], np.int32) for number in used]).T
+
+
+def _useful_states(table: Table, accepting: States) -> States:
+    """The states that lie on a way from the start to an accepting state."""
+    forward = [np.unique(row[row >= 0]).tolist() for row in table]
+    backward: list[list[int]] = [[] for _ in forward]
+    for state, targets in enumerate(forward):
+        for target in targets:
+            backward[target].append(state)
+    return _reached(forward, [0]) & _reached(backward, np.flatnonzero(accepting).tolist())
+
+
+def _restrict(table: Table, keep: States) -> Table:
+    """The table of the kept states, numbered afresh."""
+    numbers = np.append(np.where(keep, np.cumsum(keep) - 1, -1), -1).astype(np.int32)
+    return numbers[table[keep]]
+
+
+def _reached(edges: list[list[int]], starts: list[int]) -> States:
+    seen, pending = set(starts), list(starts)
+    while pending:
+        new = set(edges[pending.pop()]) - seen
+        seen |= new
+        pending += new
+    return np.isin(np.arange(len(edges)), list(seen))
 
 
 def _forced_tokens(dfa: Dfa, vocabulary: Vocabulary) -> Int32[np.ndarray, " S"]:

@@ -21,7 +21,7 @@ def number_regex(bounds: Mapping[str, float], *, integer: bool) -> str | None:
     """The numerals within `bounds`, which has keys from BOUNDS, or None if there are none."""
     if not bounds:
         return _INTEGER if integer else _NUMBER
-    options = []
+    options: list[str] = []
     for decimals in range(1 if integer else _DECIMALS + 1):
         low, high = _scaled_range(bounds, decimals)
         options += _numerals(max(low, 0), high, decimals)

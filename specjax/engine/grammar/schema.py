@@ -19,8 +19,9 @@ from specjax.engine.grammar.patterns import either, escape, repeat
 from specjax.engine.grammar.strings import ANY_STRING, string_regex
 from specjax.errors import RequestError
 
-_FREE_DEPTH = 4
-_LEAST_FREE_DEPTH = 2
+# How deep a value may nest where the schema leaves it open. Each level makes the regex four times as long.
+_ROOT_OPEN_DEPTH = 4
+_MEMBER_OPEN_DEPTH = 2
 _RECURSIONS = 3
 _INDENT = 4
 # References can make the work exponential, even where little of it ends up in the regex.
@@ -34,8 +35,9 @@ def schema_regex(schema: Mapping[str, Any] | str) -> str:
     if isinstance(root, dict):
         # Deeper down, $id changes what a reference means, and is refused.
         root.pop("$id", None)
+    is_open = keywords.constraints(root).keys() <= {"type"}
     try:
-        regex = _Writer(root).value(root, _Place())
+        regex = _Writer(root).value(root, _Place(open_until=_ROOT_OPEN_DEPTH if is_open else None))
     except RecursionError:
         raise too_large("the schema is nested too deeply") from None
     if regex is None:
@@ -62,14 +64,13 @@ def schema_text(schema: Mapping[str, Any] | str) -> str:
 class _Place:
     level: int = 0  # the objects and arrays around a value
     references: tuple[str, ...] = ()  # those followed on the way to it
-    free_until: int | None = None  # inside a value that the schema leaves open, the level at which nesting ends
+    open_until: int | None = None  # inside a value that the schema leaves open, the level at which nesting ends
 
     def inside(self) -> "_Place":
         return dataclasses.replace(self, level=self.level + 1)
 
-    def free(self) -> "_Place":
-        end = self.free_until or max(_FREE_DEPTH if self.level == 0 else 0, self.level + _LEAST_FREE_DEPTH)
-        return dataclasses.replace(self, free_until=end)
+    def opened(self) -> "_Place":
+        return dataclasses.replace(self, open_until=self.open_until or self.level + _MEMBER_OPEN_DEPTH)
 
     @property
     def gap(self) -> str:
@@ -160,7 +161,7 @@ class _Writer:
 
     def _typed(self, name: str, schema: Schema, place: _Place) -> str | None:
         if name in ("object", "array"):
-            if place.level == place.free_until:
+            if place.level == place.open_until:
                 return None
             return self._object(schema, place) if name == "object" else self._array(schema, place)
         if name == "string":
@@ -173,7 +174,7 @@ class _Writer:
 
     def _member(self, schema: Any, place: _Place) -> str | None:
         """A value in the object or array at `place`."""
-        return self.value(schema, (place if keywords.constraints(schema) else place.free()).inside())
+        return self.value(schema, place.inside() if keywords.constraints(schema) else place.inside().opened())
 
     def _object(self, schema: Schema, place: _Place) -> str | None:
         comma = "," + place.inside().gap

@@ -51,7 +51,7 @@ def _pieces(tokenizer: tokenizers.Tokenizer, size: int) -> list[bytes]:
     skip = len(tokenizer.decode(letter))
     texts = [text[skip:] for text in tokenizer.decode_batch([[*letter, token] for token in range(size)])]
     return [
-        _partial_piece(tokenizer.id_to_token(token), text) if "\ufffd" in text else text.encode()
+        _partial_piece(tokenizer.id_to_token(token) or "", text) if "\ufffd" in text else text.encode()
         for token, text in enumerate(texts)
     ]
 

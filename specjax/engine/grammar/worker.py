@@ -12,7 +12,7 @@ import subprocess
 import sys
 import weakref
 from collections.abc import Sequence
-from typing import IO, Literal, cast
+from typing import Literal
 
 import tokenizers
 
@@ -33,52 +33,50 @@ class Worker:
         self._vocab_size = vocab_size
         self._eos_ids = list(eos_ids)
         self._setup = b""
-        self._process: subprocess.Popen[bytes] | None = None
+        self._child: _Child | None = None
 
     def compile(self, kind: Kind, text: str) -> Automaton:
-        try:
-            if self._process is None or self._process.poll() is not None:
-                self._start()
-            self._send(pickle.dumps((kind, text)))
-            reply = pickle.load(cast(IO[bytes], self._running.stdout))
-        except (EOFError, BrokenPipeError, pickle.UnpicklingError):
-            raise _cause_of_death(self._running.wait()) from None
-        except BaseException:
-            # After Ctrl-C, the reply that is still to come would be taken for the next grammar's.
-            if self._process is not None:
-                self._stop()
-            raise
+        if self._child is None or self._child.process.poll() is not None:
+            # Kept, because writing out a large tokenizer holds the GIL.
+            self._setup = self._setup or pickle.dumps(
+                (self._tokenizer.to_str(), self._vocab_size, self._eos_ids, CPU_SECONDS, MEMORY_BYTES)
+            )
+            self._child = _Child()
+            reply = self._child.ask(self._setup + pickle.dumps((kind, text)))
+        else:
+            reply = self._child.ask(pickle.dumps((kind, text)))
         if isinstance(reply, RequestError):
             raise reply
         return reply
 
-    @property
-    def _running(self) -> subprocess.Popen[bytes]:
-        assert self._process is not None
-        return self._process
 
-    def _start(self) -> None:
-        if self._process is not None:
-            self._stop()
-        # Kept, because writing out a large tokenizer holds the GIL.
-        self._setup = self._setup or pickle.dumps(
-            (self._tokenizer.to_str(), self._vocab_size, self._eos_ids, CPU_SECONDS, MEMORY_BYTES)
-        )
+class _Child:
+    """One process, which ends when this object goes."""
+
+    def __init__(self) -> None:
         one_thread = {"OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
-        self._process = subprocess.Popen(
+        self.process = subprocess.Popen(
             [sys.executable, "-P", "-m", "specjax.engine.grammar"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env=os.environ | one_thread | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
             process_group=0,  # out of reach of the terminal's Ctrl-C
         )
-        self._stop = weakref.finalize(self, _end, self._process)
-        self._send(self._setup)
+        self._end = weakref.finalize(self, _end, self.process)
 
-    def _send(self, message: bytes) -> None:
-        pipe = cast(IO[bytes], self._running.stdin)
-        pipe.write(message)
-        pipe.flush()
+    def ask(self, message: bytes) -> Automaton | RequestError:
+        assert self.process.stdin and self.process.stdout
+        try:
+            self.process.stdin.write(message)
+            self.process.stdin.flush()
+            return pickle.load(self.process.stdout)
+        except (EOFError, BrokenPipeError, pickle.UnpicklingError):
+            self._end()
+            return _cause_of_death(self.process.returncode)
+        except BaseException:
+            # After Ctrl-C, the reply that is still to come would be taken for the next grammar's.
+            self._end()
+            raise
 
 
 def _end(process: subprocess.Popen[bytes]) -> None:
