@@ -60,7 +60,7 @@ def _determinise(regex: str) -> tuple[Table, States]:
         for target in set(moves.values()).difference(numbers):
             numbers[target] = len(states)
             states.append(target)
-        table[number, list(moves)] = list(map(numbers.get, moves.values()))
+        table[number, list(moves)] = [numbers[target] for target in moves.values()]
     table = table[: len(states)]
     return table[:, :256], table[:, _END_OF_TEXT] >= 0
 
