@@ -29,6 +29,7 @@ from specjax.bench.timing import Compiler, noting_failure
 from specjax.decode.accept import Simulated
 from specjax.decode.state import Decoder, Pools
 from specjax.engine.tokenizer import Tokenizer
+from specjax.engine.weights import snapshot
 from specjax.errors import ConfigError
 from specjax.model.llama import Llama
 from specjax.paged_attention.backend import choose_backend
@@ -132,10 +133,10 @@ def _decoder(target: Llama, entrant: Entrant, backend: str, settings: RoundsSett
     if entrant.name == PLAIN:
         return decoder
     if settings.accept is not None:
-        return decoder.replace(rule=Simulated(settings.accept))
+        return decoder.replace(rule=snapshot(Simulated(settings.accept)))
     if settings.texts and not is_random(settings.drafters[entrant.name].source):
         return decoder
-    return decoder.replace(rule=Simulated(modelled_tokens(entrant.drafter)))
+    return decoder.replace(rule=snapshot(Simulated(modelled_tokens(entrant.drafter))))
 
 
 def _time(case: _Case, bandwidth: float) -> None:

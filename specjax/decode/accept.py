@@ -139,17 +139,16 @@ class Typical(Rule):
 class Simulated(Rule):
     """For benchmarks: emit `length` tokens a round on average, whatever was drafted. The text means nothing."""
 
-    length: float = static()
+    length: float  # not static, so that a sweep over it compiles once
     fidelity = Fidelity.SIMULATED
 
     def __post_init__(self) -> None:
-        _check_between("The simulated length", self.length, 0, MAX_DEPTH + 1)
-        if self.length < 1:
-            raise ConfigError(f"The simulated length must be at least 1, not {self.length}")
+        if isinstance(self.length, numbers.Real) and not 1 <= self.length <= MAX_DEPTH + 1:  # not when it is traced
+            raise ConfigError(f"The simulated length must be at least 1 and at most {MAX_DEPTH + 1}, not {self.length}")
 
     def __call__(self, tree: Tree, logits: Logits, rows: Rows) -> Path:
         coin = rows.sampling.stream(_TEST_STREAM).uniform(rows.lengths[:, None], jnp.arange(1))[:, 0, 0]
-        length = jnp.minimum(int(self.length) + (coin < self.length % 1), tree.max_depth + 1)
+        length = jnp.minimum(jnp.int32(self.length) + (coin < self.length % 1), tree.max_depth + 1)
         # The last nodes stand in for the path, so that the commit has as much to move as it ever could.
         steps = jnp.arange(tree.max_depth + 1)
         nodes = jnp.broadcast_to(jnp.where(steps > 0, steps + tree.size - len(steps), 0), (len(length), len(steps)))

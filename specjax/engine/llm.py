@@ -32,6 +32,7 @@ from specjax.engine.scheduler import Scheduler
 from specjax.engine.source import Source
 from specjax.engine.tokenizer import Message, Tokenizer
 from specjax.engine.warm_up import warm_up
+from specjax.engine.weights import snapshot
 from specjax.engine.worker import Worker
 from specjax.errors import ConfigError, RequestError
 from specjax.model.llama import Llama
@@ -93,7 +94,7 @@ class LLM:
 
         built = build_drafter(drafter, target, self.tokenizer, progress=progress)
         pools = jax.eval_shape(lambda: Pools.create(target, built, num_pages=1))
-        decoder = Decoder(target, built, choose_backend(backend, pools.each()), rule)
+        decoder = Decoder(target, built, choose_backend(backend, pools.each()), snapshot(rule))
         check_rule_fits(decoder)
         gears = Gears(built, rows, adaptive=adaptive)
         capacity = plan_capacity(target, gears, max_model_len, kv_cache_tokens, gpu_memory_utilization)

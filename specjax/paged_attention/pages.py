@@ -88,4 +88,6 @@ class PageTable(Struct):
 
     def share(self, pages: Int[Array, "B P"]) -> Self:
         """Give empty rows a share in pages that are full and committed. All other entries are `SPARE_PAGE`."""
-        return self.replace(table=jnp.where(pages == SPARE_PAGE, self.table, pages), allocator=self.allocator.retain(pages))
+        return self.replace(
+            table=jnp.where(pages == SPARE_PAGE, self.table, pages), allocator=self.allocator.retain(pages)
+        )

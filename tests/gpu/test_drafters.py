@@ -9,7 +9,7 @@ import pytest
 
 from specjax import LLM, DrafterConfig, SamplingParams
 from specjax.decode import Sampling
-from specjax.engine import runner
+from specjax.engine import gears
 from specjax.model.dflash import random_dflash
 from specjax.model.eagle import random_eagle
 from specjax.model.medusa import random_medusa
@@ -42,7 +42,7 @@ NETWORKS = {
     ],
 )
 def test_each_token_is_the_targets_choice_or_within_rounding_of_it(text, monkeypatch):
-    monkeypatch.setattr(runner, "_BATCH_BUCKETS", ())  # one program in place of two
+    monkeypatch.setattr(gears, "_BATCH_BUCKETS", ())  # one program in place of two
     target, config = tiny_model(**SHAPE), DrafterConfig.parse(text)
     target = jax.tree.map(lambda x: x.astype(jnp.bfloat16).astype(jnp.float32), target)
     if config.source in NETWORKS:
