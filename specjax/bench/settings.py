@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,15 +12,17 @@ from specjax.engine.params import SamplingParams
 from specjax.errors import ConfigError
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Settings:
-    model: str
-    dtype: str = "auto"
-    peers: bool = False
-
+class _Saved:
     def as_json(self) -> dict[str, Any]:
         values = {name: list(value) if isinstance(value, Mapping) else value for name, value in vars(self).items()}
         return json.loads(json.dumps(values, default=str))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Settings(_Saved):
+    model: str
+    dtype: str = "auto"
+    peers: bool = False
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -80,9 +83,41 @@ class PromptsSettings(DecodingSettings):
         super().__post_init__()
         for seed in self.seeds:
             SamplingParams(seed=seed, max_tokens=self.max_tokens)
-        if self.prompts is not None and self.context is not None:
-            raise ConfigError("--context is the length of random prompts; give it or --prompts, not both")
-        if self.prompts is None and self.raw:
-            raise ConfigError("--raw needs --prompts")
+        _check_prompts(self.prompts, self.context, self.raw)
         if self.accept is not None and self.acceptance is not None:
             raise ConfigError("--accept takes the place of the acceptance rule; give it or --acceptance, not both")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LoadSettings(_Saved):
+    url: str
+    model: str | None = None
+    concurrencies: Sequence[int] = ()
+    rates: Sequence[float] = ()
+    requests: int | None = None
+    prompts: Path | None = None
+    raw: bool = False
+    context: int | None = None
+    max_tokens: int = 256
+    temperature: float = 0.0
+    seed: int = 0
+    reuse_prefixes: bool = False
+
+    def __post_init__(self) -> None:
+        SamplingParams(temperature=self.temperature, seed=self.seed, max_tokens=self.max_tokens)
+        if not self.url.startswith(("http://", "https://")):
+            raise ConfigError(f"The server's URL must start with http:// or https://, and {self.url!r} does not")
+        if bool(self.concurrencies) == bool(self.rates):
+            raise ConfigError("Give --concurrency or --rate, and not both")
+        if not all(0 < rate < math.inf for rate in self.rates):
+            raise ConfigError("--rate takes numbers above 0")
+        if self.requests is not None and self.requests < max(self.concurrencies, default=1):
+            raise ConfigError("--requests must be at least 1, and at least --concurrency")
+        _check_prompts(self.prompts, self.context, self.raw)
+
+
+def _check_prompts(prompts: Path | None, context: int | None, raw: bool) -> None:
+    if prompts is not None and context is not None:
+        raise ConfigError("--context is the length of random prompts; give it or --prompts, not both")
+    if prompts is None and raw:
+        raise ConfigError("--raw needs --prompts")

@@ -6,8 +6,10 @@ from collections.abc import Sequence
 import typer
 
 from specjax.cli.bench import bench
+from specjax.cli.chat import chat
 from specjax.cli.convert import convert
 from specjax.cli.generate import generate
+from specjax.cli.serve import serve
 from specjax.cli.train import train
 from specjax.errors import SpecjaxError
 
@@ -18,6 +20,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(generate)
+app.command()(chat)
+app.command()(serve)
 app.command()(convert)
 app.command()(train)
 app.add_typer(bench, name="bench")

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from specjax.bench.report import Report
-from specjax.bench.settings import KernelSettings, PromptsSettings, RoundsSettings
+from specjax.bench.settings import KernelSettings, LoadSettings, PromptsSettings, RoundsSettings
 from specjax.bench.text import render
 from specjax.cli import common
 from specjax.errors import ConfigError
@@ -162,6 +162,51 @@ def prompts(
     _run(run_prompts_benchmark, settings, out)
 
 
+@bench.command()
+def serve(
+    url: Annotated[str, typer.Argument(help="A server of yours with OpenAI's API, such as http://127.0.0.1:8000.")],
+    concurrencies: Annotated[str | None, typer.Option("--concurrency", help="A list of numbers of clients.")] = None,
+    rates: Annotated[str | None, typer.Option("--rate", help="A list of requests a second, at random times.")] = None,
+    requests: Annotated[
+        int | None, typer.Option(help="Requests for each row.", show_default="4 for each client, or 30 seconds' worth")
+    ] = None,
+    file: Annotated[
+        Path | None, typer.Option("--prompts", help="A file of prompts.", show_default="random ids")
+    ] = None,
+    context: Annotated[str | None, typer.Option(help="The length of random prompts.", show_default="1k")] = None,
+    raw: Annotated[bool, typer.Option("--raw", help="Send the prompts as completions, not as chats.")] = False,
+    max_tokens: Annotated[int, typer.Option(help="The most new tokens. Random prompts get exactly as many.")] = 256,
+    temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0.0,
+    seed: Annotated[int, typer.Option(help="For the prompts, their times and their sampling.")] = 0,
+    reuse_prefixes: Annotated[bool, typer.Option(help="Let requests hit the server's prefix cache.")] = False,
+    model: Annotated[str | None, typer.Option(help="Its name in the API.", show_default="the server's first")] = None,
+    api_key: Annotated[str | None, typer.Option(envvar="SPECJAX_API_KEY", help="The server's key.")] = None,
+    out: Annotated[Path | None, typer.Option(help="A folder for JSON and CSV.")] = None,
+) -> None:
+    """Load a running server, and report its throughput and its first-token and per-token times."""
+    if len(contexts := _counts("--context", context)) > 1:
+        raise ConfigError(f"--context takes one length here, not {context!r}")
+    settings = LoadSettings(
+        url=url,
+        model=model,
+        concurrencies=_counts("--concurrency", concurrencies),
+        rates=_list("--rate", rates, float, "numbers"),
+        requests=requests,
+        prompts=file,
+        raw=raw,
+        context=contexts[0] if contexts else None,
+        max_tokens=max_tokens,
+        temperature=temperature,
+        seed=seed,
+        reuse_prefixes=reuse_prefixes,
+    )
+    from specjax.bench.load import run_load_benchmark
+
+    report = run_load_benchmark(settings, api_key, out)
+    print(render(report), flush=True)
+    _exit_if_failed(report)
+
+
 def _run(benchmark: Callable[[Any, Path | None], Report], settings: Any, out: Path | None) -> None:
     common.keep_compiled_programs()
     report = benchmark(settings, out)
@@ -170,6 +215,10 @@ def _run(benchmark: Callable[[Any, Path | None], Report], settings: Any, out: Pa
         from specjax.bench.plots import draw
 
         draw(report, out)
+    _exit_if_failed(report)
+
+
+def _exit_if_failed(report: Report) -> None:
     if failed := sum("error" in row for rows in report.tables.values() for row in rows):
         sys.exit(f"error: {failed} of the rows failed")
 

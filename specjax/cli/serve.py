@@ -1,0 +1,120 @@
+"""`specjax serve`."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from specjax.cli import common
+from specjax.engine.prompt_files import read_text
+from specjax.errors import ConfigError
+from specjax.serve.settings import ServerSettings
+
+if TYPE_CHECKING:
+    from specjax.engine.llm import LLM
+
+_MEMORY_VARIABLES = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")
+
+
+def serve(
+    model: common.Model,
+    drafter: Annotated[str | None, typer.Option(help=common.DRAFTER_HELP)] = None,
+    acceptance: common.Acceptance = "shared-noise",
+    adaptive: Annotated[bool | None, typer.Option(help="Draft less while that is faster.", show_default=False)] = None,
+    tokenizer: Annotated[str | None, typer.Option(help="A folder or a hub id, in place of the model's own.")] = None,
+    dtype: common.Dtype = "auto",
+    backend: common.Backend = "auto",
+    max_model_len: Annotated[int | None, typer.Option(help="The context.", show_default="as much as fits")] = None,
+    max_num_seqs: Annotated[int | None, typer.Option(help="The most samples that run at once.")] = None,
+    kv_cache_tokens: Annotated[int | None, typer.Option(help="The cache's size.", show_default="what fits")] = None,
+    gpu_memory_utilization: Annotated[float, typer.Option(help="The share of the card's memory to use.")] = 0.9,
+    enable_prefix_caching: Annotated[bool, typer.Option(help="Reuse the cache of shared prefixes.")] = True,
+    pin_system_prompt: Annotated[Path | None, typer.Option(help="A file with a system prompt to keep cached.")] = None,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = ServerSettings.host,
+    port: Annotated[int, typer.Option(help="0 takes any free port.")] = ServerSettings.port,
+    served_model_name: Annotated[str | None, typer.Option(help="Its name in the API.", show_default="MODEL")] = None,
+    api_key: Annotated[str | None, typer.Option(envvar="SPECJAX_API_KEY", help="Clients must send this key.")] = None,
+    generation_config: Annotated[bool, typer.Option(help="Chats take defaults from generation_config.json.")] = True,
+    tool_call_parser: Annotated[
+        str, typer.Option(help="hermes, llama3_json, or auto: as the template has it.")
+    ] = "auto",
+    reasoning_parser: Annotated[str, typer.Option(help="think, none, or auto: as the template has it.")] = "auto",
+    max_body_bytes: Annotated[int, typer.Option(help="A larger body gets a 413.")] = ServerSettings.max_body_bytes,
+    max_queue: Annotated[int, typer.Option(help="More requests under way get a 429.")] = ServerSettings.max_queue,
+    max_n: Annotated[int, typer.Option(help="More choices in a request get a 400.")] = ServerSettings.max_n,
+    client_timeout: Annotated[
+        float, typer.Option(help="Seconds before a client that does not send or read is dropped.")
+    ] = ServerSettings.client_timeout,
+    drain_timeout: Annotated[
+        float, typer.Option(help="Seconds that requests have to finish after SIGTERM.")
+    ] = ServerSettings.drain_timeout,
+) -> None:
+    """Serve OpenAI's chat and completions API."""
+    settings = ServerSettings(
+        served_model_name=served_model_name or model,
+        host=host,
+        port=port,
+        api_key=api_key,
+        generation_config=generation_config,
+        tool_call_parser=tool_call_parser,
+        reasoning_parser=reasoning_parser,
+        max_body_bytes=max_body_bytes,
+        max_queue=max_queue,
+        max_n=max_n,
+        client_timeout=client_timeout,
+        drain_timeout=drain_timeout,
+    )
+    config = None if drafter is None else common.drafter_config(drafter)
+    system_prompt = None if pin_system_prompt is None else read_text(pin_system_prompt).removesuffix("\n")
+    share = _claim_memory(gpu_memory_utilization)
+
+    from specjax.serve import server
+
+    server.listen(settings).close()  # a port that is taken should not cost the minutes of loading and compiling
+
+    from specjax.engine.llm import LLM  # imports JAX, which `--help` and bad arguments should not wait for
+    from specjax.serve.served import Served
+
+    common.keep_compiled_programs()
+    llm = LLM(
+        model,
+        config,
+        acceptance=acceptance,
+        adaptive=adaptive,
+        tokenizer=tokenizer,
+        dtype=dtype,
+        backend=backend,
+        max_model_len=max_model_len,
+        max_num_seqs=max_num_seqs,
+        kv_cache_tokens=kv_cache_tokens,
+        gpu_memory_utilization=share,
+        enable_prefix_caching=enable_prefix_caching,
+        progress=True,
+    )
+    print(Served.of(llm, settings).describe(), file=sys.stderr, flush=True)
+    llm.warm_up()
+    if system_prompt is not None:
+        llm.pin_prefix(_start_of_chats(llm, system_prompt))
+    server.serve(llm, settings)
+
+
+def _claim_memory(share: float) -> float:
+    """Give JAX this share of the card, unless the user has given it one. Returns the engine's share of JAX's."""
+    if not 0 < share <= 1:
+        raise ConfigError(f"--gpu-memory-utilization must be above 0 and at most 1, not {share}")
+    if any(name in os.environ for name in _MEMORY_VARIABLES):
+        return share
+    os.environ[_MEMORY_VARIABLES[0]] = str(share)
+    return 1.0
+
+
+def _start_of_chats(llm: LLM, system_prompt: str) -> list[int]:
+    """The tokens that come before the user's first words, whatever those are."""
+    system = {"role": "system", "content": system_prompt}
+    one, other = (llm.apply_chat_template([system, {"role": "user", "content": text}]) for text in "a1")
+    return [token for token, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False))]

@@ -1,0 +1,1 @@
+"""An OpenAI-compatible HTTP server around an `LLM`. Start with `server.serve`; see docs/server.md."""

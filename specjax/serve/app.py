@@ -1,0 +1,205 @@
+"""The routes, and the guards in front of them."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import hmac
+import json
+import logging
+import time
+from collections.abc import AsyncIterator, Iterable
+from typing import TYPE_CHECKING
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+from prometheus_client import CONTENT_TYPE_LATEST
+
+from specjax.errors import ConfigError, GenerationError, RequestError
+from specjax.serve.chat import Chat
+from specjax.serve.completion import Completion
+from specjax.serve.errors import ApiError
+from specjax.serve.exchange import Exchange, Json
+from specjax.serve.fields import Fields
+from specjax.serve.gateway import Gateway, Ticket
+from specjax.serve.metrics import Monitor, Stopwatch
+from specjax.serve.served import Served
+from specjax.serve.settings import ServerSettings
+
+if TYPE_CHECKING:
+    from specjax.engine.llm import LLM
+    from specjax.engine.results import Delta
+
+_OPEN_PATHS = ("/health", "/metrics")
+_STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+_ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+_CLIENT_LEFT = 499  # nginx's status for it, which only the metrics see
+_PIECE = 2**16
+
+
+class Api:
+    """An aiohttp application around an `LLM`. Make it inside the event loop that will run it."""
+
+    def __init__(self, llm: LLM, settings: ServerSettings) -> None:
+        self._settings, self._served, self._started = settings, Served.of(llm, settings), int(time.time())
+        self.gateway = Gateway(llm, settings.max_queue)
+        self._monitor = Monitor(llm, self.gateway)
+        self.app = web.Application(client_max_size=settings.max_body_bytes, middlewares=[self._guard])
+        self.app.add_routes(
+            [
+                web.post("/v1/chat/completions", functools.partial(self._generate, Chat)),
+                web.post("/v1/completions", functools.partial(self._generate, Completion)),
+                web.get("/v1/models", self._models),
+                web.get("/v1/models/{name:.+}", self._model),
+                web.get("/health", self._health),
+                web.get("/metrics", self._metrics),
+            ]
+        )
+
+    @web.middleware
+    async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        status, is_api = _CLIENT_LEFT, request.path not in _OPEN_PATHS
+        try:
+            if is_api:
+                self._check_key(request)
+            response = await handler(request)
+            status = response.error.status if isinstance(response, _Stream) and response.error else response.status
+        except ConnectionError:
+            response = web.Response(status=_CLIENT_LEFT)
+        except Exception as cause:
+            error = _as_api_error(cause, request)
+            status = error.status
+            response = web.json_response(error.body(), status=status, headers=_ERROR_HEADERS.get(status))
+        finally:
+            if is_api:
+                self._monitor.responses.labels(status).inc()
+        return response
+
+    def _check_key(self, request: web.Request) -> None:
+        if (key := self._settings.api_key) is None:
+            return
+        scheme, _, given = request.headers.get("Authorization", "").partition(" ")
+        same = hmac.compare_digest(given.encode(errors="surrogateescape"), key.encode(errors="surrogateescape"))
+        if scheme.lower() != "bearer" or not same:
+            raise ApiError("The API key is missing or wrong.", status=401, code="invalid_api_key")
+
+    async def _generate(self, kind: type[Exchange], request: web.Request) -> web.StreamResponse:
+        stopwatch = Stopwatch(self._monitor)
+        with self.gateway.admit() as ticket:
+            body = await self._read(request)
+            exchange = kind(Fields.parse(body), self._served)
+            await self.gateway.submit(ticket, exchange, len(body))
+            if exchange.stream:
+                return await self._stream(request, exchange, _batches(ticket, exchange, stopwatch))
+            async for _ in _batches(ticket, exchange, stopwatch):
+                pass
+            # With logprobs a reply can be many megabytes.
+            reply = await asyncio.to_thread(lambda: _to_json(exchange.whole()).encode())
+            response = web.StreamResponse(headers={"Content-Type": "application/json"})
+            response.content_length = len(reply)
+            await response.prepare(request)
+            await self._write(request, response, reply)
+            return response
+
+    async def _stream(
+        self, request: web.Request, exchange: Exchange, batches: AsyncIterator[list[tuple[int, Delta]]]
+    ) -> web.StreamResponse:
+        response = _Stream(headers=_STREAM_HEADERS)
+        await response.prepare(request)
+        try:
+            opening = _events(exchange.first_chunks())  # held back, as benchmarks take it for the first token
+            async for deltas in batches:
+                await self._write(request, response, opening + _events(exchange.chunk(*each) for each in deltas))
+                opening = b""
+            end = exchange.last_chunks()
+        except ConnectionError:
+            raise
+        except Exception as cause:
+            response.error = _as_api_error(cause, request)
+            end = [response.error.body()]
+        await self._write(request, response, _events(end) + b"data: [DONE]\n\n")
+        return response
+
+    async def _read(self, request: web.Request) -> bytes:
+        limit = self._settings.max_body_bytes
+        too_large = ApiError(f"The body is over the limit of {limit} bytes.", status=413, code="request_too_large")
+        if (request.content_length or 0) > limit:
+            raise too_large
+        try:
+            async with asyncio.timeout(self._settings.client_timeout):
+                return await request.read()
+        except web.HTTPRequestEntityTooLarge:
+            raise too_large from None
+        except web.RequestPayloadError:
+            raise ApiError("The body is not encoded as its headers say.") from None
+        except TimeoutError:
+            raise ApiError("The body took too long to arrive.", status=408) from None
+
+    async def _write(self, request: web.Request, response: web.StreamResponse, data: bytes) -> None:
+        """Hangs up on a client that has stopped reading."""
+        try:
+            for start in range(0, len(data), _PIECE):
+                async with asyncio.timeout(self._settings.client_timeout):
+                    await response.write(data[start : start + _PIECE])
+        except TimeoutError:
+            if request.transport:
+                request.transport.abort()
+            raise ConnectionAbortedError from None
+
+    async def _models(self, _: web.Request) -> web.Response:
+        return web.json_response({"object": "list", "data": [self._card()]})
+
+    async def _model(self, request: web.Request) -> web.Response:
+        self._served.check_name(request.match_info["name"])
+        return web.json_response(self._card())
+
+    async def _health(self, _: web.Request) -> web.Response:
+        self.gateway.check_health()
+        return web.json_response({"status": "ok"})
+
+    async def _metrics(self, _: web.Request) -> web.Response:
+        return web.Response(body=self._monitor.render(), headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+    def _card(self) -> Json:
+        return {
+            "id": self._settings.served_model_name,
+            "object": "model",
+            "created": self._started,
+            "owned_by": "specjax",
+            "max_model_len": self._served.max_model_len,
+        }
+
+
+class _Stream(web.StreamResponse):
+    error: ApiError | None = None  # a failure after the status was sent
+
+
+async def _batches(ticket: Ticket, exchange: Exchange, stopwatch: Stopwatch) -> AsyncIterator[list[tuple[int, Delta]]]:
+    while not exchange.finished:
+        deltas = await ticket.deltas()
+        for index, delta in deltas:
+            exchange.note(index, delta)
+            stopwatch.note(index, delta)
+        yield deltas
+
+
+def _events(chunks: Iterable[Json]) -> bytes:
+    return "".join(f"data: {_to_json(chunk)}\n\n" for chunk in chunks).encode()
+
+
+def _to_json(value: Json) -> str:
+    """In ASCII, as some clients take U+2028 and its like for the end of an event's line."""
+    return json.dumps(value)
+
+
+def _as_api_error(error: Exception, request: web.Request) -> ApiError:
+    if isinstance(error, ApiError):
+        return error
+    if isinstance(error, RequestError | ConfigError):
+        return ApiError(str(error))
+    if isinstance(error, GenerationError):
+        return ApiError(str(error), status=500)
+    if isinstance(error, web.HTTPException):
+        return ApiError(f"{request.method} {request.path[:100]}: {error.reason}.", status=error.status)
+    logging.getLogger(__name__).error("%s %s failed", request.method, request.path, exc_info=error)
+    return ApiError("The server failed on this request. Its log has the cause.", status=500)

@@ -1,0 +1,149 @@
+"""One request and its reply: what the two endpoints have in common."""
+
+from __future__ import annotations
+
+import abc
+import secrets
+import time
+from typing import TYPE_CHECKING, Any
+
+from specjax.engine.params import SamplingParams
+from specjax.serve import logprobs
+from specjax.serve.controls import GRAMMARS, read_controls
+from specjax.serve.errors import ApiError
+from specjax.serve.fields import Fields
+from specjax.serve.served import Served
+
+if TYPE_CHECKING:
+    from specjax.engine.results import Delta, Result
+
+type Json = dict[str, Any]
+
+INERT = (
+    *("user", "safety_identifier", "metadata", "store", "service_tier", "request_id", "prediction"),
+    *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
+)
+NEUTRAL = {
+    "skip_special_tokens": True,
+    "spaces_between_special_tokens": True,
+    "use_beam_search": False,
+    "length_penalty": 1,
+    "priority": 0,
+}
+
+
+class Exchange(abc.ABC):
+    """The constructor only reads the fields, and is quick. Whatever takes time is left to `prepare`.
+
+    Choices are numbered by prompt, then by sample.
+    """
+
+    id_prefix: str
+    whole_object: str
+    chunk_object: str
+
+    def __init__(self, fields: Fields, served: Served) -> None:
+        name = served.settings.served_model_name
+        served.check_name(fields.take("model", str, default=name))
+        self._served = served
+        self._head = {"id": f"{self.id_prefix}-{secrets.token_hex(12)}", "created": int(time.time()), "model": name}
+        self.stream = fields.take("stream", bool, default=False)
+        options = fields.inner("stream_options")
+        self._final_usage = options.take("include_usage", bool, default=False)
+        self._running_usage = options.take("continuous_usage_stats", bool, default=False)
+        options.finish(inert=("include_obfuscation",))
+        self._return_token_ids = fields.take("return_token_ids", bool, default=False)
+        self.n = fields.take("n", int, default=1)
+        if not 1 <= self.n <= served.settings.max_n:
+            raise fields.error("n", f"must be from 1 to {served.settings.max_n}")
+        self._controls = read_controls(fields) | {"n": self.n}
+        self._wants_prompt_logprobs = "prompt_logprobs" in self._controls
+        if self.stream and self._wants_prompt_logprobs:
+            raise fields.error("prompt_logprobs", "cannot be streamed")
+        self._prompts: list[list[int]] = []
+        self._results: dict[int, Result] = {}
+        self._tokens = 0
+
+    @property
+    def needs_grammar(self) -> bool:
+        return any(name in self._controls for name in GRAMMARS)
+
+    @property
+    def finished(self) -> bool:
+        return len(self._results) == self.n * len(self._prompts)
+
+    def prepare(self) -> tuple[list[list[int]], SamplingParams]:
+        """What to ask of the engine."""
+        params, self._prompts = self._params(), self._encode()
+        if (longest := max(map(len, self._prompts))) > self._served.max_model_len:
+            raise ApiError(
+                f"This model's maximum context length is {self._served.max_model_len} tokens, "
+                f"and the prompt has {longest}. Shorten it.",
+                code="context_length_exceeded",
+            )
+        return self._prompts, params
+
+    def note(self, index: int, delta: Delta) -> None:
+        self._tokens += len(delta.token_ids)
+        if delta.result:
+            self._results[index] = delta.result
+
+    def first_chunks(self) -> list[Json]:
+        return []
+
+    def chunk(self, index: int, delta: Delta) -> Json:
+        choice = {"index": index, **self._streamed_choice(index, delta)}
+        if delta.result:
+            choice["stop_reason"] = delta.result.stop_reason
+        if self._return_token_ids:
+            choice["token_ids"] = delta.token_ids
+        return self._chunk_of(choice)
+
+    def last_chunks(self) -> list[Json]:
+        usage = {**self._head, "object": self.chunk_object, "choices": [], "usage": self._usage()}
+        return [usage] if self._final_usage else []
+
+    def whole(self) -> Json:
+        choices = []
+        for index, result in sorted(self._results.items()):
+            choice = {"index": index, **self._whole_choice(index, result), "stop_reason": result.stop_reason}
+            if self._return_token_ids:
+                choice |= {"token_ids": result.token_ids, "prompt_token_ids": result.prompt_token_ids}
+            if self._wants_prompt_logprobs:
+                choice["prompt_logprobs"] = logprobs.for_prompt(result.prompt_logprobs or (), self._served.tokenizer)
+            choices.append(choice)
+        return {**self._head, "object": self.whole_object, "choices": choices, "usage": self._usage()}
+
+    def _chunk_of(self, choice: Json) -> Json:
+        chunk = {**self._head, "object": self.chunk_object, "choices": [choice]}
+        if self._running_usage or self._final_usage:
+            chunk["usage"] = self._counts() if self._running_usage else None
+        return chunk
+
+    def _counts(self) -> Json:
+        prompt = sum(map(len, self._prompts))
+        return {"prompt_tokens": prompt, "completion_tokens": self._tokens, "total_tokens": prompt + self._tokens}
+
+    def _usage(self) -> Json:
+        cached = sum(result.cached_tokens for index, result in self._results.items() if index % self.n == 0)
+        drafted = sum(result.stats.drafted for result in self._results.values())
+        accepted = sum(result.stats.accepted for result in self._results.values())
+        return self._counts() | {
+            "prompt_tokens_details": {"cached_tokens": cached},
+            "completion_tokens_details": {
+                "accepted_prediction_tokens": accepted,
+                "rejected_prediction_tokens": drafted - accepted,
+            },
+        }
+
+    @abc.abstractmethod
+    def _params(self) -> SamplingParams: ...
+
+    @abc.abstractmethod
+    def _encode(self) -> list[list[int]]: ...
+
+    @abc.abstractmethod
+    def _streamed_choice(self, index: int, delta: Delta) -> Json: ...
+
+    @abc.abstractmethod
+    def _whole_choice(self, index: int, result: Result) -> Json: ...

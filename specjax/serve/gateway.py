@@ -1,0 +1,171 @@
+"""Between the event loop and the engine's thread. Nothing that a client does can make either wait."""
+
+from __future__ import annotations
+
+import asyncio
+import collections
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING
+
+from specjax.errors import GenerationError
+from specjax.serve.errors import ApiError
+
+if TYPE_CHECKING:
+    from specjax.engine.job import Job
+    from specjax.engine.llm import LLM
+    from specjax.engine.results import Delta
+    from specjax.serve.exchange import Exchange
+
+type Item = Delta | GenerationError | ApiError
+
+_LARGE_BODY = 2**16
+# Long enough for the engine to post a whole burst's deltas, so that it wakes the loop once and not once for each.
+_GATHER_SECONDS = 0.001
+
+
+class Ticket:
+    """A request's place in the queue: its jobs, and what they have sent."""
+
+    def __init__(self) -> None:
+        self._jobs: list[Job] = []
+        self._closed = False
+        self._items: list[tuple[int, Item]] = []
+        self._arrived = asyncio.Event()
+
+    async def deltas(self) -> list[tuple[int, Delta]]:
+        """All that has come since the last call, with the number of each one's choice."""
+        await self._arrived.wait()
+        self._arrived.clear()
+        items, self._items, deltas = self._items, [], []
+        for first_choice, item in items:
+            if isinstance(item, Exception):
+                raise item if isinstance(item, ApiError) else ApiError(str(item), status=500)
+            deltas.append((first_choice + item.index, item))
+        return deltas
+
+    def put(self, first_choice: int, item: Item) -> None:
+        if not self._closed:
+            self._items.append((first_choice, item))
+            self._arrived.set()
+
+    def add(self, job: Job) -> None:
+        """Runs on a worker's thread, perhaps after the client has left."""
+        self._jobs.append(job)
+        if self._closed:
+            self.close()
+
+    def close(self) -> None:
+        self._closed = True
+        jobs, self._jobs = self._jobs, []
+        for job in jobs:
+            job.cancel()
+
+
+class Gateway:
+    def __init__(self, llm: LLM, max_queue: int) -> None:
+        self._llm, self._max_queue = llm, max_queue
+        self._loop = asyncio.get_running_loop()
+        self._tickets: set[Ticket] = set()
+        self._idle = asyncio.Event()
+        self._idle.set()
+        self._draining = False
+        self._mail: collections.deque[tuple[Ticket, int, Item]] = collections.deque()
+        self._delivery_due = False
+        # Slow work has threads of its own, and only a share of the queue, so a flood of it leaves room for the rest.
+        self._ordinary = _Lane("requests", max_queue)
+        self._large = _Lane("large requests", max(max_queue // 4, 1))
+        self._grammars = _Lane("grammars", max(max_queue // 4, 1))
+
+    def __len__(self) -> int:
+        return len(self._tickets)
+
+    def check_health(self) -> None:
+        if failure := self._llm.metrics().failure:
+            raise ApiError(failure, status=503)
+        if self._draining:
+            raise _shutting_down()
+
+    @contextlib.contextmanager
+    def admit(self) -> Iterator[Ticket]:
+        """Hold a place in the queue. Leaving it cancels whatever is still running."""
+        if self._draining:
+            raise _shutting_down()
+        if len(self) >= self._max_queue:
+            raise _full(self._max_queue, "requests")
+        ticket = Ticket()
+        self._tickets.add(ticket)
+        self._idle.clear()
+        try:
+            yield ticket
+        finally:
+            ticket.close()
+            self._tickets.remove(ticket)
+            if not self._tickets:
+                self._idle.set()
+
+    async def submit(self, ticket: Ticket, exchange: Exchange, body_size: int) -> None:
+        def work() -> None:
+            prompts, params = exchange.prepare()
+            for index, prompt in enumerate(prompts):
+                ticket.add(self._llm.submit(prompt, params, functools.partial(self._post, ticket, index * exchange.n)))
+
+        lane = self._grammars if exchange.needs_grammar else self._large if body_size > _LARGE_BODY else self._ordinary
+        await lane.run(work)
+
+    async def drain(self) -> None:
+        """Admit no more, and wait for the requests under way."""
+        self._draining = True
+        await self._idle.wait()
+
+    def close(self) -> None:
+        """End the requests that are left with an error."""
+        for ticket in self._tickets:
+            ticket.put(0, _shutting_down())
+            ticket.close()
+        for lane in (self._ordinary, self._large, self._grammars):
+            lane.close()
+
+    def _post(self, ticket: Ticket, first_choice: int, item: Item) -> None:
+        """Runs on the engine's thread."""
+        self._mail.append((ticket, first_choice, item))
+        if not self._delivery_due:
+            self._delivery_due = True
+            with contextlib.suppress(RuntimeError):  # a cancelled job's last delta may outlive the loop
+                self._loop.call_soon_threadsafe(self._loop.call_later, _GATHER_SECONDS, self._deliver)
+
+    def _deliver(self) -> None:
+        self._delivery_due = False
+        while self._mail:
+            ticket, first_choice, item = self._mail.popleft()
+            ticket.put(first_choice, item)
+
+
+class _Lane:
+    """Threads for one kind of preparation, with a limit on how much may wait for them."""
+
+    def __init__(self, name: str, limit: int) -> None:
+        self._name, self._limit, self._count = name, limit, 0
+        self._threads = ThreadPoolExecutor(max_workers=2, thread_name_prefix=f"specjax {name}")
+
+    async def run(self, work: Callable[[], None]) -> None:
+        if self._count >= self._limit:
+            raise _full(self._limit, f"{self._name} to prepare")
+        self._count += 1
+        try:
+            await asyncio.wrap_future(self._threads.submit(work))
+        finally:
+            self._count -= 1
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+
+
+def _full(limit: int, what: str) -> ApiError:
+    return ApiError(f"The server has its limit of {limit} {what}. Try again shortly.", status=429, code="queue_full")
+
+
+def _shutting_down() -> ApiError:
+    return ApiError("The server is shutting down.", status=503)

@@ -1,0 +1,59 @@
+"""The model as the endpoints see it."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import TYPE_CHECKING, Any, Self
+
+from specjax.errors import ConfigError
+from specjax.serve import reasoning
+from specjax.serve.errors import ApiError
+from specjax.serve.settings import ServerSettings
+from specjax.serve.tool_formats import FORMATS, ToolFormat, detect_format
+
+if TYPE_CHECKING:
+    from specjax.engine.llm import LLM
+    from specjax.engine.tokenizer import Tokenizer
+
+
+@dataclasses.dataclass(frozen=True)
+class Served:
+    settings: ServerSettings
+    tokenizer: Tokenizer
+    max_model_len: int
+    chat_defaults: dict[str, Any]
+    tool_format: ToolFormat | None
+    reasons: bool
+
+    @classmethod
+    def of(cls, llm: LLM, settings: ServerSettings) -> Self:
+        if llm.tokenizer is None:
+            raise ConfigError("A server needs a tokenizer, and this model has none. Give one with --tokenizer.")
+        template, parser = llm.tokenizer.chat_template or "", settings.reasoning_parser
+        defaults = llm.generation_defaults if settings.generation_config else {}
+        return cls(
+            settings,
+            llm.tokenizer,
+            llm.max_model_len,
+            chat_defaults={name: value for name, value in defaults.items() if name != "max_tokens"},
+            tool_format=FORMATS.get(settings.tool_call_parser) or detect_format(template),
+            reasons=reasoning.CLOSER in template if parser == "auto" else parser == "think",
+        )
+
+    def describe(self) -> str:
+        """What was chosen without being asked for."""
+        defaults = ", ".join(f"{name}={value}" for name, value in self.chat_defaults.items())
+        tools = next((name for name, known in FORMATS.items() if known is self.tool_format), "none")
+        return (
+            f"Context: {self.max_model_len} tokens. Tool calls: {tools}. "
+            f"Reasoning: {'think' if self.reasons else 'none'}. Chat defaults: {defaults or 'none'}."
+        )
+
+    def check_name(self, name: str) -> None:
+        if name != self.settings.served_model_name:
+            raise ApiError(
+                f"The model {name[:100]!r} does not exist. This server has {self.settings.served_model_name!r}.",
+                status=404,
+                param="model",
+                code="model_not_found",
+            )
