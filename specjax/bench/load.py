@@ -69,12 +69,12 @@ class _Client:
         if error := (await self._ask(next(self._bodies(model)), time.perf_counter())).error:
             raise ConfigError(f"A first request to {self._url} failed: {error}")
         report = Report("serve", settings.as_json(), {"server": self._base, "model": model})
-        loads: list[tuple[str, Any]] = [("concurrency", each) for each in settings.concurrencies]
-        for kind, load in [*loads, *(("rate", each) for each in settings.rates)]:
+        kind = "concurrency" if settings.concurrencies else "rate"
+        for load in settings.concurrencies or settings.rates:
             count = settings.requests or max(16, round(load * (4 if kind == "concurrency" else 30)))
             bodies = list(itertools.islice(self._bodies(model), count))
             replies = await (
-                self._closed_loop(bodies, load) if kind == "concurrency" else self._open_loop(bodies, load)
+                self._closed_loop(bodies, int(load)) if kind == "concurrency" else self._open_loop(bodies, load)
             )
             report.add("serve", {kind: load, **_summary(replies)}, out)
         return report

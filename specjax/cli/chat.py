@@ -42,7 +42,8 @@ def chat(
 ) -> None:
     """Talk to a model. Ctrl-C cuts a reply short, /clear starts again, and /exit or Ctrl-D leaves."""
     options: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
-    given = {name: value for name, value in options.items() if value is not None} | {"max_tokens": max_tokens}
+    given = {name: value for name, value in options.items() if value is not None}
+    given["max_tokens"] = max_tokens
     SamplingParams(**given)
     config = None if drafter is None else common.drafter_config(drafter)
 

@@ -82,7 +82,8 @@ class Chat(Exchange):
 
     def _whole_choice(self, index: int, result: Result) -> Json:
         reader = self._reader()
-        message = {"role": "assistant", "content": None, "refusal": None} | reader.read(result.text or "", last=True)
+        message: Json = {"role": "assistant", "content": None, "refusal": None}
+        message |= reader.read(result.text or "", last=True)
         for call in message.get("tool_calls", ()):
             del call["index"]
         return {
