@@ -2,9 +2,9 @@
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Float, Int
 
-from specjax.decode.drafter import Chunk, Context, Memory, Plain
+from specjax.decode.drafter import Chunk, Context, InPlace, Memory, Plain
 from specjax.decode.loop import run_rounds
 from specjax.decode.rows import Status
 from specjax.decode.state import Decoder, State
@@ -14,6 +14,12 @@ from specjax.pytree import static
 MAX_RESTING_ROUNDS = 64
 _CATCH_UP_WIDTH = 64
 RECORDED_WIDTH = 8  # narrow, since even a short burst pays for one whole chunk
+
+
+class _Recording(InPlace):
+    """A row that is not active writes only past its last token."""
+
+    states: Float[Array, "B rounds taps H"]
 
 
 class _Recorder(Plain):
@@ -27,7 +33,8 @@ class _Recorder(Plain):
         return self.layers
 
     def commit(self, context: Context, memory: Memory, chunk: Chunk) -> Memory:
-        return Memory(memory.rows.at[jnp.arange(len(self.start)), chunk.start - self.start].set(chunk.states[:, 0]))
+        index = jnp.arange(len(self.start)), chunk.start - self.start
+        return Memory(_Recording(memory.rows.states.at[index].set(chunk.states[:, 0], mode="drop")))
 
 
 def run_resting(
@@ -39,7 +46,7 @@ def run_resting(
     at the end, as they could not be had again.
     """
     start, taps = state.rows.cached, decoder.drafter.taps
-    recording = Memory(_blank_states(decoder, len(start), MAX_RESTING_ROUNDS))
+    recording = Memory(_Recording(_blank_states(decoder, len(start), MAX_RESTING_ROUNDS)))
     rested = run_rounds(
         decoder.replace(drafter=_Recorder(start, taps)),
         state.replace(memory=recording),
@@ -47,7 +54,7 @@ def run_resting(
         min_running,
     )
     state = rested.replace(memory=state.memory, rows=rested.rows.replace(drafter_cached=state.rows.drafter_cached))
-    return _feed(decoder, state, rested.memory.rows, start, RECORDED_WIDTH) if taps else state
+    return _feed(decoder, state, rested.memory.rows.states, start, RECORDED_WIDTH) if taps else state
 
 
 def catch_up(decoder: Decoder, state: State) -> State:

@@ -14,9 +14,9 @@ from specjax.engine.programs import Report, most_rounds
 from specjax.engine.runner import Runner
 from specjax.engine.seats import Seat
 
-# A burst lasts about this long. The short one is for when somebody waits for a token or for a slot.
-_LONG_SECONDS, _SHORT_SECONDS = 0.2, 0.03
-_LEAST_CALLS = 16  # on a slow host, a burst lasts at least this many times the cost of calling it
+# A burst lasts about this long. The short one is for when somebody waits for a token or for a slot. It still has
+# to cover queueing the next, which takes a GPU's host over 10 ms whenever the graph's buffers have moved.
+_LONG_SECONDS, _SHORT_SECONDS = 0.2, 0.04
 _LARGE_BUCKET = 16
 
 
@@ -38,14 +38,13 @@ class Flight:
     report: Report
     logprobs: Logprobs | None
     began: float = 0
-    waking_seconds: float = 0
+    setup_seconds: float = 0
 
 
 class Bursts:
     def __init__(self, runner: Runner) -> None:
         self._runner, self._gears = runner, runner.gears
         self._pacers: dict[tuple[int, tuple[int, ...]], Pacer] = {}
-        self._call_seconds: dict[tuple[int, int], float] = {}  # for each compiled program, a burst of no rounds
         self.flight: Flight | None = None
 
     def must_land(self) -> bool:
@@ -55,8 +54,7 @@ class Bursts:
     def plan(self, seats: Sequence[Seat], *, hurried: bool) -> Plan:
         bucket, speculating = self._gears.bucket(len(seats)), any(seat.request.params.speculate for seat in seats)
         pacer = self._pacer(bucket, self._gears.choices(bucket) if speculating else (self._gears.plain,))
-        seconds = _SHORT_SECONDS if hurried else _LONG_SECONDS
-        gear, rounds = pacer.choose(max(seconds, _LEAST_CALLS * pacer.call_seconds))
+        gear, rounds = pacer.choose(_SHORT_SECONDS if hurried else _LONG_SECONDS)
         if self._gears.rests(gear) and self._runner.decoder.drafter.taps and bucket >= _LARGE_BUCKET:
             rounds += -rounds % RECORDED_WIDTH  # the drafter is fed whole chunks, and with many rows they are dear
         if any(seat.request.streaming and not seat.ahead and not seat.request.output.tokens for seat in seats):
@@ -69,11 +67,9 @@ class Bursts:
 
     def prepare(self, pacer: Pacer, bucket: int, gear: int) -> None:
         """Compile a burst, by running it for no rounds. Nothing may be in flight."""
-        seconds = 0.0
-        if (bucket, gear) not in self._call_seconds:
-            jax.block_until_ready(self._runner.device.state.rows.status)
-            seconds, self._call_seconds[bucket, gear] = (self._empty_burst(bucket, gear) for _ in range(2))
-        pacer.note_compiled(gear, seconds=seconds, call_seconds=self._call_seconds[bucket, gear])
+        began = time.perf_counter()
+        jax.device_get(self._runner.burst((), bucket, gear, 0))
+        pacer.note_compiled(gear, seconds=time.perf_counter() - began)
 
     def prepare_all(self, buckets: Sequence[int]) -> None:
         for bucket in buckets:
@@ -96,13 +92,16 @@ class Bursts:
         for array in jax.tree.leaves((flight.report, flight.logprobs)):
             array.copy_to_host_async()
 
-        # Its clock starts when all that was queued before it has ended.
+        # Its clock starts when it is on the device, and all that was queued before it has ended.
         landed = self.land()
-        flight.began = free = time.perf_counter() if landed else queued
+        flight.began = time.perf_counter()
+        flight.setup_seconds = 0 if landed else flight.began - queued
         if self._runner.last_chunk is not None:
             self._runner.last_chunk.block_until_ready()
-            self._runner.last_chunk, flight.began = None, time.perf_counter()
-        flight.waking_seconds = flight.began - free if waking else 0
+            self._runner.last_chunk, now = None, time.perf_counter()
+            flight.began, flight.setup_seconds = now, flight.setup_seconds + (now - flight.began) * bool(waking)
+        if report.rows.is_ready():  # the host came too late to tell, and must not take the gear for a fast one
+            flight.began = queued
         self.flight = flight
         return landed
 
@@ -122,7 +121,7 @@ class Bursts:
         if most := int(rounds.max()):
             tokens = most * float(emitted.sum() / rounds.sum())
             plan.pacer.record(
-                plan.gear, rounds=most, tokens_per_row=tokens, seconds=seconds, waking_seconds=flight.waking_seconds
+                plan.gear, rounds=most, tokens_per_row=tokens, seconds=seconds, setup_seconds=flight.setup_seconds
             )
         return flight
 
@@ -130,8 +129,3 @@ class Bursts:
         if (bucket, choices) not in self._pacers:
             self._pacers[bucket, choices] = Pacer(choices)
         return self._pacers[bucket, choices]
-
-    def _empty_burst(self, bucket: int, gear: int) -> float:
-        began = time.perf_counter()
-        jax.block_until_ready(self._runner.burst((), bucket, gear, 0))
-        return time.perf_counter() - began

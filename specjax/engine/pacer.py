@@ -14,8 +14,12 @@ _MEMORY_ROUNDS = 32  # a speed is a running mean over about this many rounds
 class _Speed:
     tokens: float = 0
     seconds: float = 0
+    rounds: float = 0
     measured_at: float = -math.inf
-    round_seconds: float = math.inf
+
+    @property
+    def round_seconds(self) -> float:
+        return self.seconds / self.rounds if self.rounds else math.inf
 
     @property
     def rate(self) -> float:
@@ -31,26 +35,22 @@ class Pacer:
 
     def __init__(self, gears: Sequence[int]) -> None:
         self._speeds = {gear: _Speed() for gear in gears}
-        self._call_seconds: dict[int, float] = {}  # for each compiled gear, the cost of a burst of no rounds
+        self._compiled: set[int] = set()
         self._compile_seconds = 0.0
         self._clock = 0.0  # seconds spent decoding
         self._patience = _LEAST_PATIENCE
         self._next_trial = 0.0
 
-    def note_compiled(self, gear: int, *, seconds: float, call_seconds: float) -> None:
-        self._call_seconds[gear] = call_seconds
+    def note_compiled(self, gear: int, *, seconds: float) -> None:
+        self._compiled.add(gear)
         self._compile_seconds += seconds
 
     def is_compiled(self, gear: int) -> bool:
-        return gear in self._call_seconds
+        return gear in self._compiled
 
     def is_settled(self, gear: int) -> bool:
         """Whether a burst in this gear is routine, and not a trial or a first measurement."""
         return gear == self._best() and self._speeds[gear].rate > 0
-
-    @property
-    def call_seconds(self) -> float:
-        return min(self._call_seconds.values(), default=0)
 
     def choose(self, burst_seconds: float) -> tuple[int, int]:
         """The gear for the next burst, and its most rounds."""
@@ -62,20 +62,22 @@ class Pacer:
             affordable = math.ceil(_TRIAL_BUDGET * round_seconds / self._speeds[gear].round_seconds)  # 0 if untimed
             return gear, min(affordable or _TRIAL_ROUNDS, _TRIAL_ROUNDS)
         seconds = min(burst_seconds, self._next_trial - self._clock) if others else burst_seconds
-        return best, max(1, math.ceil(seconds / round_seconds))
+        # A gear that has only just won may have been lucky, so its bursts grow with the evidence.
+        return best, max(1, math.ceil(min(seconds / round_seconds, 2 * self._speeds[best].rounds)))
 
     def record(
-        self, gear: int, *, rounds: int, tokens_per_row: float, seconds: float, waking_seconds: float = 0
+        self, gear: int, *, rounds: int, tokens_per_row: float, seconds: float, setup_seconds: float = 0
     ) -> None:
-        """The drafter's catching up counts towards what a trial cost, but says nothing of the gear's speed."""
+        """Setting up is the host's call and the drafter's catching up. It adds to a trial's cost, not to a speed."""
         best, speed = self._best(), self._speeds[gear]
         # A trial forgets its gear's old speed: the text or the load may have changed since.
         kept = math.exp(-rounds / _MEMORY_ROUNDS) if gear == best else 0
-        self._clock += seconds + waking_seconds
-        # The call's own cost would weigh on a short trial far more than on a long burst.
-        working = max(seconds - self._call_seconds.get(gear, 0), seconds / 2)
+        self._clock += seconds + setup_seconds
         self._speeds[gear] = _Speed(
-            kept * speed.tokens + tokens_per_row, kept * speed.seconds + working, self._clock, working / rounds
+            kept * speed.tokens + tokens_per_row,
+            kept * speed.seconds + seconds,
+            kept * speed.rounds + rounds,
+            self._clock,
         )
 
         changed = self._best() != best
@@ -85,7 +87,7 @@ class Pacer:
             self._patience = min(4 * self._patience, _MOST_PATIENCE)
         else:
             return
-        self._next_trial = self._clock + self._patience * (waking_seconds + seconds * min(1, _TRIAL_ROUNDS / rounds))
+        self._next_trial = self._clock + self._patience * (setup_seconds + seconds * min(1, _TRIAL_ROUNDS / rounds))
 
     def _best(self) -> int:
         return max(self._speeds, key=lambda gear: self._speeds[gear].rate)

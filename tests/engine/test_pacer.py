@@ -14,7 +14,7 @@ CALL = 0.005  # seconds a burst
 def warm_pacer():
     pacer = Pacer(range(len(COSTS)))
     for gear in range(len(COSTS)):
-        pacer.note_compiled(gear, seconds=10, call_seconds=CALL)
+        pacer.note_compiled(gear, seconds=10)
     return pacer
 
 
@@ -27,7 +27,7 @@ def drive(pacer, tokens_per_round, total, seed=0, catch_up=0, costs=COSTS):
         emitted = rounds + random.poisson(rounds * (tokens_per_round[gear] - 1))
         waking = catch_up if gears[-1:] == [3] and gear != 3 else 0
         pacer.record(
-            gear, rounds=rounds, tokens_per_row=emitted, seconds=CALL + rounds * costs[gear], waking_seconds=waking
+            gear, rounds=rounds, tokens_per_row=emitted, seconds=rounds * costs[gear], setup_seconds=CALL + waking
         )
         tokens, seconds = tokens + emitted, seconds + waking + CALL + rounds * costs[gear]
         gears.append(gear)
@@ -62,6 +62,6 @@ def test_a_round_as_dear_as_on_a_cpu_is_paid_back_within_a_few_thousand_tokens()
 
 def test_a_short_job_compiles_no_second_gear():
     pacer = Pacer(range(len(COSTS)))
-    pacer.note_compiled(0, seconds=10, call_seconds=CALL)
+    pacer.note_compiled(0, seconds=10)
     assert set(drive(pacer, (1, 1, 1, 1), 1000)[1]) == {0}
     assert 3 in drive(pacer, (1, 1, 1, 1), 1000)[1]
