@@ -14,7 +14,7 @@ from specjax.train.run import Run
 from specjax.train.settings import Plan
 from specjax.train.writing import Writer
 
-_WRITING_SHARE = 0.45  # of --minutes
+_WRITING_SHARE = 0.42  # of --minutes
 _MOST_EXAMPLES = 1 << 20
 
 

@@ -15,11 +15,12 @@ from specjax.model.llama import FINAL_STATE
 from specjax.model.rope import RopeConfig
 from specjax.train.attention import Unrolled
 from specjax.train.batches import Batch
-from specjax.train.recipe import Recipe, Tally, cast
+from specjax.train.recipe import Guess, Recipe, Tally, cast
 from specjax.train.settings import Plan
 from specjax.train.teacher import States
 
 _VALUE_WIDTH = 1024
+_SHARPNESS = 1.3  # the size of a new head's queries and keys
 
 
 class Scales(nnx.Variable):
@@ -52,9 +53,12 @@ class Eagle3Recipe(Recipe[ScaledHead]):
 
     def create(self, plan: Plan, key: Array, batch: Batch, states: States) -> ScaledHead:
         head = Eagle3Head(self._config(plan), jnp.float32, nnx.Rngs(key))
-        assert head.head is not None and head.norm is not None
+        assert head.head is not None and head.norm is not None and head.fc is not None
+        # Whatever noise a head starts with, a short run has to spend its steps on erasing.
+        for linear, scale in ((head.fc, 0.1), (head.first.attention.out, 0.0), (head.first.mlp.down, 0.0)):
+            linear.weight.set_value(scale * linear.weight[...])
         head.head.weight.set_value(self.output_rows().astype(jnp.float32))
-        head.norm.weight.set_value(self.target.norm.weight[...].astype(jnp.float32))
+        head.norm.weight.set_value(self.target.norm.weight[...].astype(jnp.float32) / 2)  # it is less sure
         if head.offsets is not None:
             head.offsets.set_value(self.token_ids - jnp.arange(len(self.token_ids)))
         _attend_to_own_token(head)
@@ -63,14 +67,15 @@ class Eagle3Recipe(Recipe[ScaledHead]):
         mean = squares.mean(axis=(0, 1), where=batch.taught[:, 1:, None, None])
         return ScaledHead(head, jax.lax.rsqrt(mean + 0.01 * mean.mean(axis=-1, keepdims=True)))
 
-    def logits(self, network: ScaledHead, tokens: Int[Array, "B T"], states: States) -> list[Float[Array, "B T D"]]:
+    def guess(self, network: ScaledHead, tokens: Int[Array, "B T"], states: States) -> list[Guess]:
         head, cache, each = network.head, Unrolled(), []
+        assert head.norm is not None
         own = head.project(states[:, :, :-1] * network.scales[...], cache.backend)
         positions = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
         for depth in range(self.depth):
             # Tokens that wrap around reach only slots past the end, which no loss counts and no earlier slot sees.
             own, cache = head(self.target, own, jnp.roll(tokens, -depth - 1, axis=1), positions + depth, cache)
-            each.append(head.logits(self.target, own))
+            each.append(Guess(head.logits(self.target, own), head.norm(own)))
         return each
 
     def export(self, network: ScaledHead, held_out: Tally, folder: Path) -> None:
@@ -102,7 +107,7 @@ def _attend_to_own_token(head: Eagle3Head) -> None:
     """Start each query as a copy of its key. A slot then matches itself best, and sees its token from the start."""
     attention = head.first.attention
     weight = attention.qkv.weight[...].reshape(-1, attention.head_dim, attention.qkv.weight.shape[1])
-    weight = weight / (weight.std() * weight.shape[-1] ** 0.5)
+    weight = _SHARPNESS * weight / (weight.std() * weight.shape[-1] ** 0.5)
     keys = weight[attention.heads : attention.heads + attention.kv_heads]
     weight = weight.at[: attention.heads].set(jnp.repeat(keys, attention.heads // attention.kv_heads, axis=0))
     attention.qkv.weight.set_value(weight.reshape(attention.qkv.weight.shape))

@@ -65,7 +65,7 @@ def fit[N: nnx.Module](
 def measure(recipe: Recipe, network: nnx.Module, teacher: Teacher, batches: Sequence[Batch]) -> Tally:
     """The gradients are wasted, which costs less than compiling a program without them."""
     tallies = (optimiser.gradients(recipe, network, *teacher(batch))[1] for batch in batches)
-    tally = functools.reduce(lambda a, b: a + b, map(jax.device_get, tallies))
+    tally = jax.device_get(functools.reduce(optimiser.add, tallies))
     if not math.isfinite(tally.mean_loss):
         raise diverged("on the held-out data")
     return tally

@@ -77,7 +77,9 @@ def _train(
 ) -> None:
     mesh, kind = Mesh(np.array(jax.devices()), ("data",)), _RECIPES[plan.kind]
     token_ids = commonest_tokens(training, plan.draft_vocab, target.config.vocab_size)
-    recipe = jax.device_put(kind(target, jnp.asarray(token_ids), plan.depth), NamedSharding(mesh, PartitionSpec()))
+    tokens = int(sum(example.taught.sum() for example in training))
+    recipe = kind(target, jnp.asarray(token_ids), float(tokens), plan.depth)
+    recipe = jax.device_put(recipe, NamedSharding(mesh, PartitionSpec()))
     batches, checks = (make_batches(part, plan.batch_size, plan.max_length) for part in (training, held_out))
 
     by_row = NamedSharding(mesh, PartitionSpec("data"))
@@ -86,7 +88,6 @@ def _train(
         display.say(f"The target's states would not fit in {cache}, so each epoch computes them again")
         teacher = dataclasses.replace(teacher, folder=None)
 
-    tokens = int(sum(example.taught.sum() for example in training))
     display.say(f"{len(training)} examples with {tokens} tokens to learn, and {len(held_out)} held out")
     closing = _CLOSING_SHARE * run.budget + (_CLOSING_SECONDS if plan.trials else 0)
     until = run.budget - min(closing, _MOST_CLOSING_SHARE * run.budget) if plan.minutes else np.inf

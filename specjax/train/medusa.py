@@ -14,7 +14,7 @@ from specjax.model.config import LlamaConfig
 from specjax.model.llama import FINAL_STATE
 from specjax.model.medusa import MedusaConfig, MedusaHeads
 from specjax.train.batches import Batch
-from specjax.train.recipe import Recipe, Tally, cast
+from specjax.train.recipe import Guess, Recipe, Tally, cast
 from specjax.train.settings import Plan
 from specjax.train.teacher import States
 
@@ -43,8 +43,8 @@ class MedusaRecipe(Recipe[MedusaHeads]):
             heads.token_map.set_value(self.token_ids)
         return heads
 
-    def logits(self, network: MedusaHeads, tokens: Int[Array, "B T"], states: States) -> list[Float[Array, "B T D"]]:
-        return list(jnp.unstack(network(states[:, :, -1], self.target, self.depth), axis=2))
+    def guess(self, network: MedusaHeads, tokens: Int[Array, "B T"], states: States) -> list[Guess]:
+        return [Guess(logits) for logits in jnp.unstack(network(states[:, :, -1], self.target, self.depth), axis=2)]
 
     def export(self, network: MedusaHeads, held_out: Tally, folder: Path) -> None:
         heads = cast(network, self.target.dtype)

@@ -1,7 +1,7 @@
 """One step of training: gradients in the target's dtype, applied to float32 weights."""
 
 import functools
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import jax
 import jax.numpy as jnp
@@ -14,16 +14,24 @@ from specjax.train.batches import Batch
 from specjax.train.recipe import Recipe, Tally, cast
 from specjax.train.teacher import States
 
-_ADAM_SHARE = 0.1  # of the learning rate
+_VECTOR_RATE, _TABLE_RATE = 0.5, 0.1  # as shares of Muon's
 _WARM_UP, _COOL_DOWN = 0.02, 0.7  # shares of the run
 
+type Role = Literal["matrix", "vector", "table"]
 
-def optimiser(is_matrix: Any) -> optax.GradientTransformation:
-    """Muon for the leaves that `is_matrix` marks and Adam for the rest. The caller applies the learning rate."""
+
+def optimiser(roles: list[Role]) -> optax.GradientTransformation:
+    """For a list of weights: Muon for matrices, and Adam for the rest. The caller applies the learning rate.
+
+    A table has a row for each token. It is no matrix to Muon, as most of its rows get hardly any gradient.
+    """
     last_two = optax.contrib.MuonDimensionNumbers(reduction_axis=-1, output_axis=-2)
-    muon = optax.contrib.scale_by_muon(weight_dimension_numbers=lambda tree: jax.tree.map(lambda _: last_two, tree))
-    adam = optax.chain(optax.scale_by_adam(b2=0.95), optax.scale(_ADAM_SHARE))
-    return optax.chain(optax.clip_by_global_norm(1.0), optax.partition({True: muon, False: adam}, is_matrix))
+    rules = {
+        "matrix": optax.contrib.scale_by_muon(weight_dimension_numbers=lambda x: jax.tree.map(lambda _: last_two, x)),
+        "vector": optax.chain(optax.scale_by_adam(b2=0.95), optax.scale(_VECTOR_RATE)),
+        "table": optax.chain(optax.scale_by_adam(b2=0.95), optax.scale(_TABLE_RATE)),
+    }
+    return optax.chain(optax.clip_by_global_norm(1.0), optax.partition(rules, roles))
 
 
 def rate_share(progress: float) -> float:
@@ -32,15 +40,15 @@ def rate_share(progress: float) -> float:
 
 
 class Learner[N: nnx.Module](Struct):
-    """All that a step changes. The weights are a flat list, as optax and Orbax take it."""
+    """All that a step changes."""
 
     network: N
     moments: optax.OptState
 
     @classmethod
     def create(cls, recipe: Recipe[N], network: N) -> Self:
-        weights = nnx.state(network, recipe.trained)
-        return cls(network, _optimiser_for(weights).init(jax.tree.leaves(weights)))
+        roles, blocks = _parts(nnx.state(network, recipe.trained))
+        return cls(network, optimiser(roles).init(blocks))
 
 
 @jax.jit
@@ -68,15 +76,20 @@ def are_finite(tree: Any) -> Array:
 @functools.partial(jax.jit, static_argnames="kind", donate_argnames="learner")
 def update(kind: type[Recipe], learner: Learner, sums: list[Array], slots: float, rate: float) -> Learner:
     graph, weights, rest = nnx.split(learner.network, kind.trained, ...)
-    leaves, structure = jax.tree.flatten(weights)
-    changes, moments = _optimiser_for(weights).update([total / slots for total in sums], learner.moments)
-    weights = jax.tree.unflatten(
-        structure, [leaf - rate * change for leaf, change in zip(leaves, changes, strict=True)]
-    )
+    roles, blocks = _parts(weights)
+    means = [total.reshape(block.shape) / slots for total, block in zip(sums, blocks, strict=True)]
+    changes, moments = optimiser(roles).update(means, learner.moments)
+    changes = jax.tree.unflatten(jax.tree.structure(weights), changes)
+    weights = jax.tree.map(lambda weight, change: weight - rate * change.reshape(weight.shape), weights, changes)
     return Learner(nnx.merge(graph, weights, rest), moments)
 
 
-def _optimiser_for(weights: nnx.State) -> optax.GradientTransformation:
-    """A table with a row for each token is no hidden matrix: most of its rows get hardly any gradient."""
-    leaves = jax.tree.leaves_with_path(weights)
-    return optimiser([leaf.ndim == 2 and "outputs" not in jax.tree_util.keystr(path) for path, leaf in leaves])
+def _parts(weights: nnx.State) -> tuple[list[Role], list[Array]]:
+    """Muon's cost grows with the square of a matrix's shorter side, so it takes the fused attention one in thirds."""
+    roles: list[Role] = []
+    blocks = []
+    for path, leaf in jax.tree.leaves_with_path(weights):
+        name = jax.tree_util.keystr(path)
+        roles.append("vector" if leaf.ndim == 1 else "table" if "outputs" in name else "matrix")
+        blocks.append(leaf.reshape(3, -1, leaf.shape[-1]) if "qkv" in name and len(leaf) % 3 == 0 else leaf)
+    return roles, blocks

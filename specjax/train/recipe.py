@@ -2,7 +2,7 @@
 
 import abc
 from pathlib import Path
-from typing import ClassVar, Self
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,9 @@ from specjax.train.teacher import States
 
 RANKS = 10  # accuracy is counted for this many of a drafter's best guesses
 _DEPTH_DECAY = 0.8
+# Matching the target's final state too keeps a head from learning scarce data by heart. With plenty it only
+# constrains the head, which is why EAGLE-3 dropped it. So its weight falls as the data grows past this size.
+_STATE_WEIGHT, _SCARCE_TOKENS = 30.0, 50_000
 
 
 class Tally(Struct):
@@ -27,9 +30,6 @@ class Tally(Struct):
     slots: Float[Array, " depth"]
     loss: Float[Array, " depth"]  # the KL divergence from the target
     hits: Float[Array, "depth RANKS"]  # how often the target's best token was the drafter's first, second... guess
-
-    def __add__(self, other: Self) -> Self:
-        return jax.tree.map(lambda a, b: a + b, self, other)
 
     @property
     def mean_loss(self) -> float:
@@ -40,6 +40,11 @@ class Tally(Struct):
         return np.asarray(self.hits) / np.maximum(self.slots, 1)[:, None]
 
 
+class Guess(Struct):
+    logits: Float[Array, "B T D"]
+    state: Float[Array, "B T H"] | None = None  # what the target's own output rows made them from, if they did
+
+
 class Recipe[N: nnx.Module](Struct, abc.ABC):
     """How one kind of network is made, run on whole sequences, and saved."""
 
@@ -47,6 +52,7 @@ class Recipe[N: nnx.Module](Struct, abc.ABC):
 
     target: Llama
     token_ids: Int[Array, " D"]
+    num_tokens: Float[Array, ""] | float  # how many the data has to teach
     depth: int = static()
 
     @staticmethod
@@ -59,7 +65,7 @@ class Recipe[N: nnx.Module](Struct, abc.ABC):
         """A new float32 network. The batch shows the scale of the target's states."""
 
     @abc.abstractmethod
-    def logits(self, network: N, tokens: Int[Array, "B T"], states: States) -> list[Float[Array, "B T D"]]:
+    def guess(self, network: N, tokens: Int[Array, "B T"], states: States) -> list[Guess]:
         """At depth j, counted from 0, slot t predicts the token at t + j + 2."""
 
     @abc.abstractmethod
@@ -70,24 +76,29 @@ class Recipe[N: nnx.Module](Struct, abc.ABC):
         return head.weight[...][self.token_ids]
 
     def loss(self, network: N, batch: Batch, states: States) -> tuple[Float[Array, ""], Tally]:
-        """Summed over slots. One whose token is outside the draft vocabulary counts as a miss, and teaches nothing."""
+        """Summed over slots. One whose token cannot be drafted counts as a miss, and has no divergence."""
         wanted = jnp.einsum("bth,dh->btd", states[:, :, -1], self.output_rows(), preferred_element_type=jnp.float32)
         log_wanted = jax.nn.log_softmax(wanted)
         chances, best = jnp.exp(log_wanted), wanted.argmax(axis=-1)
         entropy = -(chances * log_wanted).sum(axis=-1)
         known = jnp.zeros(self.target.config.vocab_size, bool).at[self.token_ids].set(True)[batch.tokens]
 
-        rows = []
-        for depth, logits in enumerate(self.logits(network, jnp.asarray(batch.tokens), states)):
+        rows, total = [], jnp.zeros(())
+        for depth, guess in enumerate(self.guess(network, jnp.asarray(batch.tokens), states)):
             # The target chose the token at t + depth + 2 from its state one place before.
-            logits, source, token = logits[:, : -depth - 2], np.s_[:, depth + 1 : -1], np.s_[:, depth + 2 :]
-            counted = batch.taught[token] & known[token]
+            slot, source, token = np.s_[:, : -depth - 2], np.s_[:, depth + 1 : -1], np.s_[:, depth + 2 :]
+            logits, taught = guess.logits[slot], batch.taught[token]
+            counted = taught & known[token]
             divergence = jax.nn.logsumexp(logits, axis=-1) - (chances[source] * logits).sum(axis=-1) - entropy[source]
             rank = (logits > jnp.take_along_axis(logits, best[source][..., None], axis=-1)).sum(axis=-1)
             hits = (counted[..., None] & (rank[..., None] == jnp.arange(RANKS))).sum(axis=(0, 1))
-            rows.append((batch.taught[token].sum(), jnp.where(counted, divergence, 0).sum(), hits))
-        tally = Tally(*(jnp.stack(column).astype(jnp.float32) for column in zip(*rows, strict=True)))
-        return (tally.loss * _DEPTH_DECAY ** np.arange(self.depth)).sum(), tally
+            rows.append((taught.sum(), loss := divergence.sum(where=counted), hits))
+            if guess.state is not None:
+                final = states[source][:, :, -1].astype(jnp.float32)
+                error = jnp.square(guess.state[slot] - final).sum(axis=-1) / jnp.square(final).sum(axis=-1).clip(1e-6)
+                loss += _STATE_WEIGHT * jnp.minimum(_SCARCE_TOKENS / self.num_tokens, 1) * error.sum(where=taught)
+            total += _DEPTH_DECAY**depth * loss
+        return total, Tally(*(jnp.stack(column).astype(jnp.float32) for column in zip(*rows, strict=True)))
 
 
 def cast[T](tree: T, dtype: jnp.dtype) -> T:

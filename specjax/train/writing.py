@@ -9,11 +9,12 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from specjax.decode import Sampling, Status, jit_generate, pad_prompts
+from specjax.decode import Sampling, Status, create_pools, jit_generate, pad_prompts
 from specjax.engine.tokenizer import Tokenizer
 from specjax.errors import TrainingError
 from specjax.model.checkpoint.export import write_atomically
 from specjax.model.llama import Llama
+from specjax.paged_attention.pages import PAGE_SIZE
 from specjax.train.data import Example, Prompt, digest, shared_start
 from specjax.train.settings import Plan
 
@@ -35,8 +36,8 @@ _OPENINGS = (
     *("What", "What is", "What are", "How", "How do I", "How many", "Why", "Which", "Who", "When", "Can you", "If"),
     *("Solve", "Find the", "Calculate", "Given", "Suppose", "Imagine you are", "You are a", "I", "I need", "My", "A"),
 )
-_PROMPT_TOKENS = 32
-_WIDTH_STEP = 16
+_PROMPT_TOKENS = 24
+_CPU_PAGE_SIZE = 16
 _SHARE_OF_MEMORY = 0.25
 
 
@@ -106,12 +107,16 @@ class Writer:
     def _continue(self, prompts: Sequence[Prompt], numbers: np.ndarray, most: int, temperature: float) -> list[Prompt]:
         # Each shape compiles, so a short batch is filled up with one-token rows, and widths come in few sizes.
         filled = [*prompts, *[prompts[0][:1]] * (len(numbers) - len(prompts))]
-        longest = max(map(len, prompts))
-        width = next(width for width in _widths() if width >= longest)
-        sampling = Sampling.create(len(numbers), temperature=temperature, seed=self.plan.seed, sample=numbers)
-        stops = np.array(stop_tokens(self.target, self.tokenizer), np.int32)
+        rows, width = len(numbers), _width_for(max(map(len, prompts)))
+        # XLA's attention gathers whole pages, and on a CPU a large batch of them falls out of the processor's cache.
+        page_size = _CPU_PAGE_SIZE if jax.default_backend() == "cpu" else PAGE_SIZE
         out = jit_generate(
-            self.target, *pad_prompts(filled, width), max_tokens=most, sampling=sampling, stop_tokens=stops
+            self.target,
+            *pad_prompts(filled, width),
+            max_tokens=most,
+            sampling=Sampling.create(rows, temperature=temperature, seed=self.plan.seed, sample=numbers),
+            stop_tokens=np.array(stop_tokens(self.target, self.tokenizer), np.int32),
+            pools=create_pools(self.target, None, batch=rows, max_length=width + most, page_size=page_size),
         )
         tokens, lengths, status = jax.device_get((out.tokens, out.lengths, out.status))
         if failed := set(status.tolist()) - {Status.STOP, Status.LENGTH}:
@@ -123,9 +128,5 @@ def stop_tokens(target: Llama, tokenizer: Tokenizer) -> tuple[int, ...]:
     return target.config.eos_token_ids or (() if tokenizer.eos_token_id is None else (tokenizer.eos_token_id,))
 
 
-def _widths() -> Iterator[int]:
-    """16, 32, 48, 80, 128 and so on."""
-    width, step = _WIDTH_STEP, _WIDTH_STEP
-    while True:
-        yield width
-        width, step = width + step, width
+def _width_for(length: int) -> int:
+    return max(1 << (length - 1).bit_length(), 16)

@@ -1,0 +1,99 @@
+import json
+
+import numpy as np
+import pytest
+
+from specjax.engine.tokenizer import Tokenizer
+from specjax.errors import ConfigError, RequestError
+from specjax.train.batches import commonest_tokens, hold_out, make_batches
+from specjax.train.data import Example, read_data
+from specjax.train.settings import Settings
+from tests.tiny_tokenizers import BOS, byte_level
+
+HF = byte_level()
+TURNS = [("system", "be brief"), ("user", "one"), ("assistant", "first"), ("user", "two"), ("assistant", "second")]
+OPENAI = {"messages": [{"role": role, "content": text} for role, text in TURNS]}
+SHAREGPT = {
+    "conversations": [{"from": {"user": "human", "assistant": "gpt"}.get(r, r), "value": text} for r, text in TURNS]
+}
+
+
+def plan(devices=1, **settings):
+    return Settings(**settings).for_machine(on_cpu=True, devices=devices, vocab_size=320, max_positions=192)
+
+
+def read(tmp_path, *entries, **settings):
+    path = tmp_path / "data.jsonl"
+    path.write_text("\n".join(entry if isinstance(entry, str) else json.dumps(entry) for entry in entries))
+    return read_data(plan(data=(path,), **settings), Tokenizer(HF))
+
+
+@pytest.mark.parametrize("entry", [OPENAI, SHAREGPT])
+def test_only_the_assistants_tokens_are_taught(tmp_path, entry):
+    [example], [] = read(tmp_path, entry)
+    assert HF.decode(example.tokens) == HF.apply_chat_template(OPENAI["messages"], tokenize=False)
+    assert HF.decode(example.tokens[example.taught]) == " first</s> second</s>"
+
+
+@pytest.mark.parametrize("entry", ['"hi"', {"prompt": "hi"}, {"turns": ["hi", "and"]}])
+def test_a_prompt_is_left_for_the_target_to_answer(tmp_path, entry):
+    unanswered = {"messages": [{"role": "user", "content": "hi"}]}
+    [], prompts = read(tmp_path, entry, unanswered)
+    assert HF.batch_decode(prompts) == ["<s>user: hi</s>assistant:"] * 2
+    assert HF.batch_decode(read(tmp_path, entry, raw=True)[1]) == ["<s>hi"]
+
+
+def test_a_folder_of_text_is_cut_into_pieces_that_lose_nothing(tmp_path):
+    (tmp_path / "a.txt").write_text(text := "some words\n" * 30)
+    (tmp_path / ".hidden").write_bytes(b"\0")
+    pieces, [] = read_data(plan(data=(tmp_path,), max_length=32), Tokenizer(HF))
+    assert {(piece.tokens[0], len(piece.tokens)) for piece in pieces[:-1]} == {(BOS, 32)}
+    assert "".join(HF.decode(piece.tokens[piece.taught]) for piece in pieces) == text
+
+
+@pytest.mark.parametrize(
+    ("entry", "cause"),
+    [
+        ('{"text": ', "not valid JSON"),
+        ({"question": "hi"}, 'expected "messages"'),
+        ({"prompt": 3}, "expected a string"),
+        ({"messages": []}, "a conversation must be a list"),
+        ({"messages": [{"role": "user", "content": 3}]}, r"messages\[0\] needs a 'content'"),
+        ({"conversations": [{"from": "robot", "value": "hi"}]}, r"messages\[0\] has the unknown role 'robot'"),
+        ('{"text": "\\ud800"}', "The prompt holds a lone surrogate"),
+    ],
+)
+def test_a_bad_line_is_reported_with_its_number(tmp_path, entry, cause):
+    with pytest.raises(RequestError, match=f"^[^,]*data.jsonl, line 3: {cause}"):
+        read(tmp_path, OPENAI, "", entry)
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"kind": "eagle"}, "--kind must be eagle3 or medusa"),
+        ({"minutes": float("nan")}, "--minutes must be a number above 0"),
+        ({"accumulate": 0}, "--accumulate must be an integer from 1"),
+        ({"dtype": "float16"}, "--dtype must be"),
+        ({"max_length": 193}, "only 192 positions"),
+        ({"draft_vocab": 321}, "only 320 tokens"),
+        ({"batch_size": 3, "devices": 2}, "2 devices cannot share"),
+    ],
+)
+def test_a_bad_setting_is_refused_by_name(settings, cause):
+    with pytest.raises(ConfigError, match=cause):
+        plan(**settings)
+
+
+def test_each_example_is_held_out_or_in_exactly_one_batch():
+    examples = [Example.answered([1], [length] * length) for length in range(2, 63)]
+    training, held_out = hold_out(examples, seed=0)
+    batches = make_batches(training, rows=4, max_length=64)
+    assert {batch.tokens.shape for batch in batches} == {(4, 16), (4, 32), (4, 48), (4, 64)}
+    taught = [part.tokens[part.taught] for part in batches + held_out]
+    assert len(held_out) == 2
+    assert np.bincount(np.concatenate(taught))[2:].tolist() == list(range(2, 63))
+
+
+def test_the_draft_vocabulary_counts_only_taught_tokens():
+    assert commonest_tokens([Example.answered([7, 7, 7], [9, 5, 9])], size=3, vocab_size=10).tolist() == [0, 5, 9]

@@ -1,0 +1,168 @@
+import dataclasses
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+from specjax import LLM, SamplingParams, load_drafter
+from specjax.errors import CheckpointError, TrainingError
+from specjax.train import optimiser, teacher, writing
+from specjax.train.run import Run, open_run
+from specjax.train.settings import flag
+
+
+def weights(out):
+    return load_file(out / "model.safetensors")
+
+
+def assert_same_weights(a, b, atol=0):
+    assert weights(a).keys() == weights(b).keys()
+    for name, array in weights(a).items():
+        np.testing.assert_allclose(array, weights(b)[name], rtol=0, atol=atol, err_msg=name)
+
+
+def count_updates(monkeypatch, change=lambda number, learner: learner):
+    calls, real = [], optimiser.update
+
+    def update(*args):
+        calls.append(args)
+        return change(len(calls), real(*args))
+
+    monkeypatch.setattr(optimiser, "update", update)
+    return calls
+
+
+@pytest.fixture(scope="module")
+def trained(run, tmp_path_factory):
+    out = tmp_path_factory.mktemp("trained")
+    return out, run(out, trials=4)
+
+
+def test_training_raises_tokens_per_round(trained, run, tmp_path):
+    out, report = trained
+    untrained = run(tmp_path, trials=4, epochs=1, learning_rate=1e-9)
+    assert report.tokens_per_round > 1.5 * untrained.tokens_per_round
+    assert json.loads((out / "report.json").read_text()) == dataclasses.asdict(report)
+    assert (out / "training.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_an_interrupted_run_resumes_and_reaches_the_same_weights(trained, run, tmp_path, monkeypatch):
+    def interrupt(number, learner):
+        if number == 3:
+            raise KeyboardInterrupt
+        return learner
+
+    calls = count_updates(monkeypatch, interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        run(tmp_path, save_seconds=0)
+    assert not (tmp_path / "config.json").exists()
+    with pytest.raises(TrainingError, match="--seed was 0, and is now 1"):
+        run(tmp_path, seed=1)
+
+    report = run(tmp_path, cache_states=False)
+    assert len(calls) == report.steps + 1
+    assert_same_weights(tmp_path, trained[0])
+
+
+def test_a_loss_that_is_not_finite_stops_the_run_and_keeps_the_last_good_checkpoint(
+    trained, run, tmp_path, monkeypatch
+):
+    def spoil(number, learner):
+        if number == 2:
+            learner.network.head.fc.weight.set_value(learner.network.head.fc.weight[...] * np.nan)
+        return learner
+
+    calls = count_updates(monkeypatch, spoil)
+    with pytest.raises(TrainingError, match="not finite at step 3"):
+        run(tmp_path, save_seconds=0)
+    report = run(tmp_path)
+    assert len(calls) == report.steps + 1
+    assert_same_weights(tmp_path, trained[0])
+
+
+def test_a_finished_run_is_not_trained_again_or_passed_off_as_another(trained, run, monkeypatch):
+    calls = count_updates(monkeypatch)
+    assert run(trained[0], trials=4).tokens_per_round == trained[1].tokens_per_round
+    assert not calls
+    with pytest.raises(TrainingError, match=r"--learning-rate was 0\.01"):
+        run(trained[0], learning_rate=0.5)
+
+
+def test_minutes_end_the_run_with_the_rate_run_down(trained, run, tmp_path, monkeypatch):
+    calls = count_updates(monkeypatch)
+    monkeypatch.setattr(Run, "seconds", property(lambda _: 3.0 * len(calls)))
+    report = run(tmp_path, minutes=1, epochs=1000)
+    assert 0.9 < report.minutes <= 1
+    rates = [args[-1] for args in calls]
+    assert rates[-1] < 0.1 * max(rates)
+
+
+def test_medusa_reuses_the_data_and_loads_with_its_fitted_tree(trained, run, model, tmp_path, monkeypatch):
+    monkeypatch.delattr(writing, "jit_generate")
+    monkeypatch.delattr(teacher, "_states")
+    report = run(tmp_path, kind="medusa", accumulate=2, epochs=8, learning_rate=0.05)
+    assert report.held_out_accuracy[0] > 0.3
+
+    config = json.loads((tmp_path / "config.json").read_text())
+    shape = load_drafter(tmp_path, model).shape
+    assert (shape.size, [list(path) for path in shape.choices]) == (32, config["medusa_choices"])
+
+    (tmp_path / "config.json").write_text(json.dumps(config | {"specjax_format": 2}))
+    with pytest.raises(CheckpointError, match="has format 2"):
+        load_drafter(tmp_path, model)
+
+
+def test_a_folder_that_is_not_the_runs_own_is_refused(run, tmp_path):
+    with open_run(tmp_path / "busy", None), pytest.raises(TrainingError, match="Another run"):
+        run(tmp_path / "busy")
+    with pytest.raises(TrainingError, match="holds other files"):
+        run(tmp_path)
+    with pytest.raises(TrainingError, match="Cannot use"):
+        run(tmp_path / "busy" / "training" / "lock" / "below-a-file")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["eagle3", "medusa"])
+def test_with_no_data_the_target_writes_its_own_and_the_drafter_keeps_the_text(run, target, tmp_path, kind):
+    report = run(tmp_path, kind=kind, prompts=(), raw=False, examples=64, max_length=128, temperature=0.7, epochs=8)
+    assert report.examples == 62
+    params = SamplingParams(temperature=0, max_tokens=40)
+    plain, drafted = (
+        LLM(target, drafter, adaptive=False).chat([{"role": "user", "content": "Hi"}], params)
+        for drafter in (None, tmp_path)
+    )
+    assert drafted.token_ids == plain.token_ids
+    assert drafted.stats.tokens_per_round > 1.3
+
+
+def command(target, options, out, *more):
+    values = options | {"prompts": options["prompts"][0]}
+    flags = [flag(name) if value is True else f"{flag(name)}={value}" for name, value in values.items()]
+    return [sys.executable, "-m", "specjax", "train", str(target), f"--out={out}", *flags, *more]
+
+
+@pytest.mark.slow
+def test_after_a_kill_the_same_command_reaches_the_same_weights(target, options, tmp_path):
+    subprocess.run(command(target, options, tmp_path / "whole"), check=True)
+    again = command(target, options, tmp_path / "killed", "--save-seconds=0")
+    with subprocess.Popen(again) as process:
+        while process.poll() is None and not list(tmp_path.glob("killed/training/checkpoints/1[0-9]*")):
+            time.sleep(0.005)
+        process.kill()
+    assert process.returncode == -signal.SIGKILL
+    subprocess.run(again, check=True)
+    assert_same_weights(tmp_path / "killed", tmp_path / "whole")
+
+
+@pytest.mark.slow
+def test_two_devices_train_as_one_does(target, options, tmp_path):
+    for devices in ("1", "2"):
+        line = command(target, options, tmp_path / devices, "--epochs=1", "--no-cache-states", "--trials=2")
+        subprocess.run(line, check=True, env=os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": devices})
+    assert_same_weights(tmp_path / "1", tmp_path / "2", atol=1e-4)
