@@ -44,7 +44,7 @@ from specjax.train.recipe import cast
 from specjax.train.settings import Settings
 
 MOST_CHARACTERS, TOKENIZER_CHARACTERS = 120_000_000, 10_000_000
-PRETRAINING_SHARE, PRETRAINING_RATE = 0.22, 0.01
+PRETRAINING_SHARE, PRETRAINING_RATE = 0.2, 0.01
 # Trees as `--drafter` spells them. All are reported, so that none is chosen by its result.
 TREES = ("eagle3,depth=4,top_k=4,tree_size=16", "eagle3,depth=6,top_k=6,tree_size=32", "medusa")
 
@@ -75,7 +75,7 @@ class Size:
         )
 
 
-FULL = Size(vocab=8192, width=512, layers=32, length=512, rows=32, answers_a_minute=1024, prompts=12)
+FULL = Size(vocab=8192, width=512, layers=32, length=512, rows=32, answers_a_minute=768, prompts=12)
 TINY = Size(vocab=512, width=128, layers=2, length=64, rows=8, answers_a_minute=64, prompts=2)
 
 
@@ -171,7 +171,10 @@ def train_drafter(kind: str, training: np.ndarray, size: Size, minutes: float, o
     """The amount of work is fixed and not the time, which compiling could use up."""
     if not (path := out / "prompts.json").exists():
         starts = windows(training, max(round(size.answers_a_minute * minutes), 2), size.length // 5, seed=2**31)
-        path.write_text(json.dumps(Tokenizer.of(out / "target").backend.decode_batch(starts.tolist())))
+        tokenizer = Tokenizer.of(out / "target")
+        # A character that was cut in two comes back longer, and a wider batch would compile again.
+        texts = tokenizer.backend.decode_batch(starts.tolist())
+        path.write_text(json.dumps([text for text in texts if len(tokenizer.encode(text)) <= size.length // 4]))
     settings = Settings(
         kind=kind,
         prompts=(path,),

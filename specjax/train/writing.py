@@ -1,6 +1,7 @@
 """The target writes its own data: answers to prompts, and the prompts too if there are none."""
 
 import dataclasses
+import functools
 import json
 import re
 from collections.abc import Iterator, Sequence
@@ -79,9 +80,12 @@ class Writer:
         return [Example.answered(*pair) for pair in pairs]
 
     def _path(self, first: int) -> Path:
+        return self.folder / f"answers-{self._name}" / f"{first:08}.json"
+
+    @functools.cached_property
+    def _name(self) -> str:
         plan = self.plan
-        name = digest([plan.raw, plan.temperature, plan.max_length, plan.seed, self.prompts or _OPENINGS])
-        return self.folder / f"answers-{name}" / f"{first:08}.json"
+        return digest([plan.raw, plan.temperature, plan.max_length, plan.seed, self.prompts or _OPENINGS])
 
     def _invent(self, numbers: np.ndarray) -> list[Prompt]:
         """The model continues a user's turn (Xu et al., "Magpie", 2024). One with no template continues the words."""
