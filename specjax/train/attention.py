@@ -62,5 +62,5 @@ def _attend_to_drafts(queries: Queries, steps: tuple[tuple[Keys, Keys], ...]) ->
 
 def _has_cudnn() -> bool:
     """Its fused attention needs Ampere or later."""
-    device = jax.devices()[0]
-    return "cuda" in device.client.platform_version and float(device.compute_capability) >= 8
+    major, _, _ = str(getattr(jax.devices()[0], "compute_capability", "")).partition(".")
+    return major.isdigit() and int(major) >= 8
