@@ -87,14 +87,13 @@ class Api:
         stopwatch = Stopwatch(self._monitor)
         with self.gateway.admit() as ticket:
             body = await self._read(request)
-            exchange = kind(Fields.parse(body), self._served)
-            await self.gateway.submit(ticket, exchange, len(body))
+            exchange = await self.gateway.submit(ticket, lambda: kind(Fields.parse(body), self._served), len(body))
             if exchange.stream:
                 return await self._stream(request, exchange, _batches(ticket, exchange, stopwatch))
             async for _ in _batches(ticket, exchange, stopwatch):
                 pass
-            # With logprobs a reply can be many megabytes.
-            reply = await asyncio.to_thread(lambda: _to_json(exchange.whole()).encode())
+            # With logprobs a reply can be many megabytes, and `dumps` would hold the GIL for all of them.
+            reply = await asyncio.to_thread(lambda: "".join(json.JSONEncoder().iterencode(exchange.whole())).encode())
             response = web.StreamResponse(headers={"Content-Type": "application/json"})
             response.content_length = len(reply)
             await response.prepare(request)
@@ -184,12 +183,8 @@ async def _batches(ticket: Ticket, exchange: Exchange, stopwatch: Stopwatch) -> 
 
 
 def _events(chunks: Iterable[Json]) -> bytes:
-    return "".join(f"data: {_to_json(chunk)}\n\n" for chunk in chunks).encode()
-
-
-def _to_json(value: Json) -> str:
     """In ASCII, as some clients take U+2028 and its like for the end of an event's line."""
-    return json.dumps(value)
+    return "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks).encode()
 
 
 def _as_api_error(error: Exception, request: web.Request) -> ApiError:

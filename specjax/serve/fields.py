@@ -21,7 +21,13 @@ class Fields:
     @classmethod
     def parse(cls, body: bytes) -> Self:
         try:
-            value = json.loads(body.decode("utf-8-sig"), parse_constant=_refuse_constant)
+            # The parser holds the GIL from start to end, unless it has to call Python on the way.
+            value = json.loads(
+                body.decode("utf-8-sig"),
+                parse_int=lambda digits: int(digits),
+                object_hook=lambda fields: fields,
+                parse_constant=_refuse_constant,
+            )
             if b"\\ud" in body or b"\\uD" in body:
                 json.dumps(value, ensure_ascii=False).encode()  # finds half of a surrogate pair
         except (ValueError, RecursionError) as error:

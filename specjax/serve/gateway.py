@@ -106,14 +106,17 @@ class Gateway:
             if not self._tickets:
                 self._idle.set()
 
-    async def submit(self, ticket: Ticket, exchange: Exchange, body_size: int) -> None:
+    async def submit(self, ticket: Ticket, parse: Callable[[], Exchange], body_size: int) -> Exchange:
+        large = body_size > _LARGE_BODY
+        exchange = await self._large.run(parse) if large else parse()
+
         def work() -> None:
             prompts, params = exchange.prepare()
             for index, prompt in enumerate(prompts):
                 ticket.add(self._llm.submit(prompt, params, functools.partial(self._post, ticket, index * exchange.n)))
 
-        lane = self._grammars if exchange.needs_grammar else self._large if body_size > _LARGE_BODY else self._ordinary
-        await lane.run(work)
+        await (self._grammars if exchange.needs_grammar else self._large if large else self._ordinary).run(work)
+        return exchange
 
     async def drain(self) -> None:
         """Admit no more, and wait for the requests under way."""
@@ -150,12 +153,12 @@ class _Lane:
         self._name, self._limit, self._count = name, limit, 0
         self._threads = ThreadPoolExecutor(max_workers=2, thread_name_prefix=f"specjax {name}")
 
-    async def run(self, work: Callable[[], None]) -> None:
+    async def run[T](self, work: Callable[[], T]) -> T:
         if self._count >= self._limit:
             raise _full(self._limit, f"{self._name} to prepare")
         self._count += 1
         try:
-            await asyncio.wrap_future(self._threads.submit(work))
+            return await asyncio.wrap_future(self._threads.submit(work))
         finally:
             self._count -= 1
 

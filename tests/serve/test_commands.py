@@ -11,6 +11,7 @@ from tests.serve.rig import environment, running_server, until, write_checkpoint
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 def test_a_pinned_prompt_outlasts_a_full_pool_and_a_deaf_client_is_dropped(tmp_path):
     (file := tmp_path / "system.txt").write_text("X" * 70 + "\n")
     with running_server(tmp_path, "--pin-system-prompt", file, "--client-timeout", "1") as server:

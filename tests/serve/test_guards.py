@@ -70,22 +70,23 @@ def test_every_waiting_request_hears_of_the_end(llm, monkeypatch, event, status,
 
 @pytest.mark.parametrize("slow", [{"guided_regex": "a+"}, {"user": "x" * 100_000}], ids=["grammar", "large"])
 def test_slow_work_leaves_threads_and_places_for_the_rest_and_is_cancelled_with_its_client(llm, monkeypatch, slow):
-    go, submit, submitted = threading.Event(), llm.submit, []
+    go, submit, entered, submitted = threading.Event(), llm.submit, [], []
 
     def held(prompt, params, on_delta):
         if params.seed == 1:
+            entered.append(prompt)
             go.wait()
         submitted.append(submit(prompt, type(params)(), on_delta))
         return submitted[-1]
 
     async def run():
         async with serving(llm, max_queue=16) as (api, _, post):
-            requests = [asyncio.create_task(post(seed=1, **slow)) for _ in range(4)]
-            await until(lambda: len(api.gateway) == 4)
-            extra = asyncio.create_task(post(seed=1, **slow))
-            [refused], _ = await asyncio.wait([*requests, extra], return_when=asyncio.FIRST_COMPLETED)
+            requests = [asyncio.create_task(post(seed=1, **slow)) for _ in range(2)]
+            await until(lambda: len(entered) == 2)
+            requests += [asyncio.create_task(post(seed=1, **slow)) for _ in range(3)]
+            [refused], _ = await asyncio.wait(requests, return_when=asyncio.FIRST_COMPLETED)
             assert refused.result()[0] == 429
-            requests += [extra, asyncio.create_task(post())]
+            requests.append(asyncio.create_task(post()))
             await until(lambda: llm.metrics().waiting == 1)
             for request in requests:
                 request.cancel()
