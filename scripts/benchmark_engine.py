@@ -1,7 +1,8 @@
 """Times the engine around the loop, with random weights, a random EAGLE-3 head and simulated acceptance.
 
 `startup` builds an engine with its defaults and warms it up, then times first tokens and serves one long prompt.
-`serving` compares adaptive speculation with an engine that has no drafter, and streams over HTTP with the bare loop.
+`adaptive` compares adaptive speculation with an engine that has no drafter.
+`http` and `http-eagle` compare streaming through the server with the bare loop.
 """
 
 import argparse
@@ -18,6 +19,7 @@ import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -29,12 +31,12 @@ from specjax.bench.loop import Loop, Sampled
 from specjax.bench.models import load_target
 from specjax.bench.timing import Compiler
 from specjax.cli.common import keep_compiled_programs
-from specjax.decode import Simulated
+from specjax.decode import Drafter, Simulated
 from specjax.model.eagle import random_eagle
 from specjax.serve.server import serve
 from specjax.serve.settings import ServerSettings
 
-_PROMPT_TOKENS, _MOST_TOKENS, _TOKENS_IN_ALL = 64, 1024, 65_536
+_PROMPT_TOKENS, _ADAPTIVE_TOKENS, _STREAM_TOKENS, _TOKENS_IN_ALL = 64, 512, 1024, 65_536
 _LOW, _HIGH = 1.1, 4.0
 
 
@@ -65,44 +67,44 @@ def first_tokens(llm: LLM, long_prompt: int) -> None:
     print(f"a prompt of {long_prompt} and 256 tokens: {decode(llm, 1, long_prompt, 256):.2f} s")
 
 
-def serving(target: Llama, batches: list[int]) -> None:
+def engine(target: Llama, drafter: Drafter | None, batches: list[int], tokens: int, **options: Any) -> LLM:
+    """Warm, and with its cache's memory given back."""
+    length, rows = _PROMPT_TOKENS + tokens, max(batches)
+    room = max(batch * (min(length, _TOKENS_IN_ALL // batch) + 3 * _PROMPT_TOKENS) for batch in batches)
+    llm = LLM(target, drafter, max_model_len=length, max_num_seqs=rows, kv_cache_tokens=room, **options)
+    llm.warm_up(batches)
+    llm.release_cache()
+    return llm
+
+
+def eagle_for(target: Llama) -> Drafter:
+    return load_drafter(random_eagle(target.config, target.dtype), target)
+
+
+def adaptive(target: Llama, batches: list[int]) -> None:
+    eagle, engines = eagle_for(target), {"plain": engine(target, None, batches, _ADAPTIVE_TOKENS)}
+    for tokens in (_LOW, _HIGH):
+        llm = engine(target, eagle, batches, _ADAPTIVE_TOKENS, acceptance=Simulated(tokens))
+        engines[f"{tokens} tokens a round"] = llm
+    compare(engines, batches)
+
+
+def http(target: Llama, batches: list[int], *, drafted: bool) -> None:
     words = Tokenizer(models.WordLevel({f"w{index}": index for index in range(target.config.vocab_size)}, "w0"))
-    engine = functools.partial(
-        LLM,
-        target,
-        tokenizer=PreTrainedTokenizerFast(tokenizer_object=words),
-        max_model_len=_PROMPT_TOKENS + _MOST_TOKENS,
-        max_num_seqs=max(batches),
-        kv_cache_tokens=_TOKENS_IN_ALL + 192 * max(batches),
-    )
-    eagle = load_drafter(random_eagle(target.config, target.dtype), target)
-    plain, fixed = engine(), engine(eagle, acceptance=Simulated(_HIGH), adaptive=False)
-    adaptive = {f"{tokens} tokens a round": engine(eagle, acceptance=Simulated(tokens)) for tokens in (_LOW, _HIGH)}
-    streams = [("plain", plain, 1), ("plain", plain, min(64, max(batches))), ("EAGLE-3", fixed, 1)]
-
-    def warm_up(llm: LLM) -> None:
-        llm.warm_up([1] if llm is fixed else batches)
-        llm.release_cache()
-
-    def bare_loop(llm: LLM, batch: int) -> Loop:
-        prompts = np.ones((batch, _MOST_TOKENS // 2), np.int32)  # about the mean context of a stream
-        return Loop(compiler, llm._runner.decoder, prompts, real_prefill=False, profile=False)
-
+    options: dict[str, Any] = {"acceptance": Simulated(_HIGH), "adaptive": False} if drafted else {}
+    options["tokenizer"] = PreTrainedTokenizerFast(tokenizer_object=words)
+    llm = engine(target, eagle_for(target) if drafted else None, batches, _STREAM_TOKENS, **options)
     with Compiler() as compiler:
-        # Two at a time, as each takes its cache's memory meanwhile.
-        turns = [compiler.submit(list, map(warm_up, each)) for each in ([*adaptive.values()], [plain])]  # type: ignore[arg-type]
-        loops = [bare_loop(llm, batch) for _, llm, batch in streams]
-    for turn in turns:
-        turn.result()
-    warm_up(fixed)
+        prompts = [np.ones((batch, _STREAM_TOKENS // 2), np.int32) for batch in batches]  # a stream's mean context
+        loops = [Loop(compiler, llm._runner.decoder, each, real_prefill=False, profile=False) for each in prompts]
+    stream(llm, loops)
 
-    compare({"plain": plain} | adaptive, batches)
-    for (name, llm, batch), loop in zip(streams, loops, strict=True):
-        timing, tokens, _ = loop.time(Sampled(), 1)
+
+def stream(llm: LLM, loops: list[Loop]) -> None:
+    for loop in loops:
+        (timing, tokens, _), batch = loop.time(Sampled(), 1), len(loop.prompts)
         row, bare_ms = while_serving(llm, functools.partial(load, batch)), timing.seconds / tokens * 1e3
-        print(
-            f"HTTP, {name}, batch {batch}: {bare_ms / row['per_token_ms_p50']:.3f} of the bare loop's {bare_ms:.3f} ms"
-        )
+        print(f"batch {batch}: {bare_ms / row['per_token_ms_p50']:.3f} of the speed of the bare loop, {bare_ms:.3f} ms")
         print("   ", {key: round(value, 2) for key, value in row.items() if key.endswith(("p50", "p99", "per_s"))})
 
 
@@ -110,14 +112,11 @@ def compare(engines: dict[str, LLM], batches: list[int]) -> None:
     """Prefill is left out. Each engine starts with no idea of which gear is best, so its trials count."""
     plain: dict[int, float] = {}
     for name, llm in engines.items():
-        decode(llm, 1, _PROMPT_TOKENS, 1)  # takes the cache's memory
+        decode(llm, max(batches), _PROMPT_TOKENS, 1)  # takes the cache's memory
         for batch in batches:
-            tokens = min(_MOST_TOKENS // 2, _TOKENS_IN_ALL // batch)
-            rate = (
-                batch
-                * (tokens - 1)
-                / (decode(llm, batch, _PROMPT_TOKENS, tokens) - decode(llm, batch, _PROMPT_TOKENS, 1))
-            )
+            tokens = min(_ADAPTIVE_TOKENS, _TOKENS_IN_ALL // batch)
+            seconds = decode(llm, batch, _PROMPT_TOKENS, tokens) - decode(llm, batch, _PROMPT_TOKENS, 1)
+            rate = batch * (tokens - 1) / seconds
             print(f"batch {batch}, {name}: {rate:.1f} tokens/s, {rate / plain.setdefault(batch, rate):.3f} of plain")
         llm.release_cache()
 
@@ -141,7 +140,7 @@ def while_serving[T](llm: LLM, client: Callable[[int], T]) -> T:
 
 
 def load(batch: int, port: int) -> dict[str, float]:
-    sizes = {"concurrency": batch, "requests": batch, "context": _PROMPT_TOKENS, "max-tokens": _MOST_TOKENS}
+    sizes = {"concurrency": batch, "requests": batch, "context": _PROMPT_TOKENS, "max-tokens": _STREAM_TOKENS}
     with tempfile.TemporaryDirectory() as out:
         options = [f"--{name}={value}" for name, value in (sizes | {"out": out}).items()]
         command = [sys.executable, "-m", "specjax", "bench", "serve", f"http://127.0.0.1:{port}", *options]
@@ -151,7 +150,7 @@ def load(batch: int, port: int) -> dict[str, float]:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("what", choices=["startup", "serving"])
+    parser.add_argument("what", choices=["startup", "adaptive", "http", "http-eagle"])
     parser.add_argument("--model", default="llama-3.1-8b")
     parser.add_argument("--long-prompt", type=int, default=16_384, help="first tokens are timed at an eighth of this")
     parser.add_argument("--batch", type=int, nargs="+", default=[1, 4, 16, 64, 256])
@@ -160,5 +159,7 @@ if __name__ == "__main__":
     model = load_target(options.model, "auto")
     if options.what == "startup":
         startup(model, options.long_prompt)
+    elif options.what == "adaptive":
+        adaptive(model, options.batch)
     else:
-        serving(model, options.batch)
+        http(model, options.batch, drafted=options.what == "http-eagle")

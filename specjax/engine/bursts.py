@@ -47,14 +47,11 @@ class Bursts:
         self._pacers: dict[tuple[int, tuple[int, ...]], Pacer] = {}
         self.flight: Flight | None = None
 
-    def must_land(self) -> bool:
-        """The pacer cannot choose again before it has seen how a trial went."""
-        return self.flight is not None and not self.flight.plan.pacer.is_settled(self.flight.plan.gear)
-
     def plan(self, seats: Sequence[Seat], *, hurried: bool) -> Plan:
         bucket, speculating = self._gears.bucket(len(seats)), any(seat.request.params.speculate for seat in seats)
         pacer = self._pacer(bucket, self._gears.choices(bucket) if speculating else (self._gears.plain,))
-        gear, rounds = pacer.choose(_SHORT_SECONDS if hurried else _LONG_SECONDS)
+        trying = self.flight is not None and self.flight.plan.pacer.is_trial(self.flight.plan.gear)
+        gear, rounds = pacer.choose(_SHORT_SECONDS if hurried or trying else _LONG_SECONDS, may_try=not trying)
         if self._gears.rests(gear) and self._runner.decoder.drafter.taps and bucket >= _LARGE_BUCKET:
             rounds += -rounds % RECORDED_WIDTH  # the drafter is fed whole chunks, and with many rows they are dear
         if any(seat.request.streaming and not seat.ahead and not seat.request.output.tokens for seat in seats):
@@ -127,5 +124,5 @@ class Bursts:
 
     def _pacer(self, bucket: int, choices: tuple[int, ...]) -> Pacer:
         if (bucket, choices) not in self._pacers:
-            self._pacers[bucket, choices] = Pacer(choices)
+            self._pacers[bucket, choices] = Pacer(choices, bucket)
         return self._pacers[bucket, choices]

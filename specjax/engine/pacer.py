@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 
 _TRIAL_ROUNDS = 4
+_TRIAL_SAMPLES, _TRIAL_SECONDS = 16, 0.04  # a large batch needs fewer rounds, if they are long enough to time
 _TRIAL_BUDGET = 8  # in rounds of the best gear: a trial of a far dearer one is cut short
 _LEAST_PATIENCE, _MOST_PATIENCE = 4, 128  # the wait after a trial, as a multiple of its cost
 _MEMORY_ROUNDS = 32  # a speed is a running mean over about this many rounds
@@ -33,11 +34,13 @@ class Pacer:
     changes nothing it waits four times as long, so that trials soon take a small and bounded share of the time.
     """
 
-    def __init__(self, gears: Sequence[int]) -> None:
+    def __init__(self, gears: Sequence[int], rows: int = 1) -> None:
+        self._rows = rows
         self._speeds = {gear: _Speed() for gear in gears}
         self._compiled: set[int] = set()
         self._compile_seconds = 0.0
         self._clock = 0.0  # seconds spent decoding
+        self._bursts = 0
         self._patience = _LEAST_PATIENCE
         self._next_trial = 0.0
 
@@ -48,30 +51,31 @@ class Pacer:
     def is_compiled(self, gear: int) -> bool:
         return gear in self._compiled
 
-    def is_settled(self, gear: int) -> bool:
-        """Whether a burst in this gear is routine, and not a trial or a first measurement."""
-        return gear == self._best() and self._speeds[gear].rate > 0
+    def is_trial(self, gear: int) -> bool:
+        return gear != self._best()
 
-    def choose(self, burst_seconds: float) -> tuple[int, int]:
+    def choose(self, burst_seconds: float, *, may_try: bool = True) -> tuple[int, int]:
         """The gear for the next burst, and its most rounds."""
         best = self._best()
         others = [gear for gear in reversed(self._speeds) if gear != best and self._affordable(gear)]
-        round_seconds = self._speeds[best].round_seconds
-        if others and self._clock > self._next_trial:
+        speed = self._speeds[best]
+        if may_try and others and self._clock > self._next_trial:
             gear = min(others, key=lambda gear: self._speeds[gear].measured_at)
-            affordable = math.ceil(_TRIAL_BUDGET * round_seconds / self._speeds[gear].round_seconds)  # 0 if untimed
-            return gear, min(affordable or _TRIAL_ROUNDS, _TRIAL_ROUNDS)
-        seconds = min(burst_seconds, self._next_trial - self._clock) if others else burst_seconds
+            seconds = self._speeds[gear if self._speeds[gear].rounds else best].round_seconds
+            enough = max(_TRIAL_SAMPLES / self._rows, _TRIAL_SECONDS / seconds)
+            return gear, math.ceil(min(enough, _TRIAL_ROUNDS, _TRIAL_BUDGET * speed.round_seconds / seconds))
         # A gear that has only just won may have been lucky, so its bursts grow with the evidence.
-        return best, max(1, math.ceil(min(seconds / round_seconds, 2 * self._speeds[best].rounds)))
+        return best, max(1, math.ceil(min(burst_seconds / speed.round_seconds, 2 * speed.rounds)))
 
     def record(
         self, gear: int, *, rounds: int, tokens_per_row: float, seconds: float, setup_seconds: float = 0
     ) -> None:
         """Setting up is the host's call and the drafter's catching up. It adds to a trial's cost, not to a speed."""
         best, speed = self._best(), self._speeds[gear]
-        # A trial forgets its gear's old speed: the text or the load may have changed since.
-        kept = math.exp(-rounds / _MEMORY_ROUNDS) if gear == best else 0
+        # A trial forgets its gear's old speed: the text or the load may have changed since. The very first burst,
+        # which often waits for memory, is forgotten too.
+        kept = math.exp(-rounds / _MEMORY_ROUNDS) if gear == best and self._bursts > 1 else 0
+        self._bursts += 1
         self._clock += seconds + setup_seconds
         self._speeds[gear] = _Speed(
             kept * speed.tokens + tokens_per_row,

@@ -75,10 +75,10 @@ def admit(flat: Flat, state: State, shelf: Shelf, slot: Slot, row: dict[str, Any
 
 
 @functools.partial(_program, static_argnames="width")
-def prefill(flat: Flat, state: State, slot: Slot, width: int) -> tuple[State, Array]:
+def prefill(flat: Flat, state: State, slots: Int[Array, " n"], width: int) -> tuple[State, Array]:
     """The second result is only there to be waited for, as the next program takes the state."""
-    part = prefill_chunk(flat.whole(), state.select(slot), width)
-    return state.merge(slot, part), part.rows.status
+    part = prefill_chunk(flat.whole(), _select(state, slots), width)
+    return state.merge(slots, part), part.rows.status
 
 
 @_program
@@ -91,12 +91,11 @@ def catch_up(flat: Flat, state: State, slot: Slot) -> tuple[State, Array]:
 def burst(
     flat: Flat, state: State, arena: Arena, plan: Int[Array, " 1+n"], resting: bool
 ) -> tuple[State, Report, Logprobs | None]:
-    """`plan` is the most rounds, then the slots. A slot past the last is padding, which `merge` drops."""
+    """`plan` is the most rounds, then the slots."""
     decoder, slots = flat.whole().replace(arena=arena), plan[1:]
-    part, depth = state.select(slots), 0 if resting else decoder.drafter.depth
-    before = part.rows.mark(slots >= len(state.rows.status), Status.EMPTY)
-    width = most_rounds(depth) * (depth + 1)
-    part = part.replace(rows=before, journal=Journal.open(before, width))
+    part, depth = _select(state, slots), 0 if resting else decoder.drafter.depth
+    before, width = part.rows, most_rounds(depth) * (depth + 1)
+    part = part.replace(journal=Journal.open(before, width))
     part = (rest.run_resting if resting else run_rounds)(decoder, part, plan[0])
 
     rows, journal = part.rows, part.journal
@@ -130,3 +129,9 @@ def release(pages: PageTable, shelf: Shelf, slots: Bool[Array, " B"], places: Bo
 @functools.partial(jax.jit, donate_argnames="arena")
 def write_arena(arena: Arena, start: Int[Array, ""], block: Int[Array, " cells"]) -> Arena:
     return jax.lax.dynamic_update_slice(arena, block, (start,))
+
+
+def _select(state: State, slots: Int[Array, " n"]) -> State:
+    """A slot past the last is padding: an empty row, which `merge` drops."""
+    part = state.select(slots)
+    return part.replace(rows=part.rows.mark(slots >= len(state.rows.status), Status.EMPTY))

@@ -24,6 +24,8 @@ from specjax.model.llama import Llama
 from specjax.paged_attention.backend import Backend
 from specjax.paged_attention.pool import Pool
 
+_GROUP = 8
+
 type Borrower[T] = Callable[[Llama, Backend, Pool], tuple[T, Pool]]
 
 
@@ -43,6 +45,8 @@ class Runner:
         choices = (32, 128, 512) if on_cpu else (128, 512, 2048)
         self.chunk_widths = choices[:1] + tuple(width for width in choices[1:] if width <= 2 * capacity.max_model_len)
         self.brief_prefill = 128 if on_cpu else 2048  # tokens that hold up a stream for a few rounds' time at most
+        # On a GPU, a narrow chunk is bound by reading the weights, so short prompts share a pass.
+        self.group_size = 1 if on_cpu or capacity.max_num_seqs < _GROUP else _GROUP
         self.last_chunk: Array | None = None  # ready when the last prefill or catch-up is done
         memory = jax.eval_shape(lambda: decoder.drafter.create_memory(decoder.target, 1))
         self.drafter_has_pool = jax.eval_shape(lambda: decoder.drafter.create_pool(decoder.target, 1, 1)) is not None
@@ -75,8 +79,9 @@ class Runner:
             (width for width in self.chunk_widths if width <= min(2 * tokens, most)), default=self.chunk_widths[0]
         )
 
-    def prefill(self, slot: int, width: int) -> None:
-        self.device.state, self.last_chunk = programs.prefill(self._weights(), self.device.state, _ints(slot), width)
+    def prefill(self, slots: Sequence[int], width: int) -> None:
+        """A chunk of one row, or the narrowest chunk of up to `group_size`."""
+        self.device.state, self.last_chunk = programs.prefill(*self._prefill_arguments(slots, width))
 
     def catch_up(self, slot: int) -> None:
         """Hand the drafter the tokens that it has not seen."""
@@ -115,7 +120,7 @@ class Runner:
         start = self._weights(), self.device.state, _ints(0)
         calls: list[tuple[Any, ...]] = [
             *((programs.burst, *self._burst_arguments((), bucket, gear, 0)) for bucket, gear in bursts),
-            *((programs.prefill, *start, width) for width in self.chunk_widths),
+            *((programs.prefill, *self._prefill_arguments(*shape)) for shape in self._prefill_shapes()),
             (programs.score, *self._score_arguments(0, 0)),
             *([(programs.catch_up, *start)] if self.drafter_remembers else []),
         ]
@@ -124,18 +129,29 @@ class Runner:
     def rehearse(self) -> None:
         """Run every program but the bursts once, on an empty row. No slot may be in use."""
         self.admit(0, self.row_format.blank(), ())
-        for width in self.chunk_widths:
-            self.prefill(0, width)
+        for shape in self._prefill_shapes():
+            self.prefill(*shape)
         self.catch_up(0)
         self.score(0, 0)
         self.shelve(0, ())
         self.release()
         self.write_arena(0, np.zeros(BLOCK, np.int32))
 
+    def _prefill_shapes(self) -> list[tuple[range, int]]:
+        group = [(range(self.group_size), self.chunk_widths[0])] if self.group_size > 1 else []
+        return [*((range(1), width) for width in self.chunk_widths), *group]
+
+    def _prefill_arguments(self, slots: Sequence[int], width: int) -> tuple[Any, ...]:
+        padded = self._padded(slots, 1 if len(slots) == 1 else self.group_size)
+        return self._weights(), self.device.state, _ints(*padded), width
+
+    def _padded(self, slots: Sequence[int], size: int) -> list[int]:
+        return [*slots, *[self.capacity.max_num_seqs] * (size - len(slots))]
+
     def _burst_arguments(self, slots: Sequence[int], bucket: int, gear: int, rounds: int) -> tuple[Any, ...]:
-        resting, padding = self.gears.rests(gear), [self.capacity.max_num_seqs] * (bucket - len(slots))
+        resting = self.gears.rests(gear)
         weights, device = self._weights(0 if resting else gear), self.device
-        return weights, device.state, device.arena, _ints(rounds, *slots, *padding), resting
+        return weights, device.state, device.arena, _ints(rounds, *self._padded(slots, bucket)), resting
 
     def _score_arguments(self, slot: int, start: int) -> tuple[Any, ...]:
         sizes = self.chunk_widths[0], self.row_format.top_logprobs

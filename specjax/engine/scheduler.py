@@ -101,15 +101,20 @@ class Scheduler:
 
     def _prefill(self, budget: int) -> None:
         """Short prompts go first, so that a long one holds up nobody for more than a chunk."""
-        for seat in sorted((s for s in self.seats.taken.values() if s.unfilled >= 0), key=lambda seat: seat.unfilled):
-            while seat.unfilled >= 0 and budget > 0:
-                width = self.runner.chunk_width(seat.unfilled, budget)
-                self.runner.prefill(seat.slot, width)
+        runner = self.runner
+        while budget > 0 and (filling := [seat for seat in self.seats.taken.values() if seat.unfilled >= 0]):
+            filling.sort(key=lambda seat: seat.unfilled)
+            group = [seat for seat in filling[: runner.group_size] if seat.unfilled <= runner.chunk_widths[0]]
+            group = group if 2 * len(group) >= runner.group_size else filling[:1]
+            width = runner.chunk_width(group[0].unfilled, budget)
+            runner.prefill([seat.slot for seat in group], width)
+            budget -= width * len(group)
+            for seat in group:
                 seat.cached = seat.drafter_cached = seat.cached + min(width, seat.unfilled)
-                seat.unfilled, budget = seat.unfilled - width if seat.unfilled > width else -1, budget - width
-            self.seats.offer(seat, seat.keys)
-            if seat.unfilled < 0 and seat.request.length == seat.request.limit:
-                seat.request.output.end("length")
+                seat.unfilled = seat.unfilled - width if seat.unfilled > width else -1
+                self.seats.offer(seat, seat.keys)
+                if seat.unfilled < 0 and seat.request.length == seat.request.limit:
+                    seat.request.output.end("length")
 
     def _score(self) -> None:
         """Give one chunk of scores to a request whose output has ended, and let go of those that need no more."""
@@ -120,8 +125,6 @@ class Scheduler:
         self._finish([seat.request for seat in ended if not seat.request.unscored])
 
     def _decode(self, *, hurried: bool) -> None:
-        if self.bursts.must_land():
-            self._take_in(self.bursts.land())
         seats = [s for s in self.seats.taken.values() if s.unfilled < 0 and not s.request.output.finish_reason]
         if not seats or all(seat.ahead >= seat.request.limit - seat.request.length for seat in seats):
             return self._pause()  # the burst in flight may well be their last

@@ -1,5 +1,6 @@
 """Compiles every program that serving can need, several at a time."""
 
+import gc
 import os
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -29,3 +30,4 @@ def warm_up(scheduler: Scheduler, batch_sizes: Iterable[int], *, progress: bool)
         runner.rehearse()
         scheduler.bursts.prepare_all(buckets)
         bar.advance(task)
+    gc.collect()  # tracing leaves so many objects that a full collection is due, and that takes seconds

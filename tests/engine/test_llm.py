@@ -136,7 +136,7 @@ def test_changing_gear_at_every_burst_changes_no_text_and_compiles_nothing(make_
     llm.warm_up([1])
     gears, random = [], np.random.default_rng(0)
 
-    def any_gear(self, burst_seconds):
+    def any_gear(self, burst_seconds, may_try):
         gears.append(int(random.choice(list(self._speeds))))
         return gears[-1], 3
 
