@@ -21,12 +21,19 @@ def model():
 
 
 @pytest.fixture(scope="session")
-def target(model, tmp_path_factory):
-    """The model as a folder, with a tokenizer."""
-    folder = tmp_path_factory.mktemp("target")
-    export_llama(model, folder)
-    byte_level().save_pretrained(folder)
-    return folder
+def save_target(tmp_path_factory):
+    def save(model):
+        folder = tmp_path_factory.mktemp("target")
+        export_llama(model, folder)
+        byte_level().save_pretrained(folder)
+        return folder
+
+    return save
+
+
+@pytest.fixture(scope="session")
+def target(model, save_target):
+    return save_target(model)
 
 
 @pytest.fixture(scope="session")
@@ -40,6 +47,8 @@ def options(tmp_path_factory):
         "raw": True,
         "temperature": 0.0,
         "max_length": 32,
+        "depth": 2,
+        "epochs": 3,
         "draft_vocab": 256,
         "batch_size": 8,
         "trials": 0,
