@@ -84,7 +84,8 @@ def tokenise(folder: Path, pattern: str, size: Size, out: Path) -> None:
     from transformers import PreTrainedTokenizerFast
 
     paths = sorted(path for path in folder.rglob(pattern) if path.is_file())
-    texts, total, skipped = {}, 0, 0
+    texts: dict[str, None] = {}
+    total = skipped = 0
     for index in np.random.default_rng(0).permutation(len(paths)):
         try:
             texts[text := read_text(paths[index])] = None  # a file's copy must not end up on the other side

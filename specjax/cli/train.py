@@ -39,7 +39,8 @@ def train(
 ) -> None:
     """Train a drafter for a model. With no data, the model writes its own."""
     options = {name: value for name, value in locals().items() if name not in ("target", "out")}
-    settings = Settings(**options | {"data": tuple(data or ()), "prompts": tuple(prompts or ())})
+    options.update(data=tuple(data or ()), prompts=tuple(prompts or ()))
+    settings = Settings(**options)
 
     from specjax.train import job  # imports JAX, which `--help` and bad arguments should not wait for
 

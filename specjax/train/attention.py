@@ -1,7 +1,7 @@
 """What stands in for the paged cache in training, where a whole sequence passes at once."""
 
 import math
-from typing import Self
+from typing import Literal, Self
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +23,7 @@ class Causal(Struct):
 
     def attend(self, layer: int, queries: Queries, keys: Keys, values: Keys) -> tuple[Queries, Self]:
         fused = _has_cudnn() and queries.dtype == jnp.bfloat16 and queries.shape[-1] in (64, 128)
-        implementation = "cudnn" if fused else "xla"
+        implementation: Literal["cudnn", "xla"] = "cudnn" if fused else "xla"
         return jax.nn.dot_product_attention(queries, keys, values, is_causal=True, implementation=implementation), self
 
 

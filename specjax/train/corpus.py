@@ -11,7 +11,7 @@ from specjax.model.llama import Llama
 from specjax.train.data import Example, Prompt, digest
 from specjax.train.display import Display
 from specjax.train.run import Run
-from specjax.train.settings import Plan
+from specjax.train.settings import Plan, Settings, flag
 from specjax.train.writing import Writer
 
 _WRITING_SHARE = 0.42  # of --minutes
@@ -29,8 +29,9 @@ def gather(
 ) -> list[Example]:
     has_files, (examples, prompts) = bool(plan.data or plan.prompts), given
     fitting = [prompt for prompt in prompts if 0 < len(prompt) < plan.max_length]
-    if has_files and not prompts and plan.examples:
-        raise TrainingError("--examples limits what the target writes, and this data has no prompts for it to answer")
+    for name in ("examples", "temperature", "raw") if has_files and not prompts else ():
+        if getattr(plan, name) != getattr(Settings, name):
+            raise TrainingError(f"{flag(name)} is for what the target writes, and this data has no prompts to answer")
     if fitting or not has_files:
         # Shuffled, so that if time runs out the answers still cover the whole file.
         shuffled = [fitting[index] for index in np.random.default_rng(plan.seed).permutation(len(fitting))]
@@ -50,12 +51,13 @@ def gather(
 def _written(writer: Writer, run: Run, display: Display) -> list[Example]:
     plan = writer.plan
     default = _MOST_EXAMPLES if plan.minutes or writer.prompts else 1024 if jax.default_backend() == "cpu" else 16_384
-    wanted = run.notes.get("written") or min(plan.examples or default, len(writer.prompts) or _MOST_EXAMPLES)
+    key = f"written {writer.name} {plan.examples}"  # once writing has ended, later attempts take as many again
+    wanted = run.notes.get(key) or min(plan.examples or default, len(writer.prompts) or _MOST_EXAMPLES)
     examples = [example for batch in writer.cached() for example in batch]
     if examples:
         display.say(f"Reusing {min(len(examples), wanted)} answers from {writer.folder}")
 
-    until = np.inf if "written" in run.notes else _WRITING_SHARE * run.budget
+    until = np.inf if key in run.notes else _WRITING_SHARE * run.budget
     with display.bar("Writing") as show:
         last = 0.0
         # A batch starts if at least half of it should fit.
@@ -66,5 +68,5 @@ def _written(writer: Writer, run: Run, display: Display) -> list[Example]:
             run.note()
             words = f"{len(examples)} answers, {sum(example.taught.sum() for example in examples)} tokens"
             show(min(max(len(examples) / wanted, run.seconds / until), 1), words)
-    run.note(written=min(len(examples), wanted))
+    run.note(**{key: min(len(examples), wanted)})
     return examples[:wanted]

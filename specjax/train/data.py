@@ -1,6 +1,7 @@
 """From a user's files to examples, and to prompts that the target has yet to answer."""
 
 import dataclasses
+import functools
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -81,7 +82,7 @@ def _files(paths: Sequence[Path]) -> Iterator[Path]:
 def _entry(entry: Any, where: str, tokenizer: Tokenizer, plan: Plan) -> Sequence[Example | Prompt]:
     match entry:
         case {"messages": turns} | {"conversations": turns}:
-            return [_conversation(_messages(turns), tokenizer)]
+            return [_conversation(_messages(turns), entry.get("tools"), tokenizer)]
         case {"text": str(text)}:
             return _pieces(text, tokenizer, plan.max_length)
         case str() | {"prompt": _} | {"turns": _}:
@@ -121,17 +122,18 @@ def _messages(turns: Any) -> list[Message]:
     return messages
 
 
-def _conversation(messages: list[Message], tokenizer: Tokenizer) -> Example | Prompt:
+def _conversation(messages: list[Message], tools: Any, tokenizer: Tokenizer) -> Example | Prompt:
     """One with no reply in it is a prompt."""
     if not tokenizer.chat_template:
         raise RequestError('the target has no chat template, so give it "text" and not conversations')
+    encode = functools.partial(tokenizer.encode_chat, tools=tools)
     replies = [index for index, message in enumerate(messages) if index and message["role"] == "assistant"]
     if not replies:
-        return tokenizer.encode_chat(messages)
-    ids = tokenizer.encode_chat(messages, add_generation_prompt=False)
+        return encode(messages)
+    ids = encode(messages, add_generation_prompt=False)
     taught = np.zeros(len(ids), bool)
     for index in replies:
-        before = tokenizer.encode_chat(messages[:index])
-        through = tokenizer.encode_chat(messages[: index + 1], add_generation_prompt=False)
+        before = encode(messages[:index])
+        through = encode(messages[: index + 1], add_generation_prompt=False)
         taught[shared_start(ids, before) : shared_start(ids, through)] = True
     return Example(np.array(ids, np.int32), taught)

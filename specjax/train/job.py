@@ -33,8 +33,8 @@ from specjax.train.writing import stop_tokens
 _RECIPES: dict[str, type[Recipe]] = {"eagle3": Eagle3Recipe, "medusa": MedusaRecipe}
 _NO_PART_OF_THE_RESULT = ("cache", "cache_states", "save_seconds", "trials", "data", "prompts")
 _OPEN_UNTIL_TRAINED = ("learning_rate", "minutes")
-# What --minutes keeps for the end. Much of that is compiling, which takes no longer in a long run.
-_CLOSING_SHARE, _MOST_CLOSING_SHARE, _CLOSING_SECONDS = 0.04, 0.4, 90
+# What --minutes keeps for the held-out loss and for the trials. Much of each is compiling, whatever the run's length.
+_CLOSING_SHARE, _MOST_CLOSING_SHARE, _CLOSING_SECONDS = 0.03, 0.4, 60
 
 
 def train(source: str | Path, out: Path, settings: Settings, *, progress: bool = False) -> Report:
@@ -89,7 +89,7 @@ def _train(
         teacher = dataclasses.replace(teacher, folder=None)
 
     display.say(f"{len(training)} examples with {tokens} tokens to learn, and {len(held_out)} held out")
-    closing = _CLOSING_SHARE * run.budget + (_CLOSING_SECONDS if plan.trials else 0)
+    closing = _CLOSING_SHARE * run.budget + _CLOSING_SECONDS * (2 if plan.trials else 1)
     until = run.budget - min(closing, _MOST_CLOSING_SHARE * run.budget) if plan.minutes else np.inf
     network, history = fit(recipe, teacher, batches, plan, run, until, display)
 
@@ -103,7 +103,7 @@ def _train(
         held_out_accuracy=tally.accuracy[:, 0].tolist(),
     )
     run.notes |= _facts(plan, trained=True)
-    run.note(report=dataclasses.asdict(report), history=history)
+    run.note(has_weights=True, report=dataclasses.asdict(report), history=history)
 
 
 def _facts(plan: Plan, *, trained: bool) -> dict[str, Any]:

@@ -54,10 +54,10 @@ class Learner[N: nnx.Module](Struct):
 @jax.jit
 def gradients(recipe: Recipe, network: nnx.Module, batch: Batch, states: States) -> tuple[list[Array], Tally]:
     """Of the summed loss, so that those of several batches add up."""
-    graph, weights, rest = nnx.split(network, recipe.trained, ...)
+    graph, weights, *rest = nnx.split(network, recipe.trained, ...)
 
     def loss(weights: nnx.State) -> tuple[Float[Array, ""], Tally]:
-        return recipe.loss(cast(nnx.merge(graph, weights, rest), recipe.target.dtype), batch, states)
+        return recipe.loss(cast(nnx.merge(graph, weights, *rest), recipe.target.dtype), batch, states)
 
     sums, tally = jax.grad(loss, has_aux=True)(weights)
     return jax.tree.leaves(sums), tally
@@ -75,13 +75,13 @@ def are_finite(tree: Any) -> Array:
 
 @functools.partial(jax.jit, static_argnames="kind", donate_argnames="learner")
 def update(kind: type[Recipe], learner: Learner, sums: list[Array], slots: float, rate: float) -> Learner:
-    graph, weights, rest = nnx.split(learner.network, kind.trained, ...)
+    graph, weights, *rest = nnx.split(learner.network, kind.trained, ...)
     roles, blocks = _parts(weights)
     means = [total.reshape(block.shape) / slots for total, block in zip(sums, blocks, strict=True)]
     changes, moments = optimiser(roles).update(means, learner.moments)
     changes = jax.tree.unflatten(jax.tree.structure(weights), changes)
     weights = jax.tree.map(lambda weight, change: weight - rate * change.reshape(weight.shape), weights, changes)
-    return Learner(nnx.merge(graph, weights, rest), moments)
+    return Learner(nnx.merge(graph, weights, *rest), moments)
 
 
 def _parts(weights: nnx.State) -> tuple[list[Role], list[Array]]:

@@ -33,7 +33,7 @@ class Tally(Struct):
 
     @property
     def mean_loss(self) -> float:
-        return float(self.loss.sum() / max(self.slots.sum(), 1))
+        return float(self.loss.sum()) / max(float(self.slots.sum()), 1)
 
     @property
     def accuracy(self) -> Float[np.ndarray, "depth RANKS"]:

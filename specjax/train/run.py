@@ -39,23 +39,24 @@ class Run:
         write_atomically(self.work / _NOTES, json.dumps(self.notes).encode())
 
     def insist(self, **facts: Any) -> None:
-        """Note facts that must be the same when the run resumes."""
-        for name, value in json.loads(json.dumps(facts, default=str)).items():
-            if (old := self.notes.setdefault(name, value)) != value:
+        """Note facts that must not change once there are weights that depend on them."""
+        facts = json.loads(json.dumps(facts))
+        for name, value in facts.items():
+            if self.notes.get("has_weights") and (old := self.notes.get(name, value)) != value:
                 raise TrainingError(
                     f"{self.out} holds a run whose {name} was {old}, and is now {value}. "
                     "Repeat its command to resume it, or choose another --out."
                 )
-        self.note()
+        self.note(**facts)
 
     def save(self, step: int, state: Any, facts: dict[str, Any]) -> None:
         """Orbax renames a checkpoint into place once it is whole, and only then deletes the one before."""
+        self.note(has_weights=True)
         arrays = [np.asarray(leaf) for leaf in jax.tree.leaves(state)]
         with self._checkpoints() as manager:
             if manager.latest_step() != step:
                 parts = {"state": ocp.args.StandardSave(arrays), "facts": ocp.args.JsonSave(facts)}
                 manager.save(step, args=ocp.args.Composite(**parts))
-        self.note()
 
     def restore[T](self, like: T) -> tuple[int, T, dict[str, Any]] | None:
         leaves, structure = jax.tree.flatten(like)

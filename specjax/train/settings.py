@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from pathlib import Path
+from typing import Any
 
 from specjax.errors import ConfigError
 
@@ -64,7 +65,7 @@ class Settings:
         batch_size = self.batch_size or devices * max(1, (1024 if on_cpu else 4096) // max_length)
         if batch_size % devices:
             raise ConfigError(f"--batch-size is {batch_size}, which {devices} devices cannot share equally")
-        filled = {
+        filled: dict[str, Any] = {
             "max_length": max_length,
             "batch_size": batch_size,
             "epochs": self.epochs or (8 if self.minutes else 4),

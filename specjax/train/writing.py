@@ -80,10 +80,10 @@ class Writer:
         return [Example.answered(*pair) for pair in pairs]
 
     def _path(self, first: int) -> Path:
-        return self.folder / f"answers-{self._name}" / f"{first:08}.json"
+        return self.folder / f"answers-{self.name}" / f"{first:08}.json"
 
     @functools.cached_property
-    def _name(self) -> str:
+    def name(self) -> str:
         plan = self.plan
         return digest([plan.raw, plan.temperature, plan.max_length, plan.seed, self.prompts or _OPENINGS])
 

@@ -96,9 +96,9 @@ def test_a_finished_run_is_not_trained_again_or_passed_off_as_another(trained, r
 
 def test_minutes_end_the_run_with_the_rate_run_down(trained, run, tmp_path, monkeypatch):
     calls = count_updates(monkeypatch)
-    monkeypatch.setattr(Run, "seconds", property(lambda _: 3.0 * len(calls)))
-    report = run(tmp_path, minutes=1, epochs=1000)
-    assert 0.9 < report.minutes <= 1
+    monkeypatch.setattr(Run, "seconds", property(lambda _: 180.0 * len(calls)))
+    report = run(tmp_path, minutes=60, epochs=1000, save_seconds=3600)
+    assert 54 < report.minutes <= 60
     rates = [args[-1] for args in calls]
     assert rates[-1] < 0.1 * max(rates)
 
@@ -116,6 +116,14 @@ def test_medusa_reuses_the_data_and_loads_with_its_fitted_tree(trained, run, mod
     (tmp_path / "config.json").write_text(json.dumps(config | {"specjax_format": 2}))
     with pytest.raises(CheckpointError, match="has format 2"):
         load_drafter(tmp_path, model)
+
+
+def test_a_run_that_could_not_start_may_be_repeated_with_other_settings(run, tmp_path):
+    (text := tmp_path / "text.txt").write_text("too short")
+    with pytest.raises(TrainingError, match="--temperature is for what the target writes"):
+        run(tmp_path / "out", prompts=(), data=(text,))
+    with pytest.raises(TrainingError, match="The data gives 1 examples"):
+        run(tmp_path / "out", prompts=(), data=(text,), temperature=0.7, raw=False)
 
 
 def test_a_folder_that_is_not_the_runs_own_is_refused(run, tmp_path):
