@@ -3,6 +3,7 @@
 Needs torch and transformers. The tests need only what this writes.
 """
 
+import copy
 import json
 import shutil
 from collections.abc import Callable
@@ -11,7 +12,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
+from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 GOLDEN = Path(__file__).parent.parent / "tests" / "golden" / "llama"
 SHAPE: dict[str, Any] = {
@@ -31,6 +33,20 @@ LLAMA3_ROPE = {
     "low_freq_factor": 1.0,
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 32,
+}
+YARN_ROPE = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 16}
+YARN_OPTIONS: dict[str, dict[str, Any]] = {
+    "defaults": {},
+    "betas": {"beta_fast": 8, "beta_slow": 2},
+    "not truncated": {"truncate": False},
+    "equal betas": {"beta_fast": 4, "beta_slow": 4, "truncate": False},
+    "attention factor": {"attention_factor": 0.8, "mscale": 2.0, "mscale_all_dim": 1.0},
+    "both mscales": {"mscale": 2.0, "mscale_all_dim": 0.7},
+    "zeros": {"mscale": 2.0, "mscale_all_dim": 0, "beta_fast": 0},
+    "implied factor": {"factor": None},
+    "implied original context": {"original_max_position_embeddings": None},
+    "blend starts before the first pair": {"original_max_position_embeddings": 64},
+    "blend ends after the last pair": {"rope_theta": 8.0},
 }
 LENGTH = 24
 
@@ -96,13 +112,28 @@ CASES: dict[str, tuple[torch.dtype, Saver, dict[str, Any]]] = {
     "bin-tied": (torch.bfloat16, save_bin, {"num_key_value_heads": 1, "tie_word_embeddings": True}),
     "bin-float32": (torch.float32, save_bin, {}),
     "bin-legacy-sharded": (torch.float16, save_legacy_bin_shards, {}),
+    "qwen2": (
+        torch.bfloat16,
+        save_safetensors,
+        {"model_type": "qwen2", "hidden_size": 28, "num_attention_heads": 7, "num_key_value_heads": 1},
+    ),
+    "qwen3-yarn": (
+        torch.bfloat16,
+        save_safetensors,
+        {"model_type": "qwen3", "num_key_value_heads": 1, "head_dim": 16, "rope_parameters": YARN_ROPE},
+    ),
+    "mistral": (
+        torch.bfloat16,
+        save_safetensors,
+        {"model_type": "mistral", "num_key_value_heads": 2, "sliding_window": None},
+    ),
 }
 
 
 @torch.no_grad()
 def write_case(name: str, dtype: torch.dtype, save: Saver, settings: dict[str, Any]) -> None:
     torch.manual_seed(0)
-    model = LlamaForCausalLM(LlamaConfig(**SHAPE | settings))
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**{"model_type": "llama"} | SHAPE | settings))
     # transformers starts norms at one and biases at zero, which would hide one that was not loaded.
     for parameter_name, parameter in model.named_parameters():
         parameter.normal_(mean=1.0 if "norm" in parameter_name else 0.0, std=0.3)
@@ -110,11 +141,25 @@ def write_case(name: str, dtype: torch.dtype, save: Saver, settings: dict[str, A
     shutil.rmtree(folder, ignore_errors=True)
     save(model.to(dtype), folder)
 
-    reloaded = LlamaForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    reloaded = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     tokens = torch.randint(reloaded.config.vocab_size, (1, LENGTH))
     np.savez(folder / "expected.npz", tokens=tokens.numpy(), logits=reloaded(tokens).logits.numpy())
 
 
+def write_yarn() -> None:
+    """The frequencies and the attention factor under each of YaRN's options, one case a line."""
+    lines = []
+    for name, options in YARN_OPTIONS.items():
+        rope = YARN_ROPE | {"rope_theta": 10_000.0, "original_max_position_embeddings": 2048} | options
+        rope = {key: value for key, value in rope.items() if value is not None or key == "factor"}
+        settings = {"head_dim": 32, "max_position_embeddings": 16_384, "rope_parameters": rope}
+        rotary = LlamaRotaryEmbedding(LlamaConfig(**copy.deepcopy(settings)))
+        expected = {"frequencies": rotary.inv_freq.tolist(), "attention_factor": rotary.attention_scaling}
+        lines.append(json.dumps({"name": name, "settings": settings} | expected) + "\n")
+    (GOLDEN / "yarn.jsonl").write_text("".join(lines))
+
+
 if __name__ == "__main__":
+    write_yarn()
     for case, recipe in CASES.items():
         write_case(case, *recipe)

@@ -14,6 +14,7 @@ from specjax.bench.settings import DecodingSettings
 from specjax.engine.drafter_config import DrafterConfig
 from specjax.errors import CheckpointError, ConfigError
 from specjax.model.checkpoint import open_checkpoint
+from specjax.model.checkpoint.config import config_to_json
 from specjax.model.checkpoint.kinds import head_kind
 
 _SCRIPT = Path(__file__).with_name("transformers_peer.py")
@@ -67,16 +68,4 @@ def _is_draft_model(config: DrafterConfig) -> bool:
 def _describe(model: str) -> dict[str, Any]:
     if not is_preset(model):
         return {"folder": str(open_checkpoint(model).folder)}
-    config = config_of(model)
-    fields = {
-        "vocab_size": config.vocab_size,
-        "hidden_size": config.hidden_size,
-        "intermediate_size": config.intermediate_size,
-        "num_hidden_layers": config.num_layers,
-        "num_attention_heads": config.num_heads,
-        "num_key_value_heads": config.num_kv_heads,
-        "head_dim": config.head_dim,
-        "max_position_embeddings": config.max_positions,
-        "tie_word_embeddings": config.tie_embeddings,
-    }
-    return {"config": fields}
+    return {"config": config_to_json(config_of(model))}

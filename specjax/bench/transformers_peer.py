@@ -73,7 +73,7 @@ class Peer:
             model = models.from_pretrained(source["folder"], dtype=dtype).to(self.device)
         else:
             with self.device:
-                config = self.transformers.LlamaConfig(**source["config"])
+                config = self.transformers.AutoConfig.for_model(**source["config"])
                 model = models.from_config(config, dtype=getattr(self.torch, dtype))
         # A checkpoint's own sampling defaults would make it do other work than specjax does.
         model.generation_config = self.transformers.GenerationConfig(

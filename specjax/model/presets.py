@@ -29,6 +29,9 @@ _SMOLLM_2 = {
     "rope": RopeConfig(100_000.0),
     "tie_embeddings": True,
 }
+_MISTRAL = {"vocab_size": 32_768, "max_positions": 32_768, "norm_eps": 1e-5, "rope": RopeConfig(1e6)}
+_QWEN_2_5 = {"vocab_size": 152_064, "max_positions": 32_768, "rope": RopeConfig(1e6), "qkv_bias": True}
+_QWEN_3 = {"vocab_size": 151_936, "max_positions": 40_960, "rope": RopeConfig(1e6), "qk_norm": True}
 
 
 def _preset(family: dict, layers: int, hidden: int, intermediate: int, heads: int, kv_heads: int) -> LlamaConfig:
@@ -62,6 +65,9 @@ PRESETS: dict[str, LlamaConfig] = {
     "llama-3.2-3b": _preset(_LLAMA_3_2, 28, 3072, 8192, 24, 8),
     "llama-3.1-8b": _preset(_LLAMA_3_1, 32, 4096, 14_336, 32, 8),
     "llama-3.1-70b": _preset(_LLAMA_3_1, 80, 8192, 28_672, 64, 8),
+    "mistral-7b": _preset(_MISTRAL, 32, 4096, 14_336, 32, 8),
+    "qwen2.5-7b": _preset(_QWEN_2_5, 28, 3584, 18_944, 28, 4),
+    "qwen3-8b": _preset(_QWEN_3, 36, 4096, 12_288, 32, 8),
 }
 
 

@@ -1,14 +1,23 @@
+import dataclasses
 import json
+from pathlib import Path
 
+import numpy as np
 import pytest
 
-from specjax.errors import CheckpointError
+from specjax.errors import CheckpointError, ConfigError
 from specjax.model.checkpoint import config_from_json, open_checkpoint, read_config
+from specjax.model.checkpoint.config import config_to_json
 from specjax.model.config import LlamaConfig
+from specjax.model.presets import PRESETS
 from specjax.model.rope import LinearScaling, Llama3Scaling, RopeConfig
 
 MINIMAL = {"vocab_size": 9, "hidden_size": 8, "intermediate_size": 6, "num_hidden_layers": 1, "num_attention_heads": 2}
 LLAMA3 = {"factor": 8, "low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 64}
+YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32_768}
+YARN_CASES = [
+    json.loads(line) for line in (Path(__file__).parents[1] / "golden/llama/yarn.jsonl").read_text().splitlines()
+]
 
 
 @pytest.mark.parametrize("nulls", [(), ("head_dim", "num_key_value_heads", "rope_scaling", "eos_token_id")])
@@ -34,6 +43,52 @@ def test_every_spelling_of_rope_means_the_same(key, kind, settings, scaling):
         assert config_from_json(MINIMAL | spelling).rope == RopeConfig(500.0, scaling)
 
 
+@pytest.mark.parametrize("case", YARN_CASES, ids=lambda case: case["name"])
+def test_each_option_of_yarn_matches_transformers_in_both_spellings(case):
+    config = config_from_json(MINIMAL | case["settings"])
+    np.testing.assert_allclose(config.rope.frequencies(config.head_dim), case["frequencies"], rtol=2e-6)
+    assert config.rope.attention_factor == pytest.approx(case["attention_factor"])
+
+    scaling = dict(case["settings"]["rope_parameters"])
+    flat = {"rope_theta": scaling.pop("rope_theta"), "rope_scaling": {"type": scaling.pop("rope_type"), **scaling}}
+    assert config_from_json(MINIMAL | case["settings"] | {"rope_parameters": None} | flat) == config
+    assert config_from_json(config_to_json(config)) == config
+
+
+def test_yarn_added_to_a_saved_config_keeps_its_theta_and_extends_its_context():
+    saved = {"max_position_embeddings": 40_960, "rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}
+    config = config_from_json(MINIMAL | saved | {"rope_scaling": YARN})
+    assert (config.rope.theta, config.rope.scaling.factor, config.max_positions) == (1e6, 4, 131_072)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"model_type": "qwen2", "sliding_window": 131_072, "use_sliding_window": False, "max_window_layers": 0},
+        {"model_type": "qwen2", "sliding_window": 16},
+        {"model_type": "qwen3", "sliding_window": None, "layer_types": ["full_attention"]},
+        {"model_type": "mistral", "sliding_window": None},
+    ],
+)
+def test_a_window_that_is_switched_off_loads(settings):
+    assert config_from_json(MINIMAL | {"num_key_value_heads": 1} | settings).num_layers == 1
+
+
+@pytest.mark.parametrize("attention_bias", [False, True])
+def test_qwen2_has_its_own_biases_whatever_llamas_key_says(attention_bias):
+    qwen2 = {"model_type": "qwen2", "num_key_value_heads": 1, "attention_bias": attention_bias}
+    config = config_from_json(MINIMAL | qwen2)
+    assert config.qkv_bias and not config.out_bias
+
+
+def test_a_written_config_reads_back_the_same_or_is_refused():
+    biased = {"qkv_bias": True, "out_bias": True, "mlp_bias": True, "rope": RopeConfig(500.0, LinearScaling(2.0))}
+    for config in (*PRESETS.values(), dataclasses.replace(PRESETS["llama-68m"], **biased)):
+        assert config_from_json(config_to_json(config)) == config
+    with pytest.raises(ConfigError, match="no model_type"):
+        config_to_json(dataclasses.replace(PRESETS["qwen3-8b"], mlp_bias=True))
+
+
 def test_vicuna_16k_gets_its_whole_context():
     vicuna = {"max_position_embeddings": 4096, "max_sequence_length": 16384}
     assert config_from_json(MINIMAL | vicuna).max_positions == 16384
@@ -46,10 +101,22 @@ def test_vicuna_16k_gets_its_whole_context():
         ({"hidden_act": "gelu"}, "gelu"),
         ({"quantization_config": {"quant_method": "awq"}}, "awq"),
         ({"sliding_window": 16}, "sliding_window"),
+        ({"model_type": "mistral"}, r"sliding_window \(4096\)"),
+        ({"model_type": "mistral", "sliding_window": 16, "use_sliding_window": False}, "sliding_window"),
+        ({"model_type": "qwen2", "use_sliding_window": True}, "sliding_window"),
+        ({"model_type": "qwen3", "layer_types": ["sliding_attention"]}, "sliding_attention"),
+        ({"model_type": "qwen2", "dual_chunk_attention_config": {"chunk_size": 8}}, "dual_chunk"),
+        ({"model_type": "qwen3_moe"}, "qwen3_moe"),
+        ({"model_type": "mixtral"}, "mixtral"),
         ({"rope_interleaved": True}, "rope_interleaved"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
-        ({"rope_scaling": {"type": "yarn", "factor": 2}}, "yarn"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),
+        ({"rope_scaling": {"type": "yarn"}}, "no factor"),
+        ({"rope_scaling": YARN | {"factor": 0.5}}, "at least 1"),
+        ({"rope_scaling": YARN | {"beta_slow": 64}}, "beta_slow"),
+        ({"rope_scaling": YARN | {"attn_factor": 0.88}}, "attn_factor"),
+        ({"rope_scaling": YARN, "rope_theta": 1}, "rope_theta"),
         ({"rope_scaling": {"factor": 2}}, "factor"),
         ({"rope_scaling": {"type": "linear"}}, "factor"),
         ({"rope_scaling": {"type": "llama3", **LLAMA3, "high_freq_factor": 1}}, "high_freq_factor"),

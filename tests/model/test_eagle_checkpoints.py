@@ -14,6 +14,7 @@ from specjax.errors import CheckpointError, DrafterError
 from specjax.model.checkpoint import load_model, open_checkpoint, read_config
 from specjax.model.checkpoint.conversion import convert
 from specjax.model.checkpoint.eagle import eagle_layout, eagle_prefixes, is_eagle, load_eagle, named_target
+from specjax.model.rope import YarnScaling
 
 TAP_IDS = "eagle_aux_hidden_state_layer_ids"
 
@@ -81,6 +82,19 @@ def test_a_head_is_cast_but_its_map_is_not(changed, target):
 def test_a_head_does_not_inherit_the_targets_rope_or_length(changed, target):
     config = load_eagle(changed("eagle1", max_position_embeddings=None), target).config
     assert (config.layers.rope.theta, config.layers.rope.scaling, config.trained_length) == (10_000, None, 2048)
+
+
+def test_a_head_keeps_the_yarn_that_model_optimizer_adds(changed, target):
+    added = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 2048}
+    rope = load_eagle(changed("modelopt-exported", rope_scaling=added), target).config.layers.rope
+    assert (rope.theta, rope.scaling) == (300, YarnScaling(32, 2048))
+    assert rope.attention_factor == pytest.approx(1.34657, abs=1e-5)
+
+
+@pytest.mark.parametrize("family", ["qwen2", "qwen3"])
+def test_a_head_of_llama_layers_may_bear_its_targets_model_type(golden, changed, target, family):
+    plain = load_eagle(open_checkpoint(golden / "eagle" / "specforge"), target)
+    assert load_eagle(changed("specforge", model_type=family), target).config == plain.config
 
 
 def test_fc_bias_may_be_missing_if_the_config_is_silent(changed, target):
@@ -152,7 +166,7 @@ def test_a_head_that_does_not_fit_is_refused(changed, target, case, other, taps,
         ("specforge", {"eagle_config": {"parallel_draft_step": 2}}, "parallel_draft_step"),
         ("specforge", {"eagle_config": {"use_input_layernorm_in_first_layer": False}}, "use_input_layernorm"),
         ("specforge", {"eagle_config": {"something_new": 1}}, "something_new"),
-        ("modelopt-exported", {"rope_scaling": {"rope_type": "yarn", "factor": 32}}, "'yarn'.*remove rope_scaling"),
+        ("modelopt-exported", {"rope_scaling": {"rope_type": "longrope"}}, "longrope"),
         ("modelopt", {"eagle": {"num_hidden_layers": 1}}, "which layers"),
         ("speculators", {"speculators_model_type": "peagle"}, "peagle"),
         ("speculators", {"layer": {"model_type": "gemma"}}, "gemma"),

@@ -5,7 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from specjax.model.checkpoint import load_model
+from specjax.model.checkpoint import convert, load_model
+from specjax.model.checkpoint.export import export_llama
 from specjax.paged_attention.attention import PagedCache
 
 STORED = {
@@ -15,6 +16,9 @@ STORED = {
     "bin-tied": "bfloat16",
     "bin-float32": "float32",
     "bin-legacy-sharded": "float16",
+    "qwen2": "bfloat16",
+    "qwen3-yarn": "bfloat16",
+    "mistral": "bfloat16",
 }
 
 
@@ -52,6 +56,13 @@ def test_reading_in_blocks_changes_nothing(golden, case, monkeypatch):
     whole = load_model(golden / case)
     monkeypatch.setattr("specjax.model.checkpoint.tensor._BLOCK_BYTES", 230)
     jax.tree.map(np.testing.assert_array_equal, load_model(golden / case), whole)
+
+
+@pytest.mark.parametrize("case", ["qwen2", "qwen3-yarn"])
+def test_a_family_survives_exporting_and_converting(golden, case, tmp_path):
+    export_llama(load_model(golden / "llama" / case), tmp_path / "exported")
+    converted = convert(tmp_path / "exported", tmp_path / "converted")
+    assert_matches(load_model(converted, "float32"), golden / "llama" / case, atol=2e-5)
 
 
 def test_a_folder_of_format_version_1_still_loads(golden):

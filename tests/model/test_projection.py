@@ -98,6 +98,8 @@ FULL_SIZE = {
     "narrow qkv": Case((15,), 512, 1024, norm=True),
     "7B down": Case((61,), 11008, 4096, residual=True),
     "70B gate": Case((64,), 1024, 28672, norm=True, gated=True),
+    "Qwen2.5-7B gate": Case((1,), 3584, 18944, norm=True, gated=True),
+    "Qwen2.5-7B down": Case((32,), 18944, 3584, residual=True),
 }
 
 

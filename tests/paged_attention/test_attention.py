@@ -66,6 +66,11 @@ WIDE = {
     "group of 8": Case((500, 32), (5, 5), queries=5, kv_heads=2, group=8, dim=128, dtype="float16"),
     "nothing to see": Case((0, 0), (0, 0), queries=3),
 }
+# 28 query heads over 4 key heads, as in Qwen2.5-7B. Neither 8 rows nor a tile holds a whole number of groups.
+SEVENS = {
+    "step in groups of 7": Case((70,), (1,), kv_heads=4, group=7, dim=128),
+    "tree in groups of 7": Case((70,), (19,), queries=20, trailing=20, kv_heads=4, group=7, dim=128),
+}
 LARGE = {
     "prefill": Case((0,), (2048,), queries=2048, kv_heads=8, dim=128),
     "later chunk": Case((3001, 17), (2100, 700), queries=2100, kv_heads=3, group=3),
@@ -96,7 +101,7 @@ def test_xla_matches_reference_in_float32(case):
     test_xla_matches_reference(dataclasses.replace(case, dtype="float32", dim=24))
 
 
-@pytest.mark.parametrize("case", named(SMALL) + named(WIDE | LARGE, pytest.mark.gpu))
+@pytest.mark.parametrize("case", named(SMALL) + named(SEVENS, pytest.mark.slow) + named(WIDE | LARGE, pytest.mark.gpu))
 def test_mosaic_matches_reference(case):
     interpret = None if is_hopper(jax.devices()[0]) else plgpu.InterpretGPUParams(detect_races=True)
     if interpret and jax.__version_info__ < (0, 12):
@@ -113,9 +118,9 @@ def test_mosaic_reuses_its_page_buffers_in_an_unsplit_context(queries, monkeypat
     test_mosaic_matches_reference(Case((470,), (queries,), queries=queries))
 
 
-@pytest.mark.parametrize("name", ["step", "tree"])
+@pytest.mark.parametrize("name", ["step", "tree", "step in groups of 7"])
 def test_mosaic_lowers_for_cuda(name):
-    queries, pool, view = SMALL[name].build()
+    queries, pool, view = (SMALL | SEVENS)[name].build()
     lowered = attend.trace(queries, pool, LAYER, view, "mosaic").lower(lowering_platforms=("cuda",))
     assert "mosaic_gpu" in lowered.as_text()
 

@@ -192,7 +192,7 @@ def _slide_sinks(context: Context, rows: _Rows, chunk: Chunk, entries: Entries, 
     )
 
     evicted = (chunk.start + chunk.count - cache.budget)[:, None]
-    keys = Rotation.at(evicted, config.rope, config.head_dim)(
+    keys = Rotation.by(evicted, config.rope, config.head_dim)(
         own[:, :, :, 0].reshape(*slots.shape, -1, config.head_dim)
     )
     slid = jnp.stack([keys.reshape(own[:, :, :, 0].shape), own[:, :, :, 1]], axis=3)

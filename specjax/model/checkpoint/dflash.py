@@ -8,10 +8,12 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from specjax.errors import CheckpointError
-from specjax.model.checkpoint.config import Json, config_from_json, setting
+from specjax.model.checkpoint.config import config_from_json
+from specjax.model.checkpoint.families import FAMILIES
 from specjax.model.checkpoint.folder import Checkpoint, stored_dtype
 from specjax.model.checkpoint.layout import Layout
 from specjax.model.checkpoint.llama import layer_names
+from specjax.model.checkpoint.settings import Json, setting
 from specjax.model.checkpoint.tensor import float_dtype
 from specjax.model.checkpoint.vocabulary import check_token_ids
 from specjax.model.config import LlamaConfig
@@ -27,7 +29,6 @@ _Z_LAB_OPTIONS = {
     "output_multiplier",
     "final_logit_softcapping",
 }
-_QWEN3_DEFAULTS = {"head_dim": 128, "use_sliding_window": False, "sliding_window": 4096, "max_window_layers": 28}
 # speculators replaces these with the target's when it loads, or uses them only in training.
 _UNUSED_BY_SPECULATORS = ("embed_tokens.", "lm_head.", "verifier_lm_head.", "verifier_norm.", "t2d", "d2t")
 
@@ -125,8 +126,8 @@ def _layers(raw: Json, most_layers: int) -> tuple[LlamaConfig, list[bool], int |
     """The layers' shape, which of them slide, and over how much. They are Qwen3's, even where the keys are Llama's."""
     if (family := raw.get("model_type", "qwen3")) not in ("qwen3", "llama"):
         raise CheckpointError(f"model_type {family!r} in config.json is not supported, only 'qwen3' and 'llama'")
-    raw = {**_QWEN3_DEFAULTS, **raw} if family == "qwen3" else raw
-    shape = config_from_json({**raw, "model_type": None, "sliding_window": None, "eos_token_id": None})
+    raw = FAMILIES[family].completed(raw)
+    shape = config_from_json({**raw, **dict.fromkeys(("model_type", "sliding_window", "layer_types", "eos_token_id"))})
     if (count := shape.num_layers) > most_layers:  # before tracing what might be millions of layers
         raise CheckpointError(f"there are too few tensors for the {count} layers in config.json")
 

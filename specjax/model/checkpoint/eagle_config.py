@@ -3,11 +3,13 @@
 import dataclasses
 import io
 import zipfile
+from collections.abc import Collection
 
 from specjax.errors import CheckpointError
 from specjax.model.checkpoint import files
-from specjax.model.checkpoint.config import Json, config_from_json, setting
+from specjax.model.checkpoint.config import config_from_json
 from specjax.model.checkpoint.folder import Checkpoint
+from specjax.model.checkpoint.settings import Json, setting
 from specjax.model.checkpoint.unpickle import next_pickle
 from specjax.model.config import LlamaConfig
 from specjax.model.eagle import EagleConfig, standard_taps
@@ -63,7 +65,7 @@ def _config(checkpoint: Checkpoint, raw: Json) -> EagleConfig:
     prefix = head_prefix(checkpoint)
     tensors = {name.removeprefix(prefix): t for name, t in checkpoint.tensors.items() if name.startswith(prefix)}
     is_speculators = "speculators_model_type" in raw
-    layers, windows = _speculators_layers(raw) if is_speculators else (_layers(raw), ())
+    layers, windows = _speculators_layers(raw) if is_speculators else (_layers(raw, tensors), ())
     if layers.num_layers > len(tensors):  # before tracing what might be millions of layers
         raise CheckpointError(f"there are too few tensors for {layers.num_layers} layers")
     head = tensors.get("lm_head.weight")
@@ -127,21 +129,21 @@ def _taps(raw: Json, nested: Json) -> tuple[int, ...] | None:
     return tuple(ids) if names_inputs else tuple(layer + 1 for layer in ids)
 
 
-def _layers(raw: Json) -> LlamaConfig:
-    if setting(raw, "rope_scaling", dict, {}).get("rope_type") == "yarn":
-        raise CheckpointError(
-            "the RoPE type 'yarn' is not supported. Model Optimizer adds it on export to heads that were trained "
-            "without it; for such a head, remove rope_scaling from config.json"
-        )
-    return config_from_json(raw)
+def _layers(raw: Json, tensors: Collection[str]) -> LlamaConfig:
+    """A head may bear its target's `model_type` and have Llama's layers all the same."""
+    layers = config_from_json(raw)
+    has_bias, has_norm = (any(name.endswith(end) for name in tensors) for end in ("q_proj.bias", "q_norm.weight"))
+    return dataclasses.replace(
+        layers, qkv_bias=layers.out_bias or (layers.qkv_bias and has_bias), qk_norm=layers.qk_norm and has_norm
+    )
 
 
 def _speculators_layers(raw: Json) -> tuple[LlamaConfig, tuple[int | None, ...]]:
     """The layers, and the window of each."""
     layer = setting(raw, "transformer_layer_config", dict)
-    is_qwen, kinds = layer.get("model_type", "qwen3") == "qwen3", layer.get("layer_types")
-    handled: Json = ({"model_type": None} if is_qwen else {}) | ({"sliding_window": None} if kinds else {})
-    layers = dataclasses.replace(config_from_json({**layer, **handled}), qk_norm=is_qwen)
+    kinds = layer.get("layer_types")
+    handled = dict.fromkeys(("sliding_window", "layer_types") if kinds else ())
+    layers = config_from_json({"model_type": "qwen3", **layer, **handled})
     if not kinds:
         return layers, ()
     known = ("full_attention", "sliding_attention")

@@ -10,6 +10,7 @@ from flax import nnx
 from safetensors.numpy import save
 
 from specjax.model.checkpoint import files
+from specjax.model.checkpoint.config import config_to_json
 from specjax.model.checkpoint.eagle import eagle_names
 from specjax.model.checkpoint.layout import Names
 from specjax.model.checkpoint.llama import llama_names
@@ -27,7 +28,7 @@ def export_eagle3(head: EagleHead, folder: Path) -> None:
     tensors = _named_tensors(head, eagle_names(config), layers)
     offsets = tensors.get("d2t", np.zeros(config.draft_vocab_size)).astype(np.int64)
     tensors |= {"d2t": offsets, "t2d": np.isin(np.arange(layers.vocab_size), np.arange(len(offsets)) + offsets)}
-    settings = _llama_json(layers) | {
+    settings = config_to_json(layers) | {
         "architectures": ["LlamaForCausalLMEagle3"],
         "draft_vocab_size": config.draft_vocab_size,
         "eagle_aux_hidden_state_layer_ids": config.taps,
@@ -57,28 +58,9 @@ def export_medusa(heads: MedusaHeads, folder: Path) -> None:
 
 
 def export_llama(model: Llama, folder: Path) -> None:
-    """For a model with no biases and no RoPE scaling, which is all that this project trains."""
     config = model.config
-    settings = {"architectures": ["LlamaForCausalLM"], "eos_token_id": config.eos_token_ids}
-    _write_folder(folder, _llama_json(config) | settings, _named_tensors(model, llama_names(config.num_layers), config))
-
-
-def _llama_json(config: LlamaConfig) -> dict[str, Any]:
-    return {
-        "model_type": "llama",
-        "hidden_act": "silu",
-        "vocab_size": config.vocab_size,
-        "hidden_size": config.hidden_size,
-        "intermediate_size": config.intermediate_size,
-        "num_hidden_layers": config.num_layers,
-        "num_attention_heads": config.num_heads,
-        "num_key_value_heads": config.num_kv_heads,
-        "head_dim": config.head_dim,
-        "max_position_embeddings": config.max_positions,
-        "rms_norm_eps": config.norm_eps,
-        "rope_theta": config.rope.theta,
-        "tie_word_embeddings": config.tie_embeddings,
-    }
+    settings = config_to_json(config) | {"eos_token_id": config.eos_token_ids}
+    _write_folder(folder, settings, _named_tensors(model, llama_names(config.num_layers), config))
 
 
 def _named_tensors(module: nnx.Module, names: Names, layers: LlamaConfig | None = None) -> dict[str, np.ndarray]:

@@ -10,9 +10,9 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from specjax.errors import CheckpointError
-from specjax.model.checkpoint.config import setting
 from specjax.model.checkpoint.folder import Checkpoint, stored_dtype
 from specjax.model.checkpoint.layout import Layout, Names
+from specjax.model.checkpoint.settings import setting
 from specjax.model.checkpoint.tensor import Tensor, float_dtype
 from specjax.model.checkpoint.vocabulary import check_token_ids
 from specjax.model.medusa import MedusaConfig, MedusaHeads, Output

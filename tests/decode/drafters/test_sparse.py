@@ -14,6 +14,7 @@ from specjax.decode.loop import prefill
 from specjax.decode.round import speculative_round
 from specjax.decode.stepper import rounds_from
 from specjax.errors import DrafterError
+from specjax.model.rope import RopeConfig, YarnScaling
 from tests.tiny_models import tiny_model
 
 CHAIN, BUDGET, SINKS, OBSERVED = StaticTree.chain(4), 48, 8, 32
@@ -141,7 +142,8 @@ def test_snapkv_keeps_a_planted_token_that_the_window_loses():
 
 def test_a_small_model_sees_sinks_and_window_as_one_short_text():
     # In one layer a key depends on no other token, so the cache must equal that of the short text.
-    model = tiny_model(seed=1, num_layers=1)
+    # With YaRN, moving a key must not lengthen it again.
+    model = tiny_model(seed=1, num_layers=1, rope=RopeConfig(scaling=YarnScaling(4.0, 64), attention_factor=1.2))
     drafter, context = Sparse(CHAIN, model, BUDGET, SINKS), Context(None, None, None, None, np.ones(2, bool), "xla")
     memory = Memory(drafter.create_memory(None, 2), drafter.create_pool(None, num_pages=100, page_size=64))
     assert memory.pool.data.size == 0
