@@ -15,6 +15,7 @@ from specjax.decode.round import speculative_round
 from specjax.decode.stepper import rounds_from
 from specjax.errors import DrafterError
 from specjax.model.rope import RopeConfig, YarnScaling
+from specjax.pytree import Struct
 from tests.tiny_models import tiny_model
 
 CHAIN, BUDGET, SINKS, OBSERVED = StaticTree.chain(4), 48, 8, 32
@@ -55,19 +56,17 @@ def kept(state, row):
     return np.sort(equal.argmax(axis=-1))
 
 
-class Dense:
+class Dense(Struct):
     """Causal attention with no cache, which keeps each layer's weights."""
 
+    weights: tuple = ()
     backend = "xla"
-
-    def __init__(self):
-        self.weights = []
 
     def attend(self, layer, queries, keys, values):
         keys, values = (jnp.repeat(x, queries.shape[2] // x.shape[2], axis=2) for x in (keys, values))
         scores = jnp.einsum("bqhd,bthd->bhqt", queries, keys) / queries.shape[-1] ** 0.5
-        self.weights.append(jax.nn.softmax(scores, where=np.tri(scores.shape[-1], dtype=bool)))
-        return jnp.einsum("bhqt,bthd->bqhd", self.weights[-1], values), self
+        weights = jax.nn.softmax(scores, where=np.tri(scores.shape[-1], dtype=bool))
+        return jnp.einsum("bhqt,bthd->bqhd", weights, values), Dense((*self.weights, weights))
 
 
 @jax.jit
