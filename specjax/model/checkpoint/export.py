@@ -65,7 +65,7 @@ def export_llama(model: Llama, folder: Path) -> None:
 
 def _named_tensors(module: nnx.Module, names: Names, layers: LlamaConfig | None = None) -> dict[str, np.ndarray]:
     """The reverse of `Layout.load`. `layers` says where the queries, keys and values of a fused weight part."""
-    tensors = {}
+    tensors: dict[str, np.ndarray] = {}
     for path, variable in nnx.to_flat_state(nnx.state(module)):
         parts, value = names[".".join(map(str, path))], np.asarray(variable.get_value())
         if layers and "qkv" in path:
