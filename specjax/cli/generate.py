@@ -7,7 +7,7 @@ import json
 import sys
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -28,19 +28,28 @@ def generate(
     acceptance: common.Acceptance = "shared-noise",
     adaptive: Annotated[bool | None, typer.Option(help="Draft less while that is faster.", show_default=False)] = None,
     max_tokens: Annotated[int, typer.Option(help="The most new tokens for each prompt.")] = 256,
-    temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 1.0,
-    top_k: Annotated[int, typer.Option(help="Sample from this many tokens; 0 for all.")] = 0,
-    top_p: Annotated[float, typer.Option(help="Sample from this much of the probability.")] = 1.0,
+    temperature: Annotated[float | None, typer.Option(help="0 is greedy.", show_default="1")] = None,
+    top_k: Annotated[int | None, typer.Option(help="Sample from this many tokens.", show_default="all")] = None,
+    top_p: Annotated[float | None, typer.Option(help="Sample from this much of the odds.", show_default="1")] = None,
     seed: Annotated[int | None, typer.Option(help="The same seed gives the same text, with any drafter.")] = None,
+    more: Annotated[
+        str,
+        typer.Option("--params", help='Other fields of SamplingParams, as JSON: {"stop": "."}.', show_default=False),
+    ] = "{}",
+    generation_config: Annotated[bool, typer.Option(help="Take defaults from generation_config.json.")] = False,
+    token_map: Annotated[
+        Path | None, typer.Option(help="A file of the only token ids that the model may give.")
+    ] = None,
     dtype: common.Dtype = "auto",
     backend: common.Backend = "auto",
     raw: Annotated[bool, typer.Option("--raw", help="Do not apply the chat template.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print each result as a line of JSON.")] = False,
 ) -> None:
     """Answer a prompt, or a file of them."""
-    params = SamplingParams(temperature=temperature, top_k=top_k, top_p=top_p, seed=seed, max_tokens=max_tokens)
+    params = _params(more, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed, max_tokens=max_tokens)
     config = None if drafter is None else common.drafter_config(drafter)
     texts = _texts(prompt, prompts)
+    alone = len(texts) == params.n == 1
 
     from specjax.engine.llm import LLM  # imports JAX, which `--help` and bad arguments should not wait for
 
@@ -52,21 +61,45 @@ def generate(
         adaptive=adaptive,
         dtype=dtype,
         backend=backend,
-        max_num_seqs=1 if len(texts) == 1 else None,
+        max_num_seqs=1 if alone else None,
+        generation_config="auto" if generation_config else "specjax",
+        token_map=token_map,
         progress=True,
     )
     inputs = [text if raw else llm.apply_chat_template([{"role": "user", "content": text}]) for text in texts]
 
     began = time.perf_counter()
-    if len(inputs) == 1 and not as_json:
+    if alone and not as_json:
         for delta in llm.stream(inputs[0], params):
             print(delta.text, end="\n" if delta.result else "", flush=True)
             results = [delta.result] if delta.result else []
     else:
         results = llm.generate(inputs, params)
-        lines = [json.dumps(dataclasses.asdict(r), ensure_ascii=False) if as_json else r.text for r in results]
+        lines = [_json_line(result) if as_json else result.text for result in results]
         print(*lines, sep="\n" if as_json else "\n\n")
-    print(_summary(results, time.perf_counter() - began, sampled=temperature > 0), file=sys.stderr)
+    sampled = params.with_defaults(llm.generation_defaults if generation_config else {}).temperature > 0
+    print(_summary(results, time.perf_counter() - began, sampled=sampled), file=sys.stderr)
+
+
+def _params(text: str, **options: Any) -> SamplingParams:
+    try:
+        fields = json.loads(text)
+    except json.JSONDecodeError as error:
+        raise RequestError(f"--params is not JSON: {error}") from None
+    if not isinstance(fields, dict):
+        raise RequestError(f"--params must be a JSON object, not {text!r:.60}")
+    for name in fields:
+        if name in options:
+            raise RequestError(f"Give {name} as --{name.replace('_', '-')}, and not in --params")
+        if name not in {field.name for field in dataclasses.fields(SamplingParams)}:
+            raise RequestError(f"In --params, {name!r} is no field of SamplingParams")
+    if isinstance(bias := fields.get("logit_bias"), dict):  # JSON's keys are strings
+        fields["logit_bias"] = {int(key) if key.isdecimal() else key: value for key, value in bias.items()}
+    return SamplingParams(**fields, **{name: value for name, value in options.items() if value is not None})
+
+
+def _json_line(result: Result) -> str:
+    return json.dumps(dataclasses.asdict(result), ensure_ascii=False, default=lambda logits: logits.tolist())
 
 
 def _texts(prompt: str | None, file: Path | None) -> list[str]:

@@ -5,6 +5,7 @@ import re
 import jax
 import numpy as np
 import pytest
+import scipy.special
 
 from specjax.decode import DraftModel, DynamicTree, Sampling, Status, create_pools, generate, jit_generate, pad_prompts
 from specjax.errors import RequestError
@@ -71,3 +72,22 @@ def test_it_runs_under_a_transfer_guard_and_updates_the_pools_in_place(compiled)
 def test_bad_shapes_are_refused_before_tracing(prompts, lengths, options, message):
     with pytest.raises(RequestError, match=message):
         generate(TARGET, prompts, lengths, **{"max_tokens": 4} | options)
+
+
+def test_scores_come_back_as_arrays_and_equal_one_pass_with_no_cache():
+    options = {
+        "logprobs": 2,
+        "prompt_logprobs": 1,
+        "return_logits": True,
+        "sampling": Sampling.create(2, temperature=1),
+    }
+    out = jax.device_get(jit_generate(TARGET, *pad_prompts([[3, 4, 5, 6], [7, 8]]), max_tokens=5, **options))
+    for row, prompt in enumerate([[3, 4, 5, 6], [7, 8]]):
+        tokens, first = prompt + out.tokens[row].tolist(), len(prompt) - 1
+        logits = np.asarray(logits_of(TARGET, np.array([tokens + [0] * (11 - len(tokens))])))[0, : len(tokens) - 1]
+        logprobs = scipy.special.log_softmax(logits, axis=-1)
+        chosen = logprobs[np.arange(len(logits)), tokens[1:]]
+        np.testing.assert_allclose(out.logits[row, : len(logits)], logits, atol=1e-4)
+        np.testing.assert_allclose(out.logprobs.chosen[row], chosen[first:], atol=1e-4)
+        np.testing.assert_allclose(out.prompt_logprobs.chosen[row, :first], chosen[:first], atol=1e-4)
+        np.testing.assert_array_equal(out.logprobs.top_ids[row], np.argsort(-logits[first:])[:, :2])

@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 
 import jax
+import jsonschema
 import pytest
 
 from specjax import LLM, DrafterConfig, SamplingParams, load_model
@@ -58,3 +59,75 @@ def test_greedy_ids_equal_transformers_alone_and_in_a_batch(model, drafter):
     alone = [llm.generate([prompt], GREEDY)[0] for prompt in prompts]
     assert [result.token_ids for result in alone] == expected
     assert (sum(result.stats.accepted for result in alone) > 100) == (drafter != "plain")
+
+
+@pytest.mark.slow
+def test_greedy_ids_under_controls_equal_transformers():
+    golden = json.loads((Path(__file__).parents[1] / "golden" / "controls" / "smollm2.json").read_text())
+    records, names = golden["records"], {"bad_words_ids": "bad_words"}
+    params = [
+        SamplingParams(
+            temperature=0, max_tokens=golden["max_new_tokens"], **{names.get(r["control"], r["control"]): r["value"]}
+        )
+        for r in records
+    ]
+    results = small_engine().generate([record["prompt_token_ids"] for record in records], params)
+    assert [result.token_ids for result in results] == [record["token_ids"] for record in records]
+
+
+@functools.cache
+def small_engine():
+    return LLM(SMALL, "ngram", adaptive=False, max_model_len=256, max_num_seqs=4)
+
+
+def _object(**properties):
+    return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
+
+
+TEXT, YEAR = {"type": "string", "maxLength": 30}, {"type": "integer", "minimum": 1000, "maximum": 2100}
+SCHEMAS = {
+    "a person's name and age": _object(name=TEXT, age={"type": "integer", "minimum": 0, "maximum": 120}),
+    "a book's title, author and year": _object(title=TEXT, author=TEXT, year=YEAR),
+    "three fruits": {"type": "array", "items": TEXT, "minItems": 3, "maxItems": 3},
+    "a review's sentiment and score": _object(sentiment={"enum": ["positive", "negative"]}, score={"type": "number"}),
+    "a meeting's date and whether it is online": _object(
+        date={"type": "string", "format": "date"}, online={"type": "boolean"}
+    ),
+    "a city and its location": _object(
+        city=TEXT, location=_object(latitude={"type": "number"}, longitude={"type": "number"})
+    ),
+    "a user's email and nickname": _object(
+        email={"type": "string", "format": "email"}, nickname={"type": ["string", "null"]}
+    ),
+    "a product's code and tags": _object(
+        code={"type": "string", "pattern": "^[A-Z]{2}-[0-9]{3}$"}, tags={"type": "array", "items": TEXT, "maxItems": 3}
+    ),
+    "two pets": {
+        "$defs": {"pet": _object(kind={"enum": ["cat", "dog"]}, name=TEXT)},
+        "type": "array",
+        "items": {"$ref": "#/$defs/pet"},
+        "maxItems": 2,
+    },
+    "today's weather": {"type": "object"},
+}
+
+
+@pytest.mark.slow
+def test_sampled_outputs_fit_their_schemas():
+    llm = small_engine()
+    prompts = [llm.apply_chat_template([{"role": "user", "content": f"Give {what} as JSON."}]) for what in SCHEMAS]
+    settings = {"seed": 0, "temperature": 0.7, "max_tokens": 64}
+    results = llm.generate(
+        prompts, [SamplingParams(n=10, json_schema=schema, **settings) for schema in SCHEMAS.values()]
+    )
+    schemas = [schema for schema in SCHEMAS.values() for _ in range(10)]
+    ended = [
+        (result, schema) for result, schema in zip(results, schemas, strict=True) if result.finish_reason == "stop"
+    ]
+    for result, schema in ended:
+        jsonschema.validate(json.loads(result.text), schema, format_checker=jsonschema.FormatChecker())
+    assert len(ended) > 70
+
+    for name, each in (("with", results), ("without", llm.generate(prompts, SamplingParams(n=2, **settings)))):
+        tokens, rounds = sum(len(result.token_ids) for result in each), sum(result.stats.rounds for result in each)
+        print(f"{name} the grammar: {tokens / rounds:.2f} tokens a round over {tokens}; {len(ended)} ended")
