@@ -32,10 +32,10 @@ def test_rounds_with_forced_acceptance_and_a_profile(bench, tmp_path):
 
 
 def test_a_failed_row_and_a_failed_trace_cost_no_other_result(bench, tmp_path, monkeypatch):
-    def time(self, temperature, *arguments, time=loop.Loop.time):
-        if temperature == 1:
+    def time(self, sampled, *arguments, time=loop.Loop.time):
+        if sampled.temperature == 1:
             raise RuntimeError("RESOURCE_EXHAUSTED")
-        return time(self, temperature, *arguments)
+        return time(self, sampled, *arguments)
 
     monkeypatch.setattr(loop.Loop, "time", time)
     monkeypatch.setattr(trace, "record", None)
@@ -50,7 +50,7 @@ def test_a_context_that_was_not_prefilled_is_whole_and_never_zero():
     with Compiler() as compiler:
         decoder = Decoder(tiny_model(), Plain(), "xla")
         timed = loop.Loop(compiler, decoder, np.ones((2, 130), np.int32), real_prefill=False, profile=False)
-    state = jax.device_get(timed.start(0.0, 1.0))
+    state = jax.device_get(timed.start(loop.Sampled()))
     assert state.rows.cached.tolist() == [129, 129] and len(np.unique(state.pages.table[:, :3])) == 6
     assert state.pool.data.all() and np.std(random_array((3000, 4), "float32")) == pytest.approx(1, abs=0.1)
 

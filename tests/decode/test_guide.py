@@ -20,7 +20,9 @@ COUNTING = Automaton(np.arange(VOCAB), TABLE, np.array([1, 2, 3, -1]))
 
 
 def guided(settings, state=-1):
-    rows = Rows.create(**row([5, 6], [6], **settings)).mark(jnp.ones(1, bool), Status.RUNNING)
+    rows = Rows.create(**jax.tree.map(jnp.asarray, row([5, 6], [6], **settings))).mark(
+        jnp.ones(1, bool), Status.RUNNING
+    )
     grammar = Grammar(*(jnp.array([x]) for x in (0, VOCAB, VOCAB + 1, state)))
     rows = rows.replace(controls=rows.controls.replace(grammar=grammar))
     return rows, Guide.of(rows, jnp.asarray(cells_of(COUNTING)), VOCAB)
