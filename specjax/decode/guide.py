@@ -15,7 +15,7 @@ from specjax.decode.tree import Tree
 from specjax.pytree import Struct
 
 _FORCED_BONUS = 4.0  # a forced token is only the likeliest way to spell forced text
-_STEEPER = 2.0  # logits past the likely cut-off fall this much faster, rather than to -inf, as the guess may be wrong
+_STEEPER = 1.0  # logits past the likely cut-off fall this much more, rather than to -inf, as the guess may be wrong
 
 
 class Guide(Struct):
