@@ -45,16 +45,17 @@ class Cutoffs(Struct):
         def climb(first: Int[Array, "B N"]) -> Int[Array, "B N"]:
             floor, odds, budget = self._terms(logits, temperature, wanted)
 
-            def retry(carry: tuple[Array, Array]) -> tuple[Int[Array, "B N"], Bool[Array, ""]]:
+            def retry(carry: tuple[Array, Array]) -> tuple[Int[Array, "B N"], Int[Array, ""]]:
                 choice, _ = carry
                 own = jnp.take_along_axis(logits, choice[..., None], axis=-1, mode="clip")
                 above = logits > own
                 out = wanted[:, None] & ((own[..., 0] < floor) | (jnp.where(above, odds, 0).sum(axis=-1) >= budget))
                 better = jnp.where(above & (logits >= floor[..., None]), noisy, -jnp.inf).argmax(axis=-1)
                 moves = out & above.any(axis=-1)
-                return jnp.where(moves, better, choice), moves.any()
+                return jnp.where(moves, better, choice), moves.sum()
 
-            return lax.while_loop(lambda carry: carry[1], retry, (first, jnp.array(True)))[0]
+            # A count and not a flag; see `COMPILER_OPTIONS`.
+            return lax.while_loop(lambda carry: carry[1] > 0, retry, (first, jnp.int32(1)))[0]
 
         return lax.cond((wanted & self.on).any(), climb, lambda first: first, noisy.argmax(axis=-1))
 

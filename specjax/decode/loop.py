@@ -11,6 +11,8 @@ from specjax.decode.state import Decoder, State
 
 # By default XLA runs a GPU loop from the host, which waits for the condition on every pass. These options record the
 # whole loop as one CUDA graph. Only an outermost `jax.jit` accepts them, and other devices ignore them.
+# In such a graph a loop's condition has to compute something, such as a comparison. XLA orders its test only after the
+# condition's own kernels, so a loop that merely reads a flag from its carry reads a stale one.
 # Leave the scheduling mode alone: on JAX 0.11.2, CONCURRENT is faster, but gave NaN logits after a SnapKV prefill.
 COMPILER_OPTIONS = {
     "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,CUDNN,DYNAMIC_SLICE_FUSION,WHILE,CONDITIONAL",

@@ -15,7 +15,9 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+@pytest.mark.parametrize(
+    "case", [pytest.param(case, id=case.name, marks=[pytest.mark.slow] * case.slow) for case in CASES]
+)
 def test_drafter(case):
     target, drafter = case.build()
     report = check_drafter(drafter, target, case.prompts, max_tokens=500, history_free=case.history_free)

@@ -35,6 +35,7 @@ def engine(name):
     sizes = {"max_model_len": LENGTH, "max_num_seqs": 4, "kv_cache_tokens": 384}
     llm = LLM(model, drafter, tokenizer=tokenizer, adaptive=False, **sizes)
     llm._runner.group_size = 3  # as on a GPU, short prompts share a pass
+    llm._runner.gears.bucket = lambda rows: 4  # one program in place of two
     llm.warm_up()
     return model, llm
 

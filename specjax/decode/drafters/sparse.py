@@ -145,14 +145,13 @@ class Sparse(grow.GrowingDrafter):
             return cache
         model, observed = self.model or context.target, context.rows.window(length - snapkv.OBSERVED, snapkv.OBSERVED)
 
-        def compress_next(carry: tuple[Array, Bool[Array, " B"]]) -> tuple[Array, Bool[Array, " B"]]:
-            data, due = carry
-            row = due.argmax()
+        def compress_next(done: Int[Array, ""], data: Array) -> Array:
+            row = jnp.argmax(jnp.cumsum(due) > done)
             own, table = cache.replace(data=data[row, None]), context.table[row, None]
             own = snapkv.compress(own, model, pool, table, observed[row, None], length[row], context.backend)
-            return lax.dynamic_update_slice_in_dim(data, own.data, row, axis=0), due.at[row].set(False)
+            return lax.dynamic_update_slice_in_dim(data, own.data, row, axis=0)
 
-        return cache.replace(data=lax.while_loop(lambda carry: carry[1].any(), compress_next, (cache.data, due))[0])
+        return cache.replace(data=lax.fori_loop(0, due.sum(), compress_next, cache.data))
 
 
 def _addresses(context: Context, chunk: Chunk, pool: Pool) -> Int[Array, "B Q+1"]:

@@ -1,0 +1,58 @@
+"""A CUDA graph tests a loop's condition too early unless it launches a kernel; see `COMPILER_OPTIONS`.
+
+No CPU run can show that, so this looks at the traced programs. At batch 1, `any` of a flag launches nothing either.
+"""
+
+import functools
+
+import jax
+import numpy as np
+from jax.extend.core import jaxprs_in_params
+
+from specjax import BeamSearchParams
+from specjax.decode import StaticTree
+from specjax.decode.beam import beam_search
+from specjax.decode.drafters.sparse import Sparse
+from specjax.decode.state import Decoder
+from specjax.engine import beams, programs
+from specjax.engine.capacity import Capacity
+from specjax.engine.row import RowFormat
+from tests.tiny_models import tiny_model
+
+
+def equations(jaxpr):
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in jaxprs_in_params(equation.params):
+            yield from equations(inner)
+
+
+def conditions_compare(traced):
+    loops = [
+        each.params["cond_jaxpr"].jaxpr for each in equations(traced.jaxpr.jaxpr) if each.primitive.name == "while"
+    ]
+    return [
+        any(each.primitive.name in ("lt", "le", "gt", "ge", "eq", "ne") for each in equations(loop)) for loop in loops
+    ]
+
+
+def test_the_check_can_fail():
+    flag = jax.jit(lambda x: jax.lax.while_loop(lambda x: x.any(), lambda x: ~x, x)).trace(np.ones(1, bool))
+    assert conditions_compare(flag) == [False]
+
+
+def test_every_loops_condition_compares_something():
+    target, one = tiny_model(), np.zeros(1, np.int32)
+    flat = programs.Flat.of(Decoder(target, Sparse(StaticTree.chain(2), budget=64, selection="snapkv"), "xla"))
+    create = functools.partial(programs.create, capacity=Capacity(192, 1, 4), cells=8)
+    state, _, arena = jax.eval_shape(create, flat, RowFormat(192, 32, 1).blank())
+    settings = beams._settings(BeamSearchParams(beam_width=1), 4, [0], 32)
+    for traced in (
+        programs.burst.trace(flat, state, arena, np.zeros(2, np.int32), False),
+        programs.catch_up.trace(flat, state, one),
+        jax.jit(beam_search, static_argnames="backend").trace(
+            target, state.pool, np.zeros(8, np.int32), 2, settings, "xla"
+        ),
+    ):
+        found = conditions_compare(traced)
+        assert found and all(found)
