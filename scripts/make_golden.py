@@ -152,7 +152,7 @@ def write_yarn() -> None:
     for name, options in YARN_OPTIONS.items():
         rope = YARN_ROPE | {"rope_theta": 10_000.0, "original_max_position_embeddings": 2048} | options
         rope = {key: value for key, value in rope.items() if value is not None or key == "factor"}
-        settings = {"head_dim": 32, "max_position_embeddings": 16_384, "rope_parameters": rope}
+        settings: dict[str, Any] = {"head_dim": 32, "max_position_embeddings": 16_384, "rope_parameters": rope}
         rotary = LlamaRotaryEmbedding(LlamaConfig(**copy.deepcopy(settings)))
         expected = {"frequencies": rotary.inv_freq.tolist(), "attention_factor": rotary.attention_scaling}
         lines.append(json.dumps({"name": name, "settings": settings} | expected) + "\n")

@@ -45,7 +45,7 @@ def judge(rule: Rule, tree: Tree, logits: Logits, rows: Rows, arena: Arena | Non
 def _bare(rule: Rule, tree: Tree, logits: Logits, rows: Rows) -> Verdict:
     path, scoring = rule(tree, logits, rows), rows.controls and rows.controls.scoring
     finite = jnp.isfinite(take(logits, path.nodes).max(axis=-1))
-    logprobs = Logprobs.zeros(*finite.shape, scoring.top) if scoring else None
+    logprobs = Logprobs.zeros(len(finite), finite.shape[1], scoring.top) if scoring else None
     return Verdict(path, finite, jnp.zeros_like(finite), jnp.full_like(path.tokens, -1), logprobs)
 
 

@@ -97,7 +97,8 @@ class Bursts:
             self._runner.last_chunk.block_until_ready()
             self._runner.last_chunk, now = None, time.perf_counter()
             flight.began, flight.setup_seconds = now, flight.setup_seconds + (now - flight.began) * bool(waking)
-        if report.rows.is_ready():  # the host came too late to tell, and must not take the gear for a fast one
+        # If the host came too late to tell, it must not take the gear for a fast one.
+        if report.rows.is_ready():  # type: ignore[attr-defined]
             flight.began = queued
         self.flight = flight
         return landed

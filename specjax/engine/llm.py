@@ -171,8 +171,14 @@ class LLM:
             return ids
 
         def search(ids: list[int]) -> list[Beam]:
-            options = {"eos_ids": self._source.eos, "max_model_len": self.max_model_len, "tokenizer": self.tokenizer}
-            borrower = functools.partial(beams.search, prompt=ids, params=params, **options)
+            borrower = functools.partial(
+                beams.search,
+                prompt=ids,
+                params=params,
+                eos_ids=self._source.eos,
+                max_model_len=self.max_model_len,
+                tokenizer=self.tokenizer,
+            )
             return self._worker.post(lambda: self._scheduler.lend_pool(borrower)).result()
 
         each = _numbered(checked, [prompts] if isinstance(prompts, str) else prompts)

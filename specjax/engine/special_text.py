@@ -52,4 +52,6 @@ class SpecialText:
                 for t in self._tokens.values()
             ]
         )
-        return twin, aliases, {twin.token_to_id(aliases[t.content]): i for i, t in self._tokens.items()}
+        originals = {aliases[token.content]: token_id for token_id, token in self._tokens.items()}
+        added = twin.get_added_tokens_decoder().items()
+        return twin, aliases, {i: originals[token.content] for i, token in added if token.content in originals}

@@ -51,7 +51,7 @@ def _seen(history: History, args: Float[Array, "B A"]) -> Seen:
     return Seen(history.at(jnp.arange(history.tokens.shape[1])), history.lengths, *per_node)
 
 
-def _checked(function: object, result: Any, shape: tuple[int, ...], kind: type) -> Array:
+def _checked(function: object, result: Any, shape: tuple[int, ...], kind: Any) -> Array:
     if not isinstance(result, Array) or result.shape != shape or not jnp.issubdtype(result.dtype, kind):
         found = f"{result.dtype}{list(result.shape[2:])}" if isinstance(result, Array) else type(result).__name__
         name = getattr(function, "__name__", function)
