@@ -1,6 +1,8 @@
-"""Needs torch and specforge 0.2.0, whose head has the layout that SGLang serves."""
+"""Set ORACLE_PYTHON to an interpreter with torch, transformers and specforge 0.2.0."""
 
-import json
+import os
+import subprocess
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +17,7 @@ from specjax.train.settings import Settings
 from tests.tiny_models import tiny_model
 
 STEPS = 3
+SCRIPT = Path(__file__).parents[2] / "scripts" / "specforge_logits.py"
 
 
 @jax.jit
@@ -29,39 +32,17 @@ def our_logits(target, head, tokens):
     return jnp.stack(logits)
 
 
-def check_against_specforge(target, out, tokens):
-    torch = pytest.importorskip("torch")
-    specforge = pytest.importorskip("specforge.modeling.draft.llama3_eagle")
-    from transformers import LlamaConfig, LlamaForCausalLM
-
-    their_target = LlamaForCausalLM.from_pretrained(target, dtype=torch.float32)
-    theirs, loading = specforge.LlamaForCausalLMEagle3.from_pretrained(
-        out, config=LlamaConfig.from_pretrained(out), output_loading_info=True
-    )
-    assert (set(loading["missing_keys"]), set(loading["unexpected_keys"])) == ({"embed_tokens.weight"}, set())
-    theirs.embed_tokens = their_target.model.embed_tokens
-
-    outputs = json.loads((out / "config.json").read_text())["eagle_config"]["eagle_aux_hidden_state_layer_ids"]
-    ids, expected = torch.tensor(tokens), []
-    with torch.no_grad():
-        hidden = their_target(ids[:, :-STEPS], output_hidden_states=True).hidden_states
-        states = theirs.project_hidden_states(torch.cat([hidden[layer + 1] for layer in outputs], dim=-1))
-        for _ in range(STEPS):
-            count = states.shape[1]
-            embedded = theirs.embed_input_ids(ids[:, 1 : count + 1])
-            newest = theirs.backbone(embedded, states, None, None, torch.arange(count)[None])[:, -1:]
-            expected.append(theirs.compute_logits(newest)[0, 0].numpy())
-            states = torch.cat([states, newest], dim=1)
-
-    model = load_model(target, "float32")
+def check_against_specforge(target, out):
+    subprocess.run([os.environ["ORACLE_PYTHON"], SCRIPT, target, out, out / "theirs.npz"], check=True)
+    theirs, model = np.load(out / "theirs.npz"), load_model(target, "float32")
     head = load_drafter(out, model).head
-    np.testing.assert_array_equal(theirs.t2d.nonzero()[:, 0], head.token_ids())
-    np.testing.assert_allclose(our_logits(model, head, tokens), expected, atol=1e-3, rtol=0)
+    np.testing.assert_array_equal(head.token_ids(), theirs["token_ids"])
+    np.testing.assert_allclose(our_logits(model, head, theirs["tokens"]), theirs["logits"], atol=1e-3, rtol=0)
 
 
 @pytest.mark.slow
+@pytest.mark.skipif("ORACLE_PYTHON" not in os.environ, reason="needs ORACLE_PYTHON")
 def test_a_trained_head_loads_in_specforge_and_gives_our_logits(save_target, options, tmp_path):
-    pytest.importorskip("specforge")
     target = save_target(tiny_model(vocab_size=320, max_positions=192, num_layers=8))
     train(target, tmp_path, Settings(**options))
-    check_against_specforge(target, tmp_path, np.random.default_rng(0).integers(320, size=(1, 20)))
+    check_against_specforge(target, tmp_path)
