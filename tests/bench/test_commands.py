@@ -17,6 +17,7 @@ ROUNDS = ("rounds", "tiny", "--context", 40)
 TREE = ("--drafter", "tiny,depth=2,top_k=2", "--accept", 2)
 
 
+@pytest.mark.slow
 def test_rounds_with_forced_acceptance_and_a_profile(bench, tmp_path):
     code, out = bench(*ROUNDS, *TREE, "--no-first-token", "--profile", tmp_path / "traces", "--out", tmp_path)
     report = Report.load(tmp_path / "rounds.json")

@@ -64,11 +64,11 @@ def p_value(rule, shape):
 @pytest.mark.parametrize(
     ("rule", "shape"),
     [
-        pytest.param(SharedNoise(), CHAIN, id="shared-noise-chain"),
+        pytest.param(SharedNoise(), CHAIN, id="shared-noise-chain", marks=pytest.mark.slow),
         pytest.param(SharedNoise(), DynamicTree(depth=2, top_k=3, size=6), id="shared-noise-tree"),
-        pytest.param(Rejection(), CHAIN, id="rejection-chain"),
+        pytest.param(Rejection(), CHAIN, id="rejection-chain", marks=pytest.mark.slow),
         pytest.param(Rejection(), TREE, id="rejection-tree"),
-        pytest.param(Threshold(single=1, accumulated=1), TREE, id="threshold-at-one"),
+        pytest.param(Threshold(single=1, accumulated=1), TREE, id="threshold-at-one", marks=pytest.mark.slow),
     ],
 )
 def test_a_lossless_rule_keeps_the_distribution(rule, shape):

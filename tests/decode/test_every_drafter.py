@@ -13,10 +13,12 @@ CASES = [
     for module in pkgutil.iter_modules(cases.__path__)
     for case in importlib.import_module(f"{cases.__name__}.{module.name}").CASES
 ]
+# CI has time for one drafter of each sort: one that grows a tree, one that predicts every depth at once, and a lookup.
+QUICK = ("eagle-3", "medusa-static-tree", "ngram")
 
 
 @pytest.mark.parametrize(
-    "case", [pytest.param(case, id=case.name, marks=[pytest.mark.slow] * case.slow) for case in CASES]
+    "case", [pytest.param(case, id=case.name, marks=[] if case.name in QUICK else [pytest.mark.slow]) for case in CASES]
 )
 def test_drafter(case):
     target, drafter = case.build()

@@ -101,6 +101,7 @@ def test_without_tokenizers_a_very_different_vocabulary_is_refused():
         LLM(tiny_model(), tiny_model(vocab_size=2000))
 
 
+@pytest.mark.slow
 def test_a_drafter_whose_embedding_is_padded_less_still_drafts(make_llm, model):
     """The other direction, and a drafter with fewer positions, are in the tests of the pure `generate`."""
     drafter = tiny_model(vocab_size=300)

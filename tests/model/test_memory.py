@@ -64,7 +64,9 @@ def folders(golden, tmp_path_factory):
     shutil.rmtree(root)
 
 
-@pytest.mark.parametrize("kind", ["safetensors", "bin", "converted"])
+@pytest.mark.parametrize(
+    "kind", ["safetensors", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("bin", "converted"))]
+)
 def test_peak_memory(folders, kind):
     command = [sys.executable, "-c", PEAK_OVER_WEIGHTS, folders / kind, "bfloat16"]
     run = subprocess.run(command, capture_output=True, text=True)

@@ -11,4 +11,3 @@ class Case:
     branches: bool = False
     history_free: bool = True
     prompts: list | None = None
-    slow: bool = False  # another case covers the same drafter in CI

@@ -8,12 +8,7 @@ def _pair(shape):
 
 
 CASES = [
-    Case("draft-model-chain", _pair(StaticTree.chain(4)), slow=True),
+    Case("draft-model-chain", _pair(StaticTree.chain(4))),
     Case("draft-model-dynamic-tree", _pair(DynamicTree(depth=4, top_k=3, size=14)), branches=True),
-    Case(
-        "draft-model-static-tree",
-        _pair(StaticTree([[0], [1], [0, 0], [1, 0], [0, 0, 1], [1, 0, 0]])),
-        branches=True,
-        slow=True,
-    ),
+    Case("draft-model-static-tree", _pair(StaticTree([[0], [1], [0, 0], [1, 0], [0, 0, 1], [1, 0, 0]])), branches=True),
 ]

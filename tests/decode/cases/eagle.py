@@ -62,5 +62,5 @@ def _pair(shape, build_head, window=None):
 
 
 # EAGLE-2 is the network of the first case with the tree of the second.
-EAGLE_1 = Case("eagle-1-window", _pair(StaticTree(EAGLE_CHOICES), eagle1_head, window=45), branches=True, slow=True)
+EAGLE_1 = Case("eagle-1-window", _pair(StaticTree(EAGLE_CHOICES), eagle1_head, window=45), branches=True)
 CASES = [EAGLE_1, Case("eagle-3", _pair(DynamicTree(depth=4, top_k=3, size=14), eagle3_head), branches=True)]
