@@ -116,7 +116,10 @@ def assert_scores(model, result, params, expected):
 def test_any_mix_of_controls_gives_plain_decoding_and_compiles_nothing(name):
     model, llm = engine(name)
     random = np.random.default_rng(0)
-    drawn = [draw(random, model.config.vocab_size) for _ in range(90)]
+    # The first three cannot all reach their ends in the pool, whatever the timing, so one is preempted.
+    endless = {"max_tokens": 150, "frequency_penalty": 0.1, "logprobs": 1, "regex": "(a[bc]+c){99}"}
+    drawn = [([1], SamplingParams(seed=seed, **endless)) for seed in range(3)]
+    drawn += [draw(random, model.config.vocab_size) for _ in range(90)]
     with no_compiling():
         try:
             results = llm.generate(*zip(*drawn, strict=True))
