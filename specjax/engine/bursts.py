@@ -59,9 +59,6 @@ class Bursts:
         depth = self._gears.depth(gear)
         return Plan(pacer, bucket, gear, min(rounds, most_rounds(depth)), depth + 1)
 
-    def is_ready(self, plan: Plan) -> bool:
-        return plan.pacer.is_compiled(plan.gear)
-
     def prepare(self, pacer: Pacer, bucket: int, gear: int) -> None:
         """Compile a burst, by running it for no rounds. Nothing may be in flight."""
         began = time.perf_counter()

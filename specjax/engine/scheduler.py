@@ -50,7 +50,7 @@ class Scheduler:
         self._prefill(self.runner.brief_prefill if readers else self.runner.chunk_widths[-1])
         self._score()
         # With nobody reading along, it is faster to fill the batch first.
-        if readers or all(seat.unfilled < 0 for seat in self.seats.taken.values()):
+        if readers or not any(seat.filling for seat in self.seats.taken.values()):
             self._decode(hurried=readers or bool(self._waiting))
         else:
             self._pause()
@@ -102,7 +102,7 @@ class Scheduler:
     def _prefill(self, budget: int) -> None:
         """Short prompts go first, so that a long one holds up nobody for more than a chunk."""
         runner = self.runner
-        while budget > 0 and (filling := [seat for seat in self.seats.taken.values() if seat.unfilled >= 0]):
+        while budget > 0 and (filling := [seat for seat in self.seats.taken.values() if seat.filling]):
             filling.sort(key=lambda seat: seat.unfilled)
             group = [seat for seat in filling[: runner.group_size] if seat.unfilled <= runner.chunk_widths[0]]
             group = group if 2 * len(group) >= runner.group_size else filling[:1]
@@ -111,29 +111,30 @@ class Scheduler:
             budget -= width * len(group)
             for seat in group:
                 seat.cached = seat.drafter_cached = seat.cached + min(width, seat.unfilled)
-                seat.unfilled = seat.unfilled - width if seat.unfilled > width else -1
+                seat.filling = seat.unfilled > 0
                 self.seats.offer(seat, seat.keys)
-                if seat.unfilled < 0 and seat.request.length == seat.request.limit:
+                if not seat.filling and seat.request.length == seat.request.limit:
                     seat.request.output.end("length")
 
     def _score(self) -> None:
         """Give one chunk of scores to a request whose output has ended, and let go of those that need no more."""
-        ended = [seat for seat in self.seats.taken.values() if seat.unfilled < 0 and seat.request.output.finish_reason]
+        ended = [seat for seat in self.seats.taken.values() if not seat.filling and seat.request.output.finish_reason]
         if seat := next((seat for seat in ended if seat.request.unscored), None):
             logits, logprobs = self.runner.score(seat.slot, seat.request.unscored.start)
             seat.request.add_scores(*jax.device_get((logits if seat.request.wants_logits else None, logprobs)))
         self._finish([seat.request for seat in ended if not seat.request.unscored])
 
     def _decode(self, *, hurried: bool) -> None:
-        seats = [s for s in self.seats.taken.values() if s.unfilled < 0 and not s.request.output.finish_reason]
+        seats = [s for s in self.seats.taken.values() if not s.filling and not s.request.output.finish_reason]
         if not seats or all(seat.ahead >= seat.request.limit - seat.request.length for seat in seats):
             return self._pause()  # the burst in flight may well be their last
         plan = self.bursts.plan(seats, hurried=hurried)
-        if self.bursts.is_ready(plan) and self._fit(plan):
+        compiled = plan.pacer.is_compiled(plan.gear)
+        if compiled and self._fit(plan):
             self._take_in(self.bursts.launch(seats, plan))
         elif self.bursts.flight:
             self._pause()  # the report may free pages, and compiling must not be timed as a round
-        elif not self.bursts.is_ready(plan):
+        elif not compiled:
             self.bursts.prepare(plan.pacer, plan.bucket, plan.gear)
         else:
             self._totals.preemptions += 1
@@ -141,9 +142,11 @@ class Scheduler:
 
     def _fit(self, plan: Plan) -> bool:
         """Shorten a burst until the pool can hold all that it may add. Every row has the pages for one round."""
-        while plan.rounds > 1 and not self.seats.make_room((plan.rounds - 1) * plan.run):
+        while not self.seats.make_room((plan.rounds - 1) * plan.run):
+            if plan.rounds == 1:
+                return False
             plan.rounds //= 2
-        return self.seats.make_room((plan.rounds - 1) * plan.run)
+        return True
 
     def _pause(self) -> None:
         """Let the device finish what it has been given."""

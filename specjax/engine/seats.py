@@ -27,9 +27,14 @@ class Seat:
     offered: int  # its pages up to here have been offered to that cache
     cached: int
     drafter_cached: int
-    unfilled: int  # tokens left to prefill; -1 once it can decode
+    filling: bool = True  # until its last chunk has been queued, which for a prompt of one token is empty
     ahead: int = 0  # the most tokens that the bursts in flight can add
     rested: bool = False
+
+    @property
+    def unfilled(self) -> int:
+        """The tokens left to prefill, while it is filling."""
+        return self.request.length - 1 - self.cached
 
 
 class Seats:
@@ -55,7 +60,7 @@ class Seats:
     def is_being_cached(self, keys: list[bytes]) -> bool:
         """Whether another request is about to cache the first of these pages that is missing."""
         page = len(self.cache.match(keys))
-        filling = (seat for seat in self.taken.values() if seat.unfilled >= 0 and seat.offered <= page)
+        filling = (seat for seat in self.taken.values() if seat.filling and seat.offered <= page)
         return page < len(keys) and any(seat.keys[page : page + 1] == [keys[page]] for seat in filling)
 
     def has_pages_for(self, request: Request, keys: list[bytes]) -> bool:
@@ -73,9 +78,7 @@ class Seats:
         entries = self.cache.match(keys)
         self.cache.use(entries)
         cached = PAGE_SIZE * len(entries)
-        seat = Seat(
-            request, self._slots.pop(), keys, entries, len(entries), cached, cached, request.length - 1 - cached
-        )
+        seat = Seat(request, self._slots.pop(), keys, entries, len(entries), cached, cached)
         self.taken[request] = seat
         self.make_room(0)
         self._runner.admit(seat.slot, self._runner.row_format.row(request, offset), [entry.place for entry in entries])
@@ -131,7 +134,7 @@ class Seats:
 
     def _own_pages(self, growth: int = 0) -> int:
         seats = list(self.taken.values())
-        reach = (seat.request.length + seat.ahead + growth * (seat.unfilled < 0) for seat in seats)
+        reach = (seat.request.length + seat.ahead + growth * (not seat.filling) for seat in seats)
         return sum(
             self._pages(seat.request, max(length, seat.cached + 1)) - len(seat.entries)
             for seat, length in zip(seats, reach, strict=True)

@@ -17,8 +17,7 @@ class Lean(Struct):
     offset: Float[Array, "B V"]
 
     def __call__(self, logits: Logits) -> Logits:
-        repetition = self.repetition[:, None]
-        return jnp.where(logits > 0, logits / repetition, logits * repetition) + self.offset[:, None]
+        return penalise(logits, self.repetition[:, None]) + self.offset[:, None]
 
 
 class Shaper(Struct, abc.ABC):
@@ -35,6 +34,10 @@ class Stopper(Struct, abc.ABC):
     @abc.abstractmethod
     def __call__(self, history: History) -> Bool[Array, "B N"]:
         """Whether the output ends with each node."""
+
+
+def penalise(logits: Logits, repetition: Float[Array, "B #N V"]) -> Logits:
+    return jnp.where(logits > 0, logits / repetition, logits * repetition)
 
 
 def ban(logits: Logits, tokens: Int[Array, "B #N K"], where: Bool[Array, "B #N #K"]) -> Logits:

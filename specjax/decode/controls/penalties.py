@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from specjax.decode.controls.base import Lean, Shaper
+from specjax.decode.controls.base import Lean, Shaper, penalise
 from specjax.decode.cutoffs import Logits
 from specjax.decode.history import History
 
@@ -15,7 +15,7 @@ class Penalties(Shaper):
 
     def __call__(self, logits: Logits, history: History) -> Logits:
         repetition, offset = self._terms(history, logits.shape[-1])
-        return jnp.where(logits > 0, logits / repetition, logits * repetition) + offset
+        return penalise(logits, repetition) + offset
 
     def lean(self, lean: Lean, history: History) -> Lean:
         repetition, offset = self._terms(history, lean.offset.shape[-1])
