@@ -47,20 +47,14 @@ class Sampled:
 class Loop:
     """With `real_prefill` the prompts go through the model. Without, the caches are filled with random values.
 
-    A `traced` loop has a `profiled` program too. A `bare` one has no controls in its program; see `Gears.forms`.
+    A `traced` loop has a `profiled` program too.
     """
 
     def __init__(
-        self,
-        compiler: Compiler,
-        decoder: Decoder,
-        prompts: np.ndarray,
-        *,
-        real_prefill: bool,
-        traced: bool,
-        bare: bool = False,
+        self, compiler: Compiler, decoder: Decoder, prompts: np.ndarray, *, real_prefill: bool, traced: bool
     ) -> None:
-        self.decoder, self.prompts, self._bare = decoder, prompts, bare
+        self.decoder = decoder
+        self.prompts = prompts
         self._leaves, structure = jax.tree.flatten(decoder)
         start = _start.lower(self._leaves, structure, prompts, *self._settings(Sampled()), real_prefill)
         self._start = compiler.compile(start)
@@ -111,11 +105,9 @@ class Loop:
         grown = float(np.mean(rows.lengths - context))
         return timing, grown / float(np.mean(rows.counts.rounds)), context + grown / 2
 
-    def _settings(self, sampled: Sampled) -> tuple[Sampling, Controls | None]:
+    def _settings(self, sampled: Sampled) -> tuple[Sampling, Controls]:
         batch = len(self.prompts)
         sampling = Sampling.create(batch, temperature=sampled.temperature, top_p=sampled.top_p, seed=np.arange(batch))
-        if self._bare:
-            return sampling, None
         return sampling, controls_for(self.decoder.target.config.vocab_size, batch, used=sampled.controls)
 
 
@@ -125,7 +117,7 @@ def _start(
     structure: Any,
     prompts: Int[Array, "B T"],
     sampling: Sampling,
-    controls: Controls | None,
+    controls: Controls,
     real_prefill: bool,
 ) -> State:
     decoder, (batch, context) = jax.tree.unflatten(structure, leaves), prompts.shape

@@ -28,7 +28,6 @@ from specjax.bench.settings import RoundsSettings
 from specjax.bench.timing import Compiler, noting_failure
 from specjax.decode.accept import Simulated
 from specjax.decode.state import Decoder, Pools
-from specjax.engine.gears import Gears
 from specjax.engine.tokenizer import Tokenizer
 from specjax.engine.weights import snapshot
 from specjax.errors import ConfigError
@@ -115,16 +114,16 @@ def _compile(
         for batch, context, (entrant, decoder) in itertools.product(settings.batches, settings.contexts, decoders):
             row = entrant.columns | {"backend": decoder.backend, "batch": batch, "context": context}
             with noting_failure(row):
-                make = functools.partial(Loop, compiler, decoder.replace(arena=arena), prompts(batch, context))
-                loop, gears = functools.cache(make), Gears(decoder.drafter, batch, adaptive=False)
+                batch_ids = prompts(batch, context)
+                loop = Loop(
+                    compiler, decoder.replace(arena=arena), batch_ids, real_prefill=bool(settings.texts), traced=True
+                )
                 for temperature, controls in itertools.product(
                     settings.temperatures, sorted({False, settings.controls})
                 ):
                     sampled = Sampled(temperature, settings.top_p, controls)
-                    bare = not controls and gears.forms(batch, 0)[-1]  # as the engine chooses
-                    chosen = loop(real_prefill=bool(settings.texts), traced=True, bare=bare)
                     columns = {"temperature": temperature, "controls": controls if settings.controls else None}
-                    cases.append(_Case(row | columns, chosen, sampled))
+                    cases.append(_Case(row | columns, loop, sampled))
             if "error" in row:
                 report.add("rounds", row, out)
     return cases, engines

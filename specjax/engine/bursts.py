@@ -25,7 +25,6 @@ class Plan:
     pacer: Pacer
     bucket: int
     gear: int
-    bare: bool
     rounds: int
     run: int  # the most tokens that a round adds to a row
 
@@ -46,7 +45,7 @@ class Bursts:
     def __init__(self, runner: Runner) -> None:
         self._runner, self._gears = runner, runner.gears
         self._pacers: dict[tuple[int, tuple[int, ...]], Pacer] = {}
-        self._compiled: set[tuple[Pacer, int, bool]] = set()
+        self._compiled: set[tuple[Pacer, int]] = set()
         self.flight: Flight | None = None
 
     def plan(self, seats: Sequence[Seat], *, hurried: bool) -> Plan:
@@ -59,25 +58,23 @@ class Bursts:
         if any(seat.request.streaming and not seat.ahead and not seat.request.output.tokens for seat in seats):
             rounds = 1  # a reader is waiting for a first token
         depth = self._gears.depth(gear)
-        bare = self._gears.forms(bucket, gear)[-1] and not any(seat.request.uses_controls for seat in seats)
-        return Plan(pacer, bucket, gear, bare, min(rounds, most_rounds(depth)), depth + 1)
+        return Plan(pacer, bucket, gear, min(rounds, most_rounds(depth)), depth + 1)
 
     def is_compiled(self, plan: Plan) -> bool:
-        return (plan.pacer, plan.gear, plan.bare) in self._compiled
+        return (plan.pacer, plan.gear) in self._compiled
 
-    def prepare(self, pacer: Pacer, bucket: int, gear: int, bare: bool) -> None:
+    def prepare(self, pacer: Pacer, bucket: int, gear: int) -> None:
         """Compile a burst, by running it for no rounds. Nothing may be in flight."""
         began = time.perf_counter()
-        jax.device_get(self._runner.burst((), bucket, gear, bare, 0))
-        self._compiled.add((pacer, gear, bare))
+        jax.device_get(self._runner.burst((), bucket, gear, 0))
+        self._compiled.add((pacer, gear))
         pacer.note_compiled(gear, seconds=time.perf_counter() - began)
 
     def prepare_all(self, buckets: Sequence[int]) -> None:
         for bucket in buckets:
             for choices in (self._gears.choices(bucket), (self._gears.plain,)):
                 for gear in choices:
-                    for bare in self._gears.forms(bucket, gear):
-                        self.prepare(self._pacer(bucket, choices), bucket, gear, bare)
+                    self.prepare(self._pacer(bucket, choices), bucket, gear)
 
     def launch(self, seats: Sequence[Seat], plan: Plan) -> Flight | None:
         """Queue a burst, and return the one before it, landed."""
@@ -89,7 +86,7 @@ class Bursts:
             seat.rested = resting and not self._runner.decoder.drafter.taps
             seat.ahead += plan.rounds * plan.run
         slots = [seat.slot for seat in seats]
-        report, logprobs = self._runner.burst(slots, plan.bucket, plan.gear, plan.bare, plan.rounds)
+        report, logprobs = self._runner.burst(slots, plan.bucket, plan.gear, plan.rounds)
         scored = any(seat.request.params.logprobs is not None for seat in seats)
         flight = Flight(seats, plan, report, logprobs if scored else None)
         for array in jax.tree.leaves((flight.report, flight.logprobs)):

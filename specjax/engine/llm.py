@@ -120,7 +120,7 @@ class LLM:
 
         decoder = _decoder(target, build_drafter(drafter, target, self.tokenizer, progress=progress), rule, backend)
         functions = tuple(logits_processors), tuple(stopping_criteria)
-        gears = Gears(decoder.drafter, rows, adaptive=adaptive, may_be_bare=not any(functions))
+        gears = Gears(decoder.drafter, rows, adaptive=adaptive)
         extras = Extras(target, self._source.abstract.config, **sizes)
         capacity = plan_capacity(target, gears, max_model_len, kv_cache_tokens, gpu_memory_utilization)
 

@@ -84,23 +84,21 @@ def catch_up(flat: Flat, state: State, slot: Slot) -> tuple[State, Array]:
     return state.merge(slot, part), part.rows.status
 
 
-@program("resting", "bare")
+@program("resting")
 def burst(
-    flat: Flat, state: State, arena: Arena, plan: Int[Array, " 1+n"], resting: bool, bare: bool
+    flat: Flat, state: State, arena: Arena, plan: Int[Array, " 1+n"], resting: bool
 ) -> tuple[State, Report, Logprobs | None]:
-    """`plan` is the most rounds, then the slots. A `bare` one has no controls, and is for rows that use none."""
+    """`plan` is the most rounds, then the slots."""
     slots = plan[1:]
     part = _select(state, slots)
     decoder, before = flat.whole(part.rows.adapter).replace(arena=arena), part.rows
     depth = 0 if resting else decoder.drafter.depth
-    rows, width = before.replace(controls=None) if bare else before, most_rounds(depth) * (depth + 1)
-    part = part.replace(rows=rows, journal=Journal.open(rows, width))
+    width = most_rounds(depth) * (depth + 1)
+    part = part.replace(journal=Journal.open(before, width))
     part = (rest.run_resting if resting else run_rounds)(decoder, part, plan[0])
 
     rows, journal = part.rows, part.journal
     assert journal is not None
-    if bare:
-        part = part.replace(rows=rows.replace(controls=before.controls))
     report = Report(
         jnp.stack([rows.status, rows.lengths - before.lengths, rows.drafter_cached], axis=1),
         jnp.concatenate([rows.window(before.lengths, width)[..., None], journal.origins], axis=-1),

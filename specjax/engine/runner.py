@@ -128,8 +128,8 @@ class Runner:
             self.device.state, self.last_chunk = programs.catch_up(self._weights(), self.device.state, _ints(slot))
 
     @_relayed
-    def burst(self, slots: Sequence[int], bucket: int, gear: int, bare: bool, rounds: int) -> tuple[Report, Logprobs]:
-        arguments = self._burst_arguments(slots, bucket, gear, bare, rounds)
+    def burst(self, slots: Sequence[int], bucket: int, gear: int, rounds: int) -> tuple[Report, Logprobs]:
+        arguments = self._burst_arguments(slots, bucket, gear, rounds)
         self.device.state, report, logprobs = programs.burst(*arguments)
         return report, logprobs
 
@@ -172,8 +172,8 @@ class Runner:
         self.device.state = self.device.state.replace(pool=pool)
         return found
 
-    def lowerings(self, bursts: Iterable[tuple[int, int, bool]], rows: int) -> list[Callable[[], jax.stages.Lowered]]:
-        """The large programs, so that they can be compiled side by side. A burst is a bucket, a gear and `bare`."""
+    def lowerings(self, bursts: Iterable[tuple[int, int]], rows: int) -> list[Callable[[], jax.stages.Lowered]]:
+        """The large programs, so that they can be compiled side by side. A burst is a bucket and a gear."""
         start = self._weights(), self.device.state, _ints(0)
         calls: list[tuple[Any, ...]] = [
             *((programs.burst, *self._burst_arguments((), *form, 0)) for form in bursts),
@@ -206,12 +206,10 @@ class Runner:
     def _padded(self, slots: Sequence[int], size: int) -> list[int]:
         return [*slots, *[self.capacity.max_num_seqs] * (size - len(slots))]
 
-    def _burst_arguments(
-        self, slots: Sequence[int], bucket: int, gear: int, bare: bool, rounds: int
-    ) -> tuple[Any, ...]:
+    def _burst_arguments(self, slots: Sequence[int], bucket: int, gear: int, rounds: int) -> tuple[Any, ...]:
         resting = self.gears.rests(gear)
         weights, device = self._weights(0 if resting else gear), self.device
-        return weights, device.state, device.arena, _ints(rounds, *self._padded(slots, bucket)), resting, bare
+        return weights, device.state, device.arena, _ints(rounds, *self._padded(slots, bucket)), resting
 
     def _score_arguments(self, slot: int, start: int) -> tuple[Any, ...]:
         sizes = self.chunk_widths[0], self.row_format.top_logprobs

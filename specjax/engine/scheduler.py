@@ -144,7 +144,7 @@ class Scheduler:
         elif self.bursts.flight:
             self._pause()  # the report may free pages, and compiling must not be timed as a round
         elif not compiled:
-            self.bursts.prepare(plan.pacer, plan.bucket, plan.gear, plan.bare)
+            self.bursts.prepare(plan.pacer, plan.bucket, plan.gear)
         else:
             self._preempt_newest()
 

@@ -16,8 +16,8 @@ def warm_up(scheduler: Scheduler, batch_sizes: Iterable[int], *, progress: bool)
     scheduler.restart()  # the rehearsal overwrites the arena
     runner, gears = scheduler.runner, scheduler.runner.gears
     buckets = sorted({gears.bucket(rows) for rows in batch_sizes})
-    pairs = [(bucket, gear) for bucket in buckets for gear in {*gears.choices(bucket), gears.plain}]
-    bursts, rows = [(*pair, bare) for pair in pairs for bare in gears.forms(*pair)], max(buckets, default=1)
+    bursts = [(bucket, gear) for bucket in buckets for gear in {*gears.choices(bucket), gears.plain}]
+    rows = max(buckets, default=1)
     # Every host has to compile a program at the same point, which is when it first runs.
     lowerings = [] if runner.relay else runner.lowerings(bursts, rows)
 

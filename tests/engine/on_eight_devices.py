@@ -44,9 +44,9 @@ def ids(llm, requests=REQUESTS):
     return [result.token_ids for result in llm.generate([PROMPT] * len(requests), requests)]
 
 
-def collectives(llm, bare=False):
+def collectives(llm):
     """Each one in the compiled greedy round: its kind, the sizes of its results, and where in the code it is."""
-    text = programs.burst.lower(*llm._runner._burst_arguments((), 1, 0, bare, 0)).compile().as_text()
+    text = programs.burst.lower(*llm._runner._burst_arguments((), 1, 0, 0)).compile().as_text()
     found = []
     for line in text.splitlines():
         if match := _COLLECTIVE.search(line):
@@ -116,14 +116,11 @@ def test_every_drafter_drafts_as_on_one_device_and_gathers_no_logits(case):
 
 
 @pytest.mark.slow
-def test_a_bare_round_gathers_logits_only_for_its_cut_offs():
+def test_a_round_gathers_logits_only_for_its_cut_offs():
     target, requests = tiny_model(**SHAPE), [GREEDY, SamplingParams(seed=2, max_tokens=24, top_p=0.6, top_k=9)]
     many = LLM(target, "ngram", tensor_parallel_size=2, **SMALL)
-    many._runner.gears.has_bare_forms = True
     assert ids(many, requests) == ids(LLM(target, **SMALL), requests)
-    always, for_cut_offs = (
-        [where for *_, where in part if "gather_logits" in where] for part in collectives(many, True)
-    )
+    always, for_cut_offs = ([where for *_, where in part if "gather_logits" in where] for part in collectives(many))
     assert for_cut_offs and not always
 
 

@@ -55,7 +55,7 @@ class Device:
         self._read(row, row.drafted)
         row.drafted = row.cached
 
-    def burst(self, slots, bucket, gear, bare, rounds):
+    def burst(self, slots, bucket, gear, rounds):
         report, resting = np.zeros((bucket, 3), np.int32), self.gears.rests(gear)
         for index, row in enumerate(map(self.rows.get, slots)):
             before = row.length

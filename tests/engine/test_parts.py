@@ -23,13 +23,13 @@ def target():
 
 
 def build(target, drafter):
-    """Its cache is shorter than one row's context. It has one prefill, and one burst in each form."""
+    """Its cache is shorter than one row's context. It has one prefill, and one burst."""
     options = {"max_num_seqs": 4, "kv_cache_tokens": 640, "adaptive": False, "max_loras": 2, "max_prompt_vectors": 128}
     with pytest.MonkeyPatch.context() as patch:
         for module in (capacity, runner):
             patch.setattr(module, "chunk_widths", lambda _: (32,))
         llm = LLM(target, drafter, sliding_window=WINDOWS, attention_sinks=SINKS, max_lora_rank=3, **options)
-    llm._runner.gears.bucket, llm._runner.gears.has_bare_forms = lambda rows: 4, True
+    llm._runner.gears.bucket = lambda rows: 4
     return llm
 
 
@@ -172,22 +172,22 @@ def test_bad_settings_are_refused(target, options, message):
 
 
 @pytest.mark.slow
-def test_a_row_with_a_control_can_join_a_bare_one_and_scores_and_beams_see_the_window(llm, target):
+def test_a_row_with_a_control_can_join_one_without_and_scores_and_beams_see_the_window(llm, target):
     prompt = tokens(6, 200)
-    bare = llm.submit(prompt, dataclasses.replace(GREEDY, max_tokens=300))
+    plain = llm.submit(prompt, dataclasses.replace(GREEDY, max_tokens=300))
     [scored] = llm.generate([prompt], dataclasses.replace(GREEDY, logprobs=0, return_generation_logits=True))
     [[beam]] = llm.beam_search([prompt], BeamSearchParams(beam_width=1, max_tokens=20))
-    assert_greedy(target, prompt, bare.results()[0])
+    assert_greedy(target, prompt, plain.results()[0])
     assert scored.generation_logits.argmax(axis=-1).tolist() == scored.token_ids == beam.token_ids
     assert_greedy(target, prompt, scored)
 
 
 @pytest.mark.slow
-def test_a_bare_round_keeps_the_cut_offs(llm):
+def test_a_round_without_controls_keeps_the_cut_offs(llm):
     cut = SamplingParams(seed=1, max_tokens=40, top_k=6, top_p=0.7, min_p=0.1, ignore_eos=True)
     forms = cut, dataclasses.replace(cut, logprobs=0), SamplingParams(seed=1, max_tokens=40, ignore_eos=True)
-    bare, full, uncut = (llm.generate([tokens(6, 20)], params)[0].token_ids for params in forms)
-    assert bare == full != uncut
+    plain, full, uncut = (llm.generate([tokens(6, 20)], params)[0].token_ids for params in forms)
+    assert plain == full != uncut
 
 
 @pytest.mark.slow
