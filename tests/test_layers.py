@@ -10,7 +10,8 @@ PACKAGE = Path(__file__).parents[1] / "specjax"
 
 # Lowest first. Parts that share a layer know nothing of each other. `__init__` stands for the public names.
 LAYERS = [
-    {"atomic", "errors", "paths", "pytree"},
+    {"errors"},
+    {"atomic", "encoding", "paths", "pytree"},
     {"paged_attention"},
     {"model"},
     {"decode"},

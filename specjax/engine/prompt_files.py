@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
+from specjax.encoding import decode
 from specjax.engine.tables import read_table
 from specjax.errors import RequestError, brief
 from specjax.paths import expand
@@ -39,13 +40,7 @@ def read_text(path: Path) -> str:
 def read_stream(stream: IO[bytes], name: object) -> str:
     data = stream.read(MAX_FILE_BYTES + 1)
     _check_size(len(data), name)
-    encoding = json.detect_encoding(data)
-    try:
-        text = _plain_line_ends(data.decode(encoding))
-    except UnicodeDecodeError as error:
-        before = error.object[: error.start].decode(error.encoding, "replace")
-        line = _plain_line_ends(before).count("\n") + 1
-        raise RequestError(f"{name}, line {line}: this is not UTF-8 text; {_SAVE_AS}") from error
+    text = _plain_line_ends(decode(data, name, RequestError))
     if (nul := text.find("\0")) >= 0:
         line = text.count("\n", 0, nul) + 1
         raise RequestError(f"{name}, line {line}: a NUL character is not text; {_SAVE_AS}")
