@@ -11,7 +11,7 @@ PACKAGE = Path(__file__).parents[1] / "specjax"
 # Lowest first. Parts that share a layer know nothing of each other. `__init__` stands for the public names.
 LAYERS = [
     {"errors"},
-    {"atomic", "encoding", "paths", "pytree"},
+    {"atomic", "encoding", "paths", "pytree", "terminal"},
     {"paged_attention"},
     {"model"},
     {"decode"},
