@@ -2,12 +2,12 @@
 
 import queue
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 
 from specjax.engine.request import Request
 from specjax.engine.results import Delta, Result
 from specjax.engine.worker import Worker
-from specjax.errors import GenerationError
+from specjax.errors import GenerationError, RequestError
 
 type Listener = Callable[[Delta | GenerationError], object]
 
@@ -15,13 +15,26 @@ type Listener = Callable[[Delta | GenerationError], object]
 class Job:
     """Making one starts its requests. Any thread may use it."""
 
-    def __init__(self, worker: Worker, requests: list[Request], listener: Listener | None = None) -> None:
-        self._worker, self._requests, self._listener = worker, requests, listener
+    def __init__(
+        self,
+        worker: Worker,
+        requests: list[Request],
+        listener: Listener | None = None,
+        group: tuple[Hashable, ...] | None = None,
+    ) -> None:
+        if group is None:
+            group = (object(),)
+        _check_group(group)
+        self._worker = worker
+        self._requests = requests
+        self._listener = listener
         self._outcomes: dict[Request, Result | GenerationError] = {}
         self._listener_error: Exception | None = None
         self._done = threading.Event()
         for request in requests:
-            request.notify, request.streaming = self._notify, listener is not None
+            request.notify = self._notify
+            request.streaming = listener is not None
+            request.group = group
         worker.post(lambda: worker.scheduler.add(requests) if requests else self._done.set())
 
     def cancel(self) -> None:
@@ -58,6 +71,16 @@ class Job:
             request.notify = Request.notify  # breaks a cycle, so that memory is freed at once
             if len(self._outcomes) == len(self._requests):
                 self._done.set()
+
+
+def _check_group(group: object) -> None:
+    """In the caller's thread, as a failure on the engine's would end every request."""
+    if not isinstance(group, tuple):
+        raise RequestError(f"group must be a tuple, not {type(group).__name__}")
+    try:
+        hash(group)
+    except TypeError as error:
+        raise RequestError(f"group must hold only hashable values: {error}") from None
 
 
 def stream(worker: Worker, requests: list[Request]) -> Iterator[Delta]:

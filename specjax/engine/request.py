@@ -1,7 +1,7 @@
 """One sample of one prompt, on its way through the engine."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
 import numpy as np
 
@@ -31,6 +31,7 @@ class Request:
     vectors: Vectors | None = None
     adapter: Adapter | None = None
     pin: bool = False
+    group: tuple[Hashable, ...] = ()  # whose share of the batch it runs on, the widest first
 
     streaming: bool = False
     notify: Callable[["Request"], None] = lambda request: None  # called when it has news, and when it is done
