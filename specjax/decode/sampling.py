@@ -1,7 +1,9 @@
 """From logits to a token: the temperature and the cut-offs, then the argmax with the shared noise."""
 
-from typing import Self
+import numbers
+from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
@@ -10,6 +12,7 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 from specjax.decode import noise
 from specjax.decode.cutoffs import Cutoffs, Logits
 from specjax.decode.tree import take
+from specjax.errors import RequestError
 from specjax.pytree import Struct
 
 _COLDEST = 1e-5  # below this a temperature means greedy, and dividing by it could overflow
@@ -35,12 +38,18 @@ class Sampling(Struct):
         seed: ArrayLike = 0,
         sample: ArrayLike = 0,
     ) -> Self:
-        """Each setting is one value or one per row, and may be traced. Rows with the same seed draw the same noise."""
+        """Each setting is one value or one per row, and may be traced.
+
+        Rows with the same integer seed draw the same noise. One `jax.random` key gives each row a stream of its own.
+        """
 
         def per_row(value: ArrayLike, dtype: DTypeLike) -> Array:
-            return jnp.broadcast_to(jnp.asarray(value, dtype), (batch,))
+            array = jnp.asarray(value, dtype)
+            if array.shape not in ((), (1,), (batch,)):
+                raise RequestError(f"A sampling setting is one value or {batch}, one per row, not {list(array.shape)}")
+            return jnp.broadcast_to(array, (batch,))
 
-        words = (seed, 0) if isinstance(seed, Array) else seed_words(seed)
+        words = _key_words(seed, batch) if _is_key(seed, batch) else seed_words(seed)
         return cls(
             per_row(temperature, jnp.float32),
             Cutoffs(per_row(top_k, jnp.int32), per_row(top_p, jnp.float32)[:, None], per_row(min_p, jnp.float32)),
@@ -95,7 +104,31 @@ class Sampling(Struct):
         return jnp.where(self.greedy, 1, self.temperature)
 
 
-def seed_words(seed: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
-    """Split host integers into two words, since JAX would cut them to 32 bits."""
-    wide = np.asarray(seed).astype(np.uint64)
+def seed_words(seed: ArrayLike) -> tuple[ArrayLike, ArrayLike]:
+    """The low and the high word of integer seeds. Those on the host are split there, since JAX would cut them."""
+    given = seed if isinstance(seed, Array) else np.asarray(seed, object)
+    if isinstance(given, Array) and jnp.issubdtype(given.dtype, jnp.integer):
+        return given, (given >> 32 if given.dtype.itemsize == 8 else 0)
+    if isinstance(given, Array) or not all(isinstance(each, numbers.Integral) for each in given.flat):
+        raise RequestError(f"seed must be integers or a jax.random key, not {seed!r:.60}")
+    wide = np.array([int(each) % 2**64 for each in given.flat], np.uint64).reshape(given.shape)
     return wide.astype(np.uint32), (wide >> 32).astype(np.uint32)
+
+
+def _is_key(seed: Any, batch: int) -> bool:
+    """`jax.random.PRNGKey` makes a plain pair of uint32. Only on the host can such a pair be the seeds of two rows."""
+    if not isinstance(seed, Array | np.ndarray):
+        return False
+    if jnp.issubdtype(seed.dtype, jax.dtypes.prng_key):
+        return True
+    is_pair = seed.dtype == jnp.uint32 and seed.shape[-1:] == (2,)
+    return is_pair and (isinstance(seed, Array) or seed.shape != (batch,))
+
+
+def _key_words(key: Any, batch: int) -> tuple[ArrayLike, ArrayLike]:
+    keys = key if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) else jax.random.wrap_key_data(key)
+    if keys.size == 1:
+        keys = jax.vmap(jax.random.fold_in, in_axes=(None, 0))(keys.reshape(()), jnp.arange(batch))
+    # A map, since under `vmap` some generators draw for all rows from the first row's key.
+    words = jax.lax.map(lambda own: jax.random.bits(own, (2,), jnp.uint32), keys.reshape(-1))
+    return words[:, 0], words[:, 1]

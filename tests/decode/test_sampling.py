@@ -5,6 +5,7 @@ import scipy.special
 import scipy.stats
 
 from specjax.decode import Sampling, noise, select
+from specjax.errors import RequestError
 from tests.decode.reference import shaped_probabilities
 
 
@@ -59,3 +60,38 @@ def test_the_noise_is_gumbel_and_differs_with_each_of_its_inputs():
     assert scipy.stats.kstest(draws.ravel(), "gumbel_r").pvalue > 0.001
     assert np.abs(np.corrcoef(draws.reshape(8, -1)) - np.eye(8)).max() < 0.04
     assert np.isfinite(noise.gumbel(np.array([0, 2**32 - 1], np.uint32))).all()
+
+
+def seeds_of(batch, seed):
+    return [tuple(words) for words in Sampling.create(batch, seed=seed).seed.tolist()]
+
+
+@pytest.mark.parametrize("make", [jax.random.key, jax.random.PRNGKey, lambda n: jax.random.key(n, impl="rbg")])
+def test_a_key_gives_each_row_its_own_stream_at_any_batch_size(make):
+    three = seeds_of(3, make(7))
+    assert len({*three, *seeds_of(3, make(8)), (0, 0), (7, 0)}) == 8
+    assert seeds_of(2, make(7)) == three[:2]
+    traced = jax.jit(lambda key: Sampling.create(2, seed=key).seed)(make(7))
+    assert list(map(tuple, traced.tolist())) == three[:2]
+
+
+@pytest.mark.parametrize("make", [jax.random.key, jax.random.PRNGKey])
+def test_with_a_key_for_each_row_a_row_follows_its_own(make):
+    keys = jax.random.split(make(7), 2)
+    assert seeds_of(2, keys) == seeds_of(2, keys[::-1])[::-1]
+    assert len(set(seeds_of(2, keys))) == 2
+
+
+def test_integer_seeds_are_their_own_words():
+    assert seeds_of(2, 7) == [(7, 0), (7, 0)]
+    for pair in ([0, 7], np.array([0, 7], np.uint32), jax.numpy.array([0, 7])):
+        assert seeds_of(2, pair) == [(0, 0), (7, 0)]
+    assert seeds_of(2, [1, 2**64 - 2]) == [(1, 0), (2**32 - 2, 2**32 - 1)]
+    with jax.enable_x64(True):
+        assert seeds_of(1, jax.numpy.array(5 + 2**33)) == seeds_of(1, 5 + 2**33) == [(5, 2)]
+
+
+@pytest.mark.parametrize(("seed", "cause"), [(0.5, "integers"), (None, "integers"), ([1, 2, 3], "one per row")])
+def test_what_is_no_seed_is_refused(seed, cause):
+    with pytest.raises(RequestError, match=cause):
+        Sampling.create(2, seed=seed)
