@@ -37,6 +37,11 @@ class Job:
             request.group = group
         worker.post(lambda: worker.scheduler.add(requests) if requests else self._done.set())
 
+    @property
+    def done(self) -> bool:
+        """Whether every sample has ended, so that `results` will not wait."""
+        return self._done.is_set()
+
     def cancel(self) -> None:
         """The samples that have not ended yet end with the tokens that they have, as "cancelled"."""
         if not self._done.is_set():
@@ -51,7 +56,7 @@ class Job:
         results = [outcome for outcome in outcomes if isinstance(outcome, Result)]
         for number, outcome in enumerate(outcomes, 1):
             if isinstance(outcome, GenerationError):
-                error = GenerationError(f"Result {number} of {len(outcomes)}: {outcome}" if results else str(outcome))
+                error = type(outcome)(f"Result {number} of {len(outcomes)}: {outcome}" if results else str(outcome))
                 error.results = [each if isinstance(each, Result) else None for each in outcomes]
                 raise error from outcome.__cause__
         return results

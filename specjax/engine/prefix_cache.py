@@ -6,6 +6,7 @@ The host never learns page ids, and so never waits for them. It names places on 
 import collections
 import dataclasses
 import hashlib
+import itertools
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -14,6 +15,7 @@ from specjax.engine.prompts import Vectors
 from specjax.paged_attention.pages import PAGE_SIZE
 
 NO_PLACE = 0  # always holds the spare page
+PINNED_SALT = b"pinned"  # no request has it, as their salts are longer
 
 
 def page_keys(tokens: Sequence[int], salt: bytes, vectors: Vectors | None = None) -> list[bytes]:
@@ -60,6 +62,11 @@ class PrefixCache:
                 break
             found.append(self._entries[key])
         return found
+
+    def with_pinned(self, keys: list[bytes], pinned_keys: list[bytes]) -> list[bytes]:
+        """A request's keys, with those of the pinned pages that it begins with in place of its own."""
+        count = len(list(itertools.takewhile(lambda entry: entry.pinned, self.match(pinned_keys))))
+        return pinned_keys[:count] + keys[count:]
 
     def add(self, key: bytes) -> Entry | None:
         """A new entry, which the caller uses; or None if there is one already."""

@@ -10,7 +10,7 @@ from specjax.engine.grammar import Automaton
 from specjax.engine.loras import Adapter
 from specjax.engine.output import Output, token_logprobs
 from specjax.engine.params import SamplingParams
-from specjax.engine.prefix_cache import page_keys
+from specjax.engine.prefix_cache import PINNED_SALT, page_keys
 from specjax.engine.prompts import Vectors
 from specjax.engine.results import Result, TokenLogprob
 from specjax.errors import GenerationError
@@ -27,6 +27,8 @@ class Request:
     stop_tokens: tuple[int, ...] = ()
     bad_words: tuple[tuple[int, ...], ...] = ()
     automaton: Automaton | None = None
+    # Why the controls allow no token after this output, if they are the cause.
+    dead_end: Callable[[list[int]], GenerationError | None] = lambda tokens: None
     salt: bytes | None = None  # what its prefix is cached under, if it is cached
     vectors: Vectors | None = None
     adapter: Adapter | None = None
@@ -38,6 +40,7 @@ class Request:
     done: bool = False
     error: GenerationError | None = None
     cached_tokens: int | None = None  # known once it has started
+    waiting_keys: list[bytes] | None = None  # of its pages, from when they are first needed until it has a seat
 
     _scored: int = 0
     _prompt_logprobs: list[TokenLogprob] = dataclasses.field(default_factory=list)
@@ -66,7 +69,15 @@ class Request:
 
     def page_keys(self, length: int) -> list[bytes]:
         """For the prefix cache, of its first `length` tokens."""
+        if self.pin:
+            return self.pinned_keys(length)
         return [] if self.salt is None else page_keys(self.tokens[:length], self.salt, self.vectors)
+
+    def pinned_keys(self, length: int) -> list[bytes]:
+        """What those pages are cached under if they are pinned, whatever its salt. No pin has an adapter."""
+        if self.salt is None or self.adapter:
+            return []
+        return page_keys(self.tokens[:length], PINNED_SALT, self.vectors)
 
     @property
     def wants_logits(self) -> bool:

@@ -1,14 +1,16 @@
 """Which requests run when. They join and leave between bursts of the device loop."""
 
-import collections
 import dataclasses
+import itertools
 import operator
 from collections.abc import Iterable, Sequence
 
 import jax
 
 from specjax.decode.rows import Status
+from specjax.engine import turns
 from specjax.engine.bursts import Bursts, Flight, Plan
+from specjax.engine.fairness import FairQueue, Shares
 from specjax.engine.request import Request
 from specjax.engine.results import Metrics
 from specjax.engine.runner import Runner
@@ -21,7 +23,7 @@ class Scheduler:
 
     def __init__(self, runner: Runner) -> None:
         self.runner, self.seats, self.bursts = runner, Seats(runner), Bursts(runner)
-        self._waiting = collections.OrderedDict[Request, list[bytes] | None]()  # with their pages' keys, once known
+        self._waiting = FairQueue[Request]()
         self._totals = Metrics(pages=runner.capacity.pages)
 
     @property
@@ -38,7 +40,8 @@ class Scheduler:
         return dataclasses.replace(self._totals, running=len(seats.taken), waiting=len(self._waiting), **pages)  # type: ignore[arg-type]
 
     def add(self, requests: Sequence[Request]) -> None:
-        self._waiting.update(dict.fromkeys(requests))
+        for request in requests:
+            self._waiting.add(request)
         late = [request for request in requests if request.adapter and request.adapter.overwritten]
         for request in late:
             request.error = GenerationError(
@@ -56,6 +59,7 @@ class Scheduler:
 
     def step(self) -> None:
         self._admit()
+        self._make_way()
         readers = any(request.streaming for request in self.seats.taken)
         self._prefill(self.runner.brief_prefill if readers else self.runner.chunk_widths[-1])
         self._score()
@@ -76,7 +80,10 @@ class Scheduler:
         requests = self.requests
         self.runner.reset()
         self.seats, self.bursts.flight = Seats(self.runner), None
-        self._waiting = collections.OrderedDict.fromkeys(requests)
+        self._waiting = FairQueue()
+        for request in requests:
+            request.waiting_keys = None
+            self._waiting.add(request)
         if error:
             self._totals.failure = str(error)
             for request in requests:
@@ -84,39 +91,84 @@ class Scheduler:
             self._finish(requests)
 
     def _admit(self) -> None:
-        """In order, except that a request lets others pass while it waits for a prefix or for room for its grammar."""
-        passed, admitted = 0, []
-        for request, keys in self._waiting.items():
-            if self.seats.full or passed > self.runner.capacity.max_num_seqs:
-                break
-            keys = self._waiting[request] = self.seats.keys(request) if keys is None else keys
+        """In fair order, but a request lets others pass while it waits for a prefix or for room for its grammar."""
+        if self.seats.full or not self._waiting:
+            return
+        shares = self._shares()
+        passed: set[Request] = set()
+        while not self.seats.full and len(passed) <= self.runner.capacity.max_num_seqs:
+            request = next((each for each in self._waiting.in_order(shares) if each not in passed), None)
+            if request is None:
+                return
+            keys = self.seats.keys(request)
             if self.seats.is_being_cached(keys):
-                passed += 1
+                passed.add(request)
             elif not self.seats.has_pages_for(request, keys):
-                break
-            elif seat := self.seats.take(request, keys):
-                admitted.append(seat)
+                return
+            elif self._seat(request):
+                shares.add(request, turns.weight(request, self.runner.capacity))
             else:
-                passed += 1
-        for seat in admitted:
-            del self._waiting[seat.request]
-            if seat.request.cached_tokens is None:
-                seat.request.cached_tokens = seat.cached
-                self._totals.prompt_tokens += len(seat.request.prompt)
-                self._totals.cached_tokens += seat.cached
+                passed.add(request)
+
+    def _make_way(self) -> None:
+        """Preempt for the requests that wait while others have more than their share."""
+        for _ in range(self.runner.capacity.max_num_seqs):
+            claim = self._next_claim()
+            if claim is None:
+                return
+            if self.bursts.flight:
+                self._take_in(self.bursts.land())  # no seat can be emptied in flight, and some may have come free
+                self._admit()
+                continue
+            request, leaving = claim
+            self._totals.preemptions += len(leaving)
+            self._preempt(leaving, keep=True)
+            self._seat(request)
+
+    def _next_claim(self) -> tuple[Request, list[Seat]] | None:
+        if not self._waiting:
+            return None
+        seats = self.seats
+        capacity = self.runner.capacity
+        shares = self._shares()
+        for request in itertools.islice(self._waiting.in_order(shares, heads=True), capacity.max_num_seqs + 1):
+            leaving = turns.making_way(request, seats, shares, capacity)
+            if not leaving or seats.is_being_cached(seats.keys(request)):
+                continue
+            # One that fits as things are is only waiting for another to go first.
+            fits = not seats.full and seats.has_pages_for(request, seats.keys(request))
+            if not fits and seats.has_arenas_for(request):
+                return request, leaving
+        return None
+
+    def _shares(self) -> Shares[Request]:
+        return turns.shares_of(self.seats, self.runner.capacity)
+
+    def _seat(self, request: Request) -> bool:
+        seat = self.seats.take(request, self.seats.keys(request))
+        if seat is None:
+            return False
+        self._waiting.discard(request)
+        if request.cached_tokens is None:
+            request.cached_tokens = seat.cached
+            self._totals.prompt_tokens += len(request.prompt)
+            self._totals.cached_tokens += seat.cached
+        return True
 
     def _prefill(self, budget: int) -> None:
         """Short prompts go first, so that a long one holds up nobody for more than a chunk."""
         runner = self.runner
         while budget > 0 and (filling := [seat for seat in self.seats.taken.values() if seat.filling]):
             if runner.capacity.window and not self.seats.make_room(0):  # pages that a window left may not be free
-                return self._pause() if self.bursts.flight else self._preempt_newest()
-            filling.sort(key=lambda seat: seat.unfilled)
-            group = [seat for seat in filling[: runner.group_size] if seat.unfilled <= runner.chunk_widths[0]]
+                return self._pause() if self.bursts.flight else self._preempt_for_pages()
+            filling = turns.prefill_order(filling)
+            first = filling[: runner.group_size]
+            group = list(itertools.takewhile(lambda seat: seat.unfilled <= runner.chunk_widths[0], first))
             group = group if 2 * len(group) >= runner.group_size else filling[:1]
             width = runner.chunk_width(group[0].unfilled, budget)
             runner.prefill([seat.slot for seat in group], width)
             budget -= width * len(group)
+            turns.note_prefill(filling, group, width * len(group))
             for seat in group:
                 seat.cached = seat.drafter_cached = seat.cached + min(width, seat.unfilled)
                 seat.filling = seat.unfilled > 0
@@ -146,7 +198,7 @@ class Scheduler:
         elif not compiled:
             self.bursts.prepare(plan.pacer, plan.bucket, plan.gear)
         else:
-            self._preempt_newest()
+            self._preempt_for_pages()
 
     def _fit(self, plan: Plan) -> bool:
         """Shorten a burst until the pool can hold all that it may add. Every row has the pages for one round."""
@@ -161,15 +213,14 @@ class Scheduler:
         self._take_in(self.bursts.land())
         jax.block_until_ready(self.runner.last_chunk)
 
-    def _preempt_newest(self) -> None:
+    def _preempt_for_pages(self) -> None:
         self._totals.preemptions += 1
-        self._preempt([next(reversed(self.seats.taken.values()))], keep=True)
+        self._preempt([self.seats.taken[self._shares().most_spare()]], keep=True)
 
     def _preempt(self, seats: list[Seat], *, keep: bool) -> None:
         self.seats.leave(seats, keep=keep)
         for seat in reversed(seats):
-            self._waiting[seat.request] = None
-            self._waiting.move_to_end(seat.request, last=False)
+            self._waiting.add(seat.request, first=True)
 
     def _take_in(self, flight: Flight | None) -> None:
         if flight is None:
@@ -195,7 +246,7 @@ class Scheduler:
     def _finish(self, requests: list[Request]) -> None:
         self.seats.leave([self.seats.taken[each] for each in requests if each in self.seats.taken], keep=True)
         for request in requests:
-            self._waiting.pop(request, None)
+            self._waiting.discard(request)
             stats, totals = request.output.stats, self._totals
             totals.generated_tokens += len(request.output.tokens)
             totals.rounds, totals.drafted = totals.rounds + stats.rounds, totals.drafted + stats.drafted
@@ -213,9 +264,9 @@ def _conclude(request: Request, status: Status) -> None:
         return output.end("stop" if status == Status.STOP else "length")
     output.settle()
     if status == Status.NON_FINITE and not output.finish_reason:
-        request.error = GenerationError(
-            f"After {len(output.tokens)} tokens, the logits were NaN or infinite, or the controls ruled out every "
-            "token. Check the controls and the weights; if the model runs in float16, try bfloat16 or float32."
+        request.error = request.dead_end(output.tokens) or GenerationError(
+            f"After {len(output.tokens)} tokens, the logits were NaN or infinite, or a logits processor ruled out "
+            "every token. Check the weights; if the model runs in float16, try bfloat16 or float32."
         )
     elif status not in (Status.RUNNING, Status.NON_FINITE):
         raise GenerationError(f"A request ended in the unexpected state {status.name}.")

@@ -3,9 +3,10 @@
 The host counts the most pages that each row can come to hold before its next report, so no row ever runs out.
 """
 
+import collections
 import dataclasses
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from specjax.decode.state import slots_per_round
 from specjax.engine.arena import BLOCK, VECTOR_BLOCK, ArenaMap, arena_cells, cells_of
@@ -36,6 +37,11 @@ class Seat:
     ahead: int = 0  # the most tokens that the bursts in flight can add
     rested: bool = False
     freed: range = range(0)  # the columns whose pages its window has left behind
+    passed_over: int = 0  # tokens prefilled for other groups while it was filling
+    first_length: int = dataclasses.field(init=False)
+
+    def __post_init__(self) -> None:
+        self.first_length = self.request.length
 
     @property
     def unfilled(self) -> int:
@@ -64,7 +70,10 @@ class Seats:
 
     def keys(self, request: Request) -> list[bytes]:
         """The last token to be cached is always run again, since drafters remember their state there."""
-        return request.page_keys(request.length - 1)
+        if request.waiting_keys is None:
+            length = request.length - 1
+            request.waiting_keys = self.cache.with_pinned(request.page_keys(length), request.pinned_keys(length))
+        return request.waiting_keys
 
     def is_being_cached(self, keys: list[bytes]) -> bool:
         """Whether another request is about to cache the first of these pages that is missing."""
@@ -72,15 +81,26 @@ class Seats:
         filling = (seat for seat in self.taken.values() if seat.filling and seat.offered <= page)
         return page < len(keys) and any(seat.keys[page : page + 1] == [keys[page]] for seat in filling)
 
-    def has_pages_for(self, request: Request, keys: list[bytes]) -> bool:
+    def has_pages_for(self, request: Request, keys: list[bytes], without: Sequence[Seat] = ()) -> bool:
         """With a page to spare for each running request, or it would soon be preempted. One alone always fits."""
         found = self.cache.match(keys)
         idle = sum(not entry.users and not entry.pinned for entry in found)
         needed = self._pages(request, request.length) - len(found) + idle
         if window := self._window(request):
             needed = min(needed, window.most_pages)
-        needed += len(self.taken)
-        return not self.taken or needed <= self._free_pages() + self.cache.evictable
+        staying = len(self.taken) - len(without)
+        room = self._free_pages() + self.cache.evictable + self._freed_by(without, found)
+        return not staying or needed + staying <= room
+
+    def has_arenas_for(self, request: Request) -> bool:
+        """Whether `take` would find room for its grammar and its vectors."""
+        if self._arena.enter(request.automaton) is None:
+            return False
+        self._arena.leave(request.automaton)
+        if self._vectors.enter(request.vectors) is None:
+            return False
+        self._vectors.leave(request.vectors)
+        return True
 
     def take(self, request: Request, keys: list[bytes]) -> Seat | None:
         """None if its grammar or its vectors have to wait for room."""
@@ -94,6 +114,7 @@ class Seats:
         cached = PAGE_SIZE * len(entries)
         seat = Seat(request, self._slots.pop(), keys, dict(enumerate(entries)), len(entries), cached, cached)
         self.taken[request] = seat
+        request.waiting_keys = None
         row = runner.row_format.row(request, arena_offset, vector_offset)
         runner.admit(seat.slot, row, [entry.place for entry in entries])
         if entries and runner.decoder.drafter.replays_prefixes:
@@ -167,6 +188,12 @@ class Seats:
 
     def _free_pages(self, growth: int = 0) -> int:
         return self._runner.capacity.pages - len(self.cache) - self._own_pages(growth)
+
+    def _freed_by(self, seats: Sequence[Seat], kept: list[Entry]) -> int:
+        """The pages that would be free or evictable if these left, not counting those that are to be kept."""
+        users = collections.Counter(entry for seat in seats for entry in seat.entries.values())
+        idle = {entry for entry, count in users.items() if count == entry.users and not entry.pinned}
+        return len(idle.difference(kept)) + sum(self._pages_of(seat, 0) - len(seat.entries) for seat in seats)
 
     def _own_pages(self, growth: int = 0) -> int:
         return sum(self._pages_of(seat, growth) - len(seat.entries) for seat in list(self.taken.values()))

@@ -42,7 +42,7 @@ class Ticket:
         items, self._items, deltas = self._items, [], []
         for first_choice, item in items:
             if isinstance(item, Exception):
-                raise item if isinstance(item, ApiError) else ApiError(str(item), status=500)
+                raise item
             deltas.append((first_choice + item.index, item))
         return deltas
 

@@ -1,0 +1,196 @@
+"""Who runs when, counted in steps of the real scheduler over a stand-in for the device."""
+
+import collections
+import random
+
+import pytest
+
+from specjax.engine.capacity import Capacity
+from specjax.engine.fairness import FairQueue, Shares
+from specjax.engine.loras import Adapter
+from specjax.engine.pacer import Pacer
+from specjax.engine.scheduler import Scheduler
+from tests.engine.test_page_accounting import Device, request, step
+
+SLOTS = 4
+SOON = 6  # steps
+
+
+@pytest.fixture(autouse=True)
+def bursts_of_four_rounds(monkeypatch):
+    """The pacer goes by the clock."""
+    monkeypatch.setattr(Pacer, "choose", lambda *_, **__: (0, 4))
+
+
+def engine(pages=1000, seed=0):
+    device = Device(random.Random(seed), 4096, 0, 0)
+    device.capacity = Capacity(4096, SLOTS, pages)
+    return Scheduler(device)
+
+
+def submit(scheduler, group, count, new, length=10, **fields):
+    """Prompts that share no page."""
+    names = [random.Random(f"{group} {index}").randrange(2**30) for index in range(count)]
+    requests = [request([name] * length, new, group=group, streaming=True, **fields) for name in names]
+    scheduler.add(requests)
+    return requests
+
+
+def steps_until_done(scheduler, requests):
+    steps = 0
+    while not all(each.done for each in requests):
+        scheduler.step()
+        steps += 1
+        assert steps < 20_000
+    return steps
+
+
+def seated(scheduler, depth=1):
+    return collections.Counter(each.group[depth - 1] for each in scheduler.seats.taken)
+
+
+@pytest.mark.parametrize("new", [1, 2000])
+@pytest.mark.parametrize(("pages", "length"), [(1000, 10), (21, 300)], ids=["no slot", "no page"])
+def test_a_newcomer_starts_soon_behind_128_long_samples(pages, length, new):
+    scheduler = engine(pages)
+    submit(scheduler, ("many",), 128, 1000, length)
+    step(scheduler, 20)
+    [newcomer] = submit(scheduler, ("one",), 1, min(new, 1000), length)
+    step(scheduler, SOON)
+    assert newcomer.output.tokens and newcomer.done == (new == 1)
+
+
+def test_two_requests_halve_the_batch_and_then_leave_each_other_alone():
+    scheduler = engine()
+    first = submit(scheduler, ("a",), 16, 500)
+    step(scheduler, 5)
+    second = submit(scheduler, ("b",), 16, 500)
+    step(scheduler, 2)
+    assert seated(scheduler) == {"a": 2, "b": 2}
+    steps_until_done(scheduler, first + second)
+    assert scheduler.metrics().preemptions == 2
+
+
+def test_a_client_gains_nothing_by_many_requests_and_its_own_newcomer_takes_from_its_own_share():
+    scheduler = engine()
+    submit(scheduler, ("modest", "list"), 20, 3000)
+    for number in range(30):
+        submit(scheduler, ("greedy", number), 1, 3000)
+    step(scheduler, 3)
+    assert seated(scheduler) == {"greedy": 2, "modest": 2}
+    submit(scheduler, ("modest", "late"), 1, 3000)
+    step(scheduler, 2)
+    assert seated(scheduler, 2) == {0: 1, 1: 1, "list": 1, "late": 1}
+
+
+def test_with_more_requests_than_slots_they_take_turns_as_samples_end():
+    scheduler = engine()
+    others = [submit(scheduler, (number,), 32, 100) for number in range(SLOTS)]
+    step(scheduler, 2)
+    steps_until_done(scheduler, submit(scheduler, ("late",), 1, 100))
+    assert max(sum(each.done for each in samples) for samples in others) <= 3
+    assert scheduler.metrics().preemptions == 0
+
+
+def test_a_brief_request_borrows_a_seat_and_a_flood_of_them_stops_nobody():
+    scheduler = engine()
+    long = [submit(scheduler, (number,), 1, 1000)[0] for number in range(SLOTS)]
+    step(scheduler, 10)
+    assert steps_until_done(scheduler, submit(scheduler, ("brief",), 1, 1)) <= SOON
+    flood = submit(scheduler, ("flood",), 2000, 1)
+    steps_until_done(scheduler, long)
+    assert sum(each.done for each in flood) < 2000
+    assert scheduler.metrics().preemptions <= SLOTS * 1000 // 32
+
+
+def test_when_pages_run_out_the_request_with_most_pays_and_not_the_newest():
+    scheduler = engine(pages=20)
+    submit(scheduler, ("many",), 3, 600)
+    step(scheduler, 2)
+    [late] = submit(scheduler, ("late",), 1, 600)
+    step(scheduler, 1)
+    while not late.done:
+        assert late in scheduler.seats.taken
+        scheduler.step()
+    assert scheduler.metrics().preemptions > 0
+
+
+def test_a_list_of_short_prompts_does_not_keep_a_long_one_from_its_prefill():
+    scheduler = engine()
+    short = submit(scheduler, ("list",), 128, 1, length=500)
+    steps_until_done(scheduler, submit(scheduler, ("long",), 1, 1, length=1000))
+    assert sum(each.done for each in short) < 16
+
+
+def test_one_list_keeps_the_batch_full_starts_in_order_and_is_never_preempted():
+    scheduler = engine()
+    chance = random.Random(0)
+    requests = [request([number], chance.choice([1, 20, 300]), group=("list",)) for number in range(200)]
+    scheduler.add(requests)
+    started = {}
+    take = scheduler.seats.take
+    scheduler.seats.take = lambda each, keys: started.setdefault(each, take(each, keys))
+    while not scheduler.idle:
+        before = sum(each.done for each in requests)
+        scheduler.step()
+        assert len(started) == min(before + SLOTS, len(requests))
+    assert list(started) == requests and scheduler.metrics().preemptions == 0
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_any_crowd_ends_with_the_pool_whole_and_few_preemptions(seed):
+    chance = random.Random(seed)
+    scheduler = engine(chance.choice([20, 30, 200]), seed)
+    texts = [chance.choices(range(32), k=800) for _ in range(3)]
+    requests = []
+    for number in range(12):
+        group = (*chance.choices("ab", k=chance.randrange(3)), number)
+        prompt = chance.choice(texts)[: chance.choice([1, 65, 200, 800])]
+        new = chance.choice([1, 30, 300])
+        salt = chance.choice([b"", b"other", None])
+        samples = [request(prompt, new, salt, group=group) for _ in range(chance.choice([1, 1, 6]))]
+        scheduler.add(samples)
+        requests += samples
+        step(scheduler, chance.choice([0, 1, 10]))
+    steps_until_done(scheduler, requests)
+    device = scheduler.runner
+    assert all(each.length == each.limit for each in requests)
+    assert device.references == collections.Counter(device.shelf.values())
+    assert scheduler.metrics().preemptions <= len(requests)
+
+
+def test_a_queue_serves_whoever_holds_least_and_equals_in_turn():
+    queue = FairQueue()
+    members = [request([number], 1, group=(name,)) for number, name in enumerate("aabbc")]
+    for member in members:
+        queue.add(member)
+    held = Shares({request([9], 1, group=("a",)): 1})
+    assert [each.prompt[0] for each in queue.in_order(held)] == [2, 3, 4, 0, 1]
+    queue.discard(members[2])
+    assert [each.prompt[0] for each in queue.in_order(held, heads=True)] == [4, 3, 0]
+
+
+def test_every_salt_hits_a_pin_and_what_follows_it_stays_apart():
+    scheduler = engine()
+    pinned = [1] * 130
+
+    def cached(prompt, salt, **fields):
+        scheduler.add([each := request(prompt, 1, salt, **fields)])
+        steps_until_done(scheduler, [each])
+        return each.cached_tokens
+
+    scheduler.add([pin := request(pinned, 0, pin=True)])
+    steps_until_done(scheduler, [pin])
+    secret = pinned + [2] * 130
+    assert [cached(secret, salt) for salt in (b"", b"a", b"b", b"a", b"")] == [128, 128, 128, 256, 256]
+    assert cached(secret, b"adapter", adapter=Adapter(0)) == 0
+    scheduler.seats.cache.unpin_all()
+    assert cached(secret, b"c") == 0
+
+
+def test_nobody_waits_for_the_pages_of_another_salt():
+    scheduler = engine()
+    same, other = (request([1] * 2000, 1, salt, group=(salt,)) for salt in (b"a", b"b"))
+    scheduler.add([request([1] * 2000, 1, b"a"), same, other])
+    scheduler.step()
+    assert other in scheduler.seats.taken and same not in scheduler.seats.taken
