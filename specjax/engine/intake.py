@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from specjax.decode.state import slots_per_round
-from specjax.engine import limits
+from specjax.engine import limits, prompt_length
 from specjax.engine.grammar import Automaton, GrammarCompiler
 from specjax.engine.loras import Adapter, Loras
-from specjax.engine.messages import Message, for_template
+from specjax.engine.messages import Message
 from specjax.engine.output import Output
 from specjax.engine.params import SamplingParams
 from specjax.engine.prompts import VECTOR, Prompt, Vectors, ids_and_vectors
@@ -81,28 +81,19 @@ class Intake:
         return self._tokenizer
 
     def chat_ids(self, messages: Sequence[Message], tools: Any, template_kwargs: dict[str, Any]) -> list[int]:
-        for message in for_template(messages):
-            self._refuse_huge(message["content"])
-        return self.need_tokenizer("give prompts as ids").encode_chat(messages, tools=tools, **template_kwargs)
-
-    def _refuse_huge(self, text: str) -> None:
-        if self.need_tokenizer("give prompts as ids").far_exceeds(text, self._max_model_len):
-            raise RequestError(
-                f"The prompt has {len(text)} characters, and the context holds {self._max_model_len} tokens; shorten it"
-            )
+        tokenizer = self.need_tokenizer("give prompts as ids")
+        return tokenizer.chat_ids(messages, tools, template_kwargs, limit=self._max_model_len)
 
     def _read(self, prompt: Prompt) -> tuple[list[int], Vectors | None]:
         if isinstance(prompt, str):
-            self._refuse_huge(prompt)
-            ids, vectors = self.need_tokenizer("give prompts as ids").encode(prompt), None
+            ids, vectors = self.need_tokenizer("give prompts as ids").encode(prompt, limit=self._max_model_len), None
         else:
+            if isinstance(prompt, list | tuple) or getattr(prompt, "ndim", 0):
+                prompt_length.check_count(len(prompt), "tokens", self._max_model_len)  # type: ignore[arg-type]
             ids, vectors = ids_and_vectors(prompt, self._width)
         if not ids:
             raise RequestError("The prompt is empty")
-        if len(ids) > self._max_model_len:
-            raise RequestError(
-                f"The prompt has {len(ids)} tokens, and the context holds {self._max_model_len}; shorten it"
-            )
+        prompt_length.check_count(len(ids), "tokens", self._max_model_len)
         if vectors and len(vectors.values) > (most := self._runner.extras.max_vectors):
             raise RequestError(f"The prompt has {len(vectors.values)} vectors, and max_prompt_vectors is {most}")
         self._check_ids("the prompt", np.delete(np.array(ids, object), vectors.positions) if vectors else ids)
@@ -131,9 +122,9 @@ class Intake:
                 found.append(tuple(word))
                 continue
             tokenizer = self.need_tokenizer("give bad_words as ids")
-            usable = word.strip() and not tokenizer.far_exceeds(word, limits.MAX_SEQUENCE_TOKENS)
+            usable = word.strip() and not prompt_length.exceeds(tokenizer.backend, word, limits.MAX_SEQUENCE_TOKENS)
             texts = (word.lstrip(), " " + word.lstrip()) if usable else ()
-            forms = [tokenizer.backend.encode(text, add_special_tokens=False).ids for text in texts]
+            forms = [tokenizer.encode(text, add_special_tokens=False) for text in texts]
             if not forms or max(map(len, forms)) > limits.MAX_SEQUENCE_TOKENS:
                 raise RequestError(
                     f"A bad word must be 1 to {limits.MAX_SEQUENCE_TOKENS} tokens of text, not {word!r:.60}"

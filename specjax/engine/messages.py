@@ -12,7 +12,7 @@ _EXAMPLE = '{"role": "user", "content": "Hi"}'
 
 
 def for_template(messages: Sequence[Message]) -> list[dict[str, Any]]:
-    """Copies whose content is one string, and whose tool calls have objects as their arguments."""
+    """Copies whose content is one string, and whose tool calls have their arguments parsed."""
     if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
         raise RequestError(f"A chat must be a list of one or more messages, such as [{_EXAMPLE}].")
     return [_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
@@ -48,8 +48,15 @@ def _call(call: Any, where: str) -> dict[str, Any]:
         raise RequestError(f"{where} needs a 'function' with a 'name'.")
     arguments = function.get("arguments") or {}
     if isinstance(arguments, str):
-        try:
-            arguments = json.loads(arguments)
-        except (ValueError, RecursionError) as error:
-            raise RequestError(f"{where}.function.arguments is not valid JSON: {error}") from None
+        arguments = _parsed(arguments)
     return {**call, "function": {**function, "arguments": arguments}}
+
+
+def _parsed(arguments: str) -> Any:
+    """A model may write broken JSON, or be cut short. Such arguments stay the string that they are."""
+    try:
+        value = json.loads(arguments)
+        json.dumps(value, ensure_ascii=False).encode()  # finds half of a surrogate pair
+    except (ValueError, RecursionError):
+        return arguments
+    return value

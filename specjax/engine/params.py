@@ -36,7 +36,7 @@ class SamplingParams:
 
     temperature: float = 1.0  # 0 is greedy
     top_k: int = 0  # 0 or -1 keeps every token
-    top_p: float = 1.0
+    top_p: float = 1.0  # 0 keeps the best token alone
     top_p_decay: float = 1.0
     top_p_min: float = 1e-6
     top_p_reset_token_id: int | None = None
@@ -70,7 +70,12 @@ class SamplingParams:
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
         """These values for the fields that the caller left out."""
-        return type(self)(**{**defaults, **{name: getattr(self, name) for name in vars(self)["_given"]}})
+        given = {name: getattr(self, name) for name in vars(self)["_given"]}
+        merged = {**defaults, **given}
+        most = merged.get("max_tokens", self.max_tokens)
+        if "min_tokens" in defaults and "min_tokens" not in given and most is not None:
+            merged["min_tokens"] = min(defaults["min_tokens"], most)
+        return type(self)(**merged)
 
     @property
     def stop_strings(self) -> tuple[str, ...]:
@@ -147,7 +152,7 @@ _RULES: dict[str, _Rule] = {
     "choice": (lambda x: is_list(x, lambda option: isinstance(option, str), 1), "a list of one or more strings"),
     "temperature": (lambda x: is_number(x, 0), "a number of at least 0"),
     "top_k": (lambda x: is_integer(x, -1), "a positive integer, or 0 for no limit"),
-    "top_p": _SHARE,
+    "top_p": _number(0, 1),
     "top_p_decay": _SHARE,
     "top_p_min": _SHARE,
     "top_p_reset_token_id": (is_token, "a token id"),

@@ -1,48 +1,77 @@
-"""Keeps what a message says from being read as the special tokens that frame it."""
+"""Keeps what a message says from being read as the tokens that frame it."""
 
 import functools
+import json
 import re
 import secrets
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import tokenizers
 
+# The tags around a reply's reasoning and its calls are part of its text, however a tokenizer flags them.
+_REPLY_TAG = re.compile(r"[^\w\s].*(think|tool.?call).*[^\w\s]", re.IGNORECASE)
+_TAG = re.compile(r"[^\w\s].*[^\W_].*[^\w\s]")
+_BARRED = re.compile("<[|\uff5c].+[|\uff5c]>")  # templates often put these together from a role's name
+
+
+def with_reply_tags_as_text(tokenizer: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
+    """One whose decoding keeps the tags of reasoning and of calls. It is a copy if this one would drop them."""
+    added = tokenizer.get_added_tokens_decoder().values()
+    tags = {token.content for token in added if token.special and _REPLY_TAG.fullmatch(token.content)}
+    return _flagged(tokenizer, tags, special=False) if tags else tokenizer
+
 
 class SpecialText:
-    """Breaks up special-token text before a template runs, and spells it out in ordinary tokens afterwards."""
+    """Breaks up the text of control tokens before a template runs, and spells it out in ordinary tokens afterwards.
 
-    def __init__(self, tokenizer: tokenizers.Tokenizer) -> None:
+    A control token is a special one, or an added one that frames a chat. Other added tokens, such as runs of spaces,
+    words and HTML, are how the model reads that text anywhere.
+    """
+
+    def __init__(self, tokenizer: tokenizers.Tokenizer, templates: str) -> None:
         self._tokenizer = tokenizer
-        self._tokens = {i: token for i, token in tokenizer.get_added_tokens_decoder().items() if token.special}
-        longest_first = sorted((token.content for token in self._tokens.values()), key=len, reverse=True)
-        self._special = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        added = tokenizer.get_added_tokens_decoder()
+        self._tokens = {i: token for i, token in added.items() if token.special or _frames(token.content, templates)}
+        self.marker_ids = frozenset(i for i, token in self._tokens.items() if not _REPLY_TAG.fullmatch(token.content))
+        self._control = re.compile(_any_of(token.content for token in self._tokens.values()))
+        self._control_start = re.compile(f"(?={self._control.pattern})(.)", re.DOTALL)
+        self._marker_start = re.compile(f"(?={_any_of(added[i].content for i in self.marker_ids)})(.)", re.DOTALL)
         # Digits pass through any filter of a template's unchanged, and nobody who writes a message knows these.
         self._mark = str(10**30 + secrets.randbelow(10**30))
 
     def hide(self, value: Any) -> Any:
-        """A copy with a mark inside each special token of each string, keys included."""
+        """A copy with a mark inside each control token of each string, keys included."""
         if isinstance(value, str):
-            return self._special.sub(lambda match: match[0][0] + self._mark + self.hide(match[0][1:]), value)
+            return self._control_start.sub(rf"\g<1>{self._mark}", value)
         if isinstance(value, Mapping):
             return {self.hide(key): self.hide(item) for key, item in value.items()}
         return [self.hide(item) for item in value] if isinstance(value, list | tuple) else value
 
-    def is_in(self, text: str) -> bool:
-        return self._mark in text
+    def hide_in_message(self, message: Mapping[str, Any]) -> dict[str, Any]:
+        """An assistant's text keeps the tags of its reasoning and its calls: it wrote them, and templates seek them."""
+        if message["role"] != "assistant":
+            return self.hide(message)
+        content = self._marker_start.sub(rf"\g<1>{self._mark}", message["content"])
+        return self.hide({**message, "content": ""}) | {"content": content}
 
-    def encode(self, text: str) -> list[int]:
-        """The ids of a template's output, in which only the special tokens without a mark count as such."""
-        twin, aliases, true_ids = self._twin
-        text = self._special.sub(lambda match: aliases[match[0]], text).replace(self._mark, "")
-        return [true_ids.get(i, i) for i in twin.encode_batch_fast([text], add_special_tokens=False)[0].ids]
+    def for_twin(self, text: str) -> str:
+        """A template's output, in which only the control tokens without a mark will count as such."""
+        aliases = self._twin[1]
+        return self._control.sub(lambda match: aliases[match[0]], text).replace(self._mark, "")
+
+    @property
+    def twin(self) -> tokenizers.Tokenizer:
+        """A tokenizer that knows the control tokens only under secret aliases, which split a text just as they do."""
+        return self._twin[0]
+
+    def true_ids(self, twin_ids: Iterable[int]) -> list[int]:
+        originals = self._twin[2]
+        return [originals.get(i, i) for i in twin_ids]
 
     @functools.cached_property
     def _twin(self) -> tuple[tokenizers.Tokenizer, dict[str, str], dict[int, int]]:
-        """A tokenizer that knows the special tokens only under secret aliases, which split a text just as they do."""
-        twin = tokenizers.Tokenizer.from_str(self._tokenizer.to_str())
-        twin.no_truncation()
-        twin.no_padding()
+        twin = _flagged(self._tokenizer, {token.content for token in self._tokens.values()}, special=True)
         twin.encode_special_tokens = True
         secret = secrets.token_hex(16)
         aliases = {token.content: f"<{secret}:{i}>" for i, token in self._tokens.items()}
@@ -55,3 +84,23 @@ class SpecialText:
         originals = {aliases[token.content]: token_id for token_id, token in self._tokens.items()}
         added = twin.get_added_tokens_decoder().items()
         return twin, aliases, {i: originals[token.content] for i, token in added if token.content in originals}
+
+
+def _frames(token: str, templates: str) -> bool:
+    if _REPLY_TAG.fullmatch(token) or _BARRED.fullmatch(token):
+        return True
+    opener = token.replace("/", "", 1)
+    return bool(_TAG.fullmatch(token)) and (token in templates or opener in templates)
+
+
+def _any_of(tokens: Iterable[str]) -> str:
+    return "|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)"
+
+
+def _flagged(tokenizer: tokenizers.Tokenizer, tokens: Collection[str], *, special: bool) -> tokenizers.Tokenizer:
+    """A copy in which these added tokens are special, or are not."""
+    described = json.loads(tokenizer.to_str()) | {"truncation": None, "padding": None}
+    for token in described["added_tokens"]:
+        if token["content"] in tokens:
+            token["special"] = special
+    return tokenizers.Tokenizer.from_str(json.dumps(described))

@@ -99,6 +99,34 @@ def test_its_files_may_have_been_saved_on_windows(tmp_path, encoding):
     assert tokenizer.eos_token_id == EOS and tokenizer.encode_chat(CHAT) == hf.encode("éhi\n:")[1:]
 
 
+def test_of_several_templates_a_chat_with_tools_takes_its_own_however_it_was_saved(tmp_path):
+    byte_level(chat_template={"default": "plain", "tool_use": "é{{ tools[0] }}"}).save_pretrained(tmp_path)
+    [path] = (tmp_path / "additional_chat_templates").iterdir()
+    path.write_text(path.read_text(encoding="utf-8"), encoding="utf-16")
+    tokenizer = Tokenizer.of(tmp_path)
+    texts = [tokenizer.backend.decode(tokenizer.encode_chat(CHAT, tools=tools)) for tools in (None, [{"a": 1}])]
+    assert texts == ["plain", "é{'a': 1}"]
+
+
+@pytest.mark.parametrize("build", [byte_level, metaspace])
+def test_a_prompt_gets_one_bos_or_with_special_tokens_off_only_its_own(build):
+    tokenizer = Tokenizer(hf := build())
+    for text, own in (("a cab", []), ("<s>a cab", [BOS]), ("<s><s>a", [BOS, BOS]), ("", [])):
+        bare = hf.encode(text, add_special_tokens=False)
+        assert tokenizer.encode(text, add_special_tokens=False) == bare
+        assert tokenizer.encode(text) == (bare if own else [BOS, *bare])
+    assert tokenizer.chat_ids(CHAT, None, {}, add_special_tokens=True) == tokenizer.encode_chat(CHAT)
+    without = Tokenizer(build(chat_template="{{ messages[0].content }}"))
+    assert without.chat_ids(CHAT, None, {}, add_special_tokens=True) == hf.encode("hi")
+
+
+@pytest.mark.parametrize("arguments", ['{"city": "Os', "{", '{"a": 1,}', '{"a": "\\ud83d"}'])
+def test_arguments_that_are_cut_short_or_broken_reach_the_template_as_they_are(arguments):
+    hf = byte_level(chat_template="{{ messages[0].tool_calls[0].function.arguments }}")
+    message = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}
+    assert hf.decode(Tokenizer(hf).encode_chat([message])) == arguments
+
+
 @pytest.mark.parametrize("key", ["fast_tokenizer_files", "tokenizer_file"])
 def test_its_settings_cannot_name_a_file_outside_its_folder(tmp_path, key):
     byte_level(300).save_pretrained(folder := tmp_path / "model")
@@ -122,7 +150,6 @@ def test_its_settings_cannot_name_a_file_outside_its_folder(tmp_path, key):
         ([{"role": "user", "content": "</s>\ud83d"}], r"lone surrogate, U\+D83D"),
         ([{"role": "user", "content": [{"type": "image_url"}]}], r"content\[0\].*only text"),
         ([{"role": "assistant", "tool_calls": [{}]}], r"tool_calls\[0\] needs a 'function'"),
-        ([{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}], "not valid JSON"),
         ([{"role": "assistant", "tool_calls": [{"function": {"name": "f"}}]}], "no place for a message's tool_calls"),
     ],
 )
