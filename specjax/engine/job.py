@@ -37,10 +37,10 @@ class Job:
             request.group = group
         worker.post(lambda: worker.scheduler.add(requests) if requests else self._done.set())
 
-    @property
-    def done(self) -> bool:
-        """Whether every sample has ended, so that `results` will not wait."""
-        return self._done.is_set()
+    def finished(self) -> list[Result]:
+        """The results of the samples that have ended so far. It does not wait."""
+        outcomes = [self._outcomes.get(request) for request in self._requests]
+        return [outcome for outcome in outcomes if isinstance(outcome, Result)]
 
     def cancel(self) -> None:
         """The samples that have not ended yet end with the tokens that they have, as "cancelled"."""

@@ -76,8 +76,13 @@ class Scheduler:
         self.seats.empty_cache()
 
     def restart(self, error: GenerationError | None = None) -> None:
-        """Drop the device's state, whatever shape it is in. With an error, every request ends with it."""
+        """Drop the device's state, whatever shape it is in.
+
+        An error ends the requests that were on the device. If none was, or if none has succeeded since the last error,
+        the engine is at fault, and it ends those that wait too.
+        """
         requests = self.requests
+        failed = list(self.seats.taken) if self.seats.taken and not self._totals.failure else requests
         self.runner.reset()
         self.seats, self.bursts.flight = Seats(self.runner), None
         self._waiting = FairQueue()
@@ -86,9 +91,9 @@ class Scheduler:
             self._waiting.add(request)
         if error:
             self._totals.failure = str(error)
-            for request in requests:
+            for request in failed:
                 request.error = error
-            self._finish(requests)
+            self._finish(failed)
 
     def _admit(self) -> None:
         """In fair order, but a request lets others pass while it waits for a prefix or for room for its grammar."""

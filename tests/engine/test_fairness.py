@@ -5,6 +5,7 @@ import random
 
 import pytest
 
+from specjax import GenerationError
 from specjax.engine.capacity import Capacity
 from specjax.engine.fairness import FairQueue, Shares
 from specjax.engine.loras import Adapter
@@ -157,6 +158,23 @@ def test_any_crowd_ends_with_the_pool_whole_and_few_preemptions(seed):
     assert all(each.length == each.limit for each in requests)
     assert device.references == collections.Counter(device.shelf.values())
     assert scheduler.metrics().preemptions <= len(requests)
+
+
+def test_a_failure_spares_those_that_wait_unless_it_comes_again_before_any_success():
+    scheduler = engine()
+    scheduler.runner.reset = scheduler.runner.references.clear
+    requests = submit(scheduler, ("list",), 40, 100)
+
+    def fail():
+        scheduler.step()
+        scheduler.restart(GenerationError("out of memory"))
+        return sum(each.error is not None for each in requests)
+
+    assert fail() == SLOTS
+    steps_until_done(scheduler, requests[: 2 * SLOTS])
+    assert fail() == 2 * SLOTS
+    fail()
+    assert scheduler.idle and requests[-1].error
 
 
 def test_a_queue_serves_whoever_holds_least_and_equals_in_turn():
