@@ -8,6 +8,8 @@ import typer
 from specjax.cli import common
 from specjax.cli.common import option
 from specjax.cli.failures import interruptible
+from specjax.errors import TrainingError
+from specjax.terminal import show
 from specjax.train.settings import Settings
 
 
@@ -22,7 +24,7 @@ def train(
     temperature: Annotated[float, option("At which the target answers.")] = Settings.temperature,
     max_length: Annotated[int | None, option("The longest example, in tokens.", "2048; 256 on a CPU")] = None,
     minutes: Annotated[float | None, option("Fit the whole job, data included, into this time.", False)] = None,
-    epochs: Annotated[int | None, option("The most passes over the data.", "4; 8 with --minutes")] = None,
+    epochs: Annotated[int | None, option("The most passes over the data.", "4; 100 with --minutes")] = None,
     depth: Annotated[int | None, option("EAGLE's unrolled steps, or Medusa's heads.", "5; 3 on a CPU")] = None,
     draft_vocab: Annotated[int | None, option("How many tokens it can draft.", "32000; 8192 on a CPU")] = None,
     batch_size: Annotated[int | None, option("Examples at once, over all devices.", "4096 tokens a GPU")] = None,
@@ -49,4 +51,10 @@ def train(
     print(f"{report.steps} steps in {report.minutes:.1f} minutes; held-out accuracy by depth {accuracy}")
     if report.tokens_per_round is not None:
         print(f"{report.tokens_per_round:.2f} tokens a round, over {report.decoded_tokens} greedy tokens")
-    print(f"Use it with --drafter {out}; the plot is {out / 'training.png'}")
+    if report.shortfall:
+        more = "more --minutes" if minutes else "more data or --epochs"
+        raise TrainingError(
+            f"The drafter has learnt too little to speed anything up: {report.shortfall}. Repeat the command with "
+            f"{more}. It reuses the answers and the compiled programs, and until then {out} keeps this drafter."
+        )
+    show(f"Use it with --drafter {out}; the plot is {out / 'training.png'}")

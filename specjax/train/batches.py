@@ -1,5 +1,6 @@
 """Examples in batches of few shapes, and the vocabulary that they call for."""
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,7 +10,7 @@ from specjax.pytree import Struct
 from specjax.train.data import Example
 
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.04, 256
-_WIDTHS = 4  # each compiles a program
+_COUNTED_AT_ONCE = 1024  # examples
 
 
 class Batch(Struct):
@@ -26,24 +27,30 @@ def hold_out(examples: Sequence[Example], seed: int) -> tuple[list[Example], lis
     return shuffled[count:], shuffled[:count]
 
 
-def make_batches(examples: Sequence[Example], rows: int, max_length: int) -> list[Batch]:
-    """Examples of about one length go together, so that little of a batch is padding."""
-    step = -(-max_length // _WIDTHS)
+class Batches(Sequence[Batch]):
+    """Examples of about one length go together. A batch is padded, to one of `widths`, only when it is asked for."""
 
-    def width_of(example: Example) -> int:
-        return min(-(-len(example.tokens) // step) * step, max_length)
+    def __init__(self, examples: Sequence[Example], rows: int, widths: Sequence[int]) -> None:
+        # By steps of the first width, so that the others decide only the padding and not which examples meet.
+        self._ordered = sorted(examples, key=lambda example: -(-len(example.tokens) // widths[0]), reverse=True)
+        self._rows = rows
+        self.widths = [min(w for w in widths if w >= len(first.tokens)) for first in self._ordered[::rows]]
 
-    ordered, batches = sorted(examples, key=width_of, reverse=True), []
-    for start in range(0, len(ordered), rows):
-        shape = (rows, width_of(ordered[start]))
-        tokens, taught = np.zeros(shape, np.int32), np.zeros(shape, bool)
-        for row, example in enumerate(ordered[start : start + rows]):
-            tokens[row, : len(example.tokens)], taught[row, : len(example.tokens)] = example.tokens, example.taught
-        batches.append(Batch(tokens, taught))
-    return batches
+    def __len__(self) -> int:
+        return len(self.widths)
+
+    def __getitem__(self, index: int) -> Batch:  # type: ignore[override]
+        tokens = np.zeros((self._rows, self.widths[index]), np.int32)
+        taught = np.zeros(tokens.shape, bool)
+        for row, example in enumerate(self._ordered[index * self._rows : (index + 1) * self._rows]):
+            tokens[row, : len(example.tokens)] = example.tokens
+            taught[row, : len(example.tokens)] = example.taught
+        return Batch(tokens, taught)
 
 
 def commonest_tokens(examples: Sequence[Example], size: int, vocab_size: int) -> Int[np.ndarray, " D"]:
     """In rising order. Ties go to the lower id, which in a BPE table is the commoner token."""
-    counts = np.bincount(np.concatenate([e.tokens[e.taught] for e in examples]), minlength=vocab_size)
+    counts = np.zeros(vocab_size, np.int64)
+    for group in itertools.batched(examples, _COUNTED_AT_ONCE):
+        counts += np.bincount(np.concatenate([e.tokens[e.taught] for e in group]), minlength=vocab_size)
     return np.sort(np.argsort(-counts, kind="stable")[:size]).astype(np.int32)

@@ -8,15 +8,17 @@ from collections.abc import Callable, Iterator
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeRemainingColumn
 
+from specjax.terminal import printable
+
 _SECONDS_BETWEEN_LINES = 30
 
 
 class Display:
     def __init__(self, show: bool) -> None:
-        self._console = Console(stderr=True, quiet=not show, highlight=False, markup=False)
+        self._console = Console(stderr=True, quiet=not show, highlight=False, markup=False, emoji=False)
 
     def say(self, text: str) -> None:
-        self._console.print(text, soft_wrap=True)
+        self._console.print(printable(text), soft_wrap=True)
 
     @contextlib.contextmanager
     def bar(self, label: str, done: float = 0.0) -> Iterator[Callable[[float, str], None]]:

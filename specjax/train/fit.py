@@ -12,9 +12,9 @@ from specjax.errors import TrainingError
 from specjax.train import optimiser
 from specjax.train.batches import Batch
 from specjax.train.display import Display
-from specjax.train.optimiser import Learner
 from specjax.train.recipe import Recipe, Tally
 from specjax.train.run import Run
+from specjax.train.schedule import Closing, Schedule
 from specjax.train.settings import Plan
 from specjax.train.teacher import Teacher
 
@@ -22,23 +22,30 @@ type History = list[list[float]]  # for each step its loss, then its accuracy at
 
 
 def fit[N: nnx.Module](
-    recipe: Recipe[N], teacher: Teacher, batches: Sequence[Batch], plan: Plan, run: Run, until: float, display: Display
+    recipe: Recipe[N],
+    teacher: Teacher,
+    batches: Sequence[Batch],
+    plan: Plan,
+    run: Run,
+    closing: Closing,
+    display: Display,
 ) -> tuple[N, History]:
-    """Train for the plan's epochs or until the run's clock shows `until`, whichever ends first.
+    """Train for the plan's epochs, or until only the time for `closing` is left, whichever ends first.
 
     A step's batches depend only on its number, so a resumed run takes the steps that it would have taken.
     """
-    learner = _begin(recipe, plan, *teacher(batches[0]))
+    learner = optimiser.begin(recipe, plan, *teacher(batches[0]))
     step, learner, facts = run.restore(learner) or (0, learner, {"progress": 0.0, "history": []})
-    progress, history = facts["progress"], facts["history"]
+    history = facts["history"]
     per_epoch = math.ceil(len(batches) / plan.accumulate)
-    steps, saved_at = plan.epochs * per_epoch, run.seconds
+    steps = plan.epochs * per_epoch
+    schedule = Schedule(facts["progress"], steps, run.seconds, run.budget, closing)
+    saved_at = run.seconds
 
-    with display.bar("Training", done=progress) as show:
-        while progress < 1:
-            began = run.seconds
+    with display.bar("Training", done=schedule.progress) as show:
+        while schedule.progress < 1:
             epoch, place = divmod(step, per_epoch)
-            order = np.random.default_rng([plan.seed, epoch]).permutation(len(batches))
+            order = _shuffled(len(batches), plan.seed, epoch)
             chosen = [batches[index] for index in order[place * plan.accumulate :][: plan.accumulate]]
             parts = (optimiser.gradients(recipe, learner.network, *teacher(batch)) for batch in chosen)
             sums, tally = functools.reduce(optimiser.add, parts)
@@ -47,18 +54,19 @@ def fit[N: nnx.Module](
                 raise diverged(f"at step {step + 1}")
             # Only now are these weights known to be good.
             if run.seconds - saved_at >= plan.save_seconds:
-                run.save(step, learner, {"progress": progress, "history": history})
+                run.save(step, learner, {"progress": schedule.progress, "history": history})
                 saved_at = run.seconds
 
-            rate = plan.learning_rate * optimiser.rate_share(progress)
+            rate = plan.learning_rate * optimiser.rate_share(schedule.progress)
             learner = optimiser.update(type(recipe), learner, sums, float(tally.slots[0]), rate)
             history.append([round(float(value), 4) for value in (tally.mean_loss, *tally.accuracy[:, 0])])
             step += 1
-            # The step used this share of the time that was left.
-            by_clock = progress + (1 - progress) * (run.seconds - began) / max(until - began, 1e-9)
-            progress = min(max(step / steps, by_clock), 1.0)
+            schedule.advance(step, run.seconds)
             loss, *accuracy = np.mean(history[-20:], axis=0)
-            show(progress, f"step {step}, loss {loss:.3f}, accuracy {' '.join(f'{a:.0%}' for a in accuracy)}")
+            shares = " ".join(f"{share:.0%}" for share in accuracy)
+            show(schedule.progress, f"step {step}, loss {loss:.3f}, accuracy {shares}")
+    if plan.minutes and step >= steps:
+        display.say(f"Ended after {plan.epochs} passes over the data (--epochs); more data would use all of --minutes")
     return learner.network, history
 
 
@@ -78,6 +86,6 @@ def diverged(where: str) -> TrainingError:
     )
 
 
-@functools.partial(jax.jit, static_argnames="plan")
-def _begin(recipe: Recipe, plan: Plan, batch: Batch, states: jax.Array) -> Learner:
-    return Learner.create(recipe, recipe.create(plan, jax.random.key(plan.seed), batch, states))
+@functools.lru_cache(maxsize=1)
+def _shuffled(count: int, seed: int, epoch: int) -> np.ndarray:
+    return np.random.default_rng([seed, epoch]).permutation(count)

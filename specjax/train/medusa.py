@@ -22,6 +22,8 @@ _DRAFTS = 31  # with the root, as many nodes as EAGLE-3's default tree
 
 
 class MedusaRecipe(Recipe[MedusaHeads]):
+    fits_its_tree = True
+
     @staticmethod
     def taps(target: LlamaConfig) -> tuple[int, ...]:
         return (FINAL_STATE,)

@@ -12,6 +12,7 @@ from jaxtyping import Array, Float
 from specjax.pytree import Struct
 from specjax.train.batches import Batch
 from specjax.train.recipe import Recipe, Tally, cast
+from specjax.train.settings import Plan
 from specjax.train.teacher import States
 
 _VECTOR_RATE, _TABLE_RATE = 0.5, 0.1  # as shares of Muon's
@@ -49,6 +50,16 @@ class Learner[N: nnx.Module](Struct):
     def create(cls, recipe: Recipe[N], network: N) -> Self:
         roles, blocks = _parts(nnx.state(network, recipe.trained))
         return cls(network, optimiser(roles).init(blocks))
+
+
+@functools.partial(jax.jit, static_argnames="plan")
+def begin(recipe: Recipe, plan: Plan, batch: Batch, states: States) -> Learner:
+    return Learner.create(recipe, recipe.create(plan, jax.random.key(plan.seed), batch, states))
+
+
+def trained_weights(recipe: Recipe, network: nnx.Module) -> list[Array]:
+    """In the order of their gradients."""
+    return jax.tree.leaves(nnx.state(network, recipe.trained))
 
 
 @jax.jit

@@ -50,6 +50,7 @@ class Recipe[N: nnx.Module](Struct, abc.ABC):
     """How one kind of network is made, run on whole sequences, and saved."""
 
     trained: ClassVar[nnx.filterlib.Filter] = nnx.Param
+    fits_its_tree: ClassVar[bool] = False  # so the program that decodes with it is known only at the end
 
     target: Llama
     token_ids: Int[Array, " D"]

@@ -1,18 +1,16 @@
-"""How good a trained drafter is: tokens a round in real decoding, and a picture."""
+"""How good a trained drafter is: its figures, and a picture."""
 
 import dataclasses
-from collections.abc import Sequence
 from pathlib import Path
 
-import jax
 import numpy as np
 from matplotlib.figure import Figure
 
 from specjax.atomic import replacing
-from specjax.decode import Drafter, jit_generate, pad_prompts
-from specjax.model.llama import Llama
-from specjax.train.data import Example
 from specjax.train.fit import History
+
+# Below these, verifying a tree costs more than its drafts save, on any device.
+_LEAST_TOKENS_PER_ROUND, _LEAST_ACCURACY = 1.2, 0.1
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -26,18 +24,15 @@ class Report:
     decoded_tokens: int = 0
     minutes: float = 0.0
 
-
-def decode_trials(
-    target: Llama, drafter: Drafter, examples: Sequence[Example], max_length: int, stops: Sequence[int]
-) -> tuple[int, int]:
-    """Tokens and rounds. A conversation is answered from its first prompt, and plain text continued from its start."""
-    room = max_length // 4
-    starts = [int(example.taught.argmax()) for example in examples]
-    prompts = [e.tokens[: start if start > 1 else room][-3 * room :] for e, start in zip(examples, starts, strict=True)]
-    padded = pad_prompts([prompt.tolist() for prompt in prompts])
-    out = jit_generate(target, *padded, max_tokens=room, drafter=drafter, stop_tokens=np.array(stops, np.int32))
-    lengths, rounds = jax.device_get((out.lengths, out.counts.rounds))
-    return int(lengths.sum()), int(rounds.sum())
+    @property
+    def shortfall(self) -> str | None:
+        """Why the drafter is of no use, if it is not."""
+        if self.tokens_per_round is None:
+            accuracy = self.held_out_accuracy[0]
+            words = f"its first guess is right {accuracy:.1%} of the time, and it takes {_LEAST_ACCURACY:.0%}"
+            return words if accuracy < _LEAST_ACCURACY else None
+        words = f"it gives {self.tokens_per_round:.2f} tokens a round, and it takes {_LEAST_TOKENS_PER_ROUND}"
+        return words if self.tokens_per_round < _LEAST_TOKENS_PER_ROUND else None
 
 
 def draw(report: Report, history: History, path: Path) -> None:

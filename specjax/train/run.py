@@ -75,6 +75,12 @@ class Run:
         placed = [jax.device_put(array, leaf.sharding) for array, leaf in zip(saved["state"], leaves, strict=True)]
         return step, jax.tree.unflatten(structure, placed), saved["facts"]
 
+    def start_over(self) -> None:
+        """Let the next attempt have any settings and all of its time. The cache and the drafter's files stay."""
+        self.notes = {}
+        self._began = time.monotonic()
+        self.note()
+
     def drop_checkpoints(self) -> None:
         shutil.rmtree(self.work / "checkpoints", ignore_errors=True)
 

@@ -9,6 +9,8 @@ from specjax.errors import ConfigError
 
 KINDS = ("eagle3", "medusa")
 
+_EPOCHS, _EPOCHS_WITH_MINUTES = 4, 100
+_SHORT_RUN_MINUTES = 30
 _MOST = {"depth": 16, "batch_size": 4096}
 _LEAST = {"seed": 0, "trials": 0, "max_length": 32, "draft_vocab": 32, "examples": 2}
 
@@ -66,14 +68,19 @@ class Settings:
         batch_size = self.batch_size or devices * max(1, (1024 if on_cpu else 4096) // max_length)
         if batch_size % devices:
             raise ConfigError(f"--batch-size is {batch_size}, which {devices} devices cannot share equally")
+        # Each width compiles two programs, which on an accelerator costs a short run more than the padding does.
+        is_short = not on_cpu and (self.minutes or math.inf) < _SHORT_RUN_MINUTES
+        quarter = -(-max_length // 4)
         filled: dict[str, Any] = {
             "max_length": max_length,
             "batch_size": batch_size,
-            "epochs": self.epochs or (8 if self.minutes else 4),
+            "epochs": self.epochs or (_EPOCHS_WITH_MINUTES if self.minutes else _EPOCHS),
             "depth": self.depth or (3 if on_cpu else 5),
             "draft_vocab": self.draft_vocab or min(8192 if on_cpu else 32_000, vocab_size),
             "trials": (8 if on_cpu else 32) if self.trials is None else self.trials,
             "cache_states": on_cpu if self.cache_states is None else self.cache_states,
+            "on_cpu": on_cpu,
+            "widths": (quarter, max_length) if is_short else (quarter, 2 * quarter, 3 * quarter, max_length),
         }
         return Plan(**vars(self) | filled)
 
@@ -89,6 +96,8 @@ class Plan(Settings):
     batch_size: int
     trials: int
     cache_states: bool
+    on_cpu: bool
+    widths: tuple[int, ...]  # of batches, rising
 
 
 def flag(name: str) -> str:

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
+from jax.stages import Lowered
 from jaxtyping import Array, Float
 
 from specjax.atomic import write_atomically
@@ -33,9 +34,8 @@ class Teacher:
         """The batch and its states, each device with its own rows."""
         placed = jax.device_put(batch, self.by_row)
         if self.folder is None:
-            return placed, _states(self.target, placed.tokens, self.taps)
-        name = digest([batch.tokens.shape, batch.tokens])
-        paths = [self.folder / f"{name}.{tap}.npy" for tap in self.taps]
+            return placed, jax.device_put(_states(self.target, placed.tokens, self.taps), self.by_row)
+        paths = self._paths(batch)
         if all(path.exists() for path in paths):
             states = np.stack([np.load(path) for path in paths], axis=2).view(self.target.dtype)
         else:
@@ -44,6 +44,16 @@ class Teacher:
                 np.save(buffer := io.BytesIO(), states[:, :, index].view(np.uint8))  # .npy has no bfloat16
                 write_atomically(path, buffer.getvalue())
         return placed, jax.device_put(states, self.by_row)
+
+    def has_kept(self, batch: Batch) -> bool:
+        return self.folder is not None and all(path.exists() for path in self._paths(batch))
+
+    def lower(self, batch: Batch) -> Lowered:
+        return _states.lower(self.target, batch.tokens, self.taps)
+
+    def _paths(self, batch: Batch) -> list[Path]:
+        name = digest([batch.tokens.shape, batch.tokens])
+        return [self.folder / f"{name}.{tap}.npy" for tap in self.taps]
 
     def fits_on_disk(self, batches: Sequence[Batch]) -> bool:
         """Whether the states would take at most half of the free space."""

@@ -6,16 +6,19 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
 
 from specjax.atomic import write_atomically
 from specjax.decode import Sampling, Status, create_pools, jit_generate, pad_prompts
+from specjax.decode.state import Pools
 from specjax.engine.tokenizer import Tokenizer
 from specjax.errors import TrainingError
 from specjax.model.llama import Llama
 from specjax.paged_attention.pages import PAGE_SIZE
+from specjax.train.compiler import Compiler, Program
 from specjax.train.data import Example, Prompt, digest, shared_start
 from specjax.train.settings import Plan
 
@@ -44,7 +47,7 @@ class Writer:
 
     @property
     def rows(self) -> int:
-        if jax.default_backend() == "cpu":
+        if self.plan.on_cpu:
             return 64 if (self.plan.minutes or 10) >= 10 else 16  # a batch must be a small part of the time
         config, memory = self.target.config, (jax.devices()[0].memory_stats() or {}).get("bytes_limit", 2**34)
         row = 2 * config.num_layers * config.num_kv_heads * config.head_dim * self.target.dtype.itemsize
@@ -58,13 +61,27 @@ class Writer:
             done += len(batch)
             yield batch
 
+    def warm_up(self, compiler: Compiler, done: int, wanted: int) -> list[Program]:
+        """Start to compile what `write` runs."""
+        rows = min(self.rows, wanted)
+        shapes = [(self._answer_width(self.prompts[done : done + rows]), self._most_answered)]
+        if self._invents_turns:
+            shapes.insert(0, (self._opening_width, self._most_invented))
+
+        def lower(width: int, most: int) -> jax.stages.Lowered:
+            pools = jax.eval_shape(lambda: self._pools(rows, width + most))
+            arguments = self._arguments([[0]], np.arange(rows), width, most, 1.0)
+            return jit_generate.lower(self.target, **arguments, pools=pools)
+
+        return [compiler.start(("write", *shape), functools.partial(lower, *shape)) for shape in shapes]
+
     def write(self, done: int, wanted: int) -> list[Example]:
         """The batch that follows the first `done` examples, of `wanted` in all."""
         rows = min(self.rows, wanted)
         numbers = np.arange(done, done + rows)
         prompts = self.prompts[done : done + rows] if self.prompts else self._invent(numbers)
-        longest = 3 * self.plan.max_length // 4
-        answers = self._continue(prompts, numbers, longest, self.plan.temperature)
+        width = self._answer_width(prompts)
+        answers = self._continue(prompts, numbers, width, self._most_answered, self.plan.temperature)
         pairs = list(zip(prompts, answers, strict=True))
         write_atomically(self._path(done), json.dumps(pairs).encode())
         return [Example.answered(*pair) for pair in pairs]
@@ -77,13 +94,41 @@ class Writer:
         plan = self.plan
         return digest([plan.raw, plan.temperature, plan.max_length, plan.seed, self.prompts or _OPENINGS])
 
+    @property
+    def _invents_turns(self) -> bool:
+        return not (self.prompts or self.plan.raw) and bool(self.tokenizer.chat_template)
+
+    @property
+    def _most_invented(self) -> int:
+        return min(_PROMPT_TOKENS, self.plan.max_length // 8)
+
+    @property
+    def _most_answered(self) -> int:
+        return 3 * self.plan.max_length // 4
+
+    @functools.cached_property
+    def _opening_width(self) -> int:
+        return _width_for(max(len(self._open_turn(opening)) for opening in _OPENINGS))
+
+    @functools.cached_property
+    def _longest_prompt(self) -> int:
+        """That a batch is padded for, since each width compiles. On a CPU padding costs more than that."""
+        if self.prompts:
+            return 1 if self.plan.on_cpu else max(map(len, self.prompts))
+        if self._invents_turns:
+            return max(len(self._asked(opening)) for opening in _OPENINGS) + self._most_invented
+        return max(len(self.tokenizer.encode(opening)) for opening in _OPENINGS)
+
+    def _answer_width(self, prompts: Sequence[Prompt]) -> int:
+        return _width_for(max([self._longest_prompt, *map(len, prompts)]))
+
     def _invent(self, numbers: np.ndarray) -> list[Prompt]:
         """The model continues a user's turn (Xu et al., "Magpie", 2024). One with no template continues the words."""
         openings = [_OPENINGS[number % len(_OPENINGS)] for number in numbers]
-        if self.plan.raw or not self.tokenizer.chat_template:
+        if not self._invents_turns:
             return [self.tokenizer.encode(opening) for opening in openings]
         starts = [self._open_turn(opening) for opening in openings]
-        rests = self._continue(starts, numbers + 2**30, min(_PROMPT_TOKENS, self.plan.max_length // 8), 1.0)
+        rests = self._continue(starts, numbers + 2**30, self._opening_width, self._most_invented, 1.0)
         prompts, stops = [], stop_tokens(self.target, self.tokenizer)
         for opening, start, rest in zip(openings, starts, rests, strict=True):
             text = opening + self.tokenizer.detokenizer(start).push([t for t in rest if t not in stops])
@@ -98,24 +143,33 @@ class Writer:
     def _asked(self, text: str) -> Prompt:
         return self.tokenizer.encode_chat([{"role": "user", "content": text}])
 
-    def _continue(self, prompts: Sequence[Prompt], numbers: np.ndarray, most: int, temperature: float) -> list[Prompt]:
-        # Each shape compiles, so a short batch is filled up with one-token rows, and widths come in few sizes.
-        filled = [*prompts, *[prompts[0][:1]] * (len(numbers) - len(prompts))]
-        rows, width = len(numbers), _width_for(max(map(len, prompts)))
-        # XLA's attention gathers whole pages, and on a CPU a large batch of them falls out of the processor's cache.
-        page_size = _CPU_PAGE_SIZE if jax.default_backend() == "cpu" else PAGE_SIZE
-        out = jit_generate(
-            self.target,
-            *pad_prompts(filled, width),
-            max_tokens=most,
-            sampling=Sampling.create(rows, temperature=temperature, seed=self.plan.seed, sample=numbers),
-            stop_tokens=np.array(stop_tokens(self.target, self.tokenizer), np.int32),
-            pools=create_pools(self.target, None, batch=rows, max_length=width + most, page_size=page_size),
-        )
+    def _continue(
+        self, prompts: Sequence[Prompt], numbers: np.ndarray, width: int, most: int, temperature: float
+    ) -> list[Prompt]:
+        arguments = self._arguments(prompts, numbers, width, most, temperature)
+        out = jit_generate(self.target, **arguments, pools=self._pools(len(numbers), width + most))
         tokens, lengths, status = jax.device_get((out.tokens, out.lengths, out.status))
         if failed := set(status.tolist()) - {Status.STOP, Status.LENGTH}:
             raise TrainingError(f"The target could not answer a prompt: {Status(failed.pop()).name}")
         return [row[:length].tolist() for row, length in zip(tokens, lengths, strict=True)][: len(prompts)]
+
+    def _arguments(
+        self, prompts: Sequence[Prompt], numbers: np.ndarray, width: int, most: int, temperature: float
+    ) -> dict[str, Any]:
+        # Each shape compiles, so a short batch is filled up with one-token rows.
+        padded, lengths = pad_prompts([*prompts, *[prompts[0][:1]] * (len(numbers) - len(prompts))], width)
+        return {
+            "prompts": padded,
+            "prompt_lengths": lengths,
+            "max_tokens": most,
+            "sampling": Sampling.create(len(numbers), temperature=temperature, seed=self.plan.seed, sample=numbers),
+            "stop_tokens": np.array(stop_tokens(self.target, self.tokenizer), np.int32),
+        }
+
+    def _pools(self, rows: int, length: int) -> Pools:
+        # XLA's attention gathers whole pages, and on a CPU a large batch of them falls out of the processor's cache.
+        page_size = _CPU_PAGE_SIZE if jax.default_backend() == "cpu" else PAGE_SIZE
+        return create_pools(self.target, None, batch=rows, max_length=length, page_size=page_size)
 
 
 def stop_tokens(target: Llama, tokenizer: Tokenizer) -> tuple[int, ...]:

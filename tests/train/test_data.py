@@ -6,7 +6,7 @@ import pytest
 
 from specjax.engine.tokenizer import Tokenizer
 from specjax.errors import ConfigError, RequestError
-from specjax.train.batches import commonest_tokens, hold_out, make_batches
+from specjax.train.batches import Batches, commonest_tokens, hold_out
 from specjax.train.data import Example, read_data
 from specjax.train.settings import Settings
 from tests.tiny_tokenizers import BOS, byte_level
@@ -99,11 +99,20 @@ def test_a_bad_setting_is_refused_by_name(settings, cause):
 def test_each_example_is_held_out_or_in_exactly_one_batch():
     examples = [Example.answered([1], [length] * length) for length in range(2, 63)]
     training, held_out = hold_out(examples, seed=0)
-    batches = make_batches(training, rows=4, max_length=64)
+    batches = list(Batches(training, rows=4, widths=plan(max_length=64).widths))
     assert {batch.tokens.shape for batch in batches} == {(4, 16), (4, 32), (4, 48), (4, 64)}
     taught = [part.tokens[part.taught] for part in batches + held_out]
     assert len(held_out) == 2
     assert np.bincount(np.concatenate(taught))[2:].tolist() == list(range(2, 63))
+
+
+def test_a_short_run_on_an_accelerator_has_the_same_batches_in_two_widths():
+    examples = [Example.answered([1], [length] * length) for length in np.random.default_rng(0).integers(2, 63, 50)]
+    short = Settings(max_length=64, minutes=4).for_machine(on_cpu=False, devices=1, vocab_size=320, max_positions=192)
+    few, many = (Batches(examples, 4, each.widths) for each in (short, plan(max_length=64)))
+    assert set(few.widths) == {16, 64}
+    for a, b in zip(few, many, strict=True):
+        np.testing.assert_array_equal(a.tokens[a.taught], b.tokens[b.taught])
 
 
 def test_the_draft_vocabulary_counts_only_taught_tokens():

@@ -1,20 +1,26 @@
+import contextlib
 import dataclasses
 import json
 import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 
+import jax
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
 from specjax import LLM, SamplingParams, load_drafter
+from specjax.cli.train import train as train_command
 from specjax.errors import CheckpointError, SpecjaxError, TrainingError
 from specjax.train import optimiser, teacher, writing
 from specjax.train.run import Run, open_run
-from specjax.train.settings import flag
+from specjax.train.settings import Settings, flag
+
+LARGE_PROGRAMS = {f"jit({name})" for name in ("generate", "_states", "begin", "gradients", "update", "are_finite")}
 
 
 def weights(out):
@@ -34,20 +40,75 @@ def count_updates(monkeypatch, change=lambda number, learner: learner):
         calls.append(args)
         return change(len(calls), real(*args))
 
+    update.lower = real.lower
     monkeypatch.setattr(optimiser, "update", update)
     return calls
+
+
+@contextlib.contextmanager
+def compiles():
+    """The names of the programs that compile in this thread, and of those that compile in others."""
+    here, elsewhere = [], []
+
+    def listen(event, seconds, fun_name="", **_):
+        if event == "/jax/core/compile/backend_compile_duration":
+            (here if threading.current_thread() is threading.main_thread() else elsewhere).append(fun_name)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield here, elsewhere
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
 
 
 @pytest.fixture(scope="module")
 def trained(run, tmp_path_factory):
     out = tmp_path_factory.mktemp("trained")
-    return out, run(out, trials=4)
+    with compiles() as names:
+        return out, run(out, trials=4), names
 
 
-def test_training_raises_tokens_per_round(trained, run, tmp_path):
-    out, report = trained
-    untrained = run(tmp_path, trials=4, epochs=1, learning_rate=1e-9)
-    assert report.tokens_per_round > 1.5 * untrained.tokens_per_round
+def test_the_large_programs_compile_ahead_and_side_by_side(trained):
+    here, elsewhere = trained[2]
+    assert "jit(begin)" in elsewhere  # the others may be left over from another test
+    assert not set(here) & LARGE_PROGRAMS
+
+
+@pytest.mark.slow
+def test_on_an_accelerator_they_compile_once_and_before_the_data_is_written(run, tmp_path, monkeypatch):
+    real = Settings.for_machine
+    monkeypatch.setattr(Settings, "for_machine", lambda self, **machine: real(self, **machine | {"on_cpu": False}))
+    with compiles() as (here, elsewhere):
+        run(tmp_path, prompts=(), raw=False, examples=24, max_length=96, minutes=20, epochs=2, trials=1, accumulate=2)
+    assert not set(here) & LARGE_PROGRAMS
+    # Two programs write and one decodes the trials. No batch is narrow, which only the data shows.
+    assert [elsewhere.count(f"jit({name})") for name in ("generate", "_states", "gradients", "update")] == [3, 2, 2, 1]
+
+
+def test_a_useless_drafter_is_an_error_and_the_same_folder_takes_a_better_try(
+    trained, target, options, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setattr("specjax.cli.common.keep_compiled_programs", lambda: None)
+    monkeypatch.setattr(writing.Writer, "write", lambda *_: pytest.fail("The answers were written again"))
+    with pytest.raises(TrainingError, match=r"too little .* 1\.\d\d tokens a round.* more data or --epochs"):
+        train_command(str(target), tmp_path, **options | {"trials": 4, "epochs": 1, "learning_rate": 1e-9})
+    assert "Use it" not in capsys.readouterr().out
+    untrained = json.loads((tmp_path / "report.json").read_text())
+    assert trained[1].tokens_per_round > 1.5 * untrained["tokens_per_round"]
+
+    train_command(str(target), tmp_path, **options)
+    assert "Use it with --drafter" in capsys.readouterr().out
+    assert_same_weights(tmp_path, trained[0])
+
+
+def test_without_trials_the_held_out_accuracy_tells_a_useless_drafter(trained):
+    report = dataclasses.replace(trained[1], tokens_per_round=None)
+    assert report.shortfall is None
+    assert "right 2.0% of the time" in dataclasses.replace(report, held_out_accuracy=[0.02, 0.5]).shortfall
+
+
+def test_a_run_leaves_its_report_and_its_plot(trained):
+    out, report, _ = trained
     assert json.loads((out / "report.json").read_text()) == dataclasses.asdict(report)
     assert (out / "training.png").read_bytes().startswith(b"\x89PNG")
 
@@ -97,7 +158,7 @@ def test_a_finished_run_is_not_trained_again_or_passed_off_as_another(trained, r
 def test_minutes_end_the_run_with_the_rate_run_down(trained, run, tmp_path, monkeypatch):
     calls = count_updates(monkeypatch)
     monkeypatch.setattr(Run, "seconds", property(lambda _: 180.0 * len(calls)))
-    report = run(tmp_path, minutes=60, epochs=1000, save_seconds=3600)
+    report = run(tmp_path, minutes=60, save_seconds=3600)
     assert 54 < report.minutes <= 60
     rates = [args[-1] for args in calls]
     assert rates[-1] < 0.1 * max(rates)
