@@ -30,6 +30,8 @@ if TYPE_CHECKING:
     from specjax.model.llama import Llama as Llama
     from specjax.model.presets import random_model as random_model
 
+__version__ = "0.1.0"
+
 _HOMES = {
     "Beam": "engine.beam_params",
     "BeamSearchParams": "engine.beam_params",
