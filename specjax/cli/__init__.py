@@ -1,13 +1,16 @@
 """The `specjax` command. Results go to stdout; progress, summaries and errors go to stderr."""
 
 import io
+import logging
 import sys
+import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 from typer.core import TyperGroup
 
+from specjax import __version__, terminal
 from specjax.cli.bench import bench
 from specjax.cli.chat import chat
 from specjax.cli.convert import convert
@@ -30,17 +33,37 @@ app = typer.Typer(
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # rich's tables cut the names of flags to fit, and take brackets for markup
 )
 app.command()(generate)
 app.command()(chat)
 app.command()(serve)
-app.command()(convert)
+app.command(short_help="Write a checkpoint as an Orbax folder.")(convert)
 app.command()(train)
 app.command()(doctor)
 app.add_typer(bench, name="bench")
 
 
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"specjax {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    pass
+
+
+def _printable_warning(message: object, category: type[Warning], filename: str, lineno: int, line: Any = None) -> str:
+    return terminal.printable(f"{filename}:{lineno}: {category.__name__}: {message}\n")
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # a model writes any character, whatever the locale has room for
+    logging.setLogRecordFactory(terminal.PrintableRecord)
+    warnings.formatwarning = _printable_warning
     app(argv, prog_name="specjax")

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from specjax.cli import common
+from specjax.cli.failures import interruptible
 from specjax.errors import ConfigError, brief
 
 if TYPE_CHECKING:
@@ -69,7 +70,8 @@ class Engine:
         common.keep_compiled_programs()
         llm = LLM(**arguments, progress=True)
         if follows:
-            llm.follow()
+            with interruptible():  # it waits for the first host in native code
+                llm.follow()
             sys.exit()
         for name, source in self.loras.items():
             llm.load_lora(name, source)

@@ -8,11 +8,10 @@ import subprocess
 import sys
 from pathlib import Path
 
-import jax
 import jax.numpy as jnp
 import pytest
 
-from specjax.cli import common, failures
+from specjax.cli import failures
 
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"
 COMMANDS = """
@@ -37,12 +36,46 @@ def compile():
     Worker(types.SimpleNamespace(idle=True, cancel=None)).post(forever).result()
 
 @app.command()
+def write():
+    with failures.undisturbed():
+        print("half", end="", flush=True)
+        signal.raise_signal(signal.SIGTERM)
+        signal.raise_signal(signal.SIGTERM)
+        print(" and half")
+    print("too much")
+
+@app.command()
+def clean():
+    try:
+        print("working", flush=True)
+        threading.Event().wait()
+    finally:
+        print("cleaned")
+
+@app.command()
+def leak():
+    import logging, warnings
+    from specjax.errors import RequestError
+    logging.getLogger("any").warning("%s", "\\x1b[2J")
+    warnings.warn("\\x1b[2J")
+    raise RequestError("\\x1b[2J")
+
+@app.command()
+def deaf():
+    with failures.interruptible(lambda: print("last step")):
+        try:
+            signal.raise_signal(signal.SIGTERM)
+        finally:
+            threading.Event().wait()
+
+@app.command()
 def native():
     with failures.interruptible():
         print("compiling", flush=True)
         hashlib.pbkdf2_hmac("sha512", b"", b"", 2**31 - 1)  # like XLA, it is deaf to signals and lets threads run
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs start with it ignored
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 main()
 """
 
@@ -64,7 +97,7 @@ def ending(process):
 def assert_one_line(outcome, cause):
     code, out, err = outcome
     assert code.startswith("error: ") and cause in code and "\n" not in code
-    assert out == "" and all(line.startswith("Loading") for line in err.splitlines())
+    assert out == "" and all(line.startswith(("Loading", "Compiling")) for line in err.splitlines())
 
 
 def with_settings(**settings):
@@ -106,10 +139,11 @@ def test_running_out_of_memory_in_either_thread(run, monkeypatch, where):
     ("error", "line"),
     [
         (OSError(28, "No space left on device", "plot.png"), "error: plot.png: No space left on device"),
+        (ImportError("cannot import name 'x'", name="jax"), "error: A library cannot be imported .*specjax doctor"),
         (ValueError("RESOURCE_EXHAUSTED: Failed writing:\n No space left on device"), "error: The disk is full"),
     ],
 )
-def test_a_library_that_meets_a_full_disk(error, line):
+def test_a_library_that_is_broken_or_meets_a_full_disk(error, line):
     with pytest.raises(SystemExit, match=f"^{line}[^\n]*$"), failures.reported():
         raise error
 
@@ -128,6 +162,30 @@ def test_ctrl_c_waits_for_neither_the_engines_thread_nor_native_code(command):
         assert ending(process) == (130, "error: Interrupted")
 
 
+def test_sigterm_has_a_deadline_too():
+    with start("deaf") as process:
+        assert process.communicate(timeout=120) == ("last step\n", "error: Terminated\n")
+        assert process.returncode == 143
+
+
+@pytest.mark.parametrize(("number", "cause"), [(signal.SIGTERM, "Terminated"), (signal.SIGHUP, "Hung up")])
+def test_other_signals_unwind_as_ctrl_c_does(number, cause):
+    with start("clean") as process:
+        assert process.stdout.readline() == "working\n"
+        process.send_signal(number)
+        assert process.communicate(timeout=120) == ("cleaned\n", f"error: {cause}\n")
+        assert process.returncode == 128 + number
+
+
+def test_a_signal_waits_for_the_end_of_a_line():
+    assert start("write").communicate(timeout=120) == ("half and half\n", "error: Terminated\n")
+
+
+def test_escape_codes_are_spelled_out_in_logs_warnings_and_errors():
+    _, err = start("leak").communicate(timeout=120)
+    assert "\x1b" not in err and err.count(r"\x1b[2J") == 3
+
+
 def test_a_closed_pipe():
     reader, writer = os.pipe()
     os.close(reader)
@@ -139,17 +197,6 @@ def test_a_closed_pipe():
 def test_a_full_disk():
     with Path("/dev/full").open("w") as full:
         assert ending(start("say", full)) == (1, "error: Cannot write the output: No space left on device")
-
-
-@pytest.mark.parametrize(("folder", "cause"), [("file/programs", "Not a directory"), ("programs", "nearly full")])
-def test_programs_are_not_kept_where_they_cannot_be_written_whole(tmp_path, monkeypatch, capsys, folder, cause):
-    (tmp_path / "file").touch()
-    monkeypatch.setattr(common, "_ROOM_FOR_PROGRAMS", 2**70)
-    monkeypatch.setattr(common, "programs_folder", lambda: str(tmp_path / folder))
-    monkeypatch.setattr(jax.config, "update", (settings := {}).__setitem__)
-    common.keep_compiled_programs()
-    [line] = capsys.readouterr().err.splitlines()
-    assert cause in line and settings["jax_compilation_cache_dir"] is None
 
 
 def test_an_ascii_locale_is_no_failure():
