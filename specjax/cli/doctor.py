@@ -10,8 +10,10 @@ from collections.abc import Iterator
 from importlib import metadata
 from typing import TYPE_CHECKING, NamedTuple
 
-from specjax.cli import common
-from specjax.errors import brief
+from specjax.cli.compile_cache import objection_to_folder, programs_folder
+from specjax.cli.install import trial_run, unmet_requirements
+from specjax.errors import brief, out_of_memory
+from specjax.terminal import say, show
 
 if TYPE_CHECKING:
     import jax
@@ -30,38 +32,61 @@ class _Card(NamedTuple):
 
 
 def doctor() -> None:
-    """Show the devices, the versions and the attention back end, and what to change."""
+    """Check the install and the devices, and run a tiny model."""
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # a server may be using the card
+    versions = _versions()
+    cards = _cards()
+    _show("Python", f"{platform.python_version()} on {platform.platform()}")
+    _show("Packages", ", ".join(f"{name} {version}" for name, version in versions.items()))
+    for card in cards:
+        _show("NVIDIA GPU", f"{card.name}, driver {card.driver}")
+
+    problems = list(unmet_requirements())
+    try:
+        for problem in _examine(cards, versions):
+            problems.append(problem)
+    except Exception as error:  # libraries that do not fit one another can raise anything
+        advice = "see above" if problems else "install specjax again, in a new environment"
+        broken = f"The install is broken ({type(error).__name__}: {brief(error)}); {advice}"
+        full = f"The device has no memory free ({brief(error)}); stop what else uses it"
+        problems.append(full if out_of_memory(error) else broken)
+    for problem in problems or ["nothing"]:
+        _show("To change", problem)
+    if problems:
+        sys.exit(1)
+
+
+def _examine(cards: list[_Card], versions: dict[str, str]) -> Iterator[str]:
+    """Shows each fact as it is found, since a broken library may end the process. Yields the problems."""
     import jax
     from huggingface_hub.constants import HF_HUB_CACHE
 
     from specjax.model.memory import free_host_bytes
 
-    versions, cards, problems = _versions(), _cards(), []
     try:
         devices = jax.devices()
     except (RuntimeError, AssertionError) as error:  # JAX asserts if JAX_PLATFORMS leaves it no back end
         devices = []
-        problems.append(f"JAX cannot start with JAX_PLATFORMS={os.environ.get('JAX_PLATFORMS', '')}: {brief(error)}")
+        yield f"JAX cannot start with JAX_PLATFORMS={os.environ.get('JAX_PLATFORMS', '')}: {brief(error)}"
     if cards and not any(device.platform == "gpu" for device in devices):
-        problems += [f"JAX cannot see the {cards[0].name}: {cause}" for cause in _why_unseen(cards[0], versions)]
-    if objection := common.objection_to_folder(common.programs_folder()):
-        problems.append(f"Compiled programs cannot be kept ({objection}); set JAX_COMPILATION_CACHE_DIR")
+        yield from (f"JAX cannot see the {cards[0].name}: {cause}" for cause in _why_unseen(cards[0], versions))
+    if objection := objection_to_folder(programs_folder()):
+        yield f"Compiled programs cannot be kept ({objection}); set JAX_COMPILATION_CACHE_DIR"
 
-    facts = [
-        ("Python", f"{platform.python_version()} on {platform.platform()}"),
-        ("Packages", ", ".join(f"{name} {version}" for name, version in versions.items())),
-        *(("NVIDIA GPU", f"{card.name}, driver {card.driver}") for card in cards),
-        *(("JAX device", _describe(device)) for device in devices),
-        *(("Attention", _attention(device)) for device in devices[:1]),
-        ("Host memory", f"{free_host_bytes() / 1e9:.1f} GB free"),
-        ("Models", HF_HUB_CACHE),
-        ("Programs", common.programs_folder()),
-        *(("To change", problem) for problem in problems or ["nothing"]),
-    ]
-    print(*(f"{label:<12} {text}" for label, text in facts), sep="\n")
-    if problems:
-        sys.exit(1)
+    for device in devices:
+        _show("JAX device", _describe(device))
+    if devices:
+        _show("Attention", _attention(devices[0]))
+    _show("Host memory", f"{free_host_bytes() / 1e9:.1f} GB free")
+    _show("Models", HF_HUB_CACHE)
+    _show("Programs", programs_folder())
+    if devices:
+        say("Compiling a tiny model, to try it.")
+        _show("Test run", trial_run())
+
+
+def _show(label: str, text: str) -> None:
+    show(f"{label:<12} {text}")
 
 
 def _versions() -> dict[str, str]:

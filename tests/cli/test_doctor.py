@@ -1,10 +1,11 @@
 import importlib
 import os
+import sys
 
 import jax
 import pytest
 
-from specjax.cli import main
+from specjax.cli import install, main
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="it plays a machine whose GPU JAX cannot see")
 
@@ -17,8 +18,9 @@ def doctor(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(os, "environ", {"PATH": str(tmp_path)})
     monkeypatch.syspath_prepend(tmp_path)
 
-    def run(smi=None, plugins=(), version=jax.lib.__version__, **variables):
+    def run(smi=None, plugins=(), version=jax.lib.__version__, trial=lambda: "skipped", **variables):
         os.environ.update(variables)
+        monkeypatch.setattr(importlib.import_module("specjax.cli.doctor"), "trial_run", trial)
         if smi:
             (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\n{smi}\n")
             (tmp_path / "nvidia-smi").chmod(0o755)
@@ -34,9 +36,26 @@ def doctor(tmp_path, monkeypatch, capsys):
 
 
 def test_a_machine_without_a_gpu_is_healthy(doctor):
-    code, out = doctor()
-    assert code == 0 and "NVIDIA" not in out
+    code, out = doctor(trial=install.trial_run)
+    assert code == 0 and "NVIDIA" not in out and "gave 8 tokens with a drafter, on the xla back end" in out
     assert all(fact in out for fact in (f"jax {jax.__version__},", "device   cpu", "Attention    xla", "nothing"))
+
+
+def test_an_engine_that_cannot_take_a_step_is_not_healthy(doctor, monkeypatch):
+    monkeypatch.setattr("specjax.engine.scheduler.Scheduler.step", lambda _: 1 >> 0.5)
+    code, out = doctor(trial=install.trial_run)
+    assert code == 1 and "To change    The install is broken" in out and "unsupported operand" in out
+
+
+def test_a_library_that_cannot_be_imported_and_versions_out_of_range_are_named(doctor, tmp_path, monkeypatch):
+    (folder := tmp_path / "specjax-9.dist-info").mkdir()
+    needs = ["jax<0.1", "numpy>=1", "no-such-library", "nor-this; extra == 'dev'"]
+    (folder / "METADATA").write_text("Name: specjax\nVersion: 9\n" + "".join(f"Requires-Dist: {n}\n" for n in needs))
+    monkeypatch.setitem(sys.modules, "specjax.model.memory", None)
+    code, out = doctor()
+    unsupported, missing, broken = (line for line in out.splitlines() if line.startswith("To change"))
+    assert code == 1 and f'not support jax {jax.__version__}; run `pip install "jax<0.1"`' in unsupported
+    assert "no-such-library is not installed" in missing and "The install is broken (ModuleNotFoundError" in broken
 
 
 @pytest.mark.parametrize(
