@@ -35,6 +35,8 @@ class _Reply:
         if not line.startswith(b"data:") or (data := line[5:].strip()) == b"[DONE]":
             return
         chunk = json.loads(data)
+        if not isinstance(chunk, dict) or not isinstance(chunk.get("usage") or {}, dict):
+            raise ValueError(f"a chunk is not in OpenAI's format: {brief(chunk)}")
         if "error" in chunk:
             self.error = str(chunk["error"])
         self.usage = chunk.get("usage") or self.usage
@@ -129,7 +131,8 @@ class _Client:
                     reply.read(line)
         except (aiohttp.ClientError, TimeoutError, ValueError) as error:
             reply.error = str(error) or type(error).__name__
-        if reply.error is None and not (reply.arrivals and reply.usage):
+        counts = [reply.first_tokens, reply.usage.get("prompt_tokens"), reply.usage.get("completion_tokens")]
+        if reply.error is None and not (reply.arrivals and all(isinstance(n, int) and n > 0 for n in counts)):
             reply.error = "the stream ended without tokens or without usage"
         return reply
 

@@ -46,15 +46,32 @@ def run_prompts_benchmark(settings: PromptsSettings, out: Path | None) -> Report
     report.machine = machine
 
     engines = _engines(settings, tokenizer, max_length)
+    report.notes = [] if settings.accept is None else [SIMULATED]
+    try:
+        _run_turns(settings, conversations, engines, report, out)
+    finally:  # a run that is cut short has a summary too
+        report.tables["prompts"] = summarise(report.table("turns"))
+        report.tables["recommended"] = fastest(report.table("prompts"))
+        report.save(out)
+    return report
+
+
+def _run_turns(
+    settings: PromptsSettings,
+    conversations: list[Conversation],
+    engines: list[tuple[Entrant, LLM]],
+    report: Report,
+    out: Path | None,
+) -> None:
     done = {_key(row): row for row in report.table("turns")}
     for conversation in conversations:
         answers: list[str] = []
         for turn in range(1, len(conversation.turns) + 1):
-            ids = encode(conversation.turns, answers, tokenizer, raw=settings.raw)
             rows = [entrant.columns | conversation.columns | {"turn": turn} for entrant, _ in engines]
             for row, (_, llm) in zip(rows, engines, strict=True):
                 if _key(row) not in done:
                     with noting_failure(row):
+                        ids = encode(conversation.turns, answers, llm.tokenizer, raw=settings.raw)
                         row |= _answer(llm, ids, row, settings)
                     done[_key(row)] = row
                     report.add("turns", row, out)
@@ -62,12 +79,6 @@ def run_prompts_benchmark(settings: PromptsSettings, out: Path | None) -> Report
             if "error" in (plain := done[_key(rows[0])]):
                 break
             answers.append(plain["answer"])
-
-    report.tables["prompts"] = summarise(report.table("turns"))
-    report.tables["recommended"] = fastest(report.table("prompts"))
-    report.notes = [] if settings.accept is None else [SIMULATED]
-    report.save(out)
-    return report
 
 
 def _key(row: Row) -> tuple[object, ...]:

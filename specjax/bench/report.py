@@ -4,12 +4,13 @@ import csv
 import dataclasses
 import io
 import json
-import sys
 from pathlib import Path
 from typing import Any, Self
 
 from specjax.atomic import write_atomically
+from specjax.encoding import decode
 from specjax.errors import ConfigError
+from specjax.terminal import say
 
 VERSION = 1
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
@@ -28,7 +29,7 @@ class Report:
     @classmethod
     def load(cls, path: Path) -> Self:
         try:
-            fields = json.loads(path.read_bytes())
+            fields = json.loads(decode(path.read_bytes(), path, ConfigError))
             if (version := fields.pop("version")) > VERSION:
                 raise ConfigError(f"{path} has format version {version}, and this specjax reads {VERSION}; upgrade it")
             return cls(**fields)
@@ -39,19 +40,27 @@ class Report:
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise ConfigError(f"{path} is not a result of specjax bench") from error
 
+    @property
+    def has_rows(self) -> bool:
+        return any(self.tables.values())
+
     def table(self, name: str) -> list[Row]:
         return self.tables.setdefault(name, [])
 
     def add(self, table: str, row: Row, folder: Path | None) -> None:
         """Show a row on stderr and save it at once, so that a kill loses nothing."""
         self.table(table).append(row)
-        print(in_one_line({name: row[name] for name in row if name != "answer"}), file=sys.stderr, flush=True)
+        say(in_one_line({name: row[name] for name in row if name != "answer"}))
         self.save(folder)
 
     def save(self, folder: Path | None) -> None:
+        """A report with no rows yet does not take the place of an earlier run's."""
         if folder is None:
             return
-        _write(folder / f"{self.mode}.json", json.dumps({"version": VERSION, **vars(self)}) + "\n")
+        path = folder / f"{self.mode}.json"
+        if not self.has_rows and path.exists():
+            return
+        _write(path, json.dumps({"version": VERSION, **vars(self)}) + "\n")
         for name, rows in self.tables.items():
             if rows:
                 _write(folder / (f"{name}.csv" if name == self.mode else f"{self.mode}-{name}.csv"), _csv(rows))

@@ -1,6 +1,8 @@
 """`specjax bench`."""
 
+import contextlib
 import sys
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,6 +15,7 @@ from specjax.bench.text import render
 from specjax.cli import common
 from specjax.cli.failures import interruptible
 from specjax.errors import ConfigError
+from specjax.terminal import show
 
 bench = typer.Typer(help="Measure speed on this machine. Lists are written as 1,8,64.", no_args_is_help=True)
 
@@ -65,7 +68,7 @@ def rounds(
     peer_python: PeerPython = None,
     out: Out = None,
 ) -> None:
-    """Time rounds of the device loop beside plain decoding, and recommend a tree."""
+    """Time rounds of the device loop beside plain decoding. Recommend a tree."""
     settings = RoundsSettings(
         model=model,
         drafters={each: common.drafter_config(each) for each in drafters or ()},
@@ -103,7 +106,7 @@ def kernel(
     peers: Annotated[bool, typer.Option("--peers", help="Time cuDNN's attention too.")] = False,
     out: Out = None,
 ) -> None:
-    """Time the paged attention alone, as a share of the memory bandwidth."""
+    """Time the paged attention alone, against the memory bandwidth."""
     settings = KernelSettings(
         model=model,
         batches=_counts("--batch", batches),
@@ -198,7 +201,7 @@ def serve(
     api_key: Annotated[str | None, typer.Option(envvar="SPECJAX_API_KEY", help="The server's key.")] = None,
     out: Annotated[Path | None, typer.Option(callback=common.at_home, help="A folder for JSON and CSV.")] = None,
 ) -> None:
-    """Load a running server, and report its throughput and its first-token and per-token times."""
+    """Load a running server. Report its throughput and its first-token and per-token times."""
     if len(contexts := _counts("--context", context)) > 1:
         raise ConfigError(f"--context takes one length here, not {context!r}")
     settings = LoadSettings(
@@ -217,21 +220,38 @@ def serve(
     )
     from specjax.bench.load import run_load_benchmark
 
-    report = run_load_benchmark(settings, api_key, out)
-    print(render(report), flush=True)
-    _exit_if_failed(report)
+    _exit_if_failed(_measure(lambda folder: run_load_benchmark(settings, api_key, folder), out))
 
 
 def _run(benchmark: Callable[[Any, Path | None], Report], settings: Any, out: Path | None) -> None:
     common.keep_compiled_programs()
-    with interruptible():
-        report = benchmark(settings, out)
-    print(render(report), flush=True)
+    report = _measure(lambda folder: benchmark(settings, folder), out)
     if out is not None:
         from specjax.bench.plots import draw
 
         draw(report, out)
     _exit_if_failed(report)
+
+
+def _measure(benchmark: Callable[[Path], Report], out: Path | None) -> Report:
+    """Rows are saved as they come. With no --out they go to a scratch folder, and are shown however the run ends."""
+    if out is not None:
+        with interruptible():
+            report = benchmark(out)
+        show(render(report))
+        return report
+    with contextlib.ExitStack() as ending:
+        scratch = Path(ending.enter_context(tempfile.TemporaryDirectory()))
+        ending.callback(_show_saved, scratch)
+        with interruptible(ending.close):
+            return benchmark(scratch)
+
+
+def _show_saved(folder: Path) -> None:
+    for path in folder.glob("*.json"):
+        report = Report.load(path)
+        if report.has_rows:
+            show(render(report))
 
 
 def _exit_if_failed(report: Report) -> None:
