@@ -5,16 +5,20 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import importlib
+import io
 import sys
-import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from specjax.cli.compiling import CompileClock
 from specjax.cli.engine import Engine, with_engine_options
+from specjax.cli.failures import Terminated, one_line
+from specjax.cli.reply import Reply
 from specjax.engine.params import SamplingParams
 from specjax.errors import GenerationError, RequestError
+from specjax.terminal import for_stdout, say, show
 
 if TYPE_CHECKING:
     from specjax.engine.detokenizer import Detokenizer
@@ -40,14 +44,14 @@ def chat(
     given = {name: value for name, value in options.items() if value is not None}
     params = SamplingParams(max_tokens=max_tokens, lora=engine.only_lora, **given)
     llm = engine.load(max_num_seqs=1, generation_config="auto")
-    conversation = _Conversation(llm, params, system, colour)
-    llm.apply_chat_template([{"role": "user", "content": "Hi"}])  # refuses a base model now
-    llm.warm_up()
-    for line in _lines():
-        if line == "/clear":
-            conversation.history.clear()
-        else:
-            conversation.answer(line)
+    with CompileClock() as clock:
+        conversation = _Conversation(llm, params, system, colour, clock)
+        conversation.rehearse()
+        for line in _lines():
+            if line == "/clear":
+                conversation.history.clear()
+            else:
+                conversation.answer(line)
 
 
 @dataclasses.dataclass
@@ -56,41 +60,54 @@ class _Conversation:
     params: SamplingParams
     system: str | None
     colour: bool
+    clock: CompileClock
     history: list[dict[str, str]] = dataclasses.field(default_factory=list)
+
+    def rehearse(self) -> None:
+        """Refuse a base model, and compile what a short turn needs, before the user has typed one."""
+        prompt = self._prompt({"role": "user", "content": "Hi"})
+        self.llm.generate([prompt], SamplingParams(max_tokens=1, lora=self.params.lora))
 
     def answer(self, line: str) -> None:
         """The engine's prefix cache holds the earlier turns, so only what is new is prefilled."""
-        system = [] if self.system is None else [{"role": "system", "content": self.system}]
-        question, pieces = {"role": "user", "content": line}, []
+        question = {"role": "user", "content": line}
+        pieces: list[str] = []
+        self.clock.note_output()
         try:
-            for piece in self._show(self.llm.apply_chat_template([*system, *self.history, question])):
-                pieces.append(piece)
+            self._show(self._prompt(question), pieces)
+        except Terminated:
+            raise
         except KeyboardInterrupt:
-            print()
+            show("")
         except (RequestError, GenerationError) as error:
-            print(f"error: {error} (/clear starts a new conversation)", file=sys.stderr)
+            if any(pieces):
+                show("")
+            say(f"error: {one_line(error)} (/clear starts a new conversation)")
             return
         self.history += [question, {"role": "assistant", "content": "".join(pieces)}]
 
-    def _show(self, prompt: list[int]) -> Iterator[str]:
+    def _prompt(self, question: dict[str, str]) -> list[int]:
+        system = [] if self.system is None else [{"role": "system", "content": self.system}]
+        return self.llm.apply_chat_template([*system, *self.history, question])
+
+    def _show(self, prompt: list[int], pieces: list[str]) -> None:
+        """The text is added to `pieces` as it comes, so that a reply that is cut short is kept."""
         assert self.llm.tokenizer
-        detokenizer, began, first = self.llm.tokenizer.detokenizer(prompt), time.perf_counter(), None
-        for delta in self.llm.stream(prompt, self.params):
-            now = time.perf_counter()
-            first = first or (now, len(delta.token_ids))
-            text = _coloured(delta, detokenizer) if self.colour else delta.text
+        detokenizer = self.llm.tokenizer.detokenizer(prompt)
+        reply = Reply(self.llm.stream(prompt, self.params), self.clock)
+        for delta in reply:
+            text = _coloured(delta, detokenizer) if self.colour else for_stdout(delta.text or "")
             print(text, end="\n" if delta.result else "", flush=True)
-            yield delta.text or ""
-            if delta.result:
-                later = len(delta.result.token_ids) - first[1]
-                speed = later / (now - first[0]) if later else first[1] / (now - began)
-                print(_summary(delta.result, first[0] - began, speed), file=sys.stderr)
+            pieces.append(delta.text or "")
+        say(_summary(reply.result, reply.wait, reply.speed))
 
 
 def _lines() -> Iterator[str]:
     if interactive := sys.stdin.isatty():
         with contextlib.suppress(ImportError):
             importlib.import_module("readline")  # gives `input` editing and a history
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="surrogateescape")  # a line that is not text is refused alone
     with contextlib.suppress(EOFError):
         while (line := input("> " if interactive else "").strip()) != "/exit":
             if line:
@@ -102,9 +119,10 @@ def _coloured(delta: Delta, detokenizer: Detokenizer) -> str:
     rest, shown = delta.text or "", ""
     for token_id, drafted in zip(delta.token_ids, delta.drafted, strict=True):
         size = len(detokenizer.push([token_id]))
-        piece, rest = rest[:size], rest[size:]
+        piece = for_stdout(rest[:size])
+        rest = rest[size:]
         shown += typer.style(piece, fg="green") if drafted and piece else piece
-    return shown + rest
+    return shown + for_stdout(rest)
 
 
 def _summary(result: Result, wait: float, speed: float) -> str:

@@ -2,22 +2,33 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import json
 import sys
-import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from specjax.cli.batch import Answer, answer_in_order
+from specjax.cli.compiling import CompileClock
 from specjax.cli.engine import Engine, with_engine_options
+from specjax.cli.failures import undisturbed
+from specjax.cli.reply import Reply
+from specjax.cli.transcript import Transcript
 from specjax.engine.params import SamplingParams
 from specjax.engine.prompt_files import read_json, read_prompts, read_stream
 from specjax.errors import RequestError
+from specjax.terminal import say, show
 
 if TYPE_CHECKING:
-    from specjax.engine.results import Result
+    from specjax.engine.job import Job
+    from specjax.engine.llm import LLM
+    from specjax.engine.prompts import Prompt
+
+_BATCHES_AHEAD = 16  # keeps the batch full while short answers wait to be written after a long one
 
 
 @with_engine_options
@@ -45,19 +56,66 @@ def generate(
     texts = _texts(prompt, prompts)
     alone = len(texts) == params.n == 1
     llm = engine.load(max_num_seqs=1 if alone else None, generation_config="auto" if generation_config else "specjax")
-    inputs = [text if raw else llm.apply_chat_template([{"role": "user", "content": text}]) for text in texts]
 
-    began = time.perf_counter()
-    if alone and not as_json:
-        for delta in llm.stream(inputs[0], params):
-            print(delta.text, end="\n" if delta.result else "", flush=True)
-            results = [delta.result] if delta.result else []
+    def encode(text: str) -> Prompt:
+        return text if raw else llm.apply_chat_template([{"role": "user", "content": text}])
+
+    transcript = Transcript(texts, params.n, as_json=as_json)
+    with CompileClock() as clock:
+        if alone:
+            speed = _answer_one(Reply(llm.stream(encode(texts[0]), params), clock), transcript, as_json=as_json)
+        else:
+            began = clock.now()
+            _answer_many(llm, texts, encode, params, transcript, clock)
+            speed = transcript.totals.tokens / (clock.now() - began)
+    if transcript.totals.first:
+        sampled = params.with_defaults(llm.generation_defaults if generation_config else {}).temperature > 0
+        say(transcript.totals.summary(speed, clock.seconds, sampled=sampled))
+    if transcript.failed:
+        sys.exit(f"error: {transcript.failed} of the {len(texts)} prompts failed")
+
+
+def _answer_one(reply: Reply, transcript: Transcript, *, as_json: bool) -> float:
+    """Returns the speed."""
+    for delta in reply:
+        if not as_json:
+            show(delta.text or "", end="\n" if delta.result else "")
+    if as_json:
+        with undisturbed():
+            transcript.write(Answer(1, [reply.result]))
     else:
-        results = llm.generate(inputs, params)
-        lines = [_json_line(result) if as_json else result.text for result in results]
-        print(*lines, sep="\n" if as_json else "\n\n")
-    sampled = params.with_defaults(llm.generation_defaults if generation_config else {}).temperature > 0
-    print(_summary(results, time.perf_counter() - began, sampled=sampled), file=sys.stderr)
+        transcript.totals.add(reply.result)
+    return reply.speed
+
+
+def _answer_many(
+    llm: LLM,
+    texts: list[str],
+    encode: Callable[[str], Prompt],
+    params: SamplingParams,
+    transcript: Transcript,
+    clock: CompileClock,
+) -> None:
+    from specjax.engine.capacity import most_rows
+
+    def submit(text: str) -> Job:
+        return llm.submit(encode(text), params)
+
+    def write(answer: Answer) -> None:
+        if answer.number == 1 and isinstance(answer.error, RequestError):
+            submit("Hi").cancel()  # a fault in the options or the template is raised once, and not for every prompt
+        transcript.write(answer)
+        clock.note_output()
+
+    has_logits = params.return_prompt_logits or params.return_generation_logits
+    samples = most_rows(None) * (1 if has_logits else _BATCHES_AHEAD)
+    try:
+        answer_in_order(texts, submit, write, window=max(samples // params.n, 2))
+    except KeyboardInterrupt:
+        if unanswered := transcript.unanswered():
+            with contextlib.suppress(OSError):  # the terminal may have hung up
+                say(f"These prompts were not finished: {unanswered}")
+        raise
 
 
 def _params(text: str, schema: Path | None, **options: Any) -> SamplingParams:
@@ -79,10 +137,6 @@ def _params(text: str, schema: Path | None, **options: Any) -> SamplingParams:
     return SamplingParams(**fields, **{name: value for name, value in options.items() if value is not None})
 
 
-def _json_line(result: Result) -> str:
-    return json.dumps(dataclasses.asdict(result), ensure_ascii=False, default=lambda logits: logits.tolist())
-
-
 def _texts(prompt: str | None, file: Path | None) -> list[str]:
     if file is not None:
         if prompt is not None:
@@ -93,19 +147,3 @@ def _texts(prompt: str | None, file: Path | None) -> list[str]:
     if not prompt:
         raise RequestError("There is no prompt. Give one as an argument, on stdin, or with --prompts FILE.")
     return [prompt]
-
-
-def _summary(results: list[Result], seconds: float, *, sampled: bool) -> str:
-    tokens, rounds = sum(len(r.token_ids) for r in results), sum(r.stats.rounds for r in results)
-    parts = [
-        f"{tokens} tokens in {seconds:.1f} s, with any compiling",
-        f"{tokens / max(rounds, 1):.2f} tokens a round",
-        f"{results[0].backend} back end",
-    ]
-    if sampled and results[0].fidelity != "same text":
-        parts.append(f"this acceptance rule gives other text than plain decoding: {results[0].fidelity}")
-    if sampled and len({r.seed for r in results}) == 1:
-        parts.append(f"seed {results[0].seed}")
-    if cut := sum(r.finish_reason == "length" for r in results):
-        parts.append(f"{cut} cut off by --max-tokens or the context")
-    return "; ".join(parts)

@@ -90,3 +90,15 @@ def test_a_folder_for_results_may_start_at_home(monkeypatch, tmp_path):
     with pytest.raises(SystemExit) as exit:
         main(["bench", "serve", "http://unused.invalid", "--rate=1", "--out=~/my résults"])
     assert exit.value.code == tmp_path / "my résults"
+
+
+def test_a_prompt_that_fails_costs_no_other_and_a_bad_option_is_said_once(run, tmp_path):
+    (file := tmp_path / "prompts.txt").write_text(f"{'hi ' * 9000}\nhi\nyo\n")
+    code, out, err = run("--prompts", file, "--drafter", "examples.bigram_drafter:create", "--json")
+    failed, *results = map(json.loads, out.splitlines())
+    assert code == "error: 1 of the 3 prompts failed" and 'error: Prompt 1, "hi hi' in err
+    assert "the context holds" in failed["error"] and [result["prompt_number"] for result in results] == [2, 3]
+    assert results[0]["token_ids"] == json.loads(run("hi", "--json")[1])["token_ids"]
+
+    code, out, err = run("--prompts", file, "--params", '{"stop_token_ids": [320]}')
+    assert "token id 320 is outside the vocabulary" in code and out == "" and "error" not in err
