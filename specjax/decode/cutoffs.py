@@ -76,7 +76,8 @@ class Cutoffs(Struct):
 
         floor, best = _floor(wanted & (self.top_k > 0), by_count, logits), logits.max(axis=-1)
         odds = jnp.where(logits < floor[..., None], 0, jnp.exp((logits - best[..., None]) / temperature[:, None, None]))
-        budget = jnp.where(self.top_p < 1, self.top_p * odds.sum(axis=-1), jnp.inf)
+        # The best token has odds of 1, and is kept even at a top-p of 0.
+        budget = jnp.where(self.top_p < 1, jnp.maximum(self.top_p * odds.sum(axis=-1), 0.5), jnp.inf)
         return jnp.fmax(floor, best + (temperature * jnp.log(self.min_p))[:, None]), odds, budget
 
 
