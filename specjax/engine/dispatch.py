@@ -17,8 +17,12 @@ from specjax.model.prompt_vectors import with_vectors
 from specjax.paged_attention.pool import Pool
 from specjax.pytree import Struct, static
 
-# Hosts that shared the tuning would wait for one that has found the program in its cache.
-_OPTIONS = COMPILER_OPTIONS | {"xla_gpu_shard_autotuning": False}
+_OPTIONS = COMPILER_OPTIONS | {
+    # Hosts that shared the tuning would wait for one that has found the program in its cache.
+    "xla_gpu_shard_autotuning": False,
+    # This pass counts a donated pool twice. With a large one it sees a shortage that is not there, and warns.
+    "xla_disable_hlo_passes": "rematerialization",
+}
 
 
 class _Stacked(Struct):
