@@ -12,6 +12,7 @@ PACKAGE = Path(__file__).parents[1] / "specjax"
 LAYERS = [
     {"errors"},
     {"atomic", "encoding", "paths", "pytree", "terminal"},
+    {"checksums"},
     {"paged_attention"},
     {"model"},
     {"decode"},
