@@ -21,6 +21,7 @@ class DrafterConfig:
 
     source: str | Path | nnx.Module  # "ngram", "suffix", "self", a hub id, a folder, "module:factory", or a network
     _: dataclasses.KW_ONLY
+    revision: str | None = None  # the commit, tag or branch of a hub id
     depth: int | None = None  # the most drafts on one path
     top_k: int | None = None  # the branches at each depth; 1 is a chain
     tree_size: int | None = None  # the nodes that the target verifies, the root included
@@ -44,7 +45,7 @@ class DrafterConfig:
             name, _, value = pair.partition("=")
             if (name := name.replace("-", "_")) not in known:
                 raise DrafterError(f"A drafter has no setting {name!r}; there are {', '.join(known)}")
-            settings[name] = _value(value)
+            settings[name] = value if name == "revision" else _value(value)  # a commit may look like a number
         return cls(source, **settings)
 
 

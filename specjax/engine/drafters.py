@@ -24,21 +24,31 @@ from specjax.engine.drafter_config import DrafterConfig
 from specjax.engine.tokenizer import Tokenizer, check_same_tokens
 from specjax.engine.weights import snapshot
 from specjax.errors import DrafterError
-from specjax.model.checkpoint import load_model, open_checkpoint, read_config
+from specjax.model.checkpoint import Checkpoint, load_model, read_config
 from specjax.model.checkpoint.dflash import dflash_layout
 from specjax.model.checkpoint.eagle import load_eagle
+from specjax.model.checkpoint.folder import find_checkpoint
 from specjax.model.checkpoint.kinds import head_kind
 from specjax.model.checkpoint.medusa import medusa_layout
+from specjax.model.checkpoint.screening import check_head_fits, is_language_model, screen
+from specjax.model.config import LlamaConfig
 from specjax.model.dflash import DFlashNetwork
 from specjax.model.eagle import EagleHead
 from specjax.model.llama import Llama
 from specjax.model.medusa import MedusaHeads
 from specjax.model.mesh import map_blocks, mesh_of, replicate
 from specjax.model.quantize import quantize
+from specjax.paths import expand
 
 type DrafterLike = str | Path | nnx.Module | DrafterConfig | Drafter | None
 
 _LOOKUPS = ("ngram", "suffix")
+_TRAINED = {
+    "eagle3": "EAGLE-3 head",
+    "eagle": "EAGLE head",
+    "medusa": "set of Medusa heads",
+    "dflash": "DFlash drafter",
+}
 _MOST_PADDING = 1024  # vocabularies that differ by more than this cannot be one tokenizer, padded in two ways
 
 
@@ -76,6 +86,13 @@ def load_drafter(description: DrafterLike, target: Llama) -> Drafter:
     return build_drafter(description, target, None)
 
 
+def screen_drafter(spec: DrafterLike, target: LlamaConfig, tokenizer: Tokenizer | None) -> None:
+    """Refuse a checkpoint that is missing, or that its settings rule out, before the target's weights are fetched."""
+    source = spec.source if isinstance(spec, DrafterConfig) else spec
+    if isinstance(source, str | Path) and source not in (*_LOOKUPS, "self") and not _is_factory(source):
+        _find(source, spec.revision if isinstance(spec, DrafterConfig) else None, target, tokenizer)
+
+
 def build_drafter(spec: DrafterLike, target: Llama, tokenizer: Tokenizer | None, *, progress: bool = False) -> Drafter:
     if spec is None:
         return Plain()
@@ -91,7 +108,7 @@ def build_drafter(spec: DrafterLike, target: Llama, tokenizer: Tokenizer | None,
             scheme = settings.take("quantization")
             copy = None if scheme is None else map_blocks(functools.partial(quantize, scheme=scheme), target)
             drafter = _language_model(copy, target, settings)
-        elif isinstance(source, str) and re.fullmatch(r"[\w.]+:\w+", source) and not Path(source).exists():
+        elif isinstance(source, str) and _is_factory(source):
             drafter = _from_factory(source, target)
         elif isinstance(source, str | Path):
             drafter = _around(_load(source, target, tokenizer, settings, progress), target, settings)
@@ -126,11 +143,44 @@ def _lookup(name: str, settings: _Settings, depth: int | None = None) -> Drafter
     return Suffix(**options)
 
 
+def _is_factory(source: str | Path) -> bool:
+    return isinstance(source, str) and bool(re.fullmatch(r"[\w.]+:\w+", source)) and not Path(source).exists()
+
+
+def _find(source: str | Path, revision: str | None, target: LlamaConfig, tokenizer: Tokenizer | None) -> Checkpoint:
+    if isinstance(source, str) and not re.search(r"/|^[.~]", source) and not (source and expand(source).exists()):
+        raise _unknown_name(source)
+    checkpoint = find_checkpoint(source, revision)
+    if checkpoint.on_hub:
+        screen(checkpoint)
+        if head_kind(checkpoint):
+            check_head_fits(checkpoint, target)
+        elif is_language_model(checkpoint):
+            _check_same_language(checkpoint, target, tokenizer)
+    return checkpoint
+
+
+def _unknown_name(name: str) -> DrafterError:
+    kinds = "A drafter is ngram, suffix or self, which need no weights, or else a folder or a hub id (owner/name)."
+    word = re.sub(r"[-_ ]", "", name.lower())
+    kind = next((kind for kind in _TRAINED if word.startswith(kind)), None)
+    if kind is None:
+        return DrafterError(
+            f"There is no drafter or folder called {name!r:.60}. {kinds} Use a smaller model with the target's "
+            "tokenizer, or a head that was trained for the target, as `specjax train` does."
+        )
+    train = "medusa" if kind == "medusa" else "eagle3"
+    return DrafterError(
+        f"{name!r:.60} is a kind of drafter, and each {_TRAINED[kind]} is trained for one model. Give the hub id or "
+        f"the folder of one for this model, or make a drafter with `specjax train --kind {train}`. {kinds}"
+    )
+
+
 def _load(
     source: str | Path, target: Llama, tokenizer: Tokenizer | None, settings: _Settings, progress: bool
 ) -> nnx.Module:
     """Whether it fits the target is checked before any weights are read."""
-    checkpoint = open_checkpoint(source)
+    checkpoint = _find(source, settings.take("revision"), target.config, tokenizer).with_weights()
     match head_kind(checkpoint):
         case "EAGLE":
             return load_eagle(checkpoint, target.config, target.dtype, taps=settings.take("taps"), progress=progress)
@@ -138,10 +188,14 @@ def _load(
             layout = (medusa_layout if kind == "Medusa" else dflash_layout)(checkpoint, target.dtype)
             layout.abstract.check_fits(target.config)
             return layout.load(progress=progress)
+    _check_same_language(checkpoint, target.config, tokenizer)
+    return load_model(checkpoint, target.dtype, progress=progress)
+
+
+def _check_same_language(checkpoint: Checkpoint, target: LlamaConfig, tokenizer: Tokenizer | None) -> None:
     if tokenizer and (theirs := Tokenizer.from_folder(checkpoint.folder)):
         check_same_tokens(tokenizer, theirs)
     _check_vocabulary(read_config(checkpoint).vocab_size, target)
-    return load_model(checkpoint, target.dtype, progress=progress)
 
 
 def _around(network: object, target: Llama, settings: _Settings) -> Drafter:
@@ -150,7 +204,7 @@ def _around(network: object, target: Llama, settings: _Settings) -> Drafter:
         network = quantize(network, scheme) if (scheme := settings.take("quantization")) is not None else network
     match network:
         case Llama() as model:
-            _check_vocabulary(model.config.vocab_size, target)
+            _check_vocabulary(model.config.vocab_size, target.config)
             return _language_model(_within_window(model, target), target, settings)
         case EagleHead() as head:
             default = DynamicTree(depth=8, top_k=10, size=32) if head.config.version == 3 else StaticTree(EAGLE_CHOICES)
@@ -191,9 +245,9 @@ def _from_factory(path: str, target: Llama) -> Drafter:
     return drafter
 
 
-def _check_vocabulary(size: int, target: Llama) -> None:
-    if abs(size - target.config.vocab_size) > _MOST_PADDING:
+def _check_vocabulary(size: int, target: LlamaConfig) -> None:
+    if abs(size - target.vocab_size) > _MOST_PADDING:
         raise DrafterError(
-            f"The drafter has a vocabulary of {size} tokens and the target one of {target.config.vocab_size}. "
+            f"The drafter has a vocabulary of {size} tokens and the target one of {target.vocab_size}. "
             "Use a drafter with the target's tokenizer, or 'ngram'."
         )

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import functools
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -20,7 +20,7 @@ from specjax.engine import beams
 from specjax.engine.beam_params import Beam, BeamSearchParams
 from specjax.engine.capacity import most_rows, plan_capacity
 from specjax.engine.defaults import generation_defaults
-from specjax.engine.drafters import DrafterLike, build_drafter
+from specjax.engine.drafters import DrafterLike, build_drafter, screen_drafter
 from specjax.engine.extras import Extras
 from specjax.engine.fields import check_count, is_integer
 from specjax.engine.gears import Gears
@@ -35,11 +35,12 @@ from specjax.engine.row import RowFormat
 from specjax.engine.rules import build_rule, check_rule_fits, may_adapt
 from specjax.engine.runner import Runner
 from specjax.engine.scheduler import Scheduler
-from specjax.engine.source import Form, Source
+from specjax.engine.source import Form, FoundTarget, Source
 from specjax.engine.tokenizer import Message, Tokenizer
 from specjax.engine.warm_up import warm_up
 from specjax.engine.worker import Worker
 from specjax.errors import ConfigError, RequestError
+from specjax.model.checkpoint.lora import read_lora
 from specjax.model.llama import Llama
 from specjax.model.mesh import mesh_of, replicate
 
@@ -52,6 +53,7 @@ class LLM:
     Args:
         model: A hub id, a Hugging Face folder, a converted folder, or a `Llama` in memory.
         drafter: A model in any of those forms, a name such as "ngram", a `DrafterConfig`, a `Drafter`, or None.
+        revision: The commit, tag or branch of a model on the hub. A drafter's is in its `DrafterConfig`.
         acceptance: "shared-noise", "rejection", "typical", or a rule from `specjax.decode`.
         adaptive: Draft less, or not at all, while that is faster. On by default where it cannot change the text.
         tokenizer: A folder, a hub id or a transformers tokenizer, in place of the model's own.
@@ -81,6 +83,7 @@ class LLM:
         model: str | Path | Llama,
         drafter: DrafterLike = None,
         *,
+        revision: str | None = None,
         acceptance: Rule | str = "shared-noise",
         adaptive: bool | None = None,
         tokenizer: Any = None,
@@ -115,8 +118,12 @@ class LLM:
         form = Form(
             dtype, quantization, kv_cache_dtype, tensor_parallel_size, sliding_window, attention_sinks, token_map
         )
-        self._source, target = Source.load(model, tokenizer, form, progress=progress)
+        found = FoundTarget.of(model, revision, tokenizer)
+        form.check(found.config)
+        self._model_defaults = functools.cache(functools.partial(generation_defaults, found.generation_config))
         self._defaults = self.generation_defaults if generation_config == "auto" else {}
+        screen_drafter(drafter, found.config, found.tokenizer)
+        self._source, target = Source.load(found, form, progress=progress)
 
         decoder = _decoder(target, build_drafter(drafter, target, self.tokenizer, progress=progress), rule, backend)
         functions = tuple(logits_processors), tuple(stopping_criteria)
@@ -131,6 +138,7 @@ class LLM:
         self._scheduler = Scheduler(self._runner)
         self._thread = Worker(self._scheduler)
         self._progress = progress
+        self._max_lora_rank = max_lora_rank
         self._pins: list[Prompt] = []
 
     @property
@@ -148,7 +156,7 @@ class LLM:
     @property
     def generation_defaults(self) -> dict[str, Any]:
         """The model's generation_config.json, as keywords of `SamplingParams`."""
-        return generation_defaults(self._source.generation_config)
+        return copy.deepcopy(self._model_defaults())
 
     @property
     def loras(self) -> list[str]:
@@ -178,12 +186,20 @@ class LLM:
         """A conversation as a prompt, for streaming it or for generating many at once."""
         return self._intake.chat_ids(messages, tools, template_kwargs)
 
-    def submit(self, prompt: Prompt, params: SamplingParams | None = None, on_delta: Listener | None = None) -> Job:
+    def submit(
+        self,
+        prompt: Prompt,
+        params: SamplingParams | None = None,
+        on_delta: Listener | None = None,
+        *,
+        group: tuple[Hashable, ...] | None = None,
+    ) -> Job:
         """Start a request, and return at once. `on_delta` runs on the engine's thread, and must not block.
 
         It is given each piece of each sample, and last a piece with the result, or a `GenerationError`.
+        Jobs with the same `group` take one share of the batch between them; see docs/engine.md.
         """
-        return Job(self._worker, self._requests(prompt, params), on_delta)
+        return Job(self._worker, self._requests(prompt, params), on_delta, group)
 
     def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> Iterator[Delta]:
         """Yield the output in pieces. Closing or dropping the iterator cancels the request."""
@@ -222,10 +238,12 @@ class LLM:
         self._run([request])
         self._pins.append(copy.deepcopy(prompt))
 
-    def load_lora(self, name: str, source: str | Path) -> None:
+    def load_lora(self, name: str, source: str | Path, *, revision: str | None = None) -> None:
         """Make a PEFT adapter, a folder or a hub id, available as `SamplingParams(lora=name)`. Nothing compiles."""
         self._loras.check_new(name)
-        lora = self._runner.extras.read_adapter(source)
+        lora = read_lora(
+            source, self._source.abstract.config, self._max_lora_rank, self._source.abstract.dtype, revision
+        )
 
         def write() -> ConfigError | None:
             in_use = [request.adapter for request in self._scheduler.requests]

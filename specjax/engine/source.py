@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import jax
+import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
@@ -13,8 +14,8 @@ from jax.typing import DTypeLike
 from specjax.engine.tokenizer import Tokenizer
 from specjax.engine.weights import cast, snapshot, with_values
 from specjax.errors import ConfigError
-from specjax.model.checkpoint import Layout, open_checkpoint, target_config
-from specjax.model.checkpoint.kinds import target_layout
+from specjax.model.checkpoint import Checkpoint, Layout, target_config
+from specjax.model.checkpoint.kinds import find_target, target_layout
 from specjax.model.checkpoint.tensor import float_dtype
 from specjax.model.checkpoint.token_map import read_token_map
 from specjax.model.config import LlamaConfig, cache_settings
@@ -23,6 +24,7 @@ from specjax.model.llama import Llama
 from specjax.model.memory import check_fits_in_memory
 from specjax.model.mesh import make_mesh
 from specjax.model.quantize import quantize, replace_linear
+from specjax.model.quantize_matrix import scheme_named
 from specjax.model.reduced_head import reduce_vocabulary
 from specjax.model.sharding import Split, shard, shard_linear
 
@@ -43,8 +45,46 @@ class Form:
     def mesh(self) -> Mesh | None:
         return None if self.tensor_parallel_size == 1 else make_mesh(self.tensor_parallel_size)
 
+    @property
+    def chosen_dtype(self) -> np.dtype | None:
+        return None if isinstance(self.dtype, str) and self.dtype == "auto" else float_dtype(self.dtype)
+
     def settings(self, config: LlamaConfig) -> dict[str, Any]:
         return cache_settings(config, self.kv_cache_dtype, self.sliding_window, self.attention_sinks)
+
+    def check(self, config: LlamaConfig) -> None:
+        """Raise if the settings do not fit each other, or a model of this shape."""
+        dataclasses.replace(config, **self.settings(config))
+        if self.quantization is not None:
+            scheme_named(self.quantization)
+        if (mesh := self.mesh) is None:
+            return
+        if self.token_map is not None:
+            raise ConfigError("token_map shrinks the head for one small device, and cannot go with several")
+        Split(config, mesh.size)
+
+
+@dataclasses.dataclass(frozen=True)
+class FoundTarget:
+    """What is known of the target before any weights are fetched or read, to refuse a mistake by."""
+
+    model: Checkpoint | Llama
+    config: LlamaConfig
+    tokenizer: Tokenizer | None
+    generation_config: Mapping[str, Any]
+
+    @classmethod
+    def of(cls, model: str | Path | Llama, revision: str | None, tokenizer: Any) -> Self:
+        tokenizer = None if tokenizer is None else Tokenizer.of(tokenizer)
+        if isinstance(model, Llama):
+            if revision is not None:
+                raise ConfigError("A revision is for a hub id, and this model is in memory; leave the revision out")
+            return cls(model, model.config, tokenizer, {})
+        if not isinstance(model, str | Path):
+            raise ConfigError(f"A model is a hub id, a folder or a specjax.Llama, not {type(model).__name__}")
+        checkpoint = find_target(model, revision)
+        tokenizer = tokenizer or Tokenizer.from_folder(checkpoint.folder)
+        return cls(checkpoint, target_config(checkpoint), tokenizer, checkpoint.generation_config)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,40 +92,32 @@ class Source:
     abstract: Llama  # the whole model's shapes
     tokenizer: Tokenizer | None
     eos: tuple[int, ...]
-    generation_config: Mapping[str, Any]
     token_map: list[int] | None
     mesh: Mesh | None
 
     @classmethod
-    def load(cls, model: str | Path | Llama, tokenizer: Any, form: Form, *, progress: bool) -> tuple[Self, Llama]:
-        dtype = None if isinstance(form.dtype, str) and form.dtype == "auto" else float_dtype(form.dtype)
-        if (mesh := form.mesh) and form.token_map is not None:
-            raise ConfigError("token_map shrinks the head for one small device, and cannot go with several")
-        tokenizer, generation_config = None if tokenizer is None else Tokenizer.of(tokenizer), {}
+    def load(cls, found: FoundTarget, form: Form, *, progress: bool) -> tuple[Self, Llama]:
+        dtype = form.chosen_dtype
+        mesh = form.mesh
+        tokenizer = found.tokenizer
         kept = None if form.token_map is None else read_token_map(form.token_map)
-        if isinstance(model, Llama):
-            target = cast(model, dtype)
+        if isinstance(found.model, Llama):
+            target = cast(found.model, dtype)
             target = target if form.quantization is None else quantize(target, form.quantization)
             abstract = _shapes(target)
-        elif isinstance(model, str | Path):
-            checkpoint = open_checkpoint(model)
-            tokenizer = tokenizer or Tokenizer.from_folder(checkpoint.folder)
-            generation_config, config = checkpoint.generation_config, target_config(checkpoint)
-            dataclasses.replace(config, **form.settings(config))  # a bad setting is refused before weights are read
+        else:
             dtype = float_dtype("float32") if dtype is None and jax.default_backend() == "cpu" else dtype
-            layout = target_layout(checkpoint, dtype, form.quantization)
+            layout = target_layout(found.model.with_weights(), dtype, form.quantization)
             if mesh:
                 target, abstract = _load_split(layout, mesh, progress)
             else:
                 abstract = _shapes(target := layout.load(progress=progress))
-        else:
-            raise ConfigError(f"A model is a hub id, a folder or a specjax.Llama, not {type(model).__name__}")
 
         eos = target.config.eos_token_ids
         if not eos and tokenizer and tokenizer.eos_token_id is not None:
             eos = (tokenizer.eos_token_id,)
         abstract = abstract.configured(**form.settings(abstract.config))
-        source = cls(abstract, tokenizer, eos, generation_config, None if kept is None else [*kept, *eos], mesh)
+        source = cls(abstract, tokenizer, eos, None if kept is None else [*kept, *eos], mesh)
         return source, source._ready(target.configured(**form.settings(target.config)))
 
     def with_values(self, weights: Llama | nnx.State) -> Llama:

@@ -40,6 +40,7 @@ class EagleConfig:
     target_hidden_size: int
     target_layers: int | None = None  # if the checkpoint shows it
     taps: tuple[int, ...] | None = (FINAL_STATE,)  # None until the target is known, for the standard three
+    open_taps: int = 3  # how many it reads, while `taps` is None
     own_embedding: bool = False
     draft_vocab_size: int | None = None  # None for a head that uses the target's output head
     windows: tuple[int | None, ...] = ()  # each layer's sliding window, if it was trained with any
@@ -55,7 +56,7 @@ class EagleConfig:
 
     @property
     def tap_count(self) -> int:
-        return 3 if self.taps is None else len(self.taps)
+        return self.open_taps if self.taps is None else len(self.taps)
 
     @property
     def trained_length(self) -> int:
@@ -73,6 +74,8 @@ class EagleConfig:
                     "Use a head that was trained for this model."
                 )
         if self.taps is None:
+            if self.open_taps != 3:
+                raise DrafterError(f"The EAGLE head reads {self.open_taps} layers, and does not say which. Set taps.")
             low, middle, high = standard_taps(target.num_layers)
             if not low < middle < high:
                 raise DrafterError(

@@ -2,6 +2,8 @@ import json
 import os
 import shutil
 import signal
+import subprocess
+import sys
 import time
 
 import numpy as np
@@ -161,3 +163,20 @@ def test_lost_data_is_never_read_as_zeros(earlier, damage):
     damage(max(earlier.glob("*/*/d/*"), key=lambda path: path.stat().st_size))
     with pytest.raises(CheckpointError, match="weights-00000 is truncated or damaged"):
         load_model(earlier)
+
+
+KILLED_WHILE_CONVERTING = """
+import os, signal, sys
+from specjax.model.checkpoint import convert, converted
+
+converted.write_part = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+convert(*sys.argv[1:])
+"""
+
+
+def test_the_next_conversion_removes_what_a_killed_one_left(plain, tmp_path):
+    killed = subprocess.run([sys.executable, "-c", KILLED_WHILE_CONVERTING, plain, tmp_path / "first"], check=False)
+    assert killed.returncode == -signal.SIGKILL
+    assert list(tmp_path.glob(".specjax-partial-*/new/config.json"))
+    out = convert(plain, tmp_path / "second")
+    assert list(tmp_path.iterdir()) == [out]

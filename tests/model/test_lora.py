@@ -37,12 +37,27 @@ def test_each_row_of_a_batch_matches_peft_with_its_own_adapter(golden, model):
     assert np.abs(expected[[0, 2]] - expected[1]).max(axis=(1, 2)).min() > 0.1
 
 
+@pytest.mark.parametrize("start", [True, False, None, "gaussian", "eva", "orthogonal", "mica", "nora"])
+def test_a_start_that_leaves_the_model_alone_changes_nothing(golden, model, tmp_path, start):
+    source = golden / "lora" / "patterns"
+    path = shutil.copytree(source, tmp_path / "adapter") / "adapter_config.json"
+    unused = {"init_lora_weights": start, "use_something_new": False, "something_config": None}
+    path.write_text(json.dumps(json.loads(path.read_text()) | unused))
+    np.testing.assert_equal(*(read_lora(folder, model.config, 5, np.float32) for folder in (path.parent, source)))
+
+
 @pytest.mark.parametrize(
     ("settings", "tensors", "message"),
     [
         ({"use_dora": True}, {}, "use_dora"),
         ({"peft_type": "IA3"}, {}, "'IA3'"),
         ({"init_lora_weights": "pissa_niter_4"}, {}, "pissa"),
+        *(
+            ({"init_lora_weights": start}, {}, f"started with '{start}'")
+            for start in ("astra", "OLoRA", "corda", "loftq", "lora_ga", "something_new")
+        ),
+        ({"kasa_config": {"beta": 0.1}}, {}, "kasa_config"),
+        ({"use_something_new": True}, {}, "use_something_new"),
         ({"alpha_pattern": {"(": 1}}, {}, "alpha_pattern"),
         ({"lora_alpha": "big"}, {}, "lora_alpha"),
         ({}, {"base_model.model.lm_head.lora_A.weight": np.ones((4, 28))}, "lm_head"),

@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import shutil
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ from specjax.errors import CheckpointError, ConfigError
 from specjax.model.checkpoint import Tensor, convert, load_model, open_checkpoint
 from specjax.model.checkpoint.dflash import dflash_layout
 from specjax.model.checkpoint.eagle import eagle_layout
-from specjax.model.checkpoint.kinds import target_layout
+from specjax.model.checkpoint.kinds import loadable_tensors, target_layout
 from specjax.model.checkpoint.medusa import medusa_layout
 from specjax.model.quantize import QuantizedLinear, ReorderedLinear, linears, quantization_of, quantize
 from tests.model.conftest import GOLDEN
@@ -61,6 +62,47 @@ def test_other_writers_name_one_scale_for_a_matrix_alike(settings):
     scale = open_checkpoint(GOLDEN / "quantized" / "fp8-tensor").tensors[f"{LAYER}.q_proj.weight_scale"].read()
     scalars = {f"{LAYER}.q_proj.weight_scale": scale.reshape(()), f"{LAYER}.k_proj.k_scale": scale.reshape(())}
     assert_same(load_model(edited("fp8-tensor", scalars, **settings)), load_model(edited("fp8-tensor")))
+
+
+def nvidia_release(folder, beside=None, inside=None, case="quantized/fp8-tensor"):
+    """A copy whose quantization is described in hf_quant_config.json, in config.json, or in both."""
+    folder = shutil.copytree(GOLDEN / case, folder / "release")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": inside}))
+    if beside:
+        settings = {"producer": {"name": "modelopt", "version": "0.23.0"}, "quantization": beside}
+        (folder / "hf_quant_config.json").write_text(json.dumps(settings))
+    return folder
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"beside": {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8", "exclude_modules": ["lm_head"]}},
+        {"inside": {"quant_algo": "FP8", "ignore": ["lm_head"], "producer": {"name": "modelopt"}}},
+        {"inside": {"quantization": {"quant_algo": "FP8"}}},
+    ],
+)
+def test_nvidias_fp8_releases_load(settings, tmp_path):
+    assert_same(load_model(nvidia_release(tmp_path, **settings)), load_model(edited("fp8-tensor")))
+
+
+def test_nvidias_fp8_release_converts(tmp_path):
+    out = convert(nvidia_release(tmp_path, beside={"quant_algo": "FP8"}), tmp_path / "out")
+    assert_same(load_model(out), load_model(edited("fp8-tensor")))
+
+
+@pytest.mark.parametrize("where", ["beside", "inside"])
+@pytest.mark.parametrize("algorithm", ["NVFP4", "W4A8_AWQ", "FP8_PB_WO", "MXFP8", "MIXED_PRECISION"])
+def test_nvidias_other_algorithms_are_refused_by_name(where, algorithm, tmp_path):
+    with pytest.raises(CheckpointError, match=f"quant_algo '{algorithm}'"):
+        load_model(nvidia_release(tmp_path, **{where: {"quant_algo": algorithm}}))
+
+
+@pytest.mark.parametrize("case", ["eagle/modelopt-exported", "llama/plain"])
+def test_nvidias_file_may_say_that_nothing_is_quantized(case, tmp_path):
+    folder = nvidia_release(tmp_path, beside={"quant_algo": None, "kv_cache_quant_algo": None}, case=case)
+    assert loadable_tensors(open_checkpoint(folder), None).keys() == open_checkpoint(GOLDEN / case).tensors.keys()
 
 
 @pytest.mark.slow

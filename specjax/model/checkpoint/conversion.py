@@ -4,20 +4,21 @@ import contextlib
 import dataclasses
 import os
 import shutil
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 from jax.typing import DTypeLike
 
+from specjax.atomic import remove_abandoned, scratch_folder
 from specjax.errors import CheckpointError, brief
 from specjax.model.checkpoint import files
 from specjax.model.checkpoint.converted import is_untouched, write_converted
-from specjax.model.checkpoint.folder import Checkpoint, open_checkpoint
+from specjax.model.checkpoint.folder import Checkpoint, find_checkpoint
 from specjax.model.checkpoint.kinds import loadable_tensors
 from specjax.model.checkpoint.progress import byte_progress
 from specjax.model.checkpoint.quantized import QuantizedTensor
+from specjax.model.checkpoint.screening import screen
 from specjax.model.checkpoint.tensor import FLOATS, Tensor, float_dtype
 from specjax.model.quantize_matrix import scheme_named
 from specjax.paths import expand
@@ -29,18 +30,22 @@ def convert(
     dtype: DTypeLike | None = None,
     *,
     quantization: str | None = None,
+    revision: str | None = None,
     progress: bool = False,
 ) -> Path:
     """Write `source` to the folder `out`, whole or not at all, with its weights in `dtype` or else as they are.
 
-    `quantization` is as for `load_model`. `out` must be new, empty, or an earlier conversion that nobody has changed.
-    Returns its absolute path.
+    `quantization` and `revision` are as for `load_model`. `out` must be new, empty, or an earlier conversion that
+    nobody has changed. Returns its absolute path.
     """
     scheme = None if quantization is None else scheme_named(quantization)
     chosen = None if dtype is None else float_dtype(dtype)
     out = Path(os.path.realpath(expand(out)))
     _refuse_occupied(out)
-    checkpoint = open_checkpoint(source)
+    checkpoint = find_checkpoint(source, revision)
+    if checkpoint.on_hub:
+        screen(checkpoint)
+    checkpoint = checkpoint.with_weights()
     if checkpoint.folder.resolve() == out:
         raise CheckpointError(f"{out} is the source itself; choose another folder to write to")
     tensors = {name: _cast(tensor, chosen) for name, tensor in loadable_tensors(checkpoint, scheme).items()}
@@ -66,9 +71,10 @@ def _cast(tensor: Tensor, dtype: np.dtype | None) -> Tensor:
 
 
 def _copy_settings(checkpoint: Checkpoint, folder: Path) -> None:
-    for name in (files.CONFIG, files.GENERATION_CONFIG, files.MODELOPT_STATE, *files.TOKENIZER_FILES):
+    for name in (*files.SIDE_FILES, *files.extra_templates(checkpoint.folder)):
         if (path := checkpoint.folder / name).exists():
             files.refuse_impostor(path)
+            (folder / name).parent.mkdir(exist_ok=True)
             shutil.copyfile(path, folder / name)
 
 
@@ -86,9 +92,10 @@ def _refuse_occupied(out: Path) -> None:
 @contextlib.contextmanager
 def _staged(out: Path) -> Iterator[Path]:
     """A folder that becomes `out` if the block succeeds. It lies beside `out`, since a rename cannot cross disks."""
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".specjax-partial-", dir=out.parent, ignore_cleanup_errors=True) as scratch:
-        new, old = Path(scratch, "new"), Path(scratch, "old")
+    remove_abandoned(out.parent)
+    with scratch_folder(out.parent) as scratch:
+        new = scratch / "new"
+        old = scratch / "old"
         new.mkdir()
         yield new
         _refuse_occupied(out)  # again, as minutes may have passed

@@ -9,12 +9,14 @@ from pathlib import Path
 
 from specjax.errors import CheckpointError
 from specjax.model.checkpoint import files
+from specjax.model.checkpoint.integrity import check_folder, folder_checksums
 from specjax.model.checkpoint.orbax_part import open_part, write_part
 from specjax.model.checkpoint.quantized import QuantizedTensor
 from specjax.model.checkpoint.quantized_store import entry_of, from_pieces, to_pieces
 from specjax.model.checkpoint.tensor import Tensor
 
 # Version 2 adds quantized matrices. A folder with none is written as version 1, which older releases read.
+# Either may list checksums, which those releases neither wrote nor need.
 _FORMAT_VERSIONS = (1, 2)
 _PART_BYTES = 128 << 20
 
@@ -29,6 +31,7 @@ def open_converted(folder: Path) -> dict[str, Tensor]:
         )
     tensors: dict[str, Tensor] = {}
     with files.reading(path):
+        check_folder(folder, manifest.get("crc32", {}))
         for part in manifest["parts"]:
             files.check_file_name(part, path)
             tensors |= open_part(folder / part)
@@ -41,10 +44,11 @@ def write_converted(folder: Path, tensors: Mapping[str, Tensor], advance: Callab
     """Add the tensors to a folder, and then a manifest of all that it holds."""
     parts = []
     for index, group in enumerate(_groups(tensors)):
-        parts.append(f"weights-{index:05}")
+        parts.append(f"{files.PART_PREFIX}{index:05}")
         write_part(folder / parts[-1], _plain(group))
         advance(sum(tensor.nbytes for tensor in group.values()))
-    manifest = {"format_version": 1, "parts": parts, "files": _listing(folder)}
+    listing = _listing(folder)
+    manifest = {"format_version": 1, "parts": parts, "files": listing, "crc32": folder_checksums(folder, listing)}
     if entries := {name: entry_of(tensor) for name, tensor in tensors.items() if isinstance(tensor, QuantizedTensor)}:
         manifest |= {"format_version": 2, "quantized": entries}
     (folder / files.MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")

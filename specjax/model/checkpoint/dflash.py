@@ -1,4 +1,4 @@
-"""DFlash checkpoints, as z-lab and as the speculators library write them."""
+"""DFlash checkpoints, in the layouts of z-lab, of DeepSpec and of the speculators library."""
 
 import dataclasses
 from typing import Any
@@ -11,6 +11,7 @@ from specjax.errors import CheckpointError
 from specjax.model.checkpoint.config import config_from_json
 from specjax.model.checkpoint.families import FAMILIES
 from specjax.model.checkpoint.folder import Checkpoint, chosen_dtype
+from specjax.model.checkpoint.later_drafters import refuse_later_drafters
 from specjax.model.checkpoint.layout import Layout
 from specjax.model.checkpoint.llama import layer_names
 from specjax.model.checkpoint.settings import Json, setting
@@ -20,6 +21,7 @@ from specjax.model.dflash import DFlashConfig, DFlashNetwork, Sight, default_lay
 from specjax.model.llama import FINAL_STATE
 
 _LARGEST_BLOCK = 256
+_MOST_LAYERS = 1000  # so that an absurd count is refused before anything is built for each layer
 _Z_LAB_OPTIONS = {
     "block_size",
     "mask_token_id",
@@ -27,24 +29,32 @@ _Z_LAB_OPTIONS = {
     "input_embedding_scale",
     "output_multiplier",
     "final_logit_softcapping",
+    "causal",
+    "use_swa",
+    "swa_window_size",
+    "sample_from_anchor",
 }
+_FROZEN_BY_DEEPSPEC = ("embed_tokens.", "lm_head.")  # copies of the target's
 # speculators replaces these with the target's when it loads, or uses them only in training.
 _UNUSED_BY_SPECULATORS = ("embed_tokens.", "lm_head.", "verifier_lm_head.", "verifier_norm.", "t2d", "d2t")
 
 
 def is_dflash(checkpoint: Checkpoint) -> bool:
-    """True also of DFlash2, so that `dflash_layout` can refuse it by name."""
+    """True also of its successors, so that `dflash_layout` can refuse them by name."""
     raw = checkpoint.config
-    return "dflash_config" in raw or "dflash" in _marker(raw)
+    return "dflash_config" in raw or any(word in _marker(raw) for word in ("dflash", "dspark"))
+
+
+def read_dflash_config(checkpoint: Checkpoint) -> DFlashConfig:
+    refuse_later_drafters(checkpoint)
+    raw = checkpoint.config
+    most_layers = _MOST_LAYERS if checkpoint.on_hub else len(checkpoint.tensors)
+    with checkpoint.named_in_errors():
+        return (_speculators_config if "speculators_model_type" in raw else _z_lab_config)(raw, most_layers)
 
 
 def dflash_layout(checkpoint: Checkpoint, dtype: DTypeLike | None = None) -> Layout[DFlashNetwork]:
-    raw, speculators = checkpoint.config, "speculators_model_type" in checkpoint.config
-    if "dflash2" in _marker(raw) or any(name.startswith("candidate_selector.") for name in checkpoint.tensors):
-        raise CheckpointError(f"{checkpoint.name} is a DFlash2 drafter, whose convolutions and selector specjax lacks")
-    with checkpoint.named_in_errors():
-        config = (_speculators_config if speculators else _z_lab_config)(raw, len(checkpoint.tensors))
-
+    config = read_dflash_config(checkpoint)
     layers = range(config.layers.num_layers)
     names: dict[str, tuple[str, ...]] = {
         "fc.weight": ("fc.weight",),
@@ -60,7 +70,7 @@ def dflash_layout(checkpoint: Checkpoint, dtype: DTypeLike | None = None) -> Lay
 
     chosen = chosen_dtype(checkpoint, dtype)
     abstract = nnx.eval_shape(lambda: DFlashNetwork(config, dtype=chosen, rngs=nnx.Rngs(0)))
-    layout = Layout(checkpoint, abstract, names, _UNUSED_BY_SPECULATORS if speculators else ())
+    layout = Layout(checkpoint, abstract, names, _unused(checkpoint.config))
     if config.draft_vocab_size:
         layout.check()
         ids = checkpoint.tensors["d2t"].read() + np.arange(config.draft_vocab_size)
@@ -72,29 +82,59 @@ def _marker(raw: Json) -> str:
     return f"{raw.get('speculators_model_type')} {raw.get('architectures')}".lower()
 
 
+def _is_deepspec(raw: Json) -> bool:
+    return "dspark" in _marker(raw)
+
+
+def _unused(raw: Json) -> tuple[str, ...]:
+    if "speculators_model_type" in raw:
+        return _UNUSED_BY_SPECULATORS
+    return _FROZEN_BY_DEEPSPEC if _is_deepspec(raw) else ()
+
+
 def _z_lab_config(raw: Json, most_layers: int) -> DFlashConfig:
+    """Model Optimizer, NeMo Automodel and DeepSpec write this too, each with a few keys of its own."""
     options = setting(raw, "dflash_config", dict, {})
     if unknown := sorted(options.keys() - _Z_LAB_OPTIONS):
         raise CheckpointError(f"the setting {unknown[0]!r} in dflash_config is not supported")
     layers, sliding, window = _layers(raw, most_layers)
     raw = {**raw, **options}
     target_layers = setting(raw, "num_target_layers", int)
-    ids = _layer_ids(raw, "target_layer_ids", default_layer_ids(target_layers, layers.num_layers))
-    if not 0 <= min(ids) <= max(ids) < target_layers:
-        raise CheckpointError(f"target_layer_ids {ids} do not all lie within num_target_layers ({target_layers})")
     cap = raw.get("final_logit_softcapping")
     return DFlashConfig(
         layers=layers,
-        sights=tuple(Sight(setting(raw, "is_causal", bool, slides), window if slides else None) for slides in sliding),
-        # The ids name layers' outputs, and transformers reports the last layer's after the final norm.
-        taps=tuple(FINAL_STATE if layer + 1 == target_layers else layer + 1 for layer in ids),
+        sights=_z_lab_sights(raw, sliding, window),
+        taps=_z_lab_taps(raw, target_layers, layers.num_layers),
         target_layers=target_layers,
         block_size=_integer(raw, "block_size", 2, _LARGEST_BLOCK, 16),
         mask_token_id=_integer(raw, "mask_token_id", 0, layers.vocab_size - 1),
+        first_slot_drafts=setting(raw, "sample_from_anchor", bool, _is_deepspec(raw)),
         embedding_scale=setting(raw, "input_embedding_scale", float, 1.0),
         logit_scale=setting(raw, "output_multiplier", float, 1.0),
         logit_cap=setting(raw, "final_logit_softcapping", float) if cap else None,
     )
+
+
+def _z_lab_sights(raw: Json, sliding: list[bool], window: int | None) -> tuple[Sight, ...]:
+    """As vLLM reads them. `use_swa` gives every layer the window, without making it causal."""
+    everywhere = setting(raw, "use_swa", bool, False) and not any(sliding)
+    if everywhere or raw.get("swa_window_size") is not None:
+        window = setting(raw, "swa_window_size", int, setting(raw, "sliding_window", int, 0) or None)
+    key = "causal" if raw.get("is_causal") is None else "is_causal"
+    return tuple(Sight(setting(raw, key, bool, slides), window if slides or everywhere else None) for slides in sliding)
+
+
+def _z_lab_taps(raw: Json, target_layers: int, num_layers: int) -> tuple[int, ...]:
+    """The ids name layers' outputs.
+
+    z-lab has them from transformers, which reports the last layer's after the final norm. DeepSpec trains on it as it
+    is, and calls the embedding layer -1.
+    """
+    deepspec = _is_deepspec(raw)
+    ids = _layer_ids(raw, "target_layer_ids", default_layer_ids(target_layers, num_layers), low=-1 if deepspec else 0)
+    if max(ids) >= target_layers:
+        raise CheckpointError(f"target_layer_ids {ids} do not all lie within num_target_layers ({target_layers})")
+    return tuple(FINAL_STATE if layer + 1 == target_layers and not deepspec else layer + 1 for layer in ids)
 
 
 def _speculators_config(raw: Json, most_layers: int) -> DFlashConfig:
@@ -143,9 +183,9 @@ def _layers(raw: Json, most_layers: int) -> tuple[LlamaConfig, list[bool], int |
     return dataclasses.replace(shape, qk_norm=True), sliding, window
 
 
-def _layer_ids(raw: Json, key: str, default: list[int] | None = None) -> list[int]:
+def _layer_ids(raw: Json, key: str, default: list[int] | None = None, low: int = 0) -> list[int]:
     ids = default if raw.get(key) is None else raw[key]
-    if type(ids) is not list or not ids or not all(type(layer) is int and layer >= 0 for layer in ids):
+    if type(ids) is not list or not ids or not all(type(layer) is int and layer >= low for layer in ids):
         raise CheckpointError(f"{key} in config.json must be a list of layer numbers, not {ids!r}")
     return ids
 

@@ -7,7 +7,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from specjax.errors import CheckpointError, DrafterError
-from specjax.model.checkpoint.eagle_config import BUNDLED, head_prefix, read_eagle_config
+from specjax.model.checkpoint.eagle_config import BUNDLED, head_prefix, is_wrapped, read_eagle_config, unwrapped
 from specjax.model.checkpoint.folder import Checkpoint, chosen_dtype
 from specjax.model.checkpoint.layout import Layout, Names
 from specjax.model.checkpoint.llama import layer_names
@@ -24,7 +24,7 @@ def is_eagle(checkpoint: Checkpoint) -> bool:
     names = checkpoint.tensors
     if head_prefix(checkpoint) or "eagle" in str(checkpoint.config.get("speculators_model_type")):
         return True
-    if "midlayer.hidden_norm.weight" in names or "layers.0.hidden_norm.weight" in names:
+    if is_wrapped(checkpoint) or "midlayer.hidden_norm.weight" in names or "layers.0.hidden_norm.weight" in names:
         return True
     # DFlash has `fc` and `layers` too, and a `hidden_norm` beside them.
     return "fc.weight" in names and "layers.0.mlp.up_proj.weight" in names and "hidden_norm.weight" not in names
@@ -75,9 +75,10 @@ def _with_taps(config: EagleConfig, taps: Sequence[int]) -> EagleConfig:
 
 
 def _layout(checkpoint: Checkpoint, config: EagleConfig, dtype: DTypeLike | None) -> Layout[EagleHead]:
+    checkpoint = unwrapped(checkpoint)
     prefix = head_prefix(checkpoint)
     _check_vocabulary_map(checkpoint, prefix, config)
-    # The map has just been checked. SpecForge saves the final norm even if it is switched off.
+    # The map has just been checked. A final norm may be saved even if it is switched off.
     unused = ("t2d", "d2t", "norm.weight") if config.version == 3 else ("t2d", "d2t")
     ignore = tuple(prefix + name for name in unused) + (_TARGET_PREFIXES if prefix else ())
     abstract = abstract_head(config, chosen_dtype(checkpoint, dtype))

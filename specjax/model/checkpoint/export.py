@@ -12,9 +12,11 @@ from specjax.atomic import write_atomically
 from specjax.model.checkpoint import files
 from specjax.model.checkpoint.config import config_to_json
 from specjax.model.checkpoint.eagle import eagle_names
+from specjax.model.checkpoint.integrity import TENSORS_KEY, tensors_checksum
 from specjax.model.checkpoint.layout import Names
 from specjax.model.checkpoint.llama import llama_names
 from specjax.model.checkpoint.medusa import medusa_names
+from specjax.model.checkpoint.tensor import Tensor
 from specjax.model.config import LlamaConfig
 from specjax.model.eagle import EagleHead
 from specjax.model.llama import Llama
@@ -78,5 +80,7 @@ def _named_tensors(module: nnx.Module, names: Names, layers: LlamaConfig | None 
 
 def _write_folder(folder: Path, settings: dict[str, Any], tensors: dict[str, np.ndarray]) -> None:
     """The settings go last, so a folder that has them is whole."""
-    write_atomically(folder / "model.safetensors", save(tensors, metadata={"format": "pt"}))
+    stored = {name: Tensor(array.shape, array.dtype, array.__getitem__) for name, array in tensors.items()}
+    metadata = {"format": "pt", TENSORS_KEY: tensors_checksum(stored)}
+    write_atomically(folder / "model.safetensors", save(tensors, metadata=metadata))
     write_atomically(folder / files.CONFIG, json.dumps(settings | {files.FORMAT_KEY: files.FORMAT}, indent=2).encode())

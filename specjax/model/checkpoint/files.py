@@ -2,15 +2,19 @@
 
 import contextlib
 import json
-from collections.abc import Collection, Iterator
+import re
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from specjax.encoding import decode
 from specjax.errors import CheckpointError, brief
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
 MANIFEST = "specjax.json"
+PART_PREFIX = "weights-"  # of the folders that hold a converted folder's tensors
+MODELOPT_QUANTIZATION = "hf_quant_config.json"
 FORMAT_KEY, FORMAT = "specjax_format", 1  # in the config.json of a folder that specjax trained
 MODELOPT_STATE = "modelopt_state.pth"  # the settings of an EAGLE head that is saved inside its target
 TOKEN_TABLES = ("tokenizer.json", "tokenizer.model", "vocab.json")
@@ -23,6 +27,8 @@ TOKENIZER_FILES = (
     "chat_template.jinja",
     "chat_template.json",
 )
+TEMPLATE_FOLDER = "additional_chat_templates"
+SIDE_FILES = (CONFIG, GENERATION_CONFIG, MODELOPT_STATE, MODELOPT_QUANTIZATION, *TOKENIZER_FILES)
 INDEX_SUFFIX = ".index.json"
 # In order of preference: only the first one present is read.
 WEIGHT_FILES = (
@@ -48,6 +54,15 @@ def choose_weights(source: object, files: Collection[str]) -> str:
     raise CheckpointError(
         f"{source} has no weights: expected model.safetensors, pytorch_model.bin or an index of shards"
     )
+
+
+def extra_templates(folder: Path) -> list[str]:
+    """The named chat templates in a folder, as paths from there."""
+    return sorted(f"{TEMPLATE_FOLDER}/{path.name}" for path in (folder / TEMPLATE_FOLDER).glob("*.jinja"))
+
+
+def extra_templates_among(names: Iterable[str]) -> list[str]:
+    return sorted(name for name in names if re.fullmatch(rf"{TEMPLATE_FOLDER}/[^/\\]+\.jinja", name))
 
 
 def gguf_error(source: object) -> CheckpointError:
@@ -96,11 +111,7 @@ def read_json_value(path: Path) -> object:
     if path.stat().st_size > MAX_JSON_BYTES:
         raise CheckpointError(f"{path} is larger than the limit of {MAX_JSON_BYTES >> 20} MiB for a JSON file")
     try:
-        # Given bytes, `json` recognises a byte-order mark and UTF-16.
-        return json.loads(path.read_bytes())
-    except UnicodeDecodeError as error:
-        line = error.object[: error.start].decode(error.encoding, "replace").count("\n") + 1
-        raise CheckpointError(f"{path}, line {line}: this is not UTF-8 text; save it in UTF-8") from error
+        return json.loads(decode(path.read_bytes(), path, CheckpointError))
     except (ValueError, RecursionError) as error:
         raise CheckpointError(f"{path} is not valid JSON, or is damaged: {brief(error)}") from error
 

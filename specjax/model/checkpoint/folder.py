@@ -6,7 +6,7 @@ import dataclasses
 import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from jax.typing import DTypeLike
@@ -14,6 +14,7 @@ from jax.typing import DTypeLike
 from specjax.errors import CheckpointError
 from specjax.model.checkpoint import files, hub
 from specjax.model.checkpoint.converted import open_converted
+from specjax.model.checkpoint.quantized_config import with_modelopt_quantization
 from specjax.model.checkpoint.safetensors_file import open_safetensors
 from specjax.model.checkpoint.tensor import FLOATS, Tensor, float_dtype
 from specjax.model.checkpoint.torch_file import open_torch_file
@@ -27,6 +28,13 @@ class Checkpoint:
     config: dict[str, Any] = dataclasses.field(repr=False)
     generation_config: dict[str, Any] = dataclasses.field(repr=False)
     tensors: Mapping[str, Tensor] = dataclasses.field(repr=False)
+    on_hub: hub.Snapshot | None = None  # set while its weights are still to be fetched, and `tensors` is empty
+
+    def with_weights(self) -> Self:
+        if self.on_hub is None:
+            return self
+        self.on_hub.fetch_weights()
+        return dataclasses.replace(self, tensors=_open_tensors(self.folder), on_hub=None)
 
     @contextlib.contextmanager
     def named_in_errors(self) -> Iterator[None]:
@@ -37,10 +45,21 @@ class Checkpoint:
             raise CheckpointError(f"{self.name}: {error}") from None
 
 
-def open_checkpoint(source: str | Path) -> Checkpoint:
-    """Open a hub id, a Hugging Face folder or a converted folder. No tensor is read, only their headers."""
-    folder = local_folder(source) or hub.fetch(str(source))
-    tensors = _open_tensors(folder)
+def open_checkpoint(source: str | Path, *, revision: str | None = None) -> Checkpoint:
+    """Open a hub id, a Hugging Face folder or a converted folder. Checksums are compared, but no tensor is kept."""
+    return find_checkpoint(source, revision).with_weights()
+
+
+def find_checkpoint(source: str | Path, revision: str | None = None) -> Checkpoint:
+    """The same, except that weights on the hub stay there until `with_weights`, so that it can be refused first."""
+    folder = local_folder(source, revision)
+    if folder is not None:
+        return _read_settings(source, folder, _open_tensors(folder))
+    snapshot = hub.fetch_settings(str(source), revision)
+    return dataclasses.replace(_read_settings(source, snapshot.folder, {}), on_hub=snapshot)
+
+
+def _read_settings(source: str | Path, folder: Path, tensors: Mapping[str, Tensor]) -> Checkpoint:
     generation = folder / files.GENERATION_CONFIG
     config = files.read_json(folder / files.CONFIG)
     if (version := config.get(files.FORMAT_KEY, files.FORMAT)) != files.FORMAT:
@@ -48,7 +67,7 @@ def open_checkpoint(source: str | Path) -> Checkpoint:
     return Checkpoint(
         name=str(source),
         folder=folder,
-        config=config,
+        config=with_modelopt_quantization(config, folder),
         generation_config=files.read_json(generation) if generation.exists() else {},
         tensors=tensors,
     )
@@ -69,10 +88,12 @@ def chosen_dtype(checkpoint: Checkpoint, dtype: DTypeLike | None) -> np.dtype:
     return stored_dtype(checkpoint) if dtype is None else float_dtype(dtype)
 
 
-def local_folder(source: str | Path) -> Path | None:
+def local_folder(source: str | Path, revision: str | None = None) -> Path | None:
     """None for what can only be a hub id."""
     path = expand(source)
     if source and path.is_dir():
+        if revision is not None:
+            raise CheckpointError(f"{source} is a folder, and a revision is for a hub id; leave the revision out")
         return path.absolute()
     if path.is_file():
         files.refuse_impostor(path)

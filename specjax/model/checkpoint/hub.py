@@ -1,7 +1,10 @@
-"""Fetching a checkpoint from the Hugging Face hub into its cache."""
+"""Fetching a checkpoint from the Hugging Face hub into its cache: first the small files, and on request the weights."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+import dataclasses
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Self
 
 import huggingface_hub as hub
 from huggingface_hub import errors
@@ -14,82 +17,126 @@ _TIMEOUT_SECONDS = 10
 _FAILURES = (errors.HTTPError, OSError)
 
 
-def fetch(repo: str) -> Path:
-    """The folder in the cache, with only the files that will be read. If the hub does not answer, the cached copy."""
-    return _fetch(repo, _download, files.WEIGHT_FILES)
+@dataclasses.dataclass(frozen=True)
+class Snapshot:
+    """One commit of a repository, and its folder in the cache."""
+
+    repo: str
+    folder: Path
+    available: frozenset[str]  # the files on the hub; none if it did not answer, and the cached copy stands in
+
+    @classmethod
+    def of(cls, repo: str, revision: str | None, available: frozenset[str], first: str) -> Self:
+        # Asking by branch records its commit for use offline. Asking by commit later costs no request once cached.
+        with _explained(repo, revision):
+            return cls(repo, Path(hub.hf_hub_download(repo, first, revision=revision)).parent, available)
+
+    def fetch(self, names: Iterable[str]) -> None:
+        """Those of the files that there are."""
+        self._download(name for name in names if name in self.available)
+
+    def fetch_first(self, names: Sequence[str]) -> None:
+        self.fetch([name for name in names if name in self.available][:1])
+
+    def fetch_weights(self) -> None:
+        if not self.available:
+            return
+        weights = files.choose_weights(self.repo, self.available)
+        self.fetch([weights])
+        if weights.endswith(files.INDEX_SUFFIX):
+            self._download(sorted(set(files.read_index(self.folder / weights).values())))
+
+    def _download(self, names: Iterable[str]) -> None:
+        with _explained(self.repo, self.folder.name):
+            for name in names:
+                hub.hf_hub_download(self.repo, name, revision=self.folder.name)
 
 
-def fetch_tokenizer(repo: str) -> Path:
-    """The same, without the weights."""
-    return _fetch(repo, _download_tokenizer, files.TOKEN_TABLES)
-
-
-def fetch_files(repo: str, needed: str, one_of: Sequence[str] = ()) -> Path:
-    """The same, with one file, and the first of some others that there is."""
-
-    def download(repo: str, available: set[str]) -> Path:
-        if needed not in available:
-            raise CheckpointError(f"{repo} has no {needed}")
-        return _download_each(repo, [needed, *[name for name in one_of if name in available][:1]])
-
-    return _fetch(repo, download, one_of or [needed])
-
-
-def _fetch(repo: str, download: Callable[[str, set[str]], Path], one_of: Sequence[str]) -> Path:
-    """A cached copy counts if it has one of these files."""
-    try:
-        info = hub.model_info(repo, timeout=_TIMEOUT_SECONDS)
-    except errors.HFValidationError as error:
-        raise CheckpointError(f"{repo!r} is neither a folder nor a hub id of the form owner/name") from error
-    except _FAILURES as error:
-        for name in one_of:
-            if isinstance(cached := hub.try_to_load_from_cache(repo, name), str):
-                return Path(cached).parent
-        raise _explain(repo, error) from error
-    try:
-        return download(repo, {sibling.rfilename for sibling in info.siblings or ()})
-    except _FAILURES as error:
-        raise _explain(repo, error) from error
-
-
-def _download(repo: str, available: set[str]) -> Path:
-    weights = files.choose_weights(repo, available)
+def fetch_settings(repo: str, revision: str | None = None) -> Snapshot:
+    """All the files of a checkpoint that will be read, but for its weights."""
+    available = _list(repo, revision, files.WEIGHT_FILES)
+    if isinstance(available, Snapshot):
+        return available
+    files.choose_weights(repo, available)
     if files.CONFIG not in available:
         raise CheckpointError(f"{repo} has no {files.CONFIG}; use the model's release in Hugging Face format")
-    wanted = files.CONFIG, files.GENERATION_CONFIG, files.MODELOPT_STATE, *files.TOKENIZER_FILES, weights
-    folder = _download_each(repo, [name for name in wanted if name in available])
-    if weights.endswith(files.INDEX_SUFFIX):
-        for shard in sorted(set(files.read_index(folder / weights).values())):
-            hub.hf_hub_download(repo, shard, revision=folder.name)
-    return folder
+    snapshot = Snapshot.of(repo, revision, available, files.CONFIG)
+    snapshot.fetch([*files.SIDE_FILES, *files.extra_templates_among(available)])
+    return snapshot
 
 
-def _download_tokenizer(repo: str, available: set[str]) -> Path:
-    if available.isdisjoint(files.TOKEN_TABLES):
+def fetch_tokenizer(repo: str, revision: str | None = None) -> Path:
+    available = _list(repo, revision, files.TOKEN_TABLES)
+    if isinstance(available, Snapshot):
+        return available.folder
+    tables = [name for name in files.TOKEN_TABLES if name in available]
+    if not tables:
         raise files.no_tokenizer_error(repo)
-    return _download_each(repo, [name for name in (files.CONFIG, *files.TOKENIZER_FILES) if name in available])
+    snapshot = Snapshot.of(repo, revision, available, tables[0])
+    snapshot.fetch([files.CONFIG, *files.TOKENIZER_FILES, *files.extra_templates_among(available)])
+    return snapshot.folder
 
 
-def _download_each(repo: str, names: Sequence[str]) -> Path:
-    # Asking by branch records its commit for use offline. Asking for the rest by commit costs no request once cached.
-    folder = Path(hub.hf_hub_download(repo, names[0])).parent
-    for name in names[1:]:
-        hub.hf_hub_download(repo, name, revision=folder.name)
-    return folder
+def fetch_file(repo: str, name: str, revision: str | None = None) -> Snapshot:
+    available = _list(repo, revision, [name])
+    if isinstance(available, Snapshot):
+        return available
+    if name not in available:
+        raise CheckpointError(f"{repo} has no {name}")
+    return Snapshot.of(repo, revision, available, name)
 
 
-def _explain(repo: str, error: Exception) -> CheckpointError:
+def fetch_files(repo: str, needed: str) -> Path:
+    """The folder that holds one file of the newest commit."""
+    return fetch_file(repo, needed).folder
+
+
+def _list(repo: str, revision: str | None, one_of: Sequence[str]) -> frozenset[str] | Snapshot:
+    """The files on the hub. If it does not answer, the cached copy, provided that it has one of these files."""
+    if revision is not None and (not isinstance(revision, str) or not revision):
+        raise CheckpointError(f"revision must be a commit, a tag or a branch, as text, not {revision!r:.60}")
+    try:
+        info = hub.model_info(repo, revision=revision, timeout=_TIMEOUT_SECONDS)
+    except errors.HFValidationError as error:
+        raise _no_id(repo) from error
+    except _FAILURES as error:
+        for name in one_of:
+            cached = hub.try_to_load_from_cache(repo, name, revision=revision)
+            if isinstance(cached, str):
+                return Snapshot(repo, Path(cached).parent, frozenset())
+        raise _explain(repo, revision, error) from error
+    return frozenset(sibling.rfilename for sibling in info.siblings or ())
+
+
+@contextlib.contextmanager
+def _explained(repo: str, revision: str | None) -> Iterator[None]:
+    try:
+        yield
+    except _FAILURES as error:
+        raise _explain(repo, revision, error) from error
+
+
+def _no_id(repo: str) -> CheckpointError:
+    return CheckpointError(f"{repo!r} is neither a folder nor a hub id of the form owner/name")
+
+
+def _explain(repo: str, revision: str | None, error: Exception) -> CheckpointError:
     if isinstance(error, errors.GatedRepoError):
         return CheckpointError(f"{repo} is gated; ask for access on its hub page, then run `hf auth login`")
+    if isinstance(error, errors.RevisionNotFoundError):
+        return CheckpointError(f"{repo} has no commit, tag or branch {revision!r:.80}")
     if isinstance(error, errors.RemoteEntryNotFoundError):
         return CheckpointError(f"{repo} lacks a shard that its index names: {error.response.url}")
+    if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError):
+        return CheckpointError(f"cannot save {repo} in the hub's cache: {error.strerror}; set HF_HOME to another place")
+    if "/" not in repo:  # a few old models have no owner, but this is far likelier a mistyped folder
+        return _no_id(repo)
     if isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (401, 403, 404):
         return CheckpointError(
             f"{repo} is neither a folder nor a model that the hub will serve; "
             "check the spelling, or run `hf auth login` if it is private"
         )
-    if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError):
-        return CheckpointError(f"cannot save {repo} in the hub's cache: {error.strerror}; set HF_HOME to another place")
+    wanted = repo if revision is None else f"{repo} at {revision}"
     return CheckpointError(
-        f"cannot download {repo} ({brief(error)}), and it is not cached; check the network, or pass a folder"
+        f"cannot download {wanted} ({brief(error)}), and it is not cached; check the network, or pass a folder"
     )

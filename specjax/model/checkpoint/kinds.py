@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Literal
 
 from jax.typing import DTypeLike
 
@@ -10,17 +9,17 @@ from specjax.errors import CheckpointError
 from specjax.model.checkpoint.config import read_config
 from specjax.model.checkpoint.dflash import dflash_layout, is_dflash
 from specjax.model.checkpoint.eagle import eagle_layout, eagle_prefixes, is_eagle, named_target
-from specjax.model.checkpoint.folder import Checkpoint, open_checkpoint
+from specjax.model.checkpoint.eagle_config import is_wrapped
+from specjax.model.checkpoint.folder import Checkpoint, find_checkpoint
 from specjax.model.checkpoint.layout import Layout
 from specjax.model.checkpoint.llama import llama_layout, quantized_llama
 from specjax.model.checkpoint.medusa import MEDUSA_PREFIXES, is_medusa, medusa_layout
-from specjax.model.checkpoint.tensor import Tensor
+from specjax.model.checkpoint.screening import HeadKind, declared_kind, says_nothing
+from specjax.model.checkpoint.tensor import Tensor, float_dtype
 from specjax.model.config import LlamaConfig
 from specjax.model.llama import Llama
 from specjax.model.packed import Scheme
 from specjax.model.quantize_matrix import scheme_named
-
-type HeadKind = Literal["Medusa", "DFlash", "EAGLE"]
 
 _LAYOUTS = {"Medusa": medusa_layout, "DFlash": dflash_layout, "EAGLE": eagle_layout}
 
@@ -30,14 +29,33 @@ def load_model(
     dtype: DTypeLike | None = None,
     *,
     quantization: str | None = None,
+    revision: str | None = None,
     progress: bool = False,
 ) -> Llama:
     """Load a language model onto the default device, in `dtype` or else as it is stored.
 
-    `quantization` is "int8", "fp8" or "int4", and packs each matrix as it is read.
+    `quantization` is "int8", "fp8" or "int4", and packs each matrix as it is read. `revision` is the commit, tag or
+    branch of a hub id.
     """
-    checkpoint = source if isinstance(source, Checkpoint) else open_checkpoint(source)
-    return target_layout(checkpoint, dtype, quantization).load(progress=progress)
+    dtype = None if dtype is None else float_dtype(dtype)
+    scheme = None if quantization is None else scheme_named(quantization)
+    checkpoint = source if isinstance(source, Checkpoint) else open_target(source, revision=revision)
+    return target_layout(checkpoint, dtype, scheme).load(progress=progress)
+
+
+def open_target(source: str | Path, *, revision: str | None = None) -> Checkpoint:
+    """`open_checkpoint` for a language model. One that its settings rule out is not downloaded."""
+    return find_target(source, revision).with_weights()
+
+
+def find_target(source: str | Path, revision: str | None = None) -> Checkpoint:
+    """`find_checkpoint` for a language model, with enough of it at hand for `target_config`."""
+    checkpoint = find_checkpoint(source, revision)
+    if says_nothing(checkpoint) and "base_model_name_or_path" in checkpoint.config:
+        return checkpoint.with_weights()
+    if checkpoint.on_hub:
+        target_config(checkpoint)
+    return checkpoint
 
 
 def target_config(checkpoint: Checkpoint) -> LlamaConfig:
@@ -54,6 +72,8 @@ def target_layout(checkpoint: Checkpoint, dtype: DTypeLike | None, quantization:
 
 def head_kind(checkpoint: Checkpoint) -> HeadKind | None:
     """The kind of drafter in it, or None for a language model alone."""
+    if checkpoint.on_hub:
+        return declared_kind(checkpoint)
     if is_medusa(checkpoint):
         return "Medusa"
     return "DFlash" if is_dflash(checkpoint) else "EAGLE" if is_eagle(checkpoint) else None
@@ -84,4 +104,4 @@ def loadable_tensors(checkpoint: Checkpoint, scheme: Scheme | None) -> Mapping[s
 
 
 def _holds_a_target(checkpoint: Checkpoint) -> bool:
-    return "model.norm.weight" in checkpoint.tensors
+    return "model.norm.weight" in checkpoint.tensors and not is_wrapped(checkpoint)

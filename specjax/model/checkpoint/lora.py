@@ -17,19 +17,32 @@ from specjax.model.lora import Lora, fused_projections
 
 _CONFIG, _WEIGHTS = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
 _NAME = re.compile(r"(?:base_model\.model\.)?(model\.layers\.(\d{1,6})\.(?:self_attn|mlp)\.(\w+))\.lora_([AB])\.weight")
-# Variants that compute something else. Most would also show as tensors that have no place.
-_REFUSED = (
-    *("use_dora", "use_qalora", "use_bdlora", "alora_invocation_tokens", "arrow_config"),
-    *("lora_bias", "layer_replication", "trainable_token_indices", "target_parameters"),
-)
-# These take the adapter's first values out of the model's weights, which it then no longer fits.
-_CHANGE_THE_MODEL = ("pissa", "olora", "corda", "loftq", "lora_ga")
+# The keys of PEFT 0.22 that are applied here, that the tensors show, or that matter only in training. Any other one
+# must be switched off, since it may be a variant that computes something else.
+_UNDERSTOOD = {
+    *(
+        "peft_type",
+        "peft_version",
+        "task_type",
+        "auto_mapping",
+        "base_model_name_or_path",
+        "revision",
+        "inference_mode",
+    ),
+    *("r", "rank_pattern", "lora_alpha", "alpha_pattern", "use_rslora", "init_lora_weights"),
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "modules_to_save", "bias"),
+    *("lora_dropout", "fan_in_fan_out", "ensure_weight_tying", "runtime_config", "megatron_config", "megatron_core"),
+    *("loftq_config", "eva_config", "corda_config", "astra_config", "lora_ga_config"),  # see `init_lora_weights`
+    "qalora_group_size",  # written even when `use_qalora` is off
+}
+# The starts that leave the model's weights alone. Others take the adapter's first values out of them.
+_PLAIN_STARTS = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
 
 
-def read_lora(source: str | Path, config: LlamaConfig, max_rank: int, dtype: DTypeLike) -> Lora:
-    folder = local_folder(source) or hub.fetch_files(str(source), _CONFIG, _WEIGHTS)
-    raw = files.read_json(folder / _CONFIG)
-    _refuse_variants(source, raw)
+def read_lora(
+    source: str | Path, config: LlamaConfig, max_rank: int, dtype: DTypeLike, revision: str | None = None
+) -> Lora:
+    folder, raw = _fetch(source, revision, max_rank)
     tensors = open_file(next((folder / name for name in _WEIGHTS if (folder / name).exists()), folder / _WEIGHTS[0]))
     widths = {
         name: (outputs, fused.inputs)
@@ -54,14 +67,36 @@ def read_lora(source: str | Path, config: LlamaConfig, max_rank: int, dtype: DTy
     return lora
 
 
-def _refuse_variants(source: str | Path, raw: Json) -> None:
+def _fetch(source: str | Path, revision: str | None, max_rank: int) -> tuple[Path, Json]:
+    """Its folder and its settings. An adapter that they rule out is not downloaded."""
+    folder = local_folder(source, revision)
+    if folder is not None:
+        return folder, _read_settings(source, folder)
+    snapshot = hub.fetch_file(str(source), _CONFIG, revision)
+    raw = _read_settings(source, snapshot.folder)
+    if type(raw.get("r")) is int and raw["r"] > max_rank and not raw.get("rank_pattern"):
+        raise CheckpointError(f"{source} has the rank {raw['r']}; raise max_lora_rank, which is {max_rank}")
+    snapshot.fetch_first(_WEIGHTS)
+    return snapshot.folder, raw
+
+
+def _read_settings(source: str | Path, folder: Path) -> Json:
+    raw = files.read_json(folder / _CONFIG)
     if (kind := raw.get("peft_type")) != "LORA":
         hint = "; give a tuned prompt's vectors as part of the prompt" if kind == "PROMPT_TUNING" else ""
         raise CheckpointError(f"{source} has the peft_type {kind!r:.40}, and only 'LORA' is supported{hint}")
-    if option := next((option for option in _REFUSED if raw.get(option)), None):
-        raise CheckpointError(f"{source} uses {option}, which is not supported; merge it into the model with PEFT")
-    if str(start := raw.get("init_lora_weights")).lower().startswith(_CHANGE_THE_MODEL):
-        raise CheckpointError(f"{source} was started with {start!r}; have PEFT convert it to a plain LoRA as it saves")
+    for option, value in raw.items():
+        if value and option not in _UNDERSTOOD:
+            raise CheckpointError(
+                f"{source} uses {option:.60}, which is not supported; merge it into the model with PEFT"
+            )
+    start = raw.get("init_lora_weights")
+    if start is not None and str(start).lower() not in _PLAIN_STARTS:
+        raise CheckpointError(
+            f"{source} was started with {start!r:.40}, which may have changed the model's own weights; "
+            "have PEFT convert it to a plain LoRA as it saves"
+        )
+    return raw
 
 
 def _check_pair(where: str, a: Tensor, b: Tensor, shape: tuple[int, int], max_rank: int) -> int:

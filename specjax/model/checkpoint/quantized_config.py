@@ -2,9 +2,11 @@
 
 import dataclasses
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from specjax.errors import CheckpointError
+from specjax.model.checkpoint import files
 from specjax.model.checkpoint.settings import Json, setting
 
 
@@ -28,6 +30,20 @@ class Gptq:
 type Format = Float8 | Awq | Gptq
 
 
+def with_modelopt_quantization(config: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Model Optimizer long kept its settings in a file of their own. It writes one for an unquantized head too."""
+    path = folder / files.MODELOPT_QUANTIZATION
+    if config.get("quantization_config") or not path.exists():
+        return config
+    raw = files.read_json(path)
+    settings = raw.get("quantization", raw)
+    if not isinstance(settings, dict):
+        raise CheckpointError(f"quantization in {path} must be an object")
+    if not settings.get("quant_algo") and not settings.get("kv_cache_quant_algo"):
+        return config
+    return config | {"quantization_config": settings | {"quant_method": "modelopt"}}
+
+
 def quantization_format(config: Json) -> Format | None:
     """None if the checkpoint is not quantized. Whatever would be misread is refused."""
     if not (raw := setting(config, "quantization_config", dict, {})):
@@ -39,8 +55,13 @@ def quantization_format(config: Json) -> Format | None:
         "awq": _awq,
         "gptq": _gptq,
     }
-    method = _one_of(raw, "quant_method", *readers, default="bitsandbytes" if "load_in_8bit" in raw else None)
-    return readers[method](raw)
+    return readers[_one_of(raw, "quant_method", *readers, default=_unnamed_method(raw))](raw)
+
+
+def _unnamed_method(raw: Json) -> str | None:
+    if "quant_algo" in raw or "quantization" in raw:
+        return "modelopt"
+    return "bitsandbytes" if "load_in_8bit" in raw else None
 
 
 def _fp8(raw: Json) -> Float8:
@@ -66,7 +87,10 @@ def _compressed_tensors(raw: Json) -> Float8:
 
 
 def _modelopt(raw: Json) -> Float8:
-    _one_of(setting(raw, "quantization", dict, dict(raw)), "quant_algo", "fp8", "fp8_per_channel_per_token")
+    """With no `quant_algo` only the cache was quantized, and no matrix is stored in 8 bits."""
+    _one_of(
+        setting(raw, "quantization", dict, dict(raw)), "quant_algo", "fp8", "fp8_per_channel_per_token", default="fp8"
+    )
     return Float8()
 
 

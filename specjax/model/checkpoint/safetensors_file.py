@@ -10,6 +10,7 @@ from safetensors import safe_open
 
 from specjax.errors import CheckpointError
 from specjax.model.checkpoint.files import reading
+from specjax.model.checkpoint.integrity import check_tensors
 from specjax.model.checkpoint.tensor import Rows, Tensor
 
 _DTYPES = {
@@ -37,6 +38,8 @@ def open_safetensors(path: Path) -> dict[str, Tensor]:
                 raise CheckpointError(f"{path} stores {name!r} as {dtype}, which specjax does not read")
             read = functools.partial(_read_float8 if dtype.startswith("F8_") else _read, path, name)
             tensors[name] = Tensor(tuple(header.get_shape()), np.dtype(_DTYPES[dtype]), read)
+        metadata = file.metadata() or {}
+    check_tensors(path, tensors, metadata)
     return tensors
 
 
