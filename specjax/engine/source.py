@@ -11,6 +11,7 @@ from flax import nnx
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
+from specjax.engine.end_of_turn import end_of_turn_ids
 from specjax.engine.tokenizer import Tokenizer
 from specjax.engine.weights import cast, snapshot, with_values
 from specjax.errors import ConfigError
@@ -113,9 +114,7 @@ class Source:
             else:
                 abstract = _shapes(target := layout.load(progress=progress))
 
-        eos = target.config.eos_token_ids
-        if not eos and tokenizer and tokenizer.eos_token_id is not None:
-            eos = (tokenizer.eos_token_id,)
+        eos = end_of_turn_ids(target.config, tokenizer)
         abstract = abstract.configured(**form.settings(abstract.config))
         source = cls(abstract, tokenizer, eos, None if kept is None else [*kept, *eos], mesh)
         return source, source._ready(target.configured(**form.settings(target.config)))

@@ -48,9 +48,10 @@ def screen(checkpoint: Checkpoint) -> None:
         read_dflash_config(checkpoint)
     elif kind == "EAGLE":
         check_eagle_settings(checkpoint)
-    elif kind is None and not says_nothing(checkpoint):
-        if is_language_model(checkpoint) or not _may_be_eagle(checkpoint):
-            read_config(checkpoint)
+    elif kind == "Medusa" or says_nothing(checkpoint):
+        return  # Medusa's shape is read off its tensors
+    elif is_language_model(checkpoint) or not _may_be_eagle(checkpoint):
+        read_config(checkpoint)
 
 
 def _may_be_eagle(checkpoint: Checkpoint) -> bool:
