@@ -4,6 +4,8 @@ import json
 
 from specjax.errors import SpecjaxError
 
+MARK = "\ufeff"  # a byte-order mark. Files that were joined keep theirs, which show where each begins
+
 
 def decode(data: bytes, name: object, error: type[SpecjaxError]) -> str:
     """UTF-8, UTF-16 or UTF-32, without its byte-order mark. Anything else raises `error`, with `name` and the line."""

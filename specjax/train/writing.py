@@ -82,7 +82,7 @@ class Writer:
         prompts = self.prompts[done : done + rows] if self.prompts else self._invent(numbers)
         width = self._answer_width(prompts)
         answers = self._continue(prompts, numbers, width, self._most_answered, self.plan.temperature)
-        pairs = list(zip(prompts, answers, strict=True))
+        pairs = list(zip(map(list, prompts), answers, strict=True))
         write_atomically(self._path(done), json.dumps(pairs).encode())
         return [Example.answered(*pair) for pair in pairs]
 
@@ -92,7 +92,8 @@ class Writer:
     @functools.cached_property
     def name(self) -> str:
         plan = self.plan
-        return digest([plan.raw, plan.temperature, plan.max_length, plan.seed, self.prompts or _OPENINGS])
+        prompts = b"[%b]" % b", ".join(repr(list(prompt)).encode() for prompt in self.prompts)
+        return digest([plan.raw, plan.temperature, plan.max_length, plan.seed, prompts if self.prompts else _OPENINGS])
 
     @property
     def _invents_turns(self) -> bool:

@@ -2,6 +2,7 @@ import csv
 import io
 import json
 import random
+import tracemalloc
 from pathlib import Path
 
 import pytest
@@ -33,6 +34,50 @@ SAME_PROMPTS = [
 def test_files_as_people_save_them(tmp_path, name, text, encoding, newline):
     (tmp_path / name).write_text(text, encoding=encoding, newline=newline)
     assert read_prompts(tmp_path / name) == [Question((A,)), Question((B,))]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(("name", "text"), SAME_PROMPTS)
+def test_files_that_were_joined_give_the_prompts_of_each(tmp_path, name, text, encoding):
+    (tmp_path / name).write_bytes(f"{text}\r\n".encode(encoding) * 3)
+    assert read_prompts(tmp_path / name) == [Question((A,)), Question((B,))] * 3
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.csv", "id,prompt\n1,a\n\ufeffMarch;\nPrompt;Category\nb;all\n"),
+        ("a.csv", '"prompt"\n"a"\ufeff"prompt"\n"b"'),
+        ("a.csv", "prompt\na\n\ufeffb\n\ufeff"),
+        ("a.csv", "id,prompt\n1,a\nprompt,id\nb,2\n"),
+        ("a.csv", "Mine\n\nprompt\na\nMine\n\nprompt\nb\n"),
+        ("a.csv", "b\nprompt\na\nb\n"),
+        ("a.jsonl", '{"prompt": "a"}\ufeff{"prompt": "b"}'),
+        ("a.json", '["a"]\ufeff\ufeff["b"]'),
+        ("a.txt", "\ufeff\ufeffa\ufeff\nb"),
+    ],
+)
+def test_other_ways_that_files_are_joined(tmp_path, name, text):
+    (tmp_path / name).write_text(text, encoding="utf-8")
+    assert read_prompts(tmp_path / name) == [Question(("a",)), Question(("b",))]
+
+
+@pytest.mark.parametrize(("name", "text"), [("a.jsonl", '"\\"a\ufeffb"'), ("a.csv", 'prompt\n"""a\ufeffb"')])
+def test_a_mark_inside_a_string_or_a_cell_is_text(tmp_path, name, text):
+    (tmp_path / name).write_text(text, encoding="utf-8")
+    assert read_prompts(tmp_path / name) == [Question(('"a\ufeffb',))]
+
+
+@pytest.mark.parametrize(("name", "start", "line"), [("a.csv", "id,text\n", "1,ab\n"), ("a.jsonl", "", '"ab"\n')])
+def test_entries_are_read_one_at_a_time(tmp_path, monkeypatch, name, start, line):
+    monkeypatch.setattr(prompt_files, "MAX_FILE_BYTES", 2**15)  # so much is set aside for a read, and never touched
+    (tmp_path / name).write_text(start + line * 5000)
+    tracemalloc.start()
+    try:
+        assert sum(1 for _ in prompt_files.read_entries(tmp_path / name)) == 5000
+        assert tracemalloc.get_traced_memory()[1] < 8 * (tmp_path / name).stat().st_size
+    finally:
+        tracemalloc.stop()
 
 
 @pytest.mark.parametrize("delimiter", ",;\t|")
@@ -72,6 +117,10 @@ def test_a_path_may_have_spaces_accents_and_a_tilde(tmp_path, monkeypatch):
         ("a.txt", b"\xef\xbb\xbfa\r\ncaf\xe9", "line 2: this is not UTF-8"),
         ("a.txt", "Ċ\nb\n".encode("utf-16") + b"c", "line 3: this is not UTF-8"),
         ("a.xlsx", b"PK\x03\x04\x14\0\0\0", "as text, CSV or JSON"),
+        ("a.txt", "a\nb\ufeffc".encode(), "line 2: a byte-order mark .* end the first with a line break"),
+        ("a.csv", "prompt\na\ufeffTitle\nprompt\nb".encode(), "line 2: a byte-order mark"),
+        ("a.csv", "prompt\na\n\ufeffid,prompt\n1,b,c".encode(), "line 4: this row has 3 cells"),
+        ("a.jsonl", '"a"\n\ufeff"b"\n{'.encode(), "line 3: not valid JSON"),
         ("a.txt", b"\n \n", "no prompts"),
         ("a.csv", b"prompt\n", "no prompts"),
         ("a.csv", b"question\na", "line 1: expected a header row with one of the columns prompt"),
@@ -91,7 +140,7 @@ def test_a_bad_file_names_its_line(tmp_path, name, data, message):
 
 
 def test_a_file_over_the_limit_is_refused_unread(tmp_path, monkeypatch):
-    monkeypatch.setattr(prompt_files, "read_stream", lambda *_: pytest.fail("it was read"))
+    monkeypatch.setattr(prompt_files, "_read_stream", lambda *_: pytest.fail("it was read"))
     with (tmp_path / "a.txt").open("wb") as file:
         file.truncate(prompt_files.MAX_FILE_BYTES + 1)
     with pytest.raises(RequestError, match="larger than the limit of 1024 MiB"):

@@ -1,9 +1,11 @@
 import csv
+import dataclasses
 import json
 
 import numpy as np
 import pytest
 
+from specjax.engine import tokenizer as tokenizer_module
 from specjax.engine.tokenizer import Tokenizer
 from specjax.errors import ConfigError, RequestError
 from specjax.train.batches import Batches, commonest_tokens, hold_out
@@ -40,8 +42,8 @@ def test_only_the_assistants_tokens_are_taught(tmp_path, entry):
 def test_a_prompt_is_left_for_the_target_to_answer(tmp_path, entry):
     unanswered = {"messages": [{"role": "user", "content": "hi"}]}
     [], prompts = read(tmp_path, entry, unanswered)
-    assert HF.batch_decode(prompts) == ["<s>user: hi</s>assistant:"] * 2
-    assert HF.batch_decode(read(tmp_path, entry, raw=True)[1]) == ["<s>hi"]
+    assert HF.batch_decode(list(map(list, prompts))) == ["<s>user: hi</s>assistant:"] * 2
+    assert HF.decode(list(read(tmp_path, entry, raw=True)[1][0])) == "<s>hi"
 
 
 def test_a_table_gives_what_json_lines_give(tmp_path):
@@ -51,7 +53,7 @@ def test_a_table_gives_what_json_lines_give(tmp_path):
     examples, prompts = read_data(plan(data=(tmp_path / "data.csv",)), Tokenizer(HF))
     expected, expected_prompts = read(tmp_path, OPENAI, {"text": "a;\nb"}, {"prompt": "hi"})
     assert len(examples) == 2 and prompts == expected_prompts
-    np.testing.assert_equal(list(map(vars, examples)), list(map(vars, expected)))
+    np.testing.assert_equal(list(map(dataclasses.astuple, examples)), list(map(dataclasses.astuple, expected)))
 
 
 def test_a_folder_of_text_is_cut_into_pieces_that_lose_nothing(tmp_path):
@@ -60,6 +62,47 @@ def test_a_folder_of_text_is_cut_into_pieces_that_lose_nothing(tmp_path):
     pieces, [] = read_data(plan(data=(tmp_path,), max_length=32), Tokenizer(HF))
     assert {(piece.tokens[0], len(piece.tokens)) for piece in pieces[:-1]} == {(BOS, 32)}
     assert "".join(HF.decode(piece.tokens[piece.taught]) for piece in pieces) == text
+
+
+class Watched(Tokenizer):
+    """Notes the size of each text that it encodes."""
+
+    def __init__(self, monkeypatch):
+        super().__init__(HF)
+        self.sizes = []
+        real = tokenizer_module._ids
+        monkeypatch.setattr(tokenizer_module, "_ids", lambda *args: self.sizes.append(len(args[1])) or real(*args))
+
+
+def turns(count, content):
+    return [{"role": ("user", "assistant")[number % 2], "content": content} for number in range(count)]
+
+
+@pytest.mark.parametrize(
+    "entry",
+    [
+        lambda scale: {"text": "some words\n" * 30_000 * scale},
+        lambda scale: {"prompt": "some words\n" * 30_000 * scale},
+        lambda scale: {"messages": turns(1, "some words\n" * 30_000 * scale)},
+        lambda scale: {"messages": [*turns(1, "hi"), turns(2, "some words\n" * 30_000 * scale)[1]]},
+        lambda scale: {"messages": turns(3000 * scale, "some words" * 10)},
+    ],
+    ids=["text", "prompt", "question", "reply", "turns"],
+)
+def test_a_larger_entry_gives_the_tokenizer_no_more_at_once(tmp_path, monkeypatch, entry):
+    (path := tmp_path / "data.jsonl").write_text(json.dumps(entry(3)))
+    tokenizer = Watched(monkeypatch)
+    read_data(plan(data=(path,), max_length=32), tokenizer)
+    assert max(tokenizer.sizes, default=0) < 0.35 * path.stat().st_size
+    assert sum(tokenizer.sizes) < 1.1 * path.stat().st_size
+
+
+def test_the_start_of_a_huge_conversation_is_taught_as_that_of_a_short_one(tmp_path):
+    short, huge = (
+        read(tmp_path, {"messages": turns(count, "words " * 4)}, max_length=100)[0][0] for count in (8, 12_000)
+    )
+    assert len(huge.tokens) == 100 and huge.taught.any()
+    np.testing.assert_equal(dataclasses.astuple(huge), dataclasses.astuple(short))
 
 
 @pytest.mark.parametrize(
