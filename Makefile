@@ -4,7 +4,7 @@ COMPILE := uv pip compile --quiet --universal --python-version 3.12 --no-annotat
 # Setup compiles no bytecode, as most modules are never imported. The rest must be kept from their first import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint wheel setup lock
+.PHONY: demo test lint wheel wheel-highest wheel-lowest-direct setup lock
 
 demo: setup
 	$(PYTHON) scripts/demo.py
@@ -18,8 +18,10 @@ lint: setup
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
 
-wheel: setup
-	bash scripts/check_wheel.sh
+wheel: wheel-highest wheel-lowest-direct
+
+wheel-highest wheel-lowest-direct: wheel-%: setup
+	bash scripts/check_wheel.sh $*
 
 setup:
 	@bash scripts/setup.sh
