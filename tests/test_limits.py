@@ -138,7 +138,7 @@ def test_a_request_that_is_too_large_is_refused_and_none_of_its_call_runs():
         ]:
             with pytest.raises(SpecjaxError, match=f"Prompt 2: .*{cause}"):
                 llm.generate(["a", prompt], [SamplingParams(), SamplingParams(**fields)])
-        with pytest.raises(SpecjaxError, match="5000000 characters"):
+        with pytest.raises(SpecjaxError, match=r"50000\d\d characters"):
             llm.chat([{"role": "user", "content": "word " * 10**6}])
     assert llm.metrics().prompt_tokens == 0
 

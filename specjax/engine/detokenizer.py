@@ -32,6 +32,11 @@ class Detokenizer:
         self._stream, self._held = self._new_stream(), []
         return text
 
+    def special_name(self, token_id: int) -> str:
+        """How a special token is written. For any other it is empty."""
+        is_skipped = self._decode([token_id]) != self._tokenizer.decode([token_id], skip_special_tokens=False)
+        return self._tokenizer.id_to_token(token_id) if is_skipped else ""
+
     def _step(self, token_id: int) -> str:
         self._held.append(token_id)
         try:

@@ -10,6 +10,7 @@ import numpy as np
 
 from specjax.decode.state import slots_per_round
 from specjax.engine import limits, prompt_length
+from specjax.engine.conflicts import Bans
 from specjax.engine.grammar import Automaton, GrammarCompiler
 from specjax.engine.loras import Adapter, Loras
 from specjax.engine.messages import Message
@@ -30,6 +31,7 @@ class Intake:
         self.prefix_caching, self._tokenizer, self._eos = prefix_caching, source.tokenizer, source.eos
         self._runner, self._loras, self._width = runner, loras, source.abstract.config.hidden_size
         self._vocab_size, self._max_model_len = runner.row_format.vocab_size, runner.capacity.max_model_len
+        self._token_map = None if source.token_map is None else np.isin(np.arange(self._vocab_size), source.token_map)
 
     def requests(self, prompt: Prompt, params: SamplingParams) -> list[Request]:
         """One for each sample."""
@@ -39,16 +41,32 @@ class Intake:
             raise RequestError("A vector has no logprob, so prompt_logprobs needs a prompt of tokens alone")
         adapter = None if params.lora is None else self._loras.find(params.lora)
         stop_tokens = (*(() if params.ignore_eos else self._eos), *(params.stop_token_ids or ()))
+        limit = min(len(ids) + (params.max_tokens or self._max_model_len), self._max_model_len)
+        bad_words = self._bad_words(params.bad_words or ())
+        bans = Bans(
+            params=params,
+            prompt=ids,
+            room=limit - len(ids),
+            eos=self._eos,
+            stop_tokens=stop_tokens,
+            bad_words=bad_words,
+            token_map=self._token_map,
+            vocab_size=self._vocab_size,
+            has_criteria=bool(self._runner.row_format.criteria),
+        )
+        bans.check()
+        automaton = self._automaton(params, bans)
         shared: dict[str, Any] = {
             "prompt": ids,
             "params": params,
             "seed": secrets.randbits(53)
             if params.seed is None
             else int(params.seed),  # 53 bits survive any JSON reader
-            "limit": min(len(ids) + (params.max_tokens or self._max_model_len), self._max_model_len),
+            "limit": limit,
             "stop_tokens": stop_tokens,
-            "bad_words": self._bad_words(params.bad_words or ()),
-            "automaton": self._automaton(params),
+            "bad_words": bad_words,
+            "automaton": automaton,
+            "dead_end": functools.partial(bans.dead_end, automaton),
             "salt": self._salt(params, adapter),
             "vectors": vectors,
             "adapter": adapter,
@@ -135,9 +153,11 @@ class Intake:
         self._check_ids("bad_words", itertools.chain(*distinct))
         return distinct
 
-    def _automaton(self, params: SamplingParams) -> Automaton | None:
+    def _automaton(self, params: SamplingParams, bans: Bans) -> Automaton | None:
         kind = params.grammar_kind
-        return None if kind is None else getattr(self._grammars, kind)(getattr(params, kind))
+        if kind is None:
+            return None
+        return bans.narrowed(getattr(self._grammars, kind)(getattr(params, kind), params.cache_salt), self._grammars)
 
     @functools.cached_property
     def _grammars(self) -> GrammarCompiler:

@@ -9,9 +9,15 @@ _CUT_TOKENS = 64  # a cut may split a word, or a control token's alias, into mor
 
 
 class TooLongError(RequestError):
+    """`size` has its unit, as in "200 tokens"."""
+
     def __init__(self, size: str, limit: int) -> None:
-        super().__init__(f"The prompt has {size}, and the context holds {limit} tokens; shorten it")
+        super().__init__(size, limit)
         self.size = size
+        self.limit = limit
+
+    def __str__(self) -> str:
+        return f"The prompt has {self.size}, and the context holds {self.limit} tokens; shorten it"
 
 
 def exceeds(tokenizer: tokenizers.Tokenizer, text: str, tokens: int) -> bool:

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from specjax.engine import prompt_length
 from specjax.engine.params import SamplingParams
 from specjax.serve import logprobs
 from specjax.serve.controls import GRAMMARS
 from specjax.serve.exchange import INERT, NEUTRAL, Exchange, Json
 from specjax.serve.fields import Fields
+from specjax.serve.history import read_messages
 from specjax.serve.reasoning import CLOSER, OPENER, ReasoningParser
 from specjax.serve.served import Served
 from specjax.serve.tool_parser import ToolCallParser
@@ -23,9 +25,9 @@ _NEUTRAL = NEUTRAL | {
     "modalities": ["text"],
     "verbosity": "medium",
     "echo": False,
-    "add_special_tokens": False,
     "include_reasoning": True,
 }
+_CLOSING = f"\n{CLOSER}\n\n"
 _TAIL = 16  # tokens: enough for an opening tag that is spelled out, and the line breaks after it
 
 
@@ -38,9 +40,10 @@ class Chat(Exchange):
         self._tools = read_tools(fields, served.tool_format)
         self._template_kwargs = _template_kwargs(fields)
         max_tokens = fields.take("max_completion_tokens", int, default=fields.take("max_tokens", int))
-        self._controls = served.chat_defaults | self._controls | {"max_tokens": max_tokens, "logprobs": _top(fields)}
+        self._controls = self._controls | {"max_tokens": max_tokens, "logprobs": _top(fields)}
+        self._add_special_tokens = fields.take("add_special_tokens", bool, default=False)
         fields.finish(INERT, _NEUTRAL)
-        self._thinking = False  # whether the prompt has opened the reasoning
+        self._said = ""  # the start of the reply, where the prompt holds it
         self._readers: dict[int, _Reader] = {}
 
     @property
@@ -53,21 +56,30 @@ class Chat(Exchange):
         return [self._chunk_of({"index": index, **opening}) for index in range(self.n)]
 
     def _params(self) -> SamplingParams:
-        params = SamplingParams(**self._controls)
+        params = SamplingParams(**self._controls).with_defaults(self._served.chat_defaults)
         if not (self._tools and self.needs_grammar):
-            return params
+            return dataclasses.replace(params)  # sets every field, so that the engine's defaults set none
         own = {name: self._controls[name] for name in GRAMMARS if name in self._controls}
         return dataclasses.replace(params, json_schema=None, choice=None, regex=self._tools.regex(own))
 
     def _encode(self) -> list[list[int]]:
         tokenizer = self._served.tokenizer
-        messages = [_message(message, f"messages[{index}]") for index, message in enumerate(self._messages)]
-        ids = tokenizer.encode_chat(messages, tools=self._tools.shown if self._tools else None, **self._template_kwargs)
-        self._thinking = self._served.reasons and tokenizer.backend.decode(ids[-_TAIL:]).rstrip().endswith(OPENER)
-        if self._thinking and (super().needs_grammar or (self._tools and self._tools.required)):
+        limit = self._served.max_model_len
+        prompt_length.check_count(len(self._messages), "messages", limit)
+        messages = read_messages(self._messages, tokenizer.chat_template or "", self._served.tool_format)
+        tools = self._tools.shown if self._tools else None
+        ids = tokenizer.chat_ids(
+            messages, tools, self._template_kwargs, add_special_tokens=self._add_special_tokens, limit=limit
+        )
+        if self._template_kwargs.get("continue_final_message"):
+            self._said = messages[-1].get("content", "") if messages[-1]["role"] == "assistant" else ""
+        elif tokenizer.backend.decode(ids[-_TAIL:], skip_special_tokens=False).rstrip().endswith(OPENER):
+            self._said = OPENER
+        reasoning = self._reader().reasoning
+        if reasoning and reasoning.is_open and (super().needs_grammar or (self._tools and self._tools.required)):
             # The grammar holds from the first token, so the model could never close the reasoning itself.
-            ids += tokenizer.backend.encode(f"\n{CLOSER}\n\n", add_special_tokens=False).ids
-            self._thinking = False
+            ids += tokenizer.encode(_CLOSING, add_special_tokens=False)
+            self._said += _CLOSING
         return [ids]
 
     def _streamed_choice(self, index: int, delta: Delta) -> Json:
@@ -93,7 +105,7 @@ class Chat(Exchange):
         }
 
     def _reader(self) -> _Reader:
-        reasoning = ReasoningParser(opened=self._thinking) if self._served.reasons else None
+        reasoning = ReasoningParser(self._said) if self._served.reasons else None
         return _Reader(reasoning, self._tools.parser() if self._tools else None)
 
     def _logprobs(self, entries: Sequence[TokenLogprob] | None) -> Json | None:
@@ -122,16 +134,6 @@ class _Reader:
     def finish_reason(self, result: Result) -> str:
         called = self.tools and self.tools.calls and result.finish_reason == "stop"
         return "tool_calls" if called else result.finish_reason
-
-
-def _message(message: Any, where: str) -> Json:
-    fields = Fields(message, where)
-    role = fields.one_of("role", "system", "developer", "user", "assistant", "tool")
-    for name in ("audio", "function_call"):
-        if fields.take(name) is not None:
-            raise fields.error(name, "is not supported by this server")
-    reasoning = fields.take("reasoning_content", str, default=fields.take("reasoning", str))
-    return message | {"role": "system" if role == "developer" else role, "reasoning_content": reasoning}
 
 
 def _template_kwargs(fields: Fields) -> Json:

@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from specjax.engine import prompt_length
 from specjax.engine.params import SamplingParams
 from specjax.serve import logprobs
 from specjax.serve.errors import ApiError
@@ -40,9 +41,11 @@ class Completion(Exchange):
             self._controls.setdefault("prompt_logprobs", self._top)
         if self.stream and (self._prompt_only or "prompt_logprobs" in self._controls):
             raise fields.error("stream", "cannot be used with max_tokens 0, or with both echo and logprobs")
-        fields.finish(INERT, NEUTRAL | {"best_of": self.n, "suffix": "", "add_special_tokens": True})
+        self._add_special_tokens = fields.take("add_special_tokens", bool, default=True)
+        fields.finish(INERT, NEUTRAL | {"best_of": self.n, "suffix": ""})
         self._offsets: dict[int, _Offsets] = {}
         self._begun: set[int] = set()
+        self._echoes: dict[int, str] = {}
 
     def note(self, index: int, delta: Delta) -> None:
         if self._prompt_only:
@@ -53,43 +56,77 @@ class Completion(Exchange):
         super().note(index, delta)
 
     def _params(self) -> SamplingParams:
-        return SamplingParams(**self._controls)
+        return dataclasses.replace(SamplingParams(**self._controls))  # every field is set, and none left to the engine
 
     def _encode(self) -> list[list[int]]:
-        return [self._served.tokenizer.encode(each) if isinstance(each, str) else _ids(each) for each in self._given]
+        return [self._ids(each) for each in self._given]
+
+    def _ids(self, prompt: Any) -> list[int]:
+        limit = self._served.max_model_len
+        if isinstance(prompt, str):
+            ids = self._served.tokenizer.encode(prompt, add_special_tokens=self._add_special_tokens, limit=limit)
+        elif isinstance(prompt, list) and set(map(type, prompt)) <= {int}:
+            ids = prompt
+        else:
+            raise ApiError("prompt must be a string, a list of token ids, or a list of either.", param="prompt")
+        prompt_length.check_count(len(ids), "tokens", limit)
+        return ids
 
     def _streamed_choice(self, index: int, delta: Delta) -> Json:
         echo = "" if index in self._begun else self._echoed(index)
         self._begun.add(index)
         return {
             "text": echo + (delta.text or ""),
-            "logprobs": self._logprobs(index, delta.token_ids, delta.logprobs or ()),
+            "logprobs": self._logprobs(index, delta.token_ids, delta.logprobs or (), delta.result),
             "finish_reason": delta.result and delta.result.finish_reason,
         }
 
     def _whole_choice(self, index: int, result: Result) -> Json:
-        ids, entries = result.token_ids, result.logprobs or []
-        if self._echo:
-            ids, entries = result.prompt_token_ids + ids, [*(result.prompt_logprobs or ()), *entries]
+        scores = self._logprobs(index, result.token_ids, result.logprobs or (), result)
+        if scores and self._echo:
+            before = self._prompt_logprobs(index, result)
+            scores = {name: before[name] + column for name, column in scores.items()}
         return {
             "text": self._echoed(index) + (result.text or ""),
-            "logprobs": self._logprobs(index, ids, entries),
+            "logprobs": scores,
             "finish_reason": result.finish_reason,
         }
 
     def _echoed(self, index: int) -> str:
-        if not self._echo:
-            return ""
-        given = self._given[index // self.n]
-        return given if isinstance(given, str) else self._served.tokenizer.backend.decode(given)
+        number = index // self.n
+        if number not in self._echoes:
+            self._echoes[number] = self._text(self._given[number]) if self._echo else ""
+        return self._echoes[number]
 
-    def _logprobs(self, index: int, ids: Sequence[int], entries: Sequence[TokenLogprob | None]) -> Json | None:
+    def _text(self, given: str | list[int]) -> str:
+        if isinstance(given, str):
+            return given
+        detokenizer = self._served.tokenizer.detokenizer([])
+        return detokenizer.push(given) + detokenizer.flush()
+
+    def _prompt_logprobs(self, index: int, result: Result) -> Json:
+        """A prompt that came as text is echoed as it came, with the names of its special tokens."""
+        tokenizer = self._served.tokenizer
+        given = self._given[index // self.n]
+        if isinstance(given, str):
+            offsets = tokenizer.offsets(given, add_special_tokens=self._add_special_tokens)
+        else:
+            offsets = list(map(_Offsets(tokenizer.detokenizer([])).advance, given))
+        return logprobs.for_completion(result.prompt_token_ids, result.prompt_logprobs or (), offsets, tokenizer)
+
+    def _logprobs(
+        self, index: int, ids: Sequence[int], entries: Sequence[TokenLogprob], result: Result | None
+    ) -> Json | None:
         if self._top is None:
             return None
         tokenizer = self._served.tokenizer
+        echo = len(self._echoed(index))
         if index not in self._offsets:
-            self._offsets[index] = _Offsets(tokenizer.detokenizer([] if self._echo else self._prompts[index // self.n]))
-        return logprobs.for_completion(ids, entries, list(map(self._offsets[index].advance, ids)), tokenizer)
+            self._offsets[index] = _Offsets(tokenizer.detokenizer(self._prompts[index // self.n]))
+        offsets = list(map(self._offsets[index].advance, ids))
+        if result:  # the tokens of a stop are listed, though their text is not
+            offsets = [min(offset, len(result.text or "")) for offset in offsets]
+        return logprobs.for_completion(ids, entries, [echo + offset for offset in offsets], tokenizer)
 
 
 @dataclasses.dataclass
@@ -103,9 +140,3 @@ class _Offsets:
         start = self.length
         self.length += len(self.detokenizer.push([token_id]))
         return start
-
-
-def _ids(prompt: Any) -> list[int]:
-    if not isinstance(prompt, list) or not set(map(type, prompt)) <= {int}:
-        raise ApiError("prompt must be a string, a list of token ids, or a list of either.", param="prompt")
-    return prompt

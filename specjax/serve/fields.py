@@ -4,6 +4,8 @@ import json
 from collections.abc import Collection, Mapping
 from typing import Any, Self
 
+from specjax.encoding import decode
+from specjax.errors import RequestError
 from specjax.serve.errors import ApiError
 
 _KINDS = {bool: "true or false", int: "an integer", str: "a string", list: "a list", dict: "an object"}
@@ -21,14 +23,15 @@ class Fields:
     @classmethod
     def parse(cls, body: bytes) -> Self:
         try:
+            text = decode(body, "The body", RequestError)
             # The parser holds the GIL from start to end, unless it has to call Python on the way.
             value = json.loads(
-                body.decode("utf-8-sig"),
+                text,
                 parse_int=lambda digits: int(digits),
                 object_hook=lambda fields: fields,
                 parse_constant=_refuse_constant,
             )
-            if b"\\ud" in body or b"\\uD" in body:
+            if "\\ud" in text or "\\uD" in text:
                 json.dumps(value, ensure_ascii=False).encode()  # finds half of a surrogate pair
         except (ValueError, RecursionError) as error:
             raise ApiError(f"The body is not valid JSON in UTF-8: {error}") from None

@@ -9,10 +9,16 @@ class ReasoningParser:
     Reasoning counts only at the start of a reply. The white space around it belongs to neither part.
     """
 
-    def __init__(self, *, opened: bool) -> None:
-        """`opened` says that the prompt ends with the opening tag."""
-        self._stage = "opened" if opened else "start"
+    def __init__(self, said: str = "") -> None:
+        """`said` is the start of the reply, where the prompt holds it: an opening tag, or an unfinished message."""
+        self._stage = "start"
         self._held = ""
+        self.push(said, last=False)
+        self._held = self._held.lstrip()
+
+    @property
+    def is_open(self) -> bool:
+        return self._stage in ("opened", "thinking")
 
     def push(self, text: str, *, last: bool) -> tuple[str, str]:
         """The reasoning and the content that this piece adds."""

@@ -11,7 +11,7 @@ import scipy.special
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from specjax import LLM, GenerationError, SamplingParams
+from specjax import LLM, GenerationError, RequestError, SamplingParams
 from tests.decode.cases import Case
 from tests.decode.test_every_drafter import CASES
 from tests.engine.checks import assert_pool_is_whole, no_compiling
@@ -88,6 +88,14 @@ def draw(random, vocab_size):
     return prompt, SamplingParams(**settings | {"max_tokens": min(settings["max_tokens"], LENGTH - len(prompt))})
 
 
+def is_taken(llm, prompt, params):
+    """Controls that are sure to conflict are refused; test_conflicts.py checks which."""
+    try:
+        return bool(llm._intake.requests(prompt, params))
+    except RequestError:
+        return False
+
+
 def assert_logprobs(found, tokens, distributions, top):
     assert [each.token_id for each in found] == tokens
     for each, expected in zip(found, distributions, strict=False):
@@ -120,6 +128,8 @@ def test_any_mix_of_controls_gives_plain_decoding_and_compiles_nothing(name):
     endless = {"max_tokens": 150, "frequency_penalty": 0.1, "logprobs": 1, "regex": "(a[bc]+c){99}"}
     drawn = [([1], SamplingParams(seed=seed, **endless)) for seed in range(3)]
     drawn += [draw(random, model.config.vocab_size) for _ in range(90)]
+    drawn = [each for each in drawn if is_taken(llm, *each)]
+    assert len(drawn) > 85
     with no_compiling():
         try:
             results = llm.generate(*zip(*drawn, strict=True))
@@ -128,7 +138,7 @@ def test_any_mix_of_controls_gives_plain_decoding_and_compiles_nothing(name):
 
     samples = [(prompt, params, sample) for prompt, params in drawn for sample in range(params.n)]
     for result, (prompt, params, sample) in zip(results, samples, strict=True):
-        automaton, guess = llm._intake._automaton(params), result.token_ids if result else []
+        automaton, guess = llm._intake.requests(prompt, params)[0].automaton, result.token_ids if result else []
         expected = decode(model, LETTERS, prompt, params, sample, automaton, guess)
         assert (result is None) == (expected is None), params
         if result:

@@ -23,19 +23,21 @@ def cuts(text):
 
 
 @pytest.mark.parametrize(
-    ("opened", "text", "reasoning", "content"),
+    ("said", "text", "reasoning", "content"),
     [
-        (False, "\n<think>\na < b</thin\n\nc\n</think>\n\nd </think> ", "a < b</thin\n\nc", "d </think> "),
-        (False, "<think>\n\n</think>\n\nd", "", "d"),
-        (False, "<think>cut off </th", "cut off </th", ""),
-        (False, " <thin> <think>a</think>", "", " <thin> <think>a</think>"),
-        (False, " <th", "", " <th"),
-        (True, "a\n</think>b", "a", "b"),
+        ("", "\n<think>\na < b</thin\n\nc\n</think>\n\nd </think> ", "a < b</thin\n\nc", "d </think> "),
+        ("", "<think>\n\n</think>\n\nd", "", "d"),
+        ("", "<think>cut off </th", "cut off </th", ""),
+        ("", " <thin> <think>a</think>", "", " <thin> <think>a</think>"),
+        ("", " <th", "", " <th"),
+        ("<think>", "\na\n</think>b", "a", "b"),
+        ("<think>\nso far ", " a</think>b", " a", "b"),
+        ("<think>a</think>It is", " <think>b", "", " <think>b"),
     ],
 )
-def test_reasoning_is_split_alike_wherever_the_reply_is_cut(opened, text, reasoning, content):
+def test_reasoning_is_split_alike_wherever_the_reply_is_cut(said, text, reasoning, content):
     for pieces in cuts(text):
-        parser = ReasoningParser(opened=opened)
+        parser = ReasoningParser(said)
         parts = [parser.push(piece, last=last) for piece, last in pieces]
         assert ["".join(part) for part in zip(*parts, strict=True)] == [reasoning, content]
 

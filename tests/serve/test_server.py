@@ -137,6 +137,23 @@ def test_scoring_a_text_gives_the_logprobs_that_generating_it_did(server):
     assert entry["logprob"] == pytest.approx(scored.token_logprobs[1], abs=1e-4)
 
 
+def test_a_completion_gets_one_bos_or_none(server):
+    def prompt_ids(prompt, **extra):
+        return (
+            server.complete(prompt, max_tokens=1, extra=extra | {"return_token_ids": True}).choices[0].prompt_token_ids
+        )
+
+    assert prompt_ids("<s>hi") == prompt_ids("hi") == [BOS, *prompt_ids("hi", add_special_tokens=False)]
+
+
+def test_offsets_point_into_the_echo_and_the_text_that_follows_it(server):
+    extra = {"guided_regex": "[a-z]{9}[.][.][.][.]"}
+    [choice] = server.complete("a</s> b<s>c", seed=0, echo=True, logprobs=0, stop="..", extra=extra).choices
+    [bos, *tokens, _, _], [_, *offsets, first, second] = choice.logprobs.tokens, choice.logprobs.text_offset
+    assert bos == "<s>" and "".join(tokens) == choice.text and first == second == len(choice.text)
+    assert offsets == [0, *itertools.accumulate(map(len, tokens[:-1]))]
+
+
 def test_a_seed_gives_one_text_alone_in_a_crowd_from_a_warm_prefix_and_after_preemption(server):
     def ask(seed=7, length=125, max_tokens=40, salt="same", **extra):
         extra |= ENDLESS | {"cache_salt": salt}
@@ -202,6 +219,22 @@ def test_reasoning_is_split_out(server):
     assert message("so", **thinking).content == "so"
 
 
+def test_an_unfinished_thought_goes_on_as_reasoning(server):
+    messages = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "<think>so far"}]
+    reply = both_ways(server, messages=messages, seed=0, max_tokens=5, extra={"continue_final_message": True})
+    assert reply.choices[0].message.reasoning and not reply.choices[0].message.content
+
+
+def test_a_call_that_was_cut_short_is_taken_back_as_history(server):
+    options = {"tools": TOOLS, "seed": 5}
+    [cut] = server.chat(tool_choice="required", max_tokens=48, **options).choices
+    [call] = cut.message.tool_calls
+    assert cut.finish_reason == "length" and not call.function.arguments.endswith("}")
+    messages = [{"role": "user", "content": "hi"}, cut.message, {"role": "user", "content": "go on"}]
+    [again] = server.chat(messages=messages, max_tokens=1, extra={"return_token_ids": True}, **options).choices
+    assert json.dumps(call.function.arguments, ensure_ascii=False) in byte_level().decode(again.prompt_token_ids)
+
+
 def test_a_tool_loop_of_three_turns(server):
     messages, prompts = [{"role": "user", "content": "go"}], []
     for choice in ("required", {"type": "function", "function": {"name": "book"}}):
@@ -233,6 +266,7 @@ def test_a_tool_loop_of_three_turns(server):
         ({"stream_options": {"other": 1}}, "stream_options.other"),
         ({"guided_regex": "(", "stream": True}, "regex"),
         ({"guided_regex": "a", "response_format": {"type": "json_object"}}, "only one"),
+        ({"guided_choice": ["yes", "no"], "min_tokens": 5, "stream": True}, r"\(choice\) and min_tokens"),
         ({"tool_choice": "required"}, "no tools"),
         ({"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "x"}}}, "not in tools"),
         ({"tools": [{"type": "custom"}]}, r"tools\[0\].type"),
@@ -271,11 +305,11 @@ def test_the_key_guards_the_api_and_every_refusal_has_openais_body(server):
 
 
 def test_a_request_with_no_token_to_choose_fails_alone(server):
-    stuck = {"allowed_token_ids": [9], "no_repeat_ngram_size": 2}
+    stuck = {"allowed_token_ids": [9], "bad_words": [[9, 9]]}
     neighbour = server.complete(max_tokens=100, stream=True, stream_options={"include_usage": True}, extra=ENDLESS)
-    with pytest.raises(openai.InternalServerError, match="ruled out every token"):
+    with pytest.raises(openai.BadRequestError, match="allowed_token_ids together with bad_words"):
         server.complete(extra=stuck)
-    with pytest.raises(openai.APIError, match="ruled out every token"):
+    with pytest.raises(openai.APIError, match="allowed_token_ids together with bad_words"):
         list(server.complete(stream=True, extra=stuck))
     assert list(neighbour)[-1].usage.completion_tokens == 100 and server.fetch("/health")[0] == 200
 

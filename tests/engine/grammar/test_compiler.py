@@ -34,6 +34,13 @@ def test_a_model_with_no_eos_is_refused(tokenizer):
         GrammarCompiler(tokenizer, 400, []).regex("a")
 
 
+def test_each_scope_pays_for_its_own_compiling_and_all_share_the_result(compiler, monkeypatch):
+    calls, compile_ = [], worker.Worker.compile
+    monkeypatch.setattr(worker.Worker, "compile", lambda *arguments: calls.append(1) or compile_(*arguments))
+    first, again, other = (compiler.regex("scoped", scope) for scope in "aab")
+    assert len(calls) == 2 and first is again is other
+
+
 def test_one_grammar_is_one_object(compiler):
     assert compiler.json_schema({"type": "null"}) is compiler.json_schema('{ "type":"null" }')
     assert compiler.json_schema('{"const": 1}') is not compiler.regex('{"const": 1}')
