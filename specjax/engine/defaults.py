@@ -92,7 +92,7 @@ def generation_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
             defaults["bad_words"] = [*defaults.get("bad_words", ()), *([token] for token in given["suppress_tokens"])]
         if "sequence_bias" in given:
             defaults["logit_bias"] = _logit_bias(given["sequence_bias"])
-        SamplingParams(**{"max_tokens": None} | defaults)
+        SamplingParams().with_defaults(defaults)
     except TypeError:
         raise _refusal("suppress_tokens, bad_words_ids and sequence_bias must be lists that hold token ids") from None
     except RequestError as error:

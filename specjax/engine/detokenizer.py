@@ -35,7 +35,7 @@ class Detokenizer:
     def special_name(self, token_id: int) -> str:
         """How a special token is written. For any other it is empty."""
         is_skipped = self._decode([token_id]) != self._tokenizer.decode([token_id], skip_special_tokens=False)
-        return self._tokenizer.id_to_token(token_id) if is_skipped else ""
+        return str(self._tokenizer.id_to_token(token_id)) if is_skipped else ""
 
     def _step(self, token_id: int) -> str:
         self._held.append(token_id)

@@ -106,7 +106,7 @@ class Intake:
         if isinstance(prompt, str):
             ids, vectors = self.need_tokenizer("give prompts as ids").encode(prompt, limit=self._max_model_len), None
         else:
-            if isinstance(prompt, list | tuple) or getattr(prompt, "ndim", 0):
+            if isinstance(prompt, list | tuple) or getattr(prompt, "shape", None):
                 prompt_length.check_count(len(prompt), "tokens", self._max_model_len)  # type: ignore[arg-type]
             ids, vectors = ids_and_vectors(prompt, self._width)
         if not ids:

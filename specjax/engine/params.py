@@ -73,8 +73,9 @@ class SamplingParams:
         given = {name: getattr(self, name) for name in vars(self)["_given"]}
         merged = {**defaults, **given}
         most = merged.get("max_tokens", self.max_tokens)
-        if "min_tokens" in defaults and "min_tokens" not in given and most is not None:
-            merged["min_tokens"] = min(defaults["min_tokens"], most)
+        if "min_tokens" in defaults and "min_tokens" not in given and is_integer(most):
+            least = defaults["min_tokens"]
+            merged["min_tokens"] = min(least, most) if is_integer(least) else least
         return type(self)(**merged)
 
     @property

@@ -11,7 +11,7 @@ GRAMMARS = ("json_schema", "regex", "choice")
 _AS_THEY_ARE = (
     *("temperature", "top_k", "top_p", "min_p", "top_p_decay", "top_p_min", "top_p_reset_token_id"),
     *("repetition_penalty", "presence_penalty", "frequency_penalty", "no_repeat_ngram_size"),
-    *("allowed_token_ids", "bad_words", "min_tokens", "ignore_eos"),
+    *("bad_words", "min_tokens", "ignore_eos"),
     *("stop", "stop_token_ids", "stop_token_sequences", "include_stop_str_in_output"),
     *("prompt_logprobs", "logprobs_mode", "cache_salt", "speculate"),
 )
@@ -20,6 +20,7 @@ _AS_THEY_ARE = (
 def read_controls(fields: Fields) -> dict[str, Any]:
     controls = {name: fields.take(name) for name in _AS_THEY_ARE}
     controls |= {"seed": _seed(fields), "logit_bias": _logit_bias(fields), **_grammar(fields)}
+    controls["allowed_token_ids"] = _allowed_token_ids(fields)
     return {name: value for name, value in controls.items() if value is not None}
 
 
@@ -27,6 +28,12 @@ def _seed(fields: Fields) -> int | None:
     """OpenAI's seeds are signed, and ours are not."""
     seed = fields.take("seed", int)
     return seed + 2**64 if seed is not None and -(2**63) <= seed < 0 else seed
+
+
+def _allowed_token_ids(fields: Fields) -> list[Any] | None:
+    """Each once, so that the list that every sample goes through is no longer than the vocabulary."""
+    ids = fields.take("allowed_token_ids", list)
+    return list(dict.fromkeys(ids)) if ids and set(map(type, ids)) == {int} else ids
 
 
 def _logit_bias(fields: Fields) -> dict[int, Any] | None:

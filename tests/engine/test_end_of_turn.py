@@ -2,6 +2,7 @@ import dataclasses
 
 import pytest
 
+from specjax import SamplingParams
 from specjax.engine.end_of_turn import end_of_turn_ids
 from specjax.engine.tokenizer import Tokenizer
 from tests.tiny_tokenizers import EOS, byte_level
@@ -41,6 +42,12 @@ def test_so_does_the_token_with_which_the_template_closes_a_reply(ends, text):
 @pytest.mark.parametrize("text", ["\n", "\n###<|end|>", "</think>", "{{ raise_exception('no') }}"])
 def test_no_other_token_of_the_template_does(ends, text):
     assert ends(closing_with(text)) == (0, EOS)
+
+
+def test_a_request_stops_at_all_of_them(make_llm, model):
+    llm = make_llm(None, target=model.configured(eos_token_ids=(0,)))
+    [request] = llm._intake.requests("hi", SamplingParams())
+    assert request.stop_tokens == (0, EOS)
 
 
 def test_an_end_that_the_model_cannot_write_is_left_out(ends):

@@ -240,3 +240,10 @@ def test_tables_may_differ_past_the_end_of_the_shorter(target, drafter):
 def test_different_tables_are_refused_with_a_token_and_its_ids(target, drafter, cause):
     with pytest.raises(DrafterError, match=cause):
         check_same_tokens(with_added(*target), with_added(*drafter))
+
+
+@pytest.mark.hub
+def test_smollm2_splits_off_digits_as_its_file_says():
+    """The class that it names, GPT-2's, has no such step, and would part these line breaks."""
+    tokenizer = Tokenizer.of("HuggingFaceTB/SmolLM2-135M-Instruct")
+    assert list(map(tokenizer.token_bytes, tokenizer.encode("a\n\n12"))) == [b"a", b"\n\n", b"1", b"2"]

@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from specjax.serve.controls import read_controls
 from specjax.serve.errors import ApiError
 from specjax.serve.fields import Fields
 from specjax.serve.reasoning import ReasoningParser
@@ -20,6 +21,17 @@ def cuts(text):
     """The text whole, in two at every place, and letter by letter; each piece says whether it is the last."""
     for pieces in [[text], *([text[:at], text[at:]] for at in range(len(text) + 1)), [*text, ""]]:
         yield [(piece, index == len(pieces) - 1) for index, piece in enumerate(pieces)]
+
+
+def test_allowed_ids_count_once_however_often_they_are_listed():
+    assert read_controls(Fields({"allowed_token_ids": [5, 3] * 1000})) == {"allowed_token_ids": [5, 3]}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32-be"])
+def test_a_body_is_read_alike_in_any_encoding(encoding):
+    assert Fields.parse('{"prompt": "é🙂"}'.encode(encoding)).take("prompt") == "é🙂"
+    with pytest.raises(ApiError, match="surrogate"):
+        Fields.parse(r'{"prompt": "\ud800"}'.encode(encoding))
 
 
 @pytest.mark.parametrize(
