@@ -1,16 +1,23 @@
-"""Write tiny random DFlash drafters with both of their libraries, and the logits they give, into tests/golden/dflash.
+"""Write tiny random DFlash drafters with the libraries that train them, and their logits, into tests/golden/dflash.
 
-Needs torch, transformers, dflash 0.1.0 and speculators 0.9.0. The tests need only what this writes.
+Needs torch, transformers, dflash 0.1.0, speculators 0.9.0, nvidia-modelopt 0.49.0 and DeepSpec (commit afdfa7c). The
+tests need only what this writes.
 """
 
+import copy
 import shutil
 from typing import Any
 from unittest import mock
 
 import dflash.model as z_lab
+import modelopt.torch.speculative as modelopt
 import numpy as np
 import torch
+from deepspec.modeling.dspark.common import extract_context_feature
+from deepspec.modeling.dspark.qwen3.config import build_draft_config
+from deepspec.modeling.dspark.qwen3.modeling import Qwen3DSparkModel
 from golden_common import GOLDEN_ROOT, randomised
+from omegaconf import OmegaConf
 from speculators.models import dflash as speculators
 from transformers import LlamaConfig, LlamaForCausalLM, Qwen3Config
 
@@ -44,6 +51,10 @@ Z_LAB: dict[str, dict[str, Any]] = {
 SPECULATORS: dict[str, tuple[Any, dict[str, Any]]] = {
     "speculators": (LlamaConfig(**LAYERS), {"draft_vocab_size": VOCABULARY}),
     "speculators-variants": (Qwen3Config(**LAYERS | SLIDING), {"draft_vocab_size": 16, "sample_from_anchor": True}),
+}
+MODEL_OPTIMIZER: dict[str, dict[str, Any]] = {
+    "modelopt-causal": {"dflash_draft_attention": "causal"},
+    "modelopt-window": {"dflash_swa_window_size": 5},
 }
 
 
@@ -100,6 +111,42 @@ def run_speculators(name: str, target: Any, tokens: torch.Tensor, states: list[t
     return blocks if config.sample_from_anchor else blocks[:, 1:]
 
 
+def run_deepspec(target: Any, tokens: torch.Tensor, states: list[torch.Tensor]) -> torch.Tensor:
+    """DFlash is its DSpark with both heads switched off. Every slot drafts, as in its evaluator."""
+    settings = {"block_size": BLOCK, "num_draft_layers": 2, "target_layer_ids": [-1, 1, 4], "mask_token_id": MASK}
+    settings |= {"num_anchors": 4, "markov_rank": 0, "confidence_head_alpha": 0.0}
+    described = Qwen3Config(**LAYERS | {"num_hidden_layers": target.config.num_hidden_layers})
+    config = build_draft_config(described, OmegaConf.create(settings))
+    config._attn_implementation = "eager"
+    model = randomised(Qwen3DSparkModel(config))
+    model.initialize_embeddings_and_head(embed_tokens=target.model.embed_tokens, lm_head=target.lm_head)
+    model.save_pretrained(GOLDEN / "deepspec")
+    features = extract_context_feature(states, model.target_layer_ids)
+    blocks = []
+    for anchor in ANCHORS:
+        final = model._forward_backbone(
+            target_hidden_states=features[:, :anchor],
+            noise_embedding=model.embed_tokens(torch.tensor([[tokens[0, anchor], *[MASK] * (BLOCK - 1)]])),
+            position_ids=torch.arange(anchor + BLOCK)[None],
+        )
+        blocks.append(model.compute_logits(final[0]))
+    return torch.stack(blocks)
+
+
+def run_model_optimizer(name: str, target: Any, tokens: torch.Tensor) -> torch.Tensor:
+    """The calls that `pseudo_speculative_generate` makes, with our token in place of the target's."""
+    architecture = {"num_hidden_layers": 2, "num_key_value_heads": 2, "head_dim": 8, "intermediate_size": 24}
+    settings = {"dflash_block_size": BLOCK, "dflash_mask_token_id": MASK, "dflash_architecture_config": architecture}
+    model = modelopt.convert(copy.deepcopy(target), [("dflash", settings | MODEL_OPTIMIZER[name])]).eval()
+    randomised(model.dflash_module)
+    model.get_exporter().export(GOLDEN / name)
+    blocks = []
+    for anchor in ANCHORS:
+        _, states = model._generation_base(tokens[:, :anchor])
+        blocks.append(target.lm_head(model._draft_block(tokens[:, anchor : anchor + 1], states)[0, 1:]))
+    return torch.stack(blocks)
+
+
 @torch.no_grad()
 def main() -> None:
     torch.manual_seed(0)
@@ -111,6 +158,8 @@ def main() -> None:
 
     logits = {name: run_z_lab(name, target, tokens, states) for name in Z_LAB}
     logits |= {name: run_speculators(name, target, tokens, states) for name in SPECULATORS}
+    logits["deepspec"] = run_deepspec(target, tokens, states)
+    logits |= {name: run_model_optimizer(name, target, tokens) for name in MODEL_OPTIMIZER}
     np.savez(GOLDEN / "expected.npz", tokens=tokens[0], anchors=ANCHORS, **logits)
 
 

@@ -1,7 +1,7 @@
 """Write tiny random EAGLE heads with the libraries that train them, and their logits, into tests/golden/eagle.
 
-Needs torch, transformers 5, eagle-llm 1.2.1, specforge 0.2.0, speculators 0.9.0 and nvidia-modelopt 0.49.0. The
-tests need only what this writes.
+Needs torch, transformers 5, eagle-llm 1.2.1, specforge 0.2.0, speculators 0.9.0, nvidia-modelopt 0.49.0,
+nemo-automodel 0.7.0 and DeepSpec (commit afdfa7c). The tests need only what this writes.
 """
 
 import copy
@@ -16,9 +16,15 @@ import modelopt.torch.opt as modelopt
 import modelopt.torch.speculative as modelopt_speculative
 import numpy as np
 import torch
+from deepspec.modeling.eagle3.common import extract_eagle3_context_feature
+from deepspec.modeling.eagle3.qwen3.config import build_draft_config
+from deepspec.modeling.eagle3.qwen3.modeling import Qwen3Eagle3Model
 from eagle.model.cnets import Model as Eagle1
 from eagle.model.configs import EConfig
 from golden_common import GOLDEN_ROOT, LLAMA3_ROPE, randomised
+from nemo_automodel.components.speculative.eagle.draft_llama import LlamaEagle3DraftModel
+from nemo_automodel.components.speculative.eagle.target import default_eagle3_aux_layer_ids
+from omegaconf import OmegaConf
 from safetensors.torch import save_file
 from specforge.modeling.draft.llama3_eagle import LlamaForCausalLMEagle3
 from speculators.config import SpeculatorsConfig, VerifierConfig
@@ -106,9 +112,12 @@ def eagle1(target: Any, folder: Path, *, own_embedding: bool, **settings: Any) -
 
 
 def specforge_oracle(head: Any, first_states: Callable[[Tensor], Tensor], ids: Tensor) -> Oracle:
+    """Its layer, and then `norm_output` as vLLM, SGLang and NeMo read it. Release 0.2.0 misreads that key."""
+
     def step(states: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
         states = head.backbone(head.embed_input_ids(tokens), states, None, None, torch.arange(tokens.shape[1])[None])
-        return states, head.compute_logits(states)
+        normed = head.norm(states)
+        return normed if getattr(head.config, "norm_output", False) else states, head.lm_head(normed)
 
     return unrolled(first_states, step, ids)
 
@@ -234,6 +243,43 @@ def early_model_optimizer(target: Any, folder: Path) -> Oracle:
     return unrolled(lambda prompt: tapped(target, prompt, [-1]), step)
 
 
+def deepspec(target: Any, folder: Path) -> Oracle:
+    """Five taps, and Qwen3's layer. Its settings start as a copy of the target's."""
+    described = Qwen3Config(**layer_settings(num_hidden_layers=TARGET_LAYERS), head_dim=8)
+    settings = {"target_layer_ids": [0, 2, 3, 5, 6], "ttt_length": 7, "step_loss_decay": 0.8}
+    settings |= {"draft_num_hidden_layers": 1, "target_model_name_or_path": "example/target"}
+    config = build_draft_config(target_config=described, model_args=OmegaConf.create(settings))
+    config._attn_implementation = "sdpa"
+    head = randomised(Qwen3Eagle3Model(config))
+    head.save_pretrained(folder)
+
+    def first_states(prompt: Tensor) -> Tensor:
+        states = target(prompt[:, :-1], output_hidden_states=True).hidden_states
+        return head.project_hidden_states(extract_eagle3_context_feature(states, head.target_layer_ids))
+
+    def step(states: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        states = head(hidden_states=states, input_ids=tokens)
+        return states, head.compute_logits(states)
+
+    return unrolled(first_states, step)
+
+
+def nemo(target: Any, folder: Path) -> Oracle:
+    """As its recipe does, this adds to the target's settings, and leaves their count of layers in them."""
+    settings = {"draft_vocab_size": DRAFT_VOCAB, "target_hidden_size": WIDTH, "attn_implementation": "eager"}
+    settings |= {"fc_norm": True, "norm_output": True, "parallel_drafting": False}
+    head = randomised(LlamaEagle3DraftModel(LlamaConfig.from_dict(target.config.to_dict() | settings)).float())
+    ids = choose_vocabulary(head)
+    head.save_pretrained(folder)
+    layers = [layer + 1 for layer in default_eagle3_aux_layer_ids(TARGET_LAYERS)]
+
+    def step(states: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        states = head(tokens, states, torch.ones_like(tokens))
+        return states, head.compute_logits(states)
+
+    return unrolled(lambda prompt: head.project_hidden_states(tapped(target, prompt, layers)), step, ids)
+
+
 CASES: dict[str, Callable[[Any, Path], Oracle]] = {
     "eagle1": functools.partial(eagle1, own_embedding=True),
     "eagle1-two-layers": functools.partial(eagle1, own_embedding=False, bias=False, num_hidden_layers=2),
@@ -263,6 +309,8 @@ CASES: dict[str, Callable[[Any, Path], Oracle]] = {
     "modelopt": functools.partial(model_optimizer, exported=False),
     "modelopt-exported": functools.partial(model_optimizer, exported=True),
     "modelopt-early": early_model_optimizer,
+    "deepspec": deepspec,
+    "nemo": nemo,
 }
 
 

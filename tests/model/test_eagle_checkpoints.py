@@ -14,6 +14,7 @@ from specjax.errors import CheckpointError, DrafterError
 from specjax.model.checkpoint import load_model, open_checkpoint, read_config
 from specjax.model.checkpoint.conversion import convert
 from specjax.model.checkpoint.eagle import eagle_layout, eagle_prefixes, is_eagle, load_eagle, named_target
+from specjax.model.checkpoint.eagle_config import read_eagle_config
 from specjax.model.rope import YarnScaling
 
 TAP_IDS = "eagle_aux_hidden_state_layer_ids"
@@ -62,7 +63,7 @@ def test_the_target_loads_from_a_checkpoint_that_holds_both(golden, case):
     assert same_weights(load_model(both), load_model(alone))
 
 
-@pytest.mark.parametrize("case", ["original", "modelopt"])
+@pytest.mark.parametrize("case", ["original", "modelopt", "nemo"])
 def test_a_converted_head_loads_the_same(golden, target, tmp_path, case):
     source = golden / "eagle" / case
     before, after = (load_eagle(open_checkpoint(path), target) for path in (source, convert(source, tmp_path / "out")))
@@ -98,6 +99,45 @@ def test_a_head_of_llama_layers_may_bear_its_targets_model_type(golden, changed,
     assert load_eagle(changed("specforge", model_type=family), target).config == plain.config
 
 
+@pytest.mark.parametrize("case", ["original", "specforge", "speculators", "modelopt-exported", "deepspec", "nemo"])
+@pytest.mark.parametrize("value", [None, False, True])
+def test_norm_output_says_only_what_the_next_step_takes(changed, case, value):
+    config = read_eagle_config(changed(case, norm_output=value))
+    assert (config.final_norm, config.norm_output) == (True, bool(value))
+
+
+def test_a_head_that_specjax_trained_feeds_back_the_state_before_its_norm(golden):
+    config = read_eagle_config(open_checkpoint(golden / "training-v1" / "eagle3"))
+    assert (config.final_norm, config.norm_output) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("case", "settings", "windows"),
+    [
+        ("original", {"sliding_window": 6}, (6,)),
+        ("original", {"sliding_window": 6, "use_sliding_window": False}, ()),
+        ("original", {"sliding_window": 6, "layer_types": ["full_attention"]}, ()),
+        ("eagle1-two-layers", {"sliding_window": 6, "layer_types": ["full_attention", "sliding_attention"]}, (None, 6)),
+        ("speculators", {"layer": {"layer_types": None}}, ()),
+        ("nemo", {"model_type": "mistral", "sliding_window": 6}, ()),
+    ],
+)
+def test_sliding_windows(changed, target, case, settings, windows):
+    assert load_eagle(changed(case, **settings), target).config.windows == windows
+
+
+def test_a_head_that_counts_its_taps_and_does_not_list_them_needs_them_set(changed, target):
+    checkpoint = changed("deepspec", target_layer_ids=None, num_aux_hidden_states=5)
+    with pytest.raises(DrafterError, match="reads 5 layers, and does not say which"):
+        load_eagle(checkpoint, target)
+    assert load_eagle(checkpoint, target, taps=[1, 2, 3, 4, 5]).config.taps == (1, 2, 3, 4, 5)
+
+
+def test_a_head_under_the_names_of_a_whole_model_is_not_taken_for_one(golden):
+    with pytest.raises(CheckpointError, match=r"is a drafter \(EAGLE\)"):
+        load_model(golden / "eagle" / "nemo")
+
+
 def test_fc_bias_may_be_missing_if_the_config_is_silent(changed, target):
     assert load_eagle(changed("eagle1", {"fc.bias": None}), target).fc.bias is None
 
@@ -116,6 +156,8 @@ def test_qkv_bias_is_loaded(changed, target):
         ({"eagle_config": {TAP_IDS: [1, 2, 7]}}, None, (2, 3, 8)),
         ({"eagle_config": {TAP_IDS: [2, 3, 7]}}, None, (2, 3, 7)),
         ({TAP_IDS: [1, 2, 7]}, None, (1, 2, 7)),
+        ({"target_layer_ids": [0, 2, 6]}, None, (1, 3, 7)),
+        ({"target_layer_ids": [2, 3, 6]}, None, (3, 4, 7)),
         ({TAP_IDS: [2, 16, 29]}, [0, 3, 6], (0, 3, 6)),
     ],
 )
@@ -130,6 +172,7 @@ def test_taps(changed, target, settings, override, taps):
         ("specforge", {"hidden_size": 24}, None, "hidden size of 16, and this one has 24"),
         ("original", {"vocab_size": 64}, None, "vocabulary size of 48, and this one has 64"),
         ("speculators", {"num_layers": 12}, None, "layer count of 8, and this one has 12"),
+        ("deepspec", {"num_layers": 12}, None, "layer count of 8, and this one has 12"),
         ("modelopt-early", {"num_layers": 12}, None, "layer count of 8, and this one has 12"),
         ("specforge", {"num_layers": 6}, None, "after 7 layers, and the target has 6"),
         ("original", {"num_layers": 6}, None, "need 7 layers, and the target has 6"),
@@ -162,6 +205,8 @@ def test_a_head_that_does_not_fit_is_refused(changed, target, case, other, taps,
         ("original", {TAP_IDS: [3, 2, 5]}, "rising list"),
         ("original", {TAP_IDS: [1, 2]}, "fc.weight"),
         ("specforge", {"tensors": {"embed_tokens.weight": None}}, "width 24 for a target of width 16"),
+        ("deepspec", {"tensors": {"layers.1.hidden_norm.weight": np.ones(16, np.float32)}}, "several layers read"),
+        ("nemo", {"tensors": {"fc.weight": np.ones(16, np.float32)}}, "both with the prefix"),
         ("specforge", {"fc_norm": False}, "holds 'fc_norm.0.weight'"),
         ("specforge", {"eagle_config": {"use_mtp_layernorm": True}}, "use_mtp_layernorm"),
         ("specforge", {"eagle_config": {"parallel_draft_step": 2}}, "parallel_draft_step"),

@@ -119,7 +119,7 @@ def _z_lab_sights(raw: Json, sliding: list[bool], window: int | None) -> tuple[S
     """As vLLM reads them. `use_swa` gives every layer the window, without making it causal."""
     everywhere = setting(raw, "use_swa", bool, False) and not any(sliding)
     if everywhere or raw.get("swa_window_size") is not None:
-        window = setting(raw, "swa_window_size", int, setting(raw, "sliding_window", int, 0) or None)
+        window = setting(raw, "sliding_window" if raw.get("swa_window_size") is None else "swa_window_size", int)
     key = "causal" if raw.get("is_causal") is None else "is_causal"
     return tuple(Sight(setting(raw, key, bool, slides), window if slides or everywhere else None) for slides in sliding)
 

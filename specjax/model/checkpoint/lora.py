@@ -42,7 +42,10 @@ _PLAIN_STARTS = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora
 def read_lora(
     source: str | Path, config: LlamaConfig, max_rank: int, dtype: DTypeLike, revision: str | None = None
 ) -> Lora:
-    folder, raw = _fetch(source, revision, max_rank)
+    raw, folder = screen_lora(source, max_rank, revision)
+    if isinstance(folder, hub.Snapshot):
+        folder.fetch_first(_WEIGHTS)
+        folder = folder.folder
     tensors = open_file(next((folder / name for name in _WEIGHTS if (folder / name).exists()), folder / _WEIGHTS[0]))
     widths = {
         name: (outputs, fused.inputs)
@@ -67,17 +70,16 @@ def read_lora(
     return lora
 
 
-def _fetch(source: str | Path, revision: str | None, max_rank: int) -> tuple[Path, Json]:
-    """Its folder and its settings. An adapter that they rule out is not downloaded."""
+def screen_lora(source: str | Path, max_rank: int, revision: str | None = None) -> tuple[Json, Path | hub.Snapshot]:
+    """Its settings and its place. Raises if they rule it out, and fetches no weights."""
     folder = local_folder(source, revision)
     if folder is not None:
-        return folder, _read_settings(source, folder)
+        return _read_settings(source, folder), folder
     snapshot = hub.fetch_file(str(source), _CONFIG, revision)
     raw = _read_settings(source, snapshot.folder)
     if type(raw.get("r")) is int and raw["r"] > max_rank and not raw.get("rank_pattern"):
         raise CheckpointError(f"{source} has the rank {raw['r']}; raise max_lora_rank, which is {max_rank}")
-    snapshot.fetch_first(_WEIGHTS)
-    return snapshot.folder, raw
+    return raw, snapshot
 
 
 def _read_settings(source: str | Path, folder: Path) -> Json:

@@ -11,6 +11,7 @@ from specjax.errors import CheckpointError, DrafterError
 from specjax.model.checkpoint import Tensor, load_model, open_checkpoint
 from specjax.model.checkpoint.dflash import dflash_layout, is_dflash
 from specjax.model.dflash import DFlashConfig, DFlashNetwork, Sight, default_layer_ids, random_dflash
+from specjax.model.llama import FINAL_STATE
 from specjax.model.presets import PRESETS
 from tests.decode.drafters.parallel_rig import (
     GOLDEN,
@@ -22,6 +23,7 @@ from tests.decode.drafters.parallel_rig import (
 from tests.tiny_models import TINY, tiny_model
 
 LAYOUTS = ["z-lab", "z-lab-variants", "z-lab-two-sided-window", "speculators", "speculators-variants"]
+LAYOUTS += ["deepspec", "modelopt-causal", "modelopt-window"]
 BAD_OFFSETS = Tensor((16,), np.dtype(int), np.full(16, 40).__getitem__)
 
 
@@ -37,7 +39,7 @@ def layout(name, **changes):
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_logits_match_the_oracle(target, name):
     drafter = DFlash.create(layout(name).load())
-    assert drafter.depth == (4 if name == "speculators-variants" else 3)
+    assert drafter.depth == (4 if name in ("speculators-variants", "deepspec") else 3)
     assert_matches_oracle(target, drafter, "dflash", name)
 
 
@@ -89,10 +91,17 @@ def test_the_spelling_of_transformers_4_means_the_same():
         ({"layer_types": None, "max_window_layers": 1}, (Sight(), Sight(causal=True, window=3))),
         ({"use_sliding_window": False}, (Sight(causal=True), Sight())),
         ({"is_causal": True}, (Sight(causal=True, window=3), Sight(causal=True))),
+        ({"dflash_config": {"mask_token_id": 1, "causal": False}}, (Sight(window=3), Sight())),
+        ({"dflash_config": {"mask_token_id": 1, "causal": True}, "is_causal": False}, (Sight(window=3), Sight())),
     ],
 )
 def test_what_z_lab_layers_see(changes, sights):
     assert layout("z-lab-variants", **changes).abstract.config.sights == sights
+
+
+def test_the_last_layers_output_is_normed_for_z_lab_and_not_for_deepspec():
+    taps = [layout(name, target_layer_ids=[0, 5]).abstract.config.taps for name in ("z-lab", "deepspec")]
+    assert taps == [(1, FINAL_STATE), (1, 6)]
 
 
 def test_a_speculators_window_can_see_its_whole_block():
@@ -111,6 +120,11 @@ def test_a_speculators_window_can_see_its_whole_block():
         ("z-lab", {"dflash_config": {"projector_type": "domino"}}, "is a Domino drafter"),
         ("z-lab", {"architectures": ["LiLiCorrDraftModel"]}, "is a LiLiCorr drafter"),
         ("z-lab", {"dflash_config": {"mask_token_id": 1, "shift": True}}, "'shift' in dflash_config"),
+        ("deepspec", {"markov_rank": 256}, "is a DSpark drafter"),
+        ("deepspec", {"enable_confidence_head": True}, "is a DSpark drafter"),
+        ("deepspec", {"add": {"markov_head.markov_w1.weight": BAD_OFFSETS}}, "is a DSpark drafter"),
+        ("z-lab", {"dflash_config": {"mask_token_id": 1, "use_swa": True}}, "no sliding_window"),
+        ("z-lab", {"target_layer_ids": [-1, 2]}, "list of layer numbers"),
         ("z-lab", {"dflash_config": {}}, "mask_token_id"),
         ("z-lab", {"dflash_config": {"mask_token_id": 48}}, "from 0 to 47, not 48"),
         ("z-lab", {"block_size": 1}, "block_size"),
