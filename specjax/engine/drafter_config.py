@@ -40,7 +40,8 @@ class DrafterConfig:
     def parse(cls, text: str) -> Self:
         """From the command line's form, `SOURCE[,setting=value...]`, such as `self,depth=3,selection=snapkv`."""
         source, *pairs = re.split(r",\s*(?=[a-z_-]+=)", text)
-        known, settings = [field.name for field in dataclasses.fields(cls)[1:]], {}
+        known = [field.name for field in dataclasses.fields(cls)[1:]]
+        settings: dict[str, Any] = {}
         for pair in pairs:
             name, _, value = pair.partition("=")
             if (name := name.replace("-", "_")) not in known:
