@@ -7,6 +7,7 @@ import time
 from specjax import LLM, SamplingParams
 from specjax.cli.common import keep_compiled_programs
 from specjax.cli.failures import reported
+from specjax.terminal import show
 
 DRAFTER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -20,10 +21,10 @@ def demo(target: str, question: str, max_tokens: int) -> None:
     for speculate in (True, False):
         llm.generate([prompt], SamplingParams(temperature=0, max_tokens=2, speculate=speculate))
 
-    print(f"\n> {question}\n")
+    show(f"\n> {question}\n")
     began = time.perf_counter()
     for delta in llm.stream(prompt, SamplingParams(temperature=0, max_tokens=max_tokens)):
-        print(delta.text, end="", flush=True)
+        show(delta.text or "", end="")
     drafted, drafted_seconds = delta.result, time.perf_counter() - began
     assert drafted is not None
 

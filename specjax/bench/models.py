@@ -13,7 +13,9 @@ from specjax.engine.drafter_config import DrafterConfig
 from specjax.engine.drafters import build_drafter
 from specjax.engine.tokenizer import Tokenizer
 from specjax.engine.weights import snapshot
-from specjax.model.checkpoint import load_model, open_checkpoint, stored_dtype, target_config
+from specjax.errors import ConfigError
+from specjax.model.checkpoint import load_model, open_target, stored_dtype, target_config
+from specjax.model.checkpoint.kinds import find_target
 from specjax.model.checkpoint.tensor import float_dtype
 from specjax.model.config import LlamaConfig, cache_settings
 from specjax.model.dflash import random_dflash
@@ -42,8 +44,15 @@ def is_random(source: object) -> bool:
     return is_preset(source) or (isinstance(source, str) and source in _RANDOM_HEADS)
 
 
+def at_revision(model: str, revision: str) -> str:
+    """The folder that holds this revision. Its name is the commit, so a report says which was measured."""
+    if is_preset(model):
+        raise ConfigError(f"{model} is a preset, and a revision is for a hub id; leave the revision out")
+    return str(open_target(model, revision=revision).folder)
+
+
 def config_of(model: str) -> LlamaConfig:
-    return PRESETS[model.lower()] if is_preset(model) else target_config(open_checkpoint(model))
+    return PRESETS[model.lower()] if is_preset(model) else target_config(find_target(model))
 
 
 def dtype_of(model: str, dtype: str) -> jnp.dtype:
@@ -51,11 +60,11 @@ def dtype_of(model: str, dtype: str) -> jnp.dtype:
         return float_dtype(dtype)
     if jax.default_backend() == "cpu":
         return jnp.dtype(jnp.float32)
-    return jnp.dtype(jnp.bfloat16 if is_preset(model) else stored_dtype(open_checkpoint(model)))
+    return jnp.dtype(jnp.bfloat16 if is_preset(model) else stored_dtype(open_target(model)))
 
 
 def tokenizer_of(model: str) -> Tokenizer | None:
-    return None if is_preset(model) else Tokenizer.from_folder(open_checkpoint(model).folder)
+    return None if is_preset(model) else Tokenizer.from_folder(find_target(model).folder)
 
 
 def load_target(model: str, dtype: str, quantization: str | None = None, kv_cache_dtype: str = "auto") -> Llama:

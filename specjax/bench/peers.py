@@ -13,7 +13,7 @@ from specjax.bench.report import Report, Row
 from specjax.bench.settings import DecodingSettings
 from specjax.engine.drafter_config import DrafterConfig
 from specjax.errors import CheckpointError, ConfigError
-from specjax.model.checkpoint import open_checkpoint
+from specjax.model.checkpoint import open_checkpoint, open_target
 from specjax.model.checkpoint.config import config_to_json
 from specjax.model.checkpoint.kinds import head_kind
 
@@ -24,7 +24,7 @@ _DEFAULT_DEPTH = 4
 def peer_rows(settings: DecodingSettings, report: Report, work: dict[str, Any]) -> Iterator[Row]:
     """The peer's rows, as they come. Its versions, or why it could not run, go into the report."""
     drafts = {
-        name: _describe(str(config.source)) | {"depth": config.depth or _DEFAULT_DEPTH}
+        name: _describe(str(config.source), config.revision) | {"depth": config.depth or _DEFAULT_DEPTH}
         for name, config in settings.drafters.items()
         if _is_draft_model(config)
     }
@@ -57,15 +57,15 @@ def peer_rows(settings: DecodingSettings, report: Report, work: dict[str, Any]) 
 def _is_draft_model(config: DrafterConfig) -> bool:
     if is_random(config.source):
         return is_preset(config.source)
+    if config.source in ("ngram", "suffix", "self"):
+        return False
     try:
-        return (
-            config.source not in ("ngram", "suffix", "self") and head_kind(open_checkpoint(str(config.source))) is None
-        )
+        return head_kind(open_checkpoint(str(config.source), revision=config.revision)) is None
     except CheckpointError:
         return False  # a factory, or a mistake that building the drafter will report
 
 
-def _describe(model: str) -> dict[str, Any]:
+def _describe(model: str, revision: str | None = None) -> dict[str, Any]:
     if not is_preset(model):
-        return {"folder": str(open_checkpoint(model).folder)}
+        return {"folder": str(open_target(model, revision=revision).folder)}
     return {"config": config_to_json(config_of(model))}

@@ -16,6 +16,7 @@ from specjax.bench.settings import PromptsSettings
 from specjax.bench.summary import fastest, summarise, turn_key
 from specjax.bench.timing import Compiler, noting_failure
 from specjax.decode.accept import Fidelity, Simulated
+from specjax.engine.end_of_turn import end_of_turn_ids
 from specjax.engine.llm import LLM
 from specjax.engine.params import SamplingParams
 from specjax.engine.rules import build_rule
@@ -39,7 +40,7 @@ def run_prompts_benchmark(settings: PromptsSettings, out: Path | None) -> Report
     report = _resumed(settings.as_json() | {"questions": _digest([each.turns for each in conversations])}, out)
     report.save(out)
     if settings.peers:
-        stops = config.eos_token_ids if _stops_at_eos(settings) else ()
+        stops = end_of_turn_ids(config, tokenizer) if _stops_at_eos(settings) else ()
         _run_peers(settings, conversations, report, out, {"max_length": max_length, "stop_tokens": stops})
     machine = describe_machine() | {"dtype": str(dtype_of(settings.model, settings.dtype))}
     _check_same(report.machine or machine, machine, out)

@@ -1,6 +1,7 @@
 """`specjax bench`."""
 
 import contextlib
+import dataclasses
 import sys
 import tempfile
 from collections.abc import Callable
@@ -45,6 +46,7 @@ PeerPython = Annotated[
 @bench.command()
 def rounds(
     model: Model,
+    revision: common.Revision = None,
     drafters: Drafters = None,
     tree_sizes: TreeSizes = None,
     batches: Batches = "1",
@@ -91,12 +93,13 @@ def rounds(
     )
     from specjax.bench.rounds import run_rounds_benchmark  # imports JAX, which bad arguments should not wait for
 
-    _run(run_rounds_benchmark, settings, out)
+    _run(run_rounds_benchmark, settings, revision, out)
 
 
 @bench.command()
 def kernel(
     model: Annotated[str, typer.Argument(help="The preset or checkpoint whose heads to take.")] = "llama-3.1-8b",
+    revision: common.Revision = None,
     batches: Batches = "1,32",
     contexts: Contexts = "1k,8k",
     nodes: Annotated[str, typer.Option(help="A list of the queries in each row.")] = "1,32",
@@ -119,12 +122,13 @@ def kernel(
     )
     from specjax.bench.kernel import run_kernel_benchmark
 
-    _run(run_kernel_benchmark, settings, out)
+    _run(run_kernel_benchmark, settings, revision, out)
 
 
 @bench.command()
 def prompts(
     model: Model,
+    revision: common.Revision = None,
     file: Annotated[
         Path | None, typer.Option("--prompts", help="Questions, as in Spec-Bench.", show_default="random ids")
     ] = None,
@@ -177,7 +181,7 @@ def prompts(
     )
     from specjax.bench.prompts import run_prompts_benchmark
 
-    _run(run_prompts_benchmark, settings, out)
+    _run(run_prompts_benchmark, settings, revision, out)
 
 
 @bench.command()
@@ -223,7 +227,13 @@ def serve(
     _exit_if_failed(_measure(lambda folder: run_load_benchmark(settings, api_key, folder), out))
 
 
-def _run(benchmark: Callable[[Any, Path | None], Report], settings: Any, out: Path | None) -> None:
+def _run(
+    benchmark: Callable[[Any, Path | None], Report], settings: Any, revision: str | None, out: Path | None
+) -> None:
+    from specjax.bench.models import at_revision
+
+    if revision is not None:
+        settings = dataclasses.replace(settings, model=at_revision(settings.model, revision))
     common.keep_compiled_programs()
     report = _measure(lambda folder: benchmark(settings, folder), out)
     if out is not None:

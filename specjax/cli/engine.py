@@ -24,6 +24,7 @@ class Engine:
     """Each field is an option of the three commands, and but for adapters and hosts an argument of `LLM` too."""
 
     model: common.Model
+    revision: common.Revision = None
     drafter: Annotated[str | None, common.option(_DRAFTER_HELP)] = None
     acceptance: common.Acceptance = "shared-noise"
     adaptive: Annotated[bool | None, common.option("Draft less while that is faster.", False)] = None

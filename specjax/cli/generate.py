@@ -99,7 +99,7 @@ def _answer_many(
     from specjax.engine.capacity import most_rows
 
     def submit(text: str) -> Job:
-        return llm.submit(encode(text), params)
+        return llm.submit(encode(text), params, group=("prompts",))  # one group runs in order
 
     def write(answer: Answer) -> None:
         if answer.number == 1 and isinstance(answer.error, RequestError):

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 
-from specjax.bench import loop, prompts, trace
+from specjax.bench import loop, models, prompts, trace
 from specjax.bench.arrays import random_array
 from specjax.bench.report import Report
 from specjax.bench.timing import Compiler
@@ -134,6 +134,12 @@ def test_the_peer_gets_the_same_work_and_its_crash_costs_nothing(bench, tmp_path
     assert code != 0 and tables["peer"][0]["torch"] == "9" and "status 3" in tables["peer"][0]["error"]
 
 
+def test_a_revision_is_the_one_measured(bench, monkeypatch):
+    monkeypatch.setattr(models, "open_target", lambda model, revision: mock.Mock(folder=f"{model}/{revision}"))
+    monkeypatch.setattr(prompts, "run_prompts_benchmark", lambda settings, out: sys.exit(settings.model))
+    assert bench("prompts", "some/model", "--revision", "v1")[0] == "some/model/v1"
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
@@ -147,6 +153,7 @@ def test_the_peer_gets_the_same_work_and_its_crash_costs_nothing(bench, tmp_path
         ("rounds tiny --text a.txt", "with a tokenizer"),
         ("rounds tiny --peer-python python", "needs --peers"),
         ("rounds tiny --peers --peer-python /no/such/python", "Cannot run"),
+        ("kernel tiny --revision v1", "is a preset"),
         ("kernel tiny --context 8 --nodes 9", "cannot be larger"),
         ("prompts tiny --prompts a.jsonl", "with a tokenizer"),
         ("prompts tiny --drafter ngram --accept 2 --acceptance typical", "not both"),

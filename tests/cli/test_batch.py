@@ -53,7 +53,7 @@ class LLM:
     def apply_chat_template(self, messages):
         return messages[-1]["content"]
 
-    def submit(self, prompt, params, group=None):
+    def submit(self, prompt, params, group):
         return Job(prompt, params.n)
 
     def generate(self, prompts, params):

@@ -71,9 +71,22 @@ def test_each_command_hands_the_shared_options_to_the_engine(monkeypatch, comman
     monkeypatch.setattr("specjax.engine.llm.LLM", lambda **given: sys.exit(given))
     own = {"generate": ["hi"], "chat": [], "serve": ["--port", "0"]}[command]
     with pytest.raises(SystemExit) as exit:
-        main([command, "m", *own, "--drafter", "ngram,depth=3", "--no-adaptive", "--max-model-len", "99"])
+        main(
+            [
+                command,
+                "m",
+                *own,
+                "--revision",
+                "v1",
+                "--drafter",
+                "ngram,depth=3",
+                "--no-adaptive",
+                "--max-model-len",
+                "99",
+            ]
+        )
     given = exit.value.code
-    assert given.keys() <= inspect.signature(LLM).parameters.keys()
+    assert given.keys() <= inspect.signature(LLM).parameters.keys() and given["revision"] == "v1"
     assert (given["model"], given["drafter"].depth, given["adaptive"], given["max_model_len"]) == ("m", 3, False, 99)
 
 
