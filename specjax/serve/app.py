@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import functools
-import hmac
 import json
 import logging
 import time
+import traceback
 from collections.abc import AsyncIterator, Iterable
 from typing import TYPE_CHECKING
 
@@ -15,7 +15,9 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_LATEST
 
+from specjax.engine.prompt_length import TooLongError
 from specjax.errors import CheckpointError, ConfigError, GenerationError, RequestError
+from specjax.serve.caller import Caller, check_key
 from specjax.serve.chat import Chat
 from specjax.serve.completion import Completion
 from specjax.serve.errors import ApiError
@@ -23,8 +25,10 @@ from specjax.serve.exchange import Exchange, Json
 from specjax.serve.fields import Fields
 from specjax.serve.gateway import Gateway, Ticket
 from specjax.serve.metrics import Monitor, Stopwatch
+from specjax.serve.origins import Origins
 from specjax.serve.served import Served
 from specjax.serve.settings import ServerSettings
+from specjax.terminal import printable
 
 if TYPE_CHECKING:
     from specjax.engine.llm import LLM
@@ -44,7 +48,9 @@ class Api:
         self._settings, self._served, self._started = settings, Served.of(llm, settings), int(time.time())
         self.gateway = Gateway(llm, settings.max_queue)
         self._llm, self._monitor = llm, Monitor(llm, self.gateway)
+        self._origins = Origins(settings)
         self.app = web.Application(client_max_size=settings.max_body_bytes, middlewares=[self._guard])
+        self.app.on_response_prepare.append(self._origins.add_headers)
         self.app.add_routes(
             [
                 web.post("/v1/chat/completions", functools.partial(self._generate, Chat)),
@@ -62,9 +68,7 @@ class Api:
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         status, is_api = _CLIENT_LEFT, request.path not in _OPEN_PATHS
         try:
-            if is_api:
-                self._check_key(request)
-            response = await handler(request)
+            response = await self._answer(request, handler)
             status = response.error.status if isinstance(response, _Stream) and response.error else response.status
         except ConnectionError:
             response = web.Response(status=_CLIENT_LEFT)
@@ -77,17 +81,18 @@ class Api:
                 self._monitor.responses.labels(status).inc()
         return response
 
-    def _check_key(self, request: web.Request) -> None:
-        if (key := self._settings.api_key) is None:
-            return
-        scheme, _, given = request.headers.get("Authorization", "").partition(" ")
-        same = hmac.compare_digest(given.encode(errors="surrogateescape"), key.encode(errors="surrogateescape"))
-        if scheme.lower() != "bearer" or not same:
-            raise ApiError("The API key is missing or wrong.", status=401, code="invalid_api_key")
+    async def _answer(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        self._origins.check(request)
+        preflight = self._origins.preflight(request)
+        if preflight is not None:
+            return preflight
+        if request.path not in _OPEN_PATHS:
+            check_key(request, self._settings.api_keys)
+        return await handler(request)
 
     async def _generate(self, kind: type[Exchange], request: web.Request) -> web.StreamResponse:
         stopwatch = Stopwatch(self._monitor)
-        with self.gateway.admit() as ticket:
+        with self.gateway.admit(Caller.of(request, has_key=bool(self._settings.api_keys))) as ticket:
             body = await self._read(request)
             exchange = await self.gateway.submit(ticket, lambda: kind(Fields.parse(body), self._served), len(body))
             if exchange.stream:
@@ -216,11 +221,16 @@ def _events(chunks: Iterable[Json]) -> bytes:
 def _as_api_error(error: Exception, request: web.Request) -> ApiError:
     if isinstance(error, ApiError):
         return error
+    if isinstance(error, TooLongError):
+        message = f"This model's maximum context length is {error.limit} tokens, and the prompt has {error.size}."
+        return ApiError(f"{message} Shorten it.", code="context_length_exceeded")
     if isinstance(error, RequestError | ConfigError | CheckpointError):
         return ApiError(str(error))
     if isinstance(error, GenerationError):
         return ApiError(str(error), status=500)
     if isinstance(error, web.HTTPException):
         return ApiError(f"{request.method} {request.path[:100]}: {error.reason}.", status=error.status)
-    logging.getLogger(__name__).error("%s %s failed", request.method, request.path, exc_info=error)
+    # Both the path and the error's text can hold a client's words, and the log may be a terminal.
+    trace = printable("".join(traceback.format_exception(error)))
+    logging.getLogger(__name__).error("%s %r failed\n%s", request.method, request.path, trace)
     return ApiError("The server failed on this request. Its log has the cause.", status=500)

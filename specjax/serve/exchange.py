@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import abc
+import dataclasses
 import secrets
 import time
 from typing import TYPE_CHECKING, Any
 
 from specjax.engine.params import SamplingParams
+from specjax.engine.prompt_length import check_count
 from specjax.serve import logprobs
+from specjax.serve.caller import SCOPE_FIELDS
 from specjax.serve.controls import GRAMMARS, read_controls
-from specjax.serve.errors import ApiError
 from specjax.serve.fields import Fields
 from specjax.serve.served import Served
 from specjax.serve.vectors import read_vectors
@@ -21,8 +23,8 @@ if TYPE_CHECKING:
 type Json = dict[str, Any]
 
 INERT = (
-    *("user", "safety_identifier", "metadata", "store", "service_tier", "request_id", "prediction"),
-    *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
+    *("metadata", "store", "service_tier", "request_id", "prediction"),
+    *("prompt_cache_retention", "prompt_cache_options"),
 )
 NEUTRAL = {
     "skip_special_tokens": True,
@@ -57,6 +59,7 @@ class Exchange(abc.ABC):
         self.n = fields.take("n", int, default=1)
         if not 1 <= self.n <= served.settings.max_n:
             raise fields.error("n", f"must be from 1 to {served.settings.max_n}")
+        self.scope = _scope(fields)
         self._controls: Json = read_controls(fields) | {"n": self.n, "lora": None if name == base else name}
         self._wants_prompt_logprobs = "prompt_logprobs" in self._controls
         if self.stream and self._wants_prompt_logprobs:
@@ -75,17 +78,14 @@ class Exchange(abc.ABC):
     def finished(self) -> bool:
         return len(self._results) == self.n * len(self._prompts)
 
-    def prepare(self) -> tuple[list[list[Any]], SamplingParams]:
+    def prepare(self, cache_salt: str) -> tuple[list[list[Any]], SamplingParams]:
         """What to ask of the engine."""
-        params, self._prompts = self._params(), self._encode()
+        self._controls["cache_salt"] = cache_salt
+        params = dataclasses.replace(self._params())  # names every field, so that no default of the LLM's applies
+        self._prompts = self._encode()
         before = [] if self._embeds is None else [read_vectors(self._embeds)]
         self._vectors = sum(map(len, before))
-        if (longest := self._vectors + max(map(len, self._prompts))) > self._served.max_model_len:
-            raise ApiError(
-                f"This model's maximum context length is {self._served.max_model_len} tokens, "
-                f"and the prompt has {longest}. Shorten it.",
-                code="context_length_exceeded",
-            )
+        check_count(self._vectors + max(map(len, self._prompts)), "tokens", self._served.max_model_len)
         return [[*before, *ids] for ids in self._prompts], params
 
     def note(self, index: int, delta: Delta) -> None:
@@ -152,3 +152,11 @@ class Exchange(abc.ABC):
 
     @abc.abstractmethod
     def _whole_choice(self, index: int, result: Result) -> Json: ...
+
+
+def _scope(fields: Fields) -> Json:
+    """The fields that keep a request's cache apart from others'. An empty one names nobody."""
+    given = {name: fields.take(name, str) if name == "cache_salt" else fields.take(name) for name in SCOPE_FIELDS}
+    if given["cache_salt"] == "":
+        raise fields.error("cache_salt", "must be a string that is not empty")
+    return {name: value for name, value in given.items() if value not in (None, "")}

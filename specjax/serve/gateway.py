@@ -7,11 +7,12 @@ import collections
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
 from specjax.errors import GenerationError
+from specjax.serve.caller import Caller
 from specjax.serve.errors import ApiError
+from specjax.serve.places import Lane, Place, Places
 
 if TYPE_CHECKING:
     from specjax.engine.job import Job
@@ -29,7 +30,8 @@ _GATHER_SECONDS = 0.001
 class Ticket:
     """A request's place in the queue: its jobs, and what they have sent."""
 
-    def __init__(self) -> None:
+    def __init__(self, caller: Caller) -> None:
+        self.caller = caller
         self._jobs: list[Job] = []
         self._closed = False
         self._items: list[tuple[int, Item]] = []
@@ -39,7 +41,9 @@ class Ticket:
         """All that has come since the last call, with the number of each one's choice."""
         await self._arrived.wait()
         self._arrived.clear()
-        items, self._items, deltas = self._items, [], []
+        items = self._items
+        self._items = []
+        deltas = []
         for first_choice, item in items:
             if isinstance(item, Exception):
                 raise item
@@ -57,6 +61,10 @@ class Ticket:
         if self._closed:
             self.close()
 
+    def fail(self, error: ApiError) -> None:
+        self.put(0, error)
+        self.close()
+
     def close(self) -> None:
         self._closed = True
         jobs, self._jobs = self._jobs, []
@@ -66,7 +74,8 @@ class Ticket:
 
 class Gateway:
     def __init__(self, llm: LLM, max_queue: int) -> None:
-        self._llm, self._max_queue = llm, max_queue
+        self._llm = llm
+        self._places = Places(max_queue, "requests")
         self._loop = asyncio.get_running_loop()
         self._tickets: set[Ticket] = set()
         self._idle = asyncio.Event()
@@ -75,9 +84,9 @@ class Gateway:
         self._mail: collections.deque[tuple[Ticket, int, Item]] = collections.deque()
         self._delivery_due = False
         # Slow work has threads of its own, and only a share of the queue, so a flood of it leaves room for the rest.
-        self._ordinary = _Lane("requests", max_queue)
-        self._large = _Lane("large requests", max(max_queue // 4, 1))
-        self._grammars = _Lane("grammars", max(max_queue // 4, 1))
+        self._ordinary = Lane("requests", max_queue)
+        self._large = Lane("large requests", max(max_queue // 4, 1))
+        self._grammars = Lane("grammars", max(max_queue // 4, 1))
 
     def __len__(self) -> int:
         return len(self._tickets)
@@ -89,33 +98,38 @@ class Gateway:
             raise _shutting_down()
 
     @contextlib.contextmanager
-    def admit(self) -> Iterator[Ticket]:
+    def admit(self, caller: Caller) -> Iterator[Ticket]:
         """Hold a place in the queue. Leaving it cancels whatever is still running."""
         if self._draining:
             raise _shutting_down()
-        if len(self) >= self._max_queue:
-            raise _full(self._max_queue, "requests")
-        ticket = Ticket()
+        ticket = Ticket(caller)
+        place = Place(caller.group, ticket.fail)
+        self._places.take(place)
         self._tickets.add(ticket)
         self._idle.clear()
         try:
             yield ticket
         finally:
             ticket.close()
+            self._places.leave(place)
             self._tickets.remove(ticket)
             if not self._tickets:
                 self._idle.set()
 
     async def submit(self, ticket: Ticket, parse: Callable[[], Exchange], body_size: int) -> Exchange:
         large = body_size > _LARGE_BODY
-        exchange = await self._large.run(parse) if large else parse()
+        caller = ticket.caller
+        exchange = await self._large.run(caller.group, parse) if large else parse()
 
         def work() -> None:
-            prompts, params = exchange.prepare()
+            prompts, params = exchange.prepare(caller.cache_salt(exchange.scope))
+            group = (*caller.group_of(exchange.scope), object())  # its prompts take one share between them
             for index, prompt in enumerate(prompts):
-                ticket.add(self._llm.submit(prompt, params, functools.partial(self._post, ticket, index * exchange.n)))
+                on_delta = functools.partial(self._post, ticket, index * exchange.n)
+                ticket.add(self._llm.submit(prompt, params, on_delta, group=group))
 
-        await (self._grammars if exchange.needs_grammar else self._large if large else self._ordinary).run(work)
+        lane = self._grammars if exchange.needs_grammar else self._large if large else self._ordinary
+        await lane.run(caller.group, work)
         return exchange
 
     async def drain(self) -> None:
@@ -126,10 +140,9 @@ class Gateway:
     def close(self) -> None:
         """End the requests that are left with an error."""
         for ticket in self._tickets:
-            ticket.put(0, _shutting_down())
-            ticket.close()
+            ticket.fail(_shutting_down())
         for lane in (self._ordinary, self._large, self._grammars):
-            lane.close()
+            lane.close(_shutting_down())
 
     def _post(self, ticket: Ticket, first_choice: int, item: Item) -> None:
         """Runs on the engine's thread."""
@@ -144,30 +157,6 @@ class Gateway:
         while self._mail:
             ticket, first_choice, item = self._mail.popleft()
             ticket.put(first_choice, item)
-
-
-class _Lane:
-    """Threads for one kind of preparation, with a limit on how much may wait for them."""
-
-    def __init__(self, name: str, limit: int) -> None:
-        self._name, self._limit, self._count = name, limit, 0
-        self._threads = ThreadPoolExecutor(max_workers=2, thread_name_prefix=f"specjax {name}")
-
-    async def run[T](self, work: Callable[[], T]) -> T:
-        if self._count >= self._limit:
-            raise _full(self._limit, f"{self._name} to prepare")
-        self._count += 1
-        try:
-            return await asyncio.wrap_future(self._threads.submit(work))
-        finally:
-            self._count -= 1
-
-    def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
-
-
-def _full(limit: int, what: str) -> ApiError:
-    return ApiError(f"The server has its limit of {limit} {what}. Try again shortly.", status=429, code="queue_full")
 
 
 def _shutting_down() -> ApiError:

@@ -29,15 +29,14 @@ class Served:
 
     @classmethod
     def of(cls, llm: LLM, settings: ServerSettings) -> Self:
-        if llm.tokenizer is None:
-            raise ConfigError("A server needs a tokenizer, and this model has none. Give one with --tokenizer.")
+        tokenizer = need_tokenizer(llm.tokenizer)
         if settings.served_model_name in llm.loras:
             raise ConfigError(f"The model and one of its adapters are both called {settings.served_model_name!r}")
-        template, parser = llm.tokenizer.chat_template or "", settings.reasoning_parser
+        template, parser = tokenizer.chat_template or "", settings.reasoning_parser
         defaults = llm.generation_defaults if settings.generation_config else {}
         return cls(
             settings,
-            llm.tokenizer,
+            tokenizer,
             llm.max_model_len,
             chat_defaults={name: value for name, value in defaults.items() if name != "max_tokens"},
             tool_format=FORMATS.get(settings.tool_call_parser) or detect_format(template),
@@ -67,3 +66,9 @@ class Served:
                 param="model",
                 code="model_not_found",
             )
+
+
+def need_tokenizer(tokenizer: Tokenizer | None) -> Tokenizer:
+    if tokenizer is None:
+        raise ConfigError("A server needs a tokenizer, and this model has none. Give one with --tokenizer.")
+    return tokenizer

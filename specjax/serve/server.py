@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 
 from aiohttp import web
 
+from specjax import terminal
 from specjax.errors import ConfigError
 from specjax.serve.app import Api
 from specjax.serve.settings import ServerSettings
@@ -68,10 +69,10 @@ async def _run(llm: LLM, settings: ServerSettings, listener: socket.socket) -> N
     try:
         site = web.SockSite(runner, listener, backlog=_BACKLOG)
         await site.start()
-        print(f"Serving {settings.served_model_name} at {site.name}/v1", file=sys.stderr, flush=True)
+        terminal.say(f"Serving {settings.served_model_name} at {site.name}/v1")
         await signalled.wait()
         signalled.clear()
-        print(f"Draining {len(api.gateway)} requests; signal again to stop now", file=sys.stderr, flush=True)
+        terminal.say(f"Draining {len(api.gateway)} requests; signal again to stop now")
         ends = [asyncio.create_task(api.gateway.drain()), asyncio.create_task(signalled.wait())]
         await asyncio.wait(ends, timeout=settings.drain_timeout, return_when=asyncio.FIRST_COMPLETED)
     finally:

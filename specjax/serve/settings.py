@@ -1,10 +1,14 @@
 """What the server can be told. Nothing here imports JAX, so bad arguments are refused at once."""
 
 import dataclasses
+import re
+from collections.abc import Sequence
 
 from specjax.errors import ConfigError
 
 _CHOICES = {"tool_call_parser": ("auto", "hermes", "llama3_json"), "reasoning_parser": ("auto", "think", "none")}
+_ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://([a-z0-9_.-]+|\[[0-9a-f:]+\])(:\d+)?")
+_DEFAULT_PORTS = {"http": ":80", "https": ":443"}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -12,7 +16,8 @@ class ServerSettings:
     served_model_name: str
     host: str = "127.0.0.1"
     port: int = 8000  # 0 takes any free one
-    api_key: str | None = dataclasses.field(default=None, repr=False)
+    api_key: str | Sequence[str] | None = dataclasses.field(default=None, repr=False)  # one, or several
+    allowed_origins: Sequence[str] = ()  # of the web pages that may use it, or "*" for any
     generation_config: bool = True  # whether chats take their sampling defaults from the checkpoint
     tool_call_parser: str = "auto"
     reasoning_parser: str = "auto"
@@ -32,8 +37,27 @@ class ServerSettings:
         self._require("port", 0 <= self.port < 2**16, "from 0 to 65535")
         # An unset shell variable must not open the server to everyone.
         self._require("host", bool(self.host), "an address or a name")
-        self._require("api_key", self.api_key != "", "one character or more")
+        if self.api_key is not None and not (self.api_keys and all(map(_is_key, self.api_keys))):
+            raise ConfigError("--api-key must be one character or more, and a list of keys must not be empty")
+        is_list = not isinstance(self.allowed_origins, str) and all(isinstance(o, str) for o in self.allowed_origins)
+        self._require("allowed_origins", is_list, "a list of strings")
+        like = "origins such as https://example.com or http://localhost:3000, with no path, or *"
+        self._require("allowed_origins", all(map(_ORIGIN.fullmatch, self.origins)), like)
+
+    @property
+    def api_keys(self) -> tuple[str, ...]:
+        return (self.api_key,) if isinstance(self.api_key, str) else tuple(self.api_key or ())
+
+    @property
+    def origins(self) -> frozenset[str]:
+        """`allowed_origins`, as browsers spell them."""
+        lowered = [origin.lower().removesuffix("/") for origin in self.allowed_origins]
+        return frozenset(origin.removesuffix(_DEFAULT_PORTS.get(origin.partition(":")[0], "")) for origin in lowered)
 
     def _require(self, name: str, holds: bool, expected: str) -> None:
         if not holds:
             raise ConfigError(f"--{name.replace('_', '-')} must be {expected}, not {getattr(self, name)!r}")
+
+
+def _is_key(key: object) -> bool:
+    return isinstance(key, str) and key != ""

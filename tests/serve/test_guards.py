@@ -1,44 +1,20 @@
 """What needs a hand inside the server. Its engine is real, and is held up before it compiles anything."""
 
 import asyncio
-import contextlib
 import json
+import os
 import socket
+import sys
 import threading
+from pathlib import Path
 
 import pytest
-from aiohttp.test_utils import TestClient, TestServer
 
-from specjax import LLM
 from specjax.cli import main
 from specjax.engine.scheduler import Scheduler
-from specjax.serve.app import Api
-from specjax.serve.settings import ServerSettings
-from tests.tiny_models import tiny_model
-from tests.tiny_tokenizers import EOS, byte_level
-
-
-@pytest.fixture
-def llm(monkeypatch):
-    monkeypatch.setattr(Scheduler, "step", lambda _: threading.Event().wait(0.01))
-    return LLM(tiny_model(vocab_size=320, eos_token_ids=(EOS,)), tokenizer=byte_level(), max_model_len=64)
-
-
-@contextlib.asynccontextmanager
-async def serving(llm, **settings):
-    api = Api(llm, ServerSettings(served_model_name="m", **settings))
-    async with asyncio.timeout(600), TestClient(TestServer(api.app)) as client:
-
-        async def post(**fields):
-            response = await client.post("/v1/completions", json={"prompt": "hi"} | fields)
-            return response.status, await response.text()
-
-        yield api, client, post
-
-
-async def until(condition):
-    while not condition():
-        await asyncio.sleep(0.01)
+from specjax.model.checkpoint import Layout
+from tests.serve.inside import serving, until
+from tests.serve.rig import write_checkpoint
 
 
 @pytest.mark.parametrize(
@@ -72,11 +48,11 @@ def test_every_waiting_request_hears_of_the_end(llm, monkeypatch, event, status,
 def test_slow_work_leaves_threads_and_places_for_the_rest_and_is_cancelled_with_its_client(llm, monkeypatch, slow):
     go, submit, entered, submitted = threading.Event(), llm.submit, [], []
 
-    def held(prompt, params, on_delta):
+    def held(prompt, params, on_delta, group):
         if params.seed == 1:
             entered.append(prompt)
             go.wait()
-        submitted.append(submit(prompt, type(params)(), on_delta))
+        submitted.append(submit(prompt, type(params)(), on_delta, group=group))
         return submitted[-1]
 
     async def run():
@@ -123,6 +99,10 @@ def test_a_body_that_never_comes_is_a_408(llm):
         (["--gpu-memory-utilization", "90"], "at most 1"),
         (["--max-loras", "1", "--lora", "a", "--lora", "b"], "--lora names 2 adapters"),
         (["--pin-system-prompt", "x", "--no-enable-prefix-caching"], "needs the prefix cache"),
+        (["--api-key", "a", "--api-key", ""], "--api-key must be"),
+        (["--allowed-origins", "https://app.example/chat"], "with no path"),
+        (["--allowed-origins", "[*]"], "not a valid JSON list"),
+        (["--served-model-name", "a", "--lora", "a=b"], "both called 'a'"),
         ([], "Cannot listen on 127.0.0.1"),
     ],
 )
@@ -130,3 +110,62 @@ def test_bad_options_and_a_taken_port_are_refused_before_the_model_loads(monkeyp
     monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.5")
     with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(SystemExit, match=cause):
         main(["serve", "/no/such/model", "--port", str(taken.getsockname()[1]), *options])
+
+
+@pytest.mark.parametrize(
+    ("file", "text", "options", "cause"),
+    [
+        ("generation_config.json", '{"num_beams": 4}', [], "num_beams"),
+        ("generation_config.json", '{"temperature": -1}', [], "temperature"),
+        ("generation_config.json", '{"num_beams": 4}', ["--no-generation-config"], "weights were read"),
+        ("generation_config.json", '{"presence_penalty": 1, "novel": 1}', [], "weights were read"),
+        ("tokenizer*", None, [], "needs a tokenizer"),
+        ("system.txt", "word " * 200, ["--pin-system-prompt", "system.txt"], "the context holds 192"),
+    ],
+)
+def test_a_model_that_cannot_be_served_is_refused_before_its_weights_are_read(
+    monkeypatch, tmp_path, file, text, options, cause
+):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.5")
+    monkeypatch.setattr(Layout, "load", lambda *_, **__: sys.exit("The weights were read"))
+    folder = Path(write_checkpoint(tmp_path / "model"))
+    monkeypatch.chdir(folder)
+    for path in folder.glob(file):
+        path.unlink()
+    if text is not None:
+        Path(file).write_text(text)
+    with pytest.raises(SystemExit, match=cause):
+        main(["serve", str(folder), "--port", "0", *options])
+
+
+@pytest.mark.parametrize(
+    ("variables", "options", "keys"),
+    [
+        ({}, [], ()),
+        ({"SPECJAX_API_KEY": "one, key"}, [], ("one, key",)),
+        ({"SPECJAX_API_KEY": "a", "SPECJAX_API_KEYS": "b, c"}, [], ("a", "b", "c")),
+        ({"SPECJAX_API_KEY": "a"}, ["--api-key", "b", "--api-key", "c"], ("b", "c")),
+        ({"SPECJAX_API_KEY": ""}, [], None),
+    ],
+)
+def test_keys_and_origins_come_from_the_options_or_the_environment(monkeypatch, variables, options, keys):
+    monkeypatch.setattr(os, "environ", {"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.5"} | variables)
+    monkeypatch.setattr("specjax.serve.server.listen", sys.exit)
+    origins = ["--allowed-origins", '["http://a", "http://b"]', "--allowed-origins", "http://c"]
+    with pytest.raises(SystemExit) as caught:
+        main(["serve", "/no/such/model", *origins, *options])
+    if keys is None:
+        assert "is empty" in caught.value.code
+    else:
+        assert (caught.value.code.api_keys, caught.value.code.origins) == (keys, {"http://a", "http://b", "http://c"})
+
+
+def test_the_defaults_of_the_llm_do_not_reach_a_completion(llm):
+    async def run():
+        async with serving(llm) as (_, client, _):
+            await client.post("/v1/completions", json={"prompt": "hi", "stream": True})
+            return llm._worker.post(lambda: llm._scheduler.requests).result()
+
+    llm._defaults = {"temperature": 0.5}
+    [request] = asyncio.run(run())
+    assert request.params.temperature == 1
