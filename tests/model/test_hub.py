@@ -190,6 +190,7 @@ EARLY_REFUSALS = {
 }
 FAILURES = [
     ("online", "open some/typo", "check the spelling"),
+    ("online", "open some/typo@v2", "some/typo at v2 is neither"),
     ("online", "tokenizer some/typo", "check the spelling"),
     ("online", "adapter some/typo", "check the spelling"),
     ("online", "draft some/typo", "check the spelling"),

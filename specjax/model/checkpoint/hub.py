@@ -131,12 +131,12 @@ def _explain(repo: str, revision: str | None, error: Exception) -> CheckpointErr
         return CheckpointError(f"cannot save {repo} in the hub's cache: {error.strerror}; set HF_HOME to another place")
     if "/" not in repo:  # a few old models have no owner, but this is far likelier a mistyped folder
         return _no_id(repo)
+    wanted = repo if revision is None else f"{repo} at {revision}"
     if isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (401, 403, 404):
         return CheckpointError(
-            f"{repo} is neither a folder nor a model that the hub will serve; "
+            f"{wanted} is neither a folder nor a model that the hub will serve; "
             "check the spelling, or run `hf auth login` if it is private"
         )
-    wanted = repo if revision is None else f"{repo} at {revision}"
     return CheckpointError(
         f"cannot download {wanted} ({brief(error)}), and it is not cached; check the network, or pass a folder"
     )
