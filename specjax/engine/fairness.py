@@ -5,6 +5,7 @@ by splitting its work over more requests, or over more users of its own making.
 """
 
 import collections
+import itertools
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Protocol
 
@@ -26,18 +27,35 @@ class Shares[T: Member]:
         self._weights: dict[T, int] = {}
         self._ranks: dict[T, int] = {}
         self._loads = collections.Counter[Group]()
-        self._newest: dict[Group, T] = {}
+        self._members = collections.defaultdict[Group, dict[T, None]](dict)  # oldest first
+        self._arrivals = itertools.count()
         self._children = collections.defaultdict[Group, set[Group]](set)
         for member, weight in weights.items():
             self.add(member, weight)
 
+    def __len__(self) -> int:
+        return len(self._weights)
+
     def add(self, member: T, weight: int) -> None:
         self._weights[member] = weight
-        self._ranks[member] = len(self._ranks)
+        self._ranks[member] = next(self._arrivals)
         for group in _lineage(member):
             self._loads[group] += weight
-            self._newest[group] = member
+            self._members[group][member] = None
             self._children[group[:-1]].add(group)
+
+    def discard(self, member: T) -> None:
+        weight = self._weights.pop(member, None)
+        if weight is None:
+            return
+        del self._ranks[member]
+        for group in reversed(_lineage(member)):
+            self._loads[group] -= weight
+            del self._members[group][member]
+            if not self._members[group]:
+                del self._members[group], self._loads[group]
+                self._children.pop(group, None)
+                self._children[group[:-1]].remove(group)
 
     def without(self, member: T) -> "Shares[T]":
         return Shares({each: weight for each, weight in self._weights.items() if each is not member})
@@ -49,7 +67,7 @@ class Shares[T: Member]:
         """The member that can best be spared: the newest, of the group that would still hold most."""
         while children := self._children.get(group):
             group = max(children, key=self._spare)
-        return self._newest[group]
+        return self._newest(group)
 
     def displaced_by(self, newcomer: T, weight: int) -> T | None:
         """A member that holds what is the newcomer's by right.
@@ -75,8 +93,11 @@ class Shares[T: Member]:
         one, two = next(parted)
         return self._loads[one] > self._loads[two]
 
+    def _newest(self, group: Group) -> T:
+        return next(reversed(self._members[group]))
+
     def _spare(self, group: Group) -> tuple[int, int]:
-        newest = self._newest[group]
+        newest = self._newest(group)
         return self._loads[group] - self._weights[newest], self._ranks[newest]
 
 

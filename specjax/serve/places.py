@@ -22,28 +22,21 @@ class Places:
     def __init__(self, limit: int, what: str) -> None:
         self._limit = limit
         self._what = what
-        self._taken: dict[Place, int] = {}  # oldest first, and each weighs 1
-        self._shares: Shares[Place] | None = None  # kept, so that a flood of refusals costs little
-
-    def __len__(self) -> int:
-        return len(self._taken)
+        self._taken = Shares[Place]({})
 
     def take(self, place: Place) -> None:
         if len(self._taken) >= self._limit:
-            self._shares = self._shares or Shares(self._taken)
-            displaced = self._shares.displaced_by(place, 1)
+            displaced = self._taken.displaced_by(place, 1)
             message = f"The server has its limit of {self._limit} {self._what}. Try again shortly."
             full = ApiError(message, status=429, code="queue_full")
             if displaced is None:
                 raise full
             self.leave(displaced)
             displaced.evict(full)
-        self._taken[place] = 1
-        self._shares = None
+        self._taken.add(place, 1)
 
     def leave(self, place: Place) -> None:
-        if self._taken.pop(place, None):
-            self._shares = None
+        self._taken.discard(place)
 
 
 class Lane:

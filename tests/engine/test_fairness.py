@@ -177,6 +177,20 @@ def test_a_failure_spares_those_that_wait_unless_it_comes_again_before_any_succe
     assert scheduler.idle and requests[-1].error
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_shares_forget_those_that_have_left(seed):
+    chance = random.Random(seed)
+    members = [request([0], 1, group=tuple(chance.choices("abc", k=chance.randrange(3)))) for _ in range(30)]
+    weights = {member: chance.randint(1, 3) for member in members}
+    shares = Shares(weights)
+    for member in chance.sample(members, len(members)):
+        assert shares.most_spare() is Shares(weights).most_spare()
+        shares.discard(member)
+        del weights[member]
+        assert shares.displaced_by(member, 1) is Shares(weights).displaced_by(member, 1)
+    assert not (shares._loads or shares._members or any(shares._children))
+
+
 def test_a_queue_serves_whoever_holds_least_and_equals_in_turn():
     queue = FairQueue()
     members = [request([number], 1, group=(name,)) for number, name in enumerate("aabbc")]

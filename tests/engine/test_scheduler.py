@@ -43,6 +43,41 @@ def test_the_least_recently_used_prefix_goes_first_and_a_pinned_one_stays(make_l
     assert_pool_is_whole(llm)
 
 
+def test_a_pin_serves_every_salt_with_the_text_of_a_cold_start(make_llm):
+    llm = make_llm()
+    [cold] = llm.generate([prompt(1)], dataclasses.replace(SHORT, cache_salt="cold"))
+    llm.pin_prefix(prompt(1, 70))
+    results = [llm.generate([prompt(1)], dataclasses.replace(SHORT, cache_salt=salt))[0] for salt in "aab"]
+    assert [result.cached_tokens for result in results] == [64, 128, 64]
+    assert outputs(results) == outputs([cold] * 3)
+    assert_pool_is_whole(llm)
+
+
+def test_a_newcomer_passes_a_request_for_many_samples_and_changes_none_of_their_texts(make_llm):
+    llm = make_llm()
+    params = dataclasses.replace(LONG, n=8, max_tokens=100)
+    alone = llm.generate([[1]], params)
+    ended = []
+    newcomers = []
+
+    def on_delta(delta):
+        if not newcomers:
+            one_token = dataclasses.replace(SHORT, max_tokens=1)
+            newcomers.append(llm.submit([2], one_token, lambda _: ended.append("newcomer")))
+        if delta.result:
+            ended.append("sample")
+
+    assert outputs(llm.submit([1], params, on_delta).results()) == outputs(alone)
+    assert ended.index("newcomer") <= llm._runner.capacity.max_num_seqs
+    assert_pool_is_whole(llm)
+
+
+@pytest.mark.parametrize("group", ["alice", ([],)])
+def test_a_bad_group_is_the_callers_error(make_llm, group):
+    with pytest.raises(SpecjaxError, match="group must"):
+        make_llm().submit([1], SHORT, group=group)
+
+
 def test_a_pin_gives_way_to_a_request_that_could_never_run_beside_it(make_llm, caplog):
     llm = make_llm()
     for first in (1, 2, 3):
