@@ -15,7 +15,7 @@ type _Node = collections.OrderedDict[Hashable, _Node | None]  # a member has Non
 _OWN = object()  # a group's own members take one share, beside the groups within it
 
 
-class Member(Protocol):
+class Member(Hashable, Protocol):
     @property
     def group(self) -> Group: ...
 
