@@ -218,7 +218,14 @@ def test_a_bad_request_is_refused_before_any_work(make_llm, prompts, params, mes
 
 @pytest.mark.parametrize(
     ("field", "value"),
-    [("temperature", -1), ("temperature", float("nan")), ("top_p", 0), ("top_k", 1.5), ("seed", -1), ("max_tokens", 0)],
+    [
+        ("temperature", -1),
+        ("temperature", float("nan")),
+        ("top_p", -0.1),
+        ("top_k", 1.5),
+        ("seed", -1),
+        ("max_tokens", 0),
+    ],
 )
 def test_a_bad_parameter_is_named(field, value):
     with pytest.raises(SpecjaxError, match=f"{field} must be"):
