@@ -16,6 +16,7 @@ from specjax.errors import CheckpointError, ConfigError
 from specjax.model.checkpoint import open_checkpoint, open_target
 from specjax.model.checkpoint.config import config_to_json
 from specjax.model.checkpoint.kinds import head_kind
+from specjax.model.checkpoint.tokenizer_files import needs_its_class
 
 _SCRIPT = Path(__file__).with_name("transformers_peer.py")
 _DEFAULT_DEPTH = 4
@@ -28,7 +29,11 @@ def peer_rows(settings: DecodingSettings, report: Report, work: dict[str, Any]) 
         for name, config in settings.drafters.items()
         if _is_draft_model(config)
     }
-    job = {"mode": report.mode, "model": _describe(settings.model), "dtype": settings.dtype, "drafts": drafts} | work
+    model = _describe(settings.model)
+    job = {"mode": report.mode, "model": model, "dtype": settings.dtype, "drafts": drafts} | work
+    if "folder" in model:  # so that it splits text as the engine does
+        named = needs_its_class(Path(model["folder"]))
+        job["tokenizer_class"] = "AutoTokenizer" if named else "PreTrainedTokenizerFast"
     python = settings.peer_python or sys.executable
     about: Row = {"python": str(python)}
     report.tables["peer"] = [about]

@@ -146,7 +146,8 @@ class Peer:
 
     @functools.cached_property
     def _tokenizer(self) -> Any:
-        return self.transformers.AutoTokenizer.from_pretrained(self.job["model"]["folder"], trust_remote_code=False)
+        kind = getattr(self.transformers, self.job["tokenizer_class"])
+        return kind.from_pretrained(self.job["model"]["folder"], trust_remote_code=False)
 
     def _encode(self, said: list[str]) -> list[int]:
         if self.job["raw"]:

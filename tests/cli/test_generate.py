@@ -115,3 +115,8 @@ def test_a_prompt_that_fails_costs_no_other_and_a_bad_option_is_said_once(run, t
 
     code, out, err = run("--prompts", file, "--params", '{"stop_token_ids": [320]}')
     assert "token id 320 is outside the vocabulary" in code and out == "" and "error" not in err
+
+
+def test_a_missing_adapter_is_refused_before_the_model_loads(run):
+    code, _, err = run("hi", "--lora", "./absent")
+    assert code.startswith("error: ") and "absent" in code and "Loading" not in err
