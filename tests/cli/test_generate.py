@@ -9,6 +9,7 @@ import pytest
 
 from specjax import LLM
 from specjax.cli import main
+from specjax.engine.source import FoundTarget
 from tests.tiny_tokenizers import byte_level
 
 
@@ -65,26 +66,16 @@ jax.jit(abs)(1)
 
 
 @pytest.mark.parametrize("command", ["generate", "chat", "serve"])
-def test_each_command_hands_the_shared_options_to_the_engine(monkeypatch, command):
+def test_each_command_hands_the_shared_options_to_the_engine(monkeypatch, folder, command):
+    found = FoundTarget.of(folder, None, None)  # the server looks at the model before it loads it
+    monkeypatch.setattr(FoundTarget, "of", lambda *_: found)
     monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.5")
     monkeypatch.setattr("specjax.cli.common.keep_compiled_programs", lambda: None)
     monkeypatch.setattr("specjax.engine.llm.LLM", lambda **given: sys.exit(given))
     own = {"generate": ["hi"], "chat": [], "serve": ["--port", "0"]}[command]
+    shared = ["--revision", "v1", "--drafter", "ngram,depth=3", "--no-adaptive", "--max-model-len", "99"]
     with pytest.raises(SystemExit) as exit:
-        main(
-            [
-                command,
-                "m",
-                *own,
-                "--revision",
-                "v1",
-                "--drafter",
-                "ngram,depth=3",
-                "--no-adaptive",
-                "--max-model-len",
-                "99",
-            ]
-        )
+        main([command, "m", *own, *shared])
     given = exit.value.code
     assert given.keys() <= inspect.signature(LLM).parameters.keys() and given["revision"] == "v1"
     assert (given["model"], given["drafter"].depth, given["adaptive"], given["max_model_len"]) == ("m", 3, False, 99)
