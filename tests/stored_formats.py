@@ -13,15 +13,13 @@ from unittest import mock
 from specjax import DrafterConfig
 from specjax.bench.prompts import run_prompts_benchmark
 from specjax.bench.settings import PromptsSettings
-from specjax.model.checkpoint.export import export_llama
 from specjax.train.job import train
 from specjax.train.run import Run
 from specjax.train.settings import Settings
-from tests.tiny_models import tiny_model
-from tests.tiny_tokenizers import EOS, byte_level
 
 GOLDEN = Path(__file__).parent / "golden"
 TRAINING, BENCH = GOLDEN / "training-v1", GOLDEN / "bench-v1"
+TRAINING_V2 = GOLDEN / "training-v2"  # stopped runs and their cache, for the target and the prompts of the first
 KINDS, STOPPED_AT = ("eagle3", "medusa"), 2
 
 
@@ -32,26 +30,25 @@ def train_in(folder, kind, out):
     return train(folder / "target", out, dataclasses.replace(settings, temperature=0.0, **sizes))
 
 
+def copy_inputs(folder):
+    shutil.copytree(TRAINING / "target", folder / "target")
+    shutil.copy(TRAINING / "prompts.txt", folder)
+
+
 def _write_training(folder):
-    sizes = {"vocab_size": 259, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "num_kv_heads": 1}
-    export_llama(tiny_model(num_layers=3, max_positions=64, eos_token_ids=(EOS,), **sizes), folder / "target")
-    byte_level(259).save_pretrained(folder / "target")
-    (folder / "prompts.txt").write_text("one\ntwo\nthree\nfour\nfive\n")
+    copy_inputs(folder)
     save = Run.save
 
-    def save_then_stop(run, step, *rest):
-        save(run, step, *rest)
-        if step == STOPPED_AT:
+    def save_then_stop(run, arrays, **facts):
+        save(run, arrays, **facts)
+        if facts["step"] == STOPPED_AT:
             raise KeyboardInterrupt
 
     for kind in KINDS:
         with mock.patch.object(Run, "save", save_then_stop), contextlib.suppress(KeyboardInterrupt):
             train_in(folder, kind, folder / f"{kind}-stopped")
-        train_in(folder, kind, folder / kind)
-        shutil.rmtree(folder / kind / "training")
-        (folder / kind / "training.png").unlink()
-    for marker in folder.rglob("commit_success.txt"):  # Orbax notes the path in it, and reads only that it is there
-        marker.write_text("")
+    shutil.rmtree(folder / "target")
+    (folder / "prompts.txt").unlink()
 
 
 def _write_bench(folder):
@@ -64,7 +61,7 @@ def _write_bench(folder):
 
 
 if __name__ == "__main__":
-    for place, write in ((TRAINING, _write_training), (BENCH, _write_bench)):
+    for place, write in ((TRAINING_V2, _write_training), (BENCH, _write_bench)):
         if not place.exists():
             with tempfile.TemporaryDirectory() as scratch:
                 write(Path(scratch) / place.name)

@@ -1,20 +1,22 @@
-"""What specjax wrote in each format's first version still opens. tests/model has the converted folders."""
+"""What specjax wrote in each version of a format still opens. tests/model has the converted folders."""
 
 import json
 import shutil
 
 import numpy as np
 import pytest
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 
 from specjax import load_drafter, load_model
 from specjax.bench.report import Report
 from specjax.bench.summary import summarise
 from specjax.bench.text import render
+from specjax.errors import TrainingError
 from specjax.model.checkpoint.export import export_eagle3, export_medusa
-from specjax.train import teacher, writing
+from specjax.train import writing
+from specjax.train.cache import Cache
 from specjax.train.run import Run
-from tests.stored_formats import BENCH, KINDS, STOPPED_AT, TRAINING, train_in
+from tests.stored_formats import BENCH, KINDS, STOPPED_AT, TRAINING, TRAINING_V2, copy_inputs, train_in
 
 
 class Restored(Exception):
@@ -36,11 +38,12 @@ def target():
     return load_model(TRAINING / "target")
 
 
-@pytest.fixture
-def folder(tmp_path, monkeypatch):
+@pytest.fixture(params=[TRAINING, TRAINING_V2], ids=["v1", "v2"])
+def folder(request, tmp_path, monkeypatch):
     """A copy, in which a run fails if it cannot find its answers in the cache."""
     monkeypatch.setattr(writing.Writer, "write", lambda *_: pytest.fail("The cached answers were not used"))
-    return shutil.copytree(TRAINING, tmp_path / "copy")
+    copy_inputs(tmp_path)
+    return shutil.copytree(request.param, tmp_path, dirs_exist_ok=True)
 
 
 def test_an_eagle3_head_loads(target, tmp_path):
@@ -66,11 +69,23 @@ def test_a_stopped_run_finds_its_cache_and_its_checkpoint(kind, folder, monkeypa
         raise Restored(*restore(run, like))
 
     monkeypatch.setattr(Run, "restore", restore_then_stop)
-    monkeypatch.setattr(teacher, "write_atomically", lambda *_: pytest.fail("The cached states were not used"))
+    monkeypatch.setattr(Cache, "keep_states", lambda *_: pytest.fail("The cached states were not used"))
     with pytest.raises(Restored) as restored:
         train_in(folder, kind, folder / f"{kind}-stopped")
-    step, _, facts = restored.value.args
-    assert step == len(facts["history"]) == STOPPED_AT
+    arrays, facts = restored.value.args
+    # Both versions hold the same two steps, so this puts each array of the first under its key.
+    with np.load(TRAINING_V2 / f"{kind}-stopped/training/checkpoint.npz") as named:
+        assert {*arrays, "facts"} == named.keys()
+        for key, array in arrays.items():
+            np.testing.assert_allclose(array, named[key], rtol=1e-2, atol=1e-2 * abs(named[key]).max(), err_msg=key)
+    assert facts["step"] == len(facts["history"]) == STOPPED_AT
+
+
+def test_a_stopped_run_refuses_another_target(folder):
+    tensors = weights(folder / "target")
+    save_file(tensors | {"model.norm.weight": 2 * tensors["model.norm.weight"]}, folder / "target/model.safetensors")
+    with pytest.raises(TrainingError, match="digest of the target was"):
+        train_in(folder, "medusa", folder / "medusa-stopped")
 
 
 @pytest.mark.slow

@@ -16,6 +16,7 @@ from specjax.train.settings import Settings
 def train(
     target: common.Model,
     out: Annotated[Path, option("The folder to write. The same command resumes a run that was cut short.")],
+    revision: common.Revision = None,
     kind: Annotated[str, option("eagle3 or medusa.")] = Settings.kind,
     data: Annotated[list[Path] | None, option("Conversations, prompts or text: a file or a folder.", False)] = None,
     prompts: Annotated[list[Path] | None, option("A file of prompts for the target to answer.", False)] = None,
@@ -38,7 +39,7 @@ def train(
     save_seconds: Annotated[float, option("The time between checkpoints.")] = Settings.save_seconds,
 ) -> None:
     """Train a drafter for a model. With no data, the model writes its own."""
-    options = {name: value for name, value in locals().items() if name not in ("target", "out")}
+    options = {name: value for name, value in locals().items() if name not in ("target", "out", "revision")}
     options.update(data=tuple(data or ()), prompts=tuple(prompts or ()))
     settings = Settings(**options)
 
@@ -46,7 +47,7 @@ def train(
 
     common.keep_compiled_programs()
     with interruptible():
-        report = job.train(target, out, settings, progress=True)
+        report = job.train(target, out, settings, revision=revision, progress=True)
     accuracy = ", ".join(f"{share:.1%}" for share in report.held_out_accuracy)
     print(f"{report.steps} steps in {report.minutes:.1f} minutes; held-out accuracy by depth {accuracy}")
     if report.tokens_per_round is not None:

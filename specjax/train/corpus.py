@@ -1,13 +1,13 @@
 """All of a run's examples: those that were given, and as many of the target's own as there is time for."""
 
 from collections.abc import Callable
-from pathlib import Path
 
 import numpy as np
 
 from specjax.engine.tokenizer import Tokenizer
 from specjax.errors import TrainingError
 from specjax.model.llama import Llama
+from specjax.train.cache import Cache
 from specjax.train.compiler import Compiler, wait_for
 from specjax.train.data import Example, Prompt, digest
 from specjax.train.display import Display
@@ -25,7 +25,7 @@ def gather(
     given: tuple[list[Example], list[Prompt]],
     plan: Plan,
     run: Run,
-    cache: Path,
+    cache: Cache,
     display: Display,
     compiler: Compiler,
     meanwhile: Callable[[], object],
@@ -62,7 +62,7 @@ def _written(
     wanted = run.notes.get(key) or min(plan.examples or default, len(writer.prompts) or _MOST_EXAMPLES)
     examples = [example for batch in writer.cached() for example in batch]
     if examples:
-        display.say(f"Reusing {min(len(examples), wanted)} answers from {writer.folder}")
+        display.say(f"Reusing {min(len(examples), wanted)} answers from {writer.cache.folder.parent}")
 
     until = np.inf if key in run.notes else _WRITING_SHARE * run.budget
     if len(examples) < wanted and (not examples or run.seconds < until):
@@ -86,7 +86,7 @@ def _write(writer: Writer, examples: list[Example], wanted: int, until: float, r
         # A batch starts if at least half of it should fit.
         while len(examples) < wanted and (not examples or run.seconds + last / 2 < until):
             began = run.seconds
-            batch = writer.write(len(examples), wanted)
+            batch = writer.cache.answers(writer.name, len(examples)) or writer.write(len(examples), wanted)
             last = run.seconds - began
             run.note()
             examples += batch

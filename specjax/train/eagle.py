@@ -8,7 +8,9 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
+from specjax.model.checkpoint.eagle import eagle_names
 from specjax.model.checkpoint.export import export_eagle3
+from specjax.model.checkpoint.layout import Names
 from specjax.model.config import LlamaConfig
 from specjax.model.eagle import Eagle3Head, EagleConfig, standard_taps
 from specjax.model.llama import FINAL_STATE
@@ -80,6 +82,10 @@ class Eagle3Recipe(Recipe[ScaledHead]):
 
     def export(self, network: ScaledHead, held_out: Tally, folder: Path) -> None:
         export_eagle3(cast(network.folded(), self.target.dtype), folder)
+
+    def tensor_names(self, network: ScaledHead) -> Names:
+        names = {f"head.{path}": parts for path, parts in eagle_names(network.head.config).items()}
+        return names | {"scales": ("state_scales",)}
 
     def _config(self, plan: Plan) -> EagleConfig:
         target = self.target.config

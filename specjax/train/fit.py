@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -12,6 +13,7 @@ from specjax.errors import TrainingError
 from specjax.train import optimiser
 from specjax.train.batches import Batch
 from specjax.train.display import Display
+from specjax.train.keys import by_key, from_keys
 from specjax.train.recipe import Recipe, Tally
 from specjax.train.run import Run
 from specjax.train.schedule import Closing, Schedule
@@ -35,7 +37,11 @@ def fit[N: nnx.Module](
     A step's batches depend only on its number, so a resumed run takes the steps that it would have taken.
     """
     learner = optimiser.begin(recipe, plan, *teacher(batches[0]))
-    step, learner, facts = run.restore(learner) or (0, learner, {"progress": 0.0, "history": []})
+    facts: dict[str, Any] = {"step": 0, "progress": 0.0, "history": []}
+    if saved := run.restore(by_key(recipe, learner)):
+        arrays, facts = saved
+        learner = from_keys(recipe, learner, arrays)
+    step = facts["step"]
     history = facts["history"]
     per_epoch = math.ceil(len(batches) / plan.accumulate)
     steps = plan.epochs * per_epoch
@@ -54,7 +60,7 @@ def fit[N: nnx.Module](
                 raise diverged(f"at step {step + 1}")
             # Only now are these weights known to be good.
             if run.seconds - saved_at >= plan.save_seconds:
-                run.save(step, learner, {"progress": schedule.progress, "history": history})
+                run.save(by_key(recipe, learner), step=step, progress=schedule.progress, history=history)
                 saved_at = run.seconds
 
             rate = plan.learning_rate * optimiser.rate_share(schedule.progress)

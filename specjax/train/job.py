@@ -9,35 +9,40 @@ from typing import Any
 import jax
 
 from specjax.atomic import write_atomically
+from specjax.engine.end_of_turn import end_of_turn_ids
 from specjax.engine.tokenizer import Tokenizer
 from specjax.errors import TrainingError
-from specjax.model.checkpoint import load_model, open_checkpoint, target_config
-from specjax.model.llama import Llama
+from specjax.model.checkpoint import Checkpoint, load_model, open_target, target_config
 from specjax.paths import expand
+from specjax.train import version_1
 from specjax.train.batches import hold_out
+from specjax.train.cache import Cache
 from specjax.train.compiler import Compiler
 from specjax.train.corpus import gather
-from specjax.train.data import digest, read_data
+from specjax.train.data import read_data
 from specjax.train.display import Display
+from specjax.train.fingerprint import fingerprint
 from specjax.train.report import Report, draw
 from specjax.train.run import Run, open_run
 from specjax.train.settings import Plan, Settings, flag
 from specjax.train.trainer import Trainer
 from specjax.train.trials import Trials
-from specjax.train.writing import stop_tokens
 
 _NO_PART_OF_THE_RESULT = ("cache", "cache_states", "save_seconds", "trials", "data", "prompts", "on_cpu", "widths")
 _OPEN_UNTIL_TRAINED = ("learning_rate", "minutes")
+_TARGET = "digest of the target"
 
 
-def train(source: str | Path, out: Path, settings: Settings, *, progress: bool = False) -> Report:
+def train(
+    source: str | Path, out: Path, settings: Settings, *, revision: str | None = None, progress: bool = False
+) -> Report:
     """Train a drafter for the model at `source` into `out`, or resume the run that is there.
 
     If the report has a `shortfall`, the next call on `out` trains again, with any settings and the answers so far.
     """
     display, on_cpu = Display(progress), jax.default_backend() == "cpu"
     with open_run(out, settings.minutes) as run, contextlib.closing(Compiler()) as compiler:
-        checkpoint = open_checkpoint(source)
+        checkpoint = open_target(source, revision=revision)
         config = target_config(checkpoint)
         if (tokenizer := Tokenizer.from_folder(checkpoint.folder)) is None:
             raise TrainingError(f"{source} has no tokenizer, which training needs")
@@ -50,18 +55,37 @@ def train(source: str | Path, out: Path, settings: Settings, *, progress: bool =
         dtype = ("float32" if on_cpu else "bfloat16") if plan.dtype == "auto" else plan.dtype
         target = load_model(checkpoint, dtype, progress=progress)
 
-        name = _fingerprint(target)
-        run.insist(**_facts(plan, trained="report" in run.notes), **{"digest of the target": name})
-        cache = (expand(plan.cache) if plan.cache else run.work / "cache") / name
+        cache = _open_cache(checkpoint, tokenizer, dtype, plan, run, display)
         trainer = Trainer(target, plan, run, cache, display, compiler)
         examples = gather(target, tokenizer, given, plan, run, cache, display, compiler, trainer.compile_early)
         training, held_out = hold_out(examples, plan.seed)
-        trials = Trials(target, held_out[: plan.trials], plan.max_length // 4, stop_tokens(target, tokenizer))
+        trials = Trials(target, held_out[: plan.trials], plan.max_length // 4, end_of_turn_ids(config, tokenizer))
         if "report" not in run.notes:
             report, history = trainer.train(training, held_out, trials)
             run.note(**_facts(plan, trained=True), has_weights=True, report=dataclasses.asdict(report), history=history)
         run.drop_checkpoints()
         return _conclude(run, trials, display)
+
+
+def _open_cache(
+    checkpoint: Checkpoint, tokenizer: Tokenizer, dtype: str, plan: Plan, run: Run, display: Display
+) -> Cache:
+    """It also holds the run to this target and these settings."""
+    root = expand(plan.cache) if plan.cache else run.work / "cache"
+    name = fingerprint(checkpoint, dtype)
+    earlier = None
+    if run.notes.get(_TARGET, name) != name or version_1.has_caches(root):
+        old_name = version_1.fingerprint(checkpoint, dtype)
+        if run.notes.get(_TARGET) == old_name:
+            run.notes[_TARGET] = name
+        config = target_config(checkpoint)
+        # Version 1's answers ran on past any other end of a turn, which only a run that has learnt from them needs.
+        stopped_rightly = set(end_of_turn_ids(config, tokenizer)) <= {
+            *(config.eos_token_ids or [tokenizer.eos_token_id])
+        }
+        earlier = root / old_name if stopped_rightly or run.notes.get("has_weights") else None
+    run.insist(**_facts(plan, trained="report" in run.notes), **{_TARGET: name})
+    return Cache(root / f"target-{name}", display, earlier)
 
 
 def _conclude(run: Run, trials: Trials, display: Display) -> Report:
@@ -82,17 +106,3 @@ def _facts(plan: Plan, *, trained: bool) -> dict[str, Any]:
     """The settings that a later attempt has to repeat. The data is compared by its content."""
     free = _NO_PART_OF_THE_RESULT + (() if trained else _OPEN_UNTIL_TRAINED)
     return {flag(name): value for name, value in vars(plan).items() if name not in free}
-
-
-def _fingerprint(target: Llama) -> str:
-    """A row of every weight tells a model from its fine-tunes."""
-    rows = jax.jit(lambda model: [leaf[-1] if leaf.ndim > 1 else leaf for leaf in jax.tree.leaves(model)])(target)
-    return digest([_settings_of(target.config), *jax.device_get(rows)])
-
-
-def _settings_of(config: Any) -> Any:
-    """Without the fields that have their defaults, so that a run still resumes after a release has added one."""
-    if not dataclasses.is_dataclass(config):
-        return config
-    values = {field: getattr(config, field.name) for field in dataclasses.fields(config)}
-    return [(field.name, _settings_of(value)) for field, value in values.items() if value != field.default]

@@ -10,6 +10,8 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from specjax.model.checkpoint.export import export_medusa
+from specjax.model.checkpoint.layout import Names
+from specjax.model.checkpoint.medusa import medusa_names
 from specjax.model.config import LlamaConfig
 from specjax.model.llama import FINAL_STATE
 from specjax.model.medusa import MedusaConfig, MedusaHeads
@@ -52,6 +54,9 @@ class MedusaRecipe(Recipe[MedusaHeads]):
         heads = cast(network, self.target.dtype)
         heads.config = dataclasses.replace(heads.config, choices=fit_choices(held_out.accuracy, _DRAFTS))
         export_medusa(heads, folder)
+
+    def tensor_names(self, network: MedusaHeads) -> Names:
+        return medusa_names(network.config)
 
 
 def fit_choices(accuracy: Float[np.ndarray, "depth ranks"], count: int) -> tuple[tuple[int, ...], ...]:

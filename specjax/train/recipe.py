@@ -10,6 +10,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
+from specjax.model.checkpoint.layout import Names
 from specjax.model.config import LlamaConfig
 from specjax.model.llama import Llama
 from specjax.model.packed import Packed
@@ -72,6 +73,10 @@ class Recipe[N: nnx.Module](Struct, abc.ABC):
 
     @abc.abstractmethod
     def export(self, network: N, held_out: Tally, folder: Path) -> None: ...
+
+    @abc.abstractmethod
+    def tensor_names(self, network: N) -> Names:
+        """What each of its variables is called in a checkpoint."""
 
     def output_rows(self) -> Float[Array, "D H"]:
         matrix = (self.target.embedding if self.target.head is None else self.target.head).matrix()

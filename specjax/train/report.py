@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 
 from specjax.atomic import replacing
 from specjax.train.fit import History
+from specjax.train.stored import VERSION
 
 # Below these, verifying a tree costs more than its drafts save, on any device.
 _LEAST_TOKENS_PER_ROUND, _LEAST_ACCURACY = 1.2, 0.1
@@ -15,6 +16,7 @@ _LEAST_TOKENS_PER_ROUND, _LEAST_ACCURACY = 1.2, 0.1
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Report:
+    version: int = VERSION
     examples: int  # not counting those held out
     tokens: int  # those that the loss falls on
     steps: int

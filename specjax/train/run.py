@@ -6,27 +6,29 @@ import json
 import math
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
-import orbax.checkpoint as ocp
 
 from specjax.atomic import write_atomically
+from specjax.checksums import checksum
 from specjax.errors import TrainingError, brief
-from specjax.model.checkpoint import files
 from specjax.paths import expand
+from specjax.train import version_1
+from specjax.train.stored import VERSION, DamagedError, check_version, read_arrays, write_arrays
 
 _WORK, _NOTES = "training", "run.json"
+_CHECKPOINT, _VERSION_1_CHECKPOINTS = "checkpoint.npz", "checkpoints"
 
 
 class Run:
     def __init__(self, out: Path, minutes: float | None) -> None:
         self.out, self.work = out, out / _WORK
         path = self.work / _NOTES
-        self.notes: dict[str, Any] = files.read_json(path) if path.exists() else {}
+        self.notes: dict[str, Any] = _read_notes(path) if path.exists() else {}
         self.budget = 60 * minutes if minutes else math.inf
         self._began = time.monotonic() - self.notes.get("seconds", 0)
 
@@ -37,7 +39,8 @@ class Run:
 
     def note(self, **facts: Any) -> None:
         self.notes |= facts | {"seconds": self.seconds}
-        write_atomically(self.work / _NOTES, json.dumps(self.notes).encode())
+        record = {"version": VERSION, **self.notes}
+        write_atomically(self.work / _NOTES, json.dumps(record | {"checksum": _checksum_of(record)}).encode())
 
     def insist(self, **facts: Any) -> None:
         """Note facts that must not change once there are weights that depend on them."""
@@ -50,30 +53,25 @@ class Run:
                 )
         self.note(**facts)
 
-    def save(self, step: int, state: Any, facts: dict[str, Any]) -> None:
-        """Orbax renames a checkpoint into place once it is whole, and only then deletes the one before."""
+    def save(self, arrays: Mapping[str, jax.Array], **facts: Any) -> None:
+        if not self.notes.get("has_weights"):
+            self.drop_checkpoints()  # any that outlived its record
         self.note(has_weights=True)
-        arrays = [np.asarray(leaf) for leaf in jax.tree.leaves(state)]
-        with self._checkpoints() as manager:
-            if manager.latest_step() != step:
-                parts = {"state": ocp.args.StandardSave(arrays), "facts": ocp.args.JsonSave(facts)}
-                manager.save(step, args=ocp.args.Composite(**parts))
+        write_arrays(self.work / _CHECKPOINT, jax.device_get(arrays), **facts)
+        shutil.rmtree(self.work / _VERSION_1_CHECKPOINTS, ignore_errors=True)
 
-    def restore[T](self, like: T) -> tuple[int, T, dict[str, Any]] | None:
-        leaves, structure = jax.tree.flatten(like)
-        with self._checkpoints() as manager:
-            if (step := manager.latest_step()) is None:
-                return None
-            empty = [np.empty(leaf.shape, leaf.dtype) for leaf in leaves]
-            parts = {"state": ocp.args.StandardRestore(empty), "facts": ocp.args.JsonRestore()}
-            try:
-                saved = manager.restore(step, args=ocp.args.Composite(**parts))
-            except Exception as error:  # Orbax and TensorStore raise many types for damaged files
-                raise TrainingError(
-                    f"The checkpoint in {manager.directory} is damaged ({brief(error)}); delete it to start again"
-                ) from error
-        placed = [jax.device_put(array, leaf.sharding) for array, leaf in zip(saved["state"], leaves, strict=True)]
-        return step, jax.tree.unflatten(structure, placed), saved["facts"]
+    def restore(self, like: Mapping[str, jax.Array]) -> tuple[dict[str, np.ndarray], dict[str, Any]] | None:
+        """What `save` was last given."""
+        if not self.notes.get("has_weights"):  # without its record, nothing says what a checkpoint was trained on
+            return None
+        try:
+            if (self.work / _CHECKPOINT).exists():
+                return read_arrays(self.work / _CHECKPOINT, *like)
+            if (self.work / _VERSION_1_CHECKPOINTS).exists():
+                return version_1.read_checkpoint(self.work / _VERSION_1_CHECKPOINTS, like)
+        except DamagedError as error:
+            raise TrainingError(f"{error}; delete it to train from the first step, on the same answers") from error
+        return None
 
     def start_over(self) -> None:
         """Let the next attempt have any settings and all of its time. The cache and the drafter's files stay."""
@@ -82,13 +80,27 @@ class Run:
         self.note()
 
     def drop_checkpoints(self) -> None:
-        shutil.rmtree(self.work / "checkpoints", ignore_errors=True)
+        (self.work / _CHECKPOINT).unlink(missing_ok=True)
+        shutil.rmtree(self.work / _VERSION_1_CHECKPOINTS, ignore_errors=True)
 
-    def _checkpoints(self) -> contextlib.closing[ocp.CheckpointManager]:
-        options = ocp.CheckpointManagerOptions(
-            max_to_keep=1, enable_async_checkpointing=False, cleanup_tmp_directories=True
-        )
-        return contextlib.closing(ocp.CheckpointManager(self.work / "checkpoints", options=options))
+
+def _read_notes(path: Path) -> dict[str, Any]:
+    data = path.read_bytes()
+    try:
+        record = json.loads(data)
+        if record.keys() & {"version", "checksum"}:  # version 1 had neither
+            check_version(record["version"], path)
+            if record.pop("checksum") != _checksum_of(record):
+                raise ValueError("its checksum differs")
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise TrainingError(
+            f"{DamagedError(path, error)}; delete it to train from the first step, on the same answers"
+        ) from error
+    return {name: value for name, value in record.items() if name != "version"}
+
+
+def _checksum_of(record: dict[str, Any]) -> str:
+    return checksum(json.dumps(record).encode())
 
 
 @contextlib.contextmanager

@@ -1,7 +1,6 @@
 """From examples to a drafter's files: compiling, fitting and measuring."""
 
 import dataclasses
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -10,6 +9,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from specjax.model.llama import Llama
 from specjax.train.batches import Batches, commonest_tokens
+from specjax.train.cache import Cache
 from specjax.train.compiler import Compiler, Program, wait_for
 from specjax.train.data import Example
 from specjax.train.display import Display
@@ -31,7 +31,7 @@ _SAVING_SECONDS, _COMPILING_SECONDS = 5, 60
 
 
 class Trainer:
-    def __init__(self, target: Llama, plan: Plan, run: Run, cache: Path, display: Display, compiler: Compiler) -> None:
+    def __init__(self, target: Llama, plan: Plan, run: Run, cache: Cache, display: Display, compiler: Compiler) -> None:
         self._plan = plan
         self._run = run
         self._display = display
@@ -43,7 +43,7 @@ class Trainer:
         blank: Any = np.arange(plan.draft_vocab, dtype=np.int32)
         self._recipe = jax.device_put(kind(target, blank, 1.0, plan.depth), self._everywhere)
         by_row = NamedSharding(mesh, PartitionSpec("data"))
-        states = cache / "states" if plan.cache_states else None
+        states = cache if plan.cache_states else None
         self._teacher = Teacher(self._recipe.target, kind.taps(target.config), by_row, states)
         self._warm_up = WarmUp(compiler, self._recipe, self._teacher, plan)
 
@@ -64,9 +64,9 @@ class Trainer:
         batches = Batches(training, plan.batch_size, plan.widths)
         checks = Batches(held_out, plan.batch_size, plan.widths)
         teacher = self._teacher
-        if plan.cache_states and not teacher.fits_on_disk(batches):
-            display.say(f"The target's states would not fit in {teacher.folder}, so each epoch computes them again")
-            teacher = dataclasses.replace(teacher, folder=None)
+        if teacher.cache and not teacher.fits_on_disk(batches):
+            display.say(f"The target's states would not fit in {teacher.cache.folder}, so they are not kept")
+            teacher = dataclasses.replace(teacher, cache=None)
 
         display.say(f"{len(training)} examples with {tokens} tokens to learn, and {len(held_out)} held out")
         programs = self._compile_steps(teacher, batches, checks)

@@ -2,22 +2,21 @@
 
 import dataclasses
 import functools
-import json
 import re
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
-from specjax.atomic import write_atomically
 from specjax.decode import Sampling, Status, create_pools, jit_generate, pad_prompts
 from specjax.decode.state import Pools
+from specjax.engine.end_of_turn import end_of_turn_ids
 from specjax.engine.tokenizer import Tokenizer
 from specjax.errors import TrainingError
 from specjax.model.llama import Llama
 from specjax.paged_attention.pages import PAGE_SIZE
+from specjax.train.cache import Cache
 from specjax.train.compiler import Compiler, Program
 from specjax.train.data import Example, Prompt, digest, shared_start
 from specjax.train.settings import Plan
@@ -43,7 +42,7 @@ class Writer:
     tokenizer: Tokenizer
     plan: Plan
     prompts: Sequence[Prompt]  # empty to make them up
-    folder: Path
+    cache: Cache
 
     @property
     def rows(self) -> int:
@@ -56,8 +55,7 @@ class Writer:
     def cached(self) -> Iterator[list[Example]]:
         """The batches written so far, by this run or another."""
         done = 0
-        while (path := self._path(done)).exists():
-            batch = [Example.answered(*pair) for pair in json.loads(path.read_bytes())]
+        while batch := self.cache.answers(self.name, done):
             done += len(batch)
             yield batch
 
@@ -82,12 +80,12 @@ class Writer:
         prompts = self.prompts[done : done + rows] if self.prompts else self._invent(numbers)
         width = self._answer_width(prompts)
         answers = self._continue(prompts, numbers, width, self._most_answered, self.plan.temperature)
-        pairs = list(zip(map(list, prompts), answers, strict=True))
-        write_atomically(self._path(done), json.dumps(pairs).encode())
-        return [Example.answered(*pair) for pair in pairs]
+        self.cache.keep_answers(self.name, done, prompts, answers)
+        return [Example.answered(*pair) for pair in zip(prompts, answers, strict=True)]
 
-    def _path(self, first: int) -> Path:
-        return self.folder / f"answers-{self.name}" / f"{first:08}.json"
+    @functools.cached_property
+    def _stops(self) -> tuple[int, ...]:
+        return end_of_turn_ids(self.target.config, self.tokenizer)
 
     @functools.cached_property
     def name(self) -> str:
@@ -130,9 +128,9 @@ class Writer:
             return [self.tokenizer.encode(opening) for opening in openings]
         starts = [self._open_turn(opening) for opening in openings]
         rests = self._continue(starts, numbers + 2**30, self._opening_width, self._most_invented, 1.0)
-        prompts, stops = [], stop_tokens(self.target, self.tokenizer)
+        prompts = []
         for opening, start, rest in zip(openings, starts, rests, strict=True):
-            text = opening + self.tokenizer.detokenizer(start).push([t for t in rest if t not in stops])
+            text = opening + self.tokenizer.detokenizer(start).push([t for t in rest if t not in self._stops])
             sentences = re.match(r".*[.?!](?=\s|$)", text, re.DOTALL)
             prompts.append(self._asked(sentences[0] if sentences else text))
         return prompts
@@ -164,17 +162,13 @@ class Writer:
             "prompt_lengths": lengths,
             "max_tokens": most,
             "sampling": Sampling.create(len(numbers), temperature=temperature, seed=self.plan.seed, sample=numbers),
-            "stop_tokens": np.array(stop_tokens(self.target, self.tokenizer), np.int32),
+            "stop_tokens": np.array(self._stops, np.int32),
         }
 
     def _pools(self, rows: int, length: int) -> Pools:
         # XLA's attention gathers whole pages, and on a CPU a large batch of them falls out of the processor's cache.
         page_size = _CPU_PAGE_SIZE if jax.default_backend() == "cpu" else PAGE_SIZE
         return create_pools(self.target, None, batch=rows, max_length=length, page_size=page_size)
-
-
-def stop_tokens(target: Llama, tokenizer: Tokenizer) -> tuple[int, ...]:
-    return target.config.eos_token_ids or (() if tokenizer.eos_token_id is None else (tokenizer.eos_token_id,))
 
 
 def _width_for(length: int) -> int:

@@ -2,6 +2,7 @@ import contextlib
 import dataclasses
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -19,6 +20,7 @@ from specjax.errors import CheckpointError, SpecjaxError, TrainingError
 from specjax.train import optimiser, teacher, writing
 from specjax.train.run import Run, open_run
 from specjax.train.settings import Settings, flag
+from tests.train.test_stored import zero_the_middle
 
 LARGE_PROGRAMS = {f"jit({name})" for name in ("generate", "_states", "begin", "gradients", "update", "are_finite")}
 
@@ -155,6 +157,15 @@ def test_a_finished_run_is_not_trained_again_or_passed_off_as_another(trained, r
         run(trained[0], learning_rate=0.5)
 
 
+def test_a_damaged_cache_is_computed_again_and_gives_the_same_weights(trained, run, options, tmp_path):
+    cache = shutil.copytree(options["cache"], tmp_path / "cache")
+    for pattern in ("*/answers-*/00000000.npz", "*/states/*.0.npz"):
+        for path in cache.glob(pattern):
+            zero_the_middle(path)
+    run(tmp_path / "out", cache=cache)
+    assert_same_weights(tmp_path / "out", trained[0])
+
+
 def test_minutes_end_the_run_with_the_rate_run_down(trained, run, tmp_path, monkeypatch):
     calls = count_updates(monkeypatch)
     monkeypatch.setattr(Run, "seconds", property(lambda _: 180.0 * len(calls)))
@@ -230,7 +241,7 @@ def test_after_a_kill_the_same_command_reaches_the_same_weights(target, options,
     subprocess.run(command(target, options, tmp_path / "whole"), check=True)
     again = command(target, options, tmp_path / "killed", "--save-seconds=0")
     with subprocess.Popen(again) as process:
-        while process.poll() is None and not list(tmp_path.glob("killed/training/checkpoints/1[0-9]*")):
+        while process.poll() is None and not (tmp_path / "killed/training/checkpoint.npz").exists():
             time.sleep(0.005)
         process.kill()
     assert process.returncode == -signal.SIGKILL
