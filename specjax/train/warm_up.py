@@ -48,7 +48,7 @@ class WarmUp:
         return self._on_every_device(optimiser.begin.eval_shape(self._recipe, self._plan, *inputs))
 
     @functools.cached_property
-    def _sums(self) -> tuple[list[jax.ShapeDtypeStruct], Tally]:
+    def _sums(self) -> tuple[list[jax.Array], Tally]:
         by_depth = np.empty(self._plan.depth, np.float32)
         tally = Tally(by_depth, by_depth, np.empty((self._plan.depth, RANKS), np.float32))  # type: ignore[arg-type]
         return self._on_every_device((optimiser.trained_weights(self._recipe, self.learner.network), tally))

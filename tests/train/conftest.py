@@ -1,23 +1,18 @@
 import json
 
-import jax
 import numpy as np
 import pytest
 
 from specjax.model.checkpoint.export import export_llama
 from specjax.train.job import train
 from specjax.train.settings import Settings
-from tests.tiny_models import tiny_model
-from tests.tiny_tokenizers import EOS, byte_level
+from tests.tiny_tokenizers import byte_level
+from tests.train.learnable import learnable_model
 
 
 @pytest.fixture(scope="session")
 def model():
-    """Weak layers and few likely tokens let a drafter learn in seconds. It never stops, so batches have one shape."""
-    model = tiny_model(vocab_size=320, max_positions=192, eos_token_ids=(EOS,))
-    model.layers = jax.tree.map(lambda x: np.asarray(x) * (0.3 if x.ndim == 2 else 1), model.layers)
-    model.head.weight.set_value(np.asarray(model.head.weight[...]) * 3 * (np.arange(320) >= 260)[:, None])
-    return jax.tree.map(lambda x: jax.device_put(np.asarray(x, np.float32)), model)
+    return learnable_model(max_positions=192)
 
 
 @pytest.fixture(scope="session")
