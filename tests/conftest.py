@@ -5,7 +5,7 @@ from pathlib import Path
 import jax
 import pytest
 
-from specjax.paged_attention.backend import is_hopper
+from specjax.kernels.device import device_profile
 
 _MAPS, _MOST_MAPS = Path("/proc/self/maps"), 30_000
 
@@ -22,7 +22,7 @@ def pytest_configure(config):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not is_hopper(jax.devices()[0]):
+    if item.get_closest_marker("gpu") and not device_profile().is_hopper:
         pytest.skip("needs a Hopper GPU")
     if item.get_closest_marker("slow"):
         _forget_programs_if_many()

@@ -13,6 +13,7 @@ LAYERS = [
     {"errors"},
     {"atomic", "encoding", "paths", "pytree", "terminal"},
     {"checksums"},
+    {"kernels"},
     {"paged_attention"},
     {"model"},
     {"decode"},

@@ -9,6 +9,7 @@ from jaxtyping import Array
 from specjax.bench.arrays import random_array
 from specjax.bench.report import Report
 from specjax.bench.timing import time_passes
+from specjax.kernels.device import device_profile
 
 _GPU_BYTES, _CPU_BYTES = 2**31, 2**28
 _WIDTH = 4096
@@ -24,7 +25,7 @@ _TESTS: dict[str, tuple[int, Callable[[Array, Array], Array]]] = {
 
 def measure_bandwidth(report: Report) -> float:
     """The best, in bytes a second. Every test goes into the report."""
-    size, dtype = (_CPU_BYTES, jnp.float32) if jax.default_backend() == "cpu" else (_GPU_BYTES, jnp.bfloat16)
+    size, dtype = (_CPU_BYTES, jnp.float32) if device_profile().is_cpu else (_GPU_BYTES, jnp.bfloat16)
     matrix = random_array((size // _WIDTH // jnp.dtype(dtype).itemsize, _WIDTH), dtype)
     rates = {name: moves * size / _seconds(step, matrix) for name, (moves, step) in _TESTS.items()}
     report.tables["bandwidth"] = [{"test": name, "gb_per_s": rate / 1e9} for name, rate in rates.items()]

@@ -23,9 +23,10 @@ from specjax.bench.settings import KernelSettings
 from specjax.bench.timing import Compiler, noting_failure, time_passes
 from specjax.decode.loop import COMPILER_OPTIONS
 from specjax.errors import ConfigError
+from specjax.kernels.choice import Backend, choose_backend, refusal
 from specjax.model.config import LlamaConfig, cache_settings
 from specjax.paged_attention.attention import attend
-from specjax.paged_attention.backend import Backend, choose_backend
+from specjax.paged_attention.backend import choose_attention
 from specjax.paged_attention.masks import View, causal
 from specjax.paged_attention.pages import PAGE_SIZE, pages_for
 from specjax.paged_attention.pool import LARGEST_CODE, Pool, QuantizedPool
@@ -73,7 +74,7 @@ def run_kernel_benchmark(settings: KernelSettings, out: Path | None) -> Report:
     config, dtype = config_of(settings.model), dtype_of(settings.model, settings.dtype)
     code = cache_settings(config, settings.kv_cache_dtype)["kv_dtype"]
     makers: dict[str, tuple[Callable[[_Problem], _Contender], jnp.dtype]] = {}
-    for backend in (choose_backend(requested, [_page(config, dtype)]) for requested in settings.backends):
+    for backend in (_attention_backend(requested, _page(config, dtype)) for requested in settings.backends):
         paged = functools.partial(_paged, backend)
         makers[backend] = paged, dtype
         if code:
@@ -108,6 +109,13 @@ def run_kernel_benchmark(settings: KernelSettings, out: Path | None) -> Report:
                 row["over_one_node"] = row["us"] / one_node["us"]
         report.add("kernel", row, out)
     return report
+
+
+def _attention_backend(requested: str, pool: Pool) -> Backend:
+    choice = choose_attention(choose_backend(requested, pool.dtype).backend, pool)
+    if requested == "mosaic" and choice.reason:
+        raise refusal(choice.reason)
+    return choice.backend
 
 
 def _page(config: LlamaConfig, dtype: jnp.dtype) -> Pool:

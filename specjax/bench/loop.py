@@ -21,6 +21,7 @@ from specjax.decode.rows import Status
 from specjax.decode.sampling import Sampling
 from specjax.decode.state import Decoder, State
 from specjax.errors import GenerationError
+from specjax.kernels.device import device_profile
 from specjax.pytree import size_of
 
 HEADROOM = 512  # the tokens that a row may grow by while it is timed
@@ -65,7 +66,7 @@ class Loop:
         rounds = _rounds.lower(self._leaves, structure, state, np.int32(0))
         self._lowering_seconds = time.perf_counter() - began
         self._timed = compiler.compile(rounds, COMPILER_OPTIONS)
-        has_graphs = jax.default_backend() == "gpu"
+        has_graphs = device_profile().is_gpu
         self._profiled = compiler.compile(rounds, _PROFILED) if traced and has_graphs else self._timed
 
     @property

@@ -14,6 +14,7 @@ from specjax.engine.drafters import build_drafter
 from specjax.engine.tokenizer import Tokenizer
 from specjax.engine.weights import snapshot
 from specjax.errors import ConfigError
+from specjax.kernels.device import device_profile
 from specjax.model.checkpoint import load_model, open_target, stored_dtype, target_config
 from specjax.model.checkpoint.kinds import find_target
 from specjax.model.checkpoint.tensor import float_dtype
@@ -58,7 +59,7 @@ def config_of(model: str) -> LlamaConfig:
 def dtype_of(model: str, dtype: str) -> jnp.dtype:
     if dtype != "auto":
         return float_dtype(dtype)
-    if jax.default_backend() == "cpu":
+    if device_profile().is_cpu:
         return jnp.dtype(jnp.float32)
     return jnp.dtype(jnp.bfloat16 if is_preset(model) else stored_dtype(open_target(model)))
 

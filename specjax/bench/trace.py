@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from specjax.bench.report import Row
+from specjax.kernels.device import device_profile
 
 STAGES = ("draft", "verify", "accept", "commit", "other")
 
@@ -35,7 +36,7 @@ def record(call: Callable[[], Any], folder: Path) -> list[Kernel]:
     with jax.profiler.trace(folder, profiler_options=options):
         jax.block_until_ready(call())
     newest = max(folder.rglob("*.xplane.pb"), key=lambda path: path.stat().st_mtime)
-    on_cpu, kernels = jax.default_backend() == "cpu", []
+    on_cpu, kernels = device_profile().is_cpu, []
     for plane in jax.profiler.ProfileData.from_file(str(newest)).planes:
         for line in plane.lines:
             if on_cpu or ("GPU" in plane.name and "Stream" in line.name):

@@ -76,7 +76,7 @@ def _examine(cards: list[_Card], versions: dict[str, str]) -> Iterator[str]:
     for device in devices:
         _show("JAX device", _describe(device))
     if devices:
-        _show("Attention", _attention(devices[0]))
+        _show("Back end", _backend())
     _show("Host memory", f"{free_host_bytes() / 1e9:.1f} GB free")
     _show("Models", HF_HUB_CACHE)
     _show("Programs", programs_folder())
@@ -142,9 +142,8 @@ def _describe(device: jax.Device) -> str:
     return f"{device.device_kind} {device.id}" + (f", of which JAX may use {limit / 1e9:.1f} GB" if limit else "")
 
 
-def _attention(device: jax.Device) -> str:
-    from specjax.paged_attention.backend import is_hopper
+def _backend() -> str:
+    from specjax.kernels.choice import choose_backend
 
-    if is_hopper(device):
-        return "mosaic, for 16-bit models with heads of 64 or 128; xla for others"
-    return "xla; the mosaic kernels need a Hopper GPU"
+    choice = choose_backend("auto", "bfloat16")
+    return f"xla, and not mosaic: {choice.reason}" if choice.reason else "mosaic for 16-bit models, and xla for float32"

@@ -7,9 +7,9 @@ from jaxtyping import Array, Bool, Int
 
 from specjax.decode.beam_choice import Beams, BeamSettings, Group, extend_groups
 from specjax.decode.beam_pages import first_table, follow_parents
+from specjax.kernels.choice import Backend
 from specjax.model.llama import Llama
 from specjax.paged_attention.attention import PagedCache
-from specjax.paged_attention.backend import Backend
 from specjax.paged_attention.pages import pages_for
 from specjax.paged_attention.pool import Pool
 from specjax.pytree import Struct

@@ -11,9 +11,9 @@ from specjax.decode.cutoffs import Logits
 from specjax.decode.guide import Guide
 from specjax.decode.rows import Rows
 from specjax.decode.tree import Tree
+from specjax.kernels.choice import Backend
 from specjax.model.llama import Llama
 from specjax.paged_attention.attention import PagedCache
-from specjax.paged_attention.backend import Backend
 from specjax.paged_attention.pool import Pool
 from specjax.pytree import Struct, static
 

@@ -16,8 +16,8 @@ from specjax.decode.rows import Counts, Rows, Status
 from specjax.decode.sampling import Sampling
 from specjax.decode.state import Decoder, Pools, State, pages_per_row
 from specjax.errors import RequestError
+from specjax.kernels.choice import Backend
 from specjax.model.llama import Llama
-from specjax.paged_attention.backend import Backend
 from specjax.paged_attention.pages import PAGE_SIZE
 from specjax.pytree import Struct, static
 

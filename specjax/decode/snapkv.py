@@ -9,9 +9,9 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from specjax.decode.budget_cache import BudgetCache
+from specjax.kernels.choice import Backend
 from specjax.model.llama import Llama
 from specjax.paged_attention.attention import ReadOnlyCache
-from specjax.paged_attention.backend import Backend
 from specjax.paged_attention.heads import Heads
 from specjax.paged_attention.masks import View, causal
 from specjax.paged_attention.pool import Pool

@@ -13,8 +13,9 @@ from specjax.decode.journal import Journal
 from specjax.decode.rows import Rows, Status
 from specjax.decode.shapes import check_range
 from specjax.decode.tree import MAX_DEPTH, MAX_TREE_SIZE
+from specjax.kernels.choice import Backend, choose_backend, refusal
 from specjax.model.llama import Llama
-from specjax.paged_attention.backend import Backend, choose_backend
+from specjax.paged_attention.backend import choose_attention
 from specjax.paged_attention.pages import PAGE_SIZE, PageTable, pages_for
 from specjax.paged_attention.pool import Pool
 from specjax.pytree import Struct, static
@@ -36,10 +37,11 @@ class Pools(Struct):
         return [self.target] if self.drafter is None else [self.target, self.drafter]
 
     def backend(self, requested: str, target: Llama) -> Backend:
-        """A quantized pool does not show the dtype that the model computes in, so one in that dtype is added."""
-        *_, page_size, head_dim = self.target.data.shape
-        unquantized = jax.eval_shape(lambda: Pool.create(1, 1, 1, page_size, head_dim, target.dtype))
-        return choose_backend(requested, [*self.each(), unquantized])
+        """Whoever asks for "mosaic" by name is told if attention cannot have it."""
+        objections = [choose_attention("mosaic", pool).reason for pool in self.each()]
+        if requested == "mosaic" and any(objections):
+            raise refusal(next(filter(None, objections)))
+        return choose_backend(requested, target.dtype).backend
 
 
 def slots_per_round(drafter: Drafter) -> int:

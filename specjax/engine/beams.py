@@ -14,6 +14,7 @@ from specjax.engine.beam_params import Beam, BeamSearchParams
 from specjax.engine.dispatch import Flat, program
 from specjax.engine.tokenizer import Tokenizer
 from specjax.errors import GenerationError, RequestError
+from specjax.kernels.device import device_profile
 from specjax.paged_attention.pages import PAGE_SIZE
 from specjax.paged_attention.pool import Pool
 
@@ -58,7 +59,7 @@ def search(
     max_tokens, vocab_size = _max_tokens(len(prompt), params, max_model_len), flat.whole().target.config.vocab_size
     settings = _settings(params, max_tokens, () if params.ignore_eos else eos_ids, vocab_size)
     padded, length = np.pad(np.array(prompt, np.int32), (0, max_model_len - len(prompt))), np.int32(len(prompt))
-    pool = _prefill(flat, pool, padded, length, 32 if jax.default_backend() == "cpu" else 512)
+    pool = _prefill(flat, pool, padded, length, device_profile().prefill_widths[1])
     beams, finite, pool = _search(flat, pool, padded, length, settings)
     return jax.device_get((beams, finite)), pool
 

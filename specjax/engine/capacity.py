@@ -16,6 +16,7 @@ from specjax.engine.fields import check_count, is_integer, is_number
 from specjax.engine.gears import Gears
 from specjax.engine.limits import MAX_NUM_SEQS
 from specjax.errors import ConfigError
+from specjax.kernels.device import device_profile
 from specjax.model.llama import Llama
 from specjax.model.mesh import mesh_of
 from specjax.paged_attention.pages import PAGE_SIZE, pages_for
@@ -49,14 +50,14 @@ class Capacity:
 
 def chunk_widths(max_model_len: int) -> tuple[int, ...]:
     """The sizes of prefill's programs."""
-    first, *wider = (32, 128, 512) if jax.default_backend() == "cpu" else (128, 512, 2048)
+    first, *wider = device_profile().prefill_widths
     return first, *(width for width in wider if width <= 2 * max_model_len)
 
 
 def most_rows(max_num_seqs: int | None) -> int:
     if max_num_seqs is not None and not is_integer(max_num_seqs, 1, MAX_NUM_SEQS):
         raise ConfigError(f"max_num_seqs must be an integer from 1 to {MAX_NUM_SEQS}, not {max_num_seqs!r}")
-    return max_num_seqs or (8 if jax.default_backend() == "cpu" else 64)
+    return max_num_seqs or device_profile().max_num_seqs
 
 
 def plan_capacity(
@@ -80,7 +81,7 @@ def plan_capacity(
         pages = (
             free // page_bytes if utilization else min(rows * per_row, int(free * _SHARE_OF_FREE_MEMORY) // page_bytes)
         )
-        if jax.default_backend() == "cpu":
+        if device_profile().is_cpu:
             pages = min(pages, rows * per_row, max(per_row, _CPU_POOL_BYTES // page_bytes))
     elif (pages := pages_for(kv_cache_tokens, PAGE_SIZE)) * page_bytes > free:
         needed = pages * page_bytes

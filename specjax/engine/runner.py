@@ -28,10 +28,9 @@ from specjax.engine.relay import Relay
 from specjax.engine.row import RowFormat
 from specjax.engine.words import to_words
 from specjax.errors import GenerationError
+from specjax.kernels.device import device_profile
 from specjax.model.lora import Lora
 from specjax.model.mesh import mesh_of
-
-_GROUP = 8
 
 
 @dataclasses.dataclass
@@ -64,10 +63,10 @@ class Runner:
         self.relay = Relay() if (mesh := mesh_of(decoder)) and mesh.is_multi_process else None
         if self.relay:
             weakref.finalize(self, self.relay.close)
-        on_cpu, self.chunk_widths = jax.default_backend() == "cpu", chunk_widths(capacity.max_model_len)
-        self.brief_prefill = 128 if on_cpu else 2048  # tokens that hold up a stream for a few rounds' time at most
-        # On a GPU, a narrow chunk is bound by reading the weights, so short prompts share a pass.
-        self.group_size = 1 if on_cpu or capacity.max_num_seqs < _GROUP else _GROUP
+        profile = device_profile()
+        self.chunk_widths = chunk_widths(capacity.max_model_len)
+        self.brief_prefill = profile.prefill_between_bursts
+        self.group_size = profile.prefill_batch if capacity.max_num_seqs >= profile.prefill_batch else 1
         self.last_chunk: Array | None = None  # ready when the last prefill or catch-up is done
         memory = jax.eval_shape(lambda: decoder.drafter.create_memory(decoder.target, 1))
         self.drafter_has_pool = jax.eval_shape(lambda: decoder.drafter.create_pool(decoder.target, 1, 1)) is not None

@@ -15,6 +15,7 @@ from specjax.engine.end_of_turn import end_of_turn_ids
 from specjax.engine.tokenizer import Tokenizer
 from specjax.engine.weights import cast, snapshot, with_values
 from specjax.errors import ConfigError
+from specjax.kernels.device import device_profile
 from specjax.model.checkpoint import Checkpoint, Layout, target_config
 from specjax.model.checkpoint.kinds import find_target, target_layout
 from specjax.model.checkpoint.tensor import float_dtype
@@ -98,7 +99,7 @@ class Source:
 
     @classmethod
     def load(cls, found: FoundTarget, form: Form, *, progress: bool) -> tuple[Self, Llama]:
-        dtype = form.chosen_dtype
+        dtype: DTypeLike | None = form.chosen_dtype
         mesh = form.mesh
         tokenizer = found.tokenizer
         kept = None if form.token_map is None else read_token_map(form.token_map)
@@ -107,7 +108,7 @@ class Source:
             target = target if form.quantization is None else quantize(target, form.quantization)
             abstract = _shapes(target)
         else:
-            dtype = float_dtype("float32") if dtype is None and jax.default_backend() == "cpu" else dtype
+            dtype = device_profile().fastest_dtype if dtype is None else dtype
             layout = target_layout(found.model.with_weights(), dtype, form.quantization)
             if mesh:
                 target, abstract = _load_split(layout, mesh, progress)

@@ -9,14 +9,14 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from specjax.errors import DrafterError
+from specjax.kernels.choice import Backend
+from specjax.kernels.norm import Norm
 from specjax.model.config import LlamaConfig
 from specjax.model.layers import Block, Linear, RMSNorm
 from specjax.model.llama import Llama
 from specjax.model.presets import fill_random
-from specjax.model.projection import rms_norm
 from specjax.model.rope import RopeConfig, Rotation
 from specjax.paged_attention.attention import PagedCache
-from specjax.paged_attention.backend import Backend
 from specjax.paged_attention.masks import View
 from specjax.paged_attention.pool import Pool
 
@@ -91,7 +91,7 @@ class DFlashNetwork(nnx.Module):
         entries = jnp.moveaxis(entries.reshape(*positions.shape, -1, 2, shape.num_kv_heads, shape.head_dim), 2, 0)
         norms = [layer.attention.k_norm for layer in self.layers]
         scales = jnp.stack([norm.weight[...] for norm in norms if norm is not None])[:, None, None, None]
-        keys = self._rotation(positions)(rms_norm(entries[..., 0, :, :], scales, shape.norm_eps))
+        keys = self._rotation(positions)(Norm(scales, shape.norm_eps)(entries[..., 0, :, :]))
         return jnp.stack([keys, entries[..., 1, :, :]], axis=-3)
 
     def __call__(

@@ -14,12 +14,12 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from specjax.errors import DrafterError
+from specjax.kernels.choice import Backend
 from specjax.model.config import LlamaConfig
 from specjax.model.layers import MLP, Attention, Block, Cache, Embedding, Linear, RMSNorm
 from specjax.model.llama import FINAL_STATE, Llama
 from specjax.model.presets import fill_random
 from specjax.model.rope import Rotation
-from specjax.paged_attention.backend import Backend
 from specjax.paged_attention.pool import Pool
 
 type States = Float[Array, "B Q H"]

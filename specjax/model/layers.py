@@ -8,11 +8,12 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+from specjax.kernels.choice import Backend
+from specjax.kernels.norm import Norm
 from specjax.model.config import LlamaConfig
 from specjax.model.packed import Packed
-from specjax.model.projection import project, rms_norm
+from specjax.model.projection import project
 from specjax.model.rope import Rotation
-from specjax.paged_attention.backend import Backend
 from specjax.paged_attention.heads import Heads
 
 _INITIAL_SCALE = 0.02
@@ -33,7 +34,7 @@ class RMSNorm(nnx.Module):
         self.eps = eps
 
     def __call__(self, x: Float[Array, "... H"]) -> Float[Array, "... H"]:
-        return rms_norm(x, self.weight[...], self.eps)
+        return Norm(self.weight[...], self.eps)(x)
 
 
 class Linear(nnx.Module):
@@ -64,9 +65,9 @@ class Linear(nnx.Module):
             x,
             self.matrix(),
             backend,
-            norm=None if norm is None else (norm.weight[...], norm.eps),
+            norm=None if norm is None else Norm(norm.weight[...], norm.eps),
             bias=shift,
-            gated=gated,
+            gate="silu" if gated else None,
             residual=residual,
             dtype=dtype,
         )

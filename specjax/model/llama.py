@@ -9,10 +9,10 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
+from specjax.kernels.choice import Backend
 from specjax.model.config import LlamaConfig
 from specjax.model.layers import Block, Cache, Embedding, Linear, RMSNorm
 from specjax.model.rope import Rotation
-from specjax.paged_attention.backend import Backend
 from specjax.paged_attention.pool import Pool
 from specjax.pytree import rebuilt
 

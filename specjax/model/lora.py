@@ -11,12 +11,12 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
+from specjax.kernels.choice import Backend
 from specjax.model.config import LlamaConfig
 from specjax.model.layers import Linear, RMSNorm
 from specjax.model.llama import Llama
 from specjax.model.quantize import replace_linear
 from specjax.model.sharding import Split
-from specjax.paged_attention.backend import Backend
 from specjax.pytree import Struct, rebuilt
 
 NO_ADAPTER = -1

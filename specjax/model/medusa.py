@@ -10,12 +10,12 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from specjax.errors import DrafterError
+from specjax.kernels.choice import Backend
 from specjax.model.config import LlamaConfig
 from specjax.model.layers import Linear
 from specjax.model.llama import Llama
 from specjax.model.packed import Packed
 from specjax.model.presets import fill_random
-from specjax.paged_attention.backend import Backend
 
 # What turns a head's state into logits: a matrix of its own, one that the heads share, or the target's.
 type Output = Literal["own", "shared", "target"]

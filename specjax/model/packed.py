@@ -14,7 +14,7 @@ from specjax.pytree import Struct
 type Unpacked = tuple[Shaped[Array, "N K"], Float[Array, "N G"], Float[Array, "N G"] | None]
 Scheme = Literal["int4", "fp8", "int8"]  # the coarsest first
 
-SPAN = 128  # neighbouring inputs whose codes share words
+SPAN = 128  # neighbouring inputs whose codes share words, or the largest power of two that divides a row
 
 
 class Packed(Struct):
@@ -52,6 +52,10 @@ class Packed(Struct):
         rows, words = self.codes.shape
         return rows, words * 8 * self.codes.dtype.itemsize // self.bits
 
+    @property
+    def span(self) -> int:
+        return math.gcd(self.shape[1], SPAN)
+
     def band(self, start: Int[Array, ""], rows: int) -> Self:
         def cut(field: Array, axis: int) -> Array:
             return lax.dynamic_slice_in_dim(field, start, rows, axis)
@@ -62,7 +66,7 @@ class Packed(Struct):
         """The arguments of `of`."""
         rows, inputs = self.shape
         runs = inputs // self.codes.shape[1]
-        words = self.codes.reshape(rows, -1, 1, math.gcd(inputs, SPAN) // runs)
+        words = self.codes.reshape(rows, -1, 1, self.span // runs)
         shifts = self.bits * jnp.arange(runs, dtype=words.dtype)[:, None]
         codes = (words >> shifts & 2**self.bits - 1).astype(jnp.uint8).reshape(rows, inputs)
         scales = self.scales.T.astype(jnp.float32)
@@ -81,7 +85,7 @@ class Packed(Struct):
         XLA can unpack those while it reads them. None if a run is in more than one group.
         """
         inputs, count = self.shape[1], self.shape[1] // self.codes.shape[1]
-        span, group = math.gcd(inputs, SPAN), inputs // len(self.scales)
+        span, group = self.span, inputs // len(self.scales)
         if group % (width := span // count):
             return None
 

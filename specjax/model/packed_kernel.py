@@ -16,8 +16,10 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+from specjax.kernels.activations import Activation, activate
+from specjax.kernels.norm import Norm
 from specjax.model import packed_codes, packed_plan
-from specjax.model.packed import SPAN, Packed
+from specjax.model.packed import Packed
 from specjax.model.packed_plan import Buffers, Plan
 from specjax.paged_attention.lowered import lowered_once
 from specjax.paged_attention.mosaic_common import BY_ROW, COMPILER_PARAMS, EIGHT_ROWS, ROWS, Ref, store_anyhow
@@ -27,30 +29,35 @@ _COMPILER_PARAMS = COMPILER_PARAMS.replace(lowering_semantics=plgpu.LoweringSema
 _MATRIX = plgpu.Layout.WGMMA
 
 
-@lowered_once("eps", "gated", "dtype")
+@lowered_once("gate", "dtype")
 def project(
     x: Float[Array, "T K"],
     weight: Packed,
-    scale: Float[Array, " K"] | None,
+    norm: Norm | None,
+    bias: Float[Array, " N"] | None,
     residual: Float[Array, "T M"] | None,
     *,
-    eps: float,
-    gated: bool,
+    gate: Activation | None,
     dtype: DTypeLike,
 ) -> Float[Array, "T M"]:
-    (tokens, inputs), halves, normed = x.shape, 1 + gated, scale is not None
-    blocks, threads, _, stages = plan = packed_plan.choose(x, weight, normed, halves, dtype)
+    tokens, inputs = x.shape
+    halves = 1 if gate is None else 2
+    normed, biased = norm is not None, bias is not None
+    plan = packed_plan.choose(x, weight, normed, biased, halves, dtype)
+    blocks, threads, _, stages = plan
     outputs = weight.shape[0] // halves
     meeting = functools.partial(plgpu.ClusterBarrier, collective_axes=("block",)) if blocks > 1 else plgpu.Barrier
     scratch: dict[str, Any] = {
-        "buffers": packed_plan.buffers(plan, x, weight, normed, halves, dtype),
+        "buffers": packed_plan.buffers(plan, x, weight, normed, biased, halves, dtype),
         "stage_ready": plgpu.Barrier(num_barriers=threads * stages, num_arrivals=halves + 1 + normed),
-        "scales_ready": plgpu.Barrier(num_barriers=threads, num_arrivals=halves * (1 + (weight.zeros is not None))),
+        "scales_ready": plgpu.Barrier(
+            num_barriers=threads, num_arrivals=halves * (1 + (weight.zeros is not None) + biased)
+        ),
         "residual_ready": plgpu.Barrier(num_barriers=threads),
         "meetings": meeting(num_barriers=2, num_arrivals=threads),
     }
     return plgpu.kernel(
-        functools.partial(_kernel, plan=plan, eps=eps),
+        functools.partial(_kernel, plan=plan, gate=gate),
         out_type=jax.ShapeDtypeStruct((tokens, outputs), dtype),
         scratch_types=scratch,
         grid=(pl.cdiv(outputs, ROWS),),
@@ -61,13 +68,14 @@ def project(
         thread_name="thread",
         kernel_name=f"project_{weight.kind}_{weight.shape[0]}x{inputs}",
         compiler_params=_COMPILER_PARAMS,
-    )(x, weight, scale, residual)
+    )(x, weight, norm, bias, residual)
 
 
 def _kernel(
     x: Ref,
     weight: Any,  # a `Packed` of references
-    scale: Ref | None,
+    norm: Any,  # a `Norm` whose weight is a reference, or None
+    bias: Ref | None,
     residual: Ref | None,
     out: Ref,
     *,
@@ -77,9 +85,11 @@ def _kernel(
     residual_ready: Ref,
     meetings: Ref,
     plan: Plan,
-    eps: float,
+    gate: Activation | None,
 ) -> None:
-    (tokens, inputs), (blocks, threads, depth, stages) = x.shape, plan
+    tokens, inputs = x.shape
+    blocks, threads, depth, stages = plan
+    span = weight.span
     band, thread = lax.axis_index("band"), lax.axis_index("thread")
     own = Buffers(*(None if buffer is None else buffer.at[thread] for buffer in buffers))
     halves, padded, _ = own.product.shape
@@ -96,8 +106,8 @@ def _kernel(
                 weight.codes.at[rows[half], pl.ds(index * width, width)], own.words.at[stage, half], ready
             )
         plgpu.copy_gmem_to_smem(x.at[:, columns], own.fetched.at[stage, :tokens], ready)
-        if scale is not None and own.factors is not None:
-            plgpu.copy_gmem_to_smem(scale.at[columns], own.factors.at[stage], ready)
+        if own.factors is not None:
+            plgpu.copy_gmem_to_smem(norm.weight.at[columns], own.factors.at[stage], ready)
 
     def fetch_scales() -> None:
         groups = plan.groups(weight)
@@ -106,6 +116,8 @@ def _kernel(
             for source, buffer in ((weight.scales, own.scales), (weight.zeros, own.zeros)):
                 if source is not None and buffer is not None:
                     plgpu.copy_gmem_to_smem(source.at[mine, rows[half]], buffer.at[half], scales_ready.at[thread])
+            if bias is not None and own.bias is not None:
+                plgpu.copy_gmem_to_smem(bias.at[rows[half]], own.bias.at[half], scales_ready.at[thread])
 
     def by_row(buffer: Ref, half: int, column: Array | int) -> Array:
         at = 0 if group == inputs else lax.div(column, group)
@@ -113,9 +125,11 @@ def _kernel(
 
     def operand(words: Array, half: int, column: Array) -> Array:
         """A span of the weight, which starts at this column of the worker's share. A whole row's scale comes later."""
-        span, size, pieces = packed_codes.decode(words, weight.kind, x.dtype), min(group, SPAN), []
-        for start in range(0, SPAN, size):
-            piece = span[:, start : start + size]
+        codes = packed_codes.decode(words, weight.kind, x.dtype)
+        size = min(group, span)
+        pieces = []
+        for start in range(0, span, size):
+            piece = codes[:, start : start + size]
             if own.zeros is not None:
                 zeros = packed_codes.biased(by_row(own.zeros, half, column + start), x.dtype)
                 piece -= _spread(zeros, piece.shape, 0, _MATRIX)
@@ -135,7 +149,7 @@ def _kernel(
         values = repeated(fetched.at[0]) if tokens == 1 else plgpu.load(fetched, layout=EIGHT_ROWS, optimized=False)
         if own.factors is not None:
             total += jnp.square(values.astype(jnp.float32)).sum(axis=1)
-            values *= repeated(own.factors.at[stage])
+            values = norm.scaled(values, repeated(own.factors.at[stage]))
         staged[...] = values
         plgpu.commit_smem()
         return total
@@ -146,12 +160,12 @@ def _kernel(
         right = own.fetched.at[stage]
         if own.staged is not None:
             right, total = own.staged, restage(stage, own.staged, total)
-        size = SPAN * width // depth
+        size = span * width // depth
         for half, product in enumerate(products):
             words = plgpu.load(own.words.at[stage, half], layout=_MATRIX)
-            for span in range(depth // SPAN):
-                left = operand(words[:, span * size : (span + 1) * size], half, (index - first) * depth + span * SPAN)
-                plgpu.wgmma(product, left, right.at[:, pl.ds(span * SPAN, SPAN)].transpose((1, 0)))
+            for nth in range(depth // span):
+                left = operand(words[:, nth * size : (nth + 1) * size], half, (index - first) * depth + nth * span)
+                plgpu.wgmma(product, left, right.at[:, pl.ds(nth * span, span)].transpose((1, 0)))
                 plgpu.wgmma_wait(1)
         plgpu.wgmma_wait(0)
         plgpu.commit_smem()
@@ -188,8 +202,12 @@ def _kernel(
         y = [summed(buffers.product, (half, pl.ds(token, 8)), EIGHT_ROWS) for half in range(halves)]
         if buffers.squares is not None:
             squares = summed(buffers.squares, (pl.ds(token, 8),), EIGHT_ROWS.reduce(1))
-            y = [half * _spread(lax.rsqrt(squares / inputs + eps), half.shape, 0, EIGHT_ROWS) for half in y]
-        z = jax.nn.silu(y[0]) * y[1] if halves == 2 else y[0]
+            y = [half * _spread(lax.rsqrt(squares / inputs + norm.eps), half.shape, 0, EIGHT_ROWS) for half in y]
+        if own.bias is not None:
+            for half in range(halves):
+                shift = plgpu.load(own.bias.at[half], layout=EIGHT_ROWS.reduce(0), optimized=False)
+                y[half] += _spread(shift.astype(jnp.float32), y[half].shape, 1, EIGHT_ROWS)
+        z = y[0] if gate is None else activate(gate, y[0]) * y[1]
         if residual is not None:
             plgpu.barrier_wait(residual_ready.at[thread])
             z += plgpu.load(own.result, layout=EIGHT_ROWS, optimized=False)

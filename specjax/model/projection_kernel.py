@@ -6,7 +6,6 @@ stays in its own rows of the product and is never stored.
 """
 
 import functools
-import math
 from typing import Any, NamedTuple
 
 import jax
@@ -16,10 +15,22 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
+from specjax.kernels.activations import Activation, activate
+from specjax.kernels.device import device_profile
+from specjax.kernels.norm import Norm
 from specjax.paged_attention.lowered import lowered_once
-from specjax.paged_attention.mosaic_common import BY_ROW, COMPILER_PARAMS, EIGHT_ROWS, ROWS, SMS, SWIZZLED, Ref, across
+from specjax.paged_attention.mosaic_common import (
+    BY_ROW,
+    COMPILER_PARAMS,
+    EIGHT_ROWS,
+    ROWS,
+    SWIZZLED,
+    Ref,
+    across,
+    step_depth,
+)
 
-_SHARED_BYTES = 220 * 1024  # of an SM's 227, which leaves room for barriers and alignment
+_SPARE_BYTES = 7 * 1024  # of shared memory, for barriers, biases and alignment
 _WIDEST = 128  # a matrix instruction takes 256 rows of the weight, and a gated band has two halves
 _MAX_STAGES = 6  # more only lengthens the queue at the memory
 
@@ -34,30 +45,33 @@ class _Plan(NamedTuple):
 def _plan(tokens: int, inputs: int, outputs: int, halves: int, normed: bool) -> _Plan:
     # Every block reads all the tokens, so only a few tokens can afford very narrow bands or two blocks to an SM.
     few = tokens <= 16
-    resident = 2 if few and outputs * halves > 64 * SMS else 1
-    waves = pl.cdiv(outputs, _WIDEST * SMS)
-    band = max(16 if few else 32, 8 * pl.cdiv(outputs, 8 * SMS * resident * waves))
+    device = device_profile()
+    resident = 2 if few and outputs * halves > 64 * device.sms else 1
+    waves = pl.cdiv(outputs, _WIDEST * device.sms)
+    band = max(16 if few else 32, 8 * pl.cdiv(outputs, 8 * device.sms * resident * waves))
     # A narrow band takes deep steps, to pay for the fixed cost of a step. A copy of the scale ends at 256 elements.
     rows = band * halves * resident
-    depth = math.gcd(inputs, 512 if rows == 16 and not normed else 256 if rows <= 64 else 128)
+    depth = step_depth(inputs, 512 if rows == 16 and not normed else 256 if rows <= 64 else 128)
     direct = not normed and tokens % 8 == 0 and depth < 512
     fixed = 2 * ROWS * (band + (0 if direct else depth))
     stage = 2 * depth * (band * halves + (ROWS if direct else 8 * pl.cdiv(tokens, 8)) + normed)
-    return _Plan(band, depth, min((_SHARED_BYTES // resident - fixed) // stage, _MAX_STAGES, inputs // depth), direct)
+    room = (device.shared_bytes - _SPARE_BYTES) // resident - fixed
+    return _Plan(band, depth, min(room // stage, _MAX_STAGES, inputs // depth), direct)
 
 
-@lowered_once("eps", "gated")
+@lowered_once("gate")
 def project(
     x: Float[Array, "T K"],
     weight: Float[Array, "N K"],
-    scale: Float[Array, " K"] | None,
+    norm: Norm | None,
+    bias: Float[Array, " N"] | None,
     residual: Float[Array, "T M"] | None,
     *,
-    eps: float,
-    gated: bool,
+    gate: Activation | None,
 ) -> Float[Array, "T M"]:
     tokens, inputs = x.shape
-    halves, normed = 1 + gated, scale is not None
+    halves = 1 if gate is None else 2
+    normed = norm is not None
     outputs = len(weight) // halves
     band, depth, stages, direct = _plan(tokens, inputs, outputs, halves, normed)
     operand = functools.partial(plgpu.SMEM, dtype=x.dtype, transforms=SWIZZLED)
@@ -72,22 +86,25 @@ def project(
         "result": plgpu.SMEM((ROWS, band), x.dtype),
         "stage_ready": plgpu.Barrier(num_barriers=stages, num_arrivals=halves + 1 + normed),
         "residual_ready": plgpu.Barrier(),
+        "biases": None if bias is None else [plgpu.SMEM((band,), bias.dtype)] * halves,
+        "bias_ready": None if bias is None else plgpu.Barrier(num_arrivals=halves),
     }
     return plgpu.kernel(
-        functools.partial(_kernel, eps=eps),
+        functools.partial(_kernel, gate=gate),
         out_type=jax.ShapeDtypeStruct((tokens, outputs), x.dtype),
         scratch_types=scratch,
         grid=(pl.cdiv(outputs, band),),
         grid_names=("band",),
         kernel_name=f"project_{len(weight)}x{inputs}",
         compiler_params=COMPILER_PARAMS,
-    )(x, weight, scale, residual)
+    )(x, weight, norm, bias, residual)
 
 
 def _kernel(
     x: Ref,
     weight: Ref,
-    scale: Ref | None,
+    norm: Any,  # a `Norm` whose weight is a reference, or None
+    bias: Ref | None,
     residual: Ref | None,
     out: Ref,
     *,
@@ -99,11 +116,16 @@ def _kernel(
     result: Ref,
     stage_ready: Ref,
     residual_ready: Ref,
-    eps: float,
+    biases: list[Ref],
+    bias_ready: Ref,
+    gate: Activation | None,
 ) -> None:
-    (tokens, inputs), outputs = x.shape, out.shape[1]
-    (stages, padded, depth), band = fetched.shape, result.shape[1]
-    halves, steps = weights.shape[1] // band, inputs // depth
+    tokens, inputs = x.shape
+    outputs = out.shape[1]
+    stages, padded, depth = fetched.shape
+    band = result.shape[1]
+    halves = weights.shape[1] // band
+    steps = inputs // depth
     block = lax.axis_index("band")
 
     def fetch(index: Array) -> None:
@@ -114,21 +136,21 @@ def _kernel(
             rows = pl.ds(half * outputs + block * band, band)
             plgpu.copy_gmem_to_smem(weight.at[rows, columns], weights.at[stage, pl.ds(half * band, band)], ready)
         plgpu.copy_gmem_to_smem(x.at[:, columns], fetched.at[stage, :tokens], ready)
-        if scale is not None:
-            plgpu.copy_gmem_to_smem(scale.at[columns], scales.at[stage], ready)
+        if norm is not None:
+            plgpu.copy_gmem_to_smem(norm.weight.at[columns], scales.at[stage], ready)
 
     def step(product: Ref, index: Array, total: Array) -> Array:
         stage = lax.rem(index, stages)
         plgpu.barrier_wait(stage_ready.at[stage])
         if staged is not None:
             plain = scaled = plgpu.load(fetched.at[stage], layout=EIGHT_ROWS, optimized=False)
-            if scale is not None:
+            if norm is not None:
                 factors = plgpu.load(scales.at[stage], layout=EIGHT_ROWS.reduce(0), optimized=False)
-                scaled = plain * lax.broadcast_in_dim(factors, plain.shape, [1])
+                scaled = norm.scaled(plain, lax.broadcast_in_dim(factors, plain.shape, [1]))
             staged[:padded] = scaled
             plgpu.commit_smem()
         plgpu.wgmma(product, fetched.at[stage] if staged is None else staged, weights.at[stage].transpose((1, 0)))
-        if scale is not None:
+        if norm is not None:
             total += jnp.square(plain.astype(jnp.float32)).sum(axis=1)
         plgpu.wgmma_wait(0)
         pl.when(index + stages < steps)(lambda: fetch(index + stages))
@@ -137,20 +159,28 @@ def _kernel(
     def multiply(product: Ref) -> Array:
         zeros = plgpu.layout_cast(jnp.zeros(padded, jnp.float32), EIGHT_ROWS.reduce(1))
         total = lax.fori_loop(0, steps, functools.partial(step, product), zeros)
-        if scale is not None:
+        if norm is not None:
             squares[:padded] = total
         return product[...]
 
     pl.loop(0, stages)(fetch)
     if residual is not None:
         plgpu.copy_gmem_to_smem(residual.at[:, pl.ds(block * band, band)], result.at[:tokens], residual_ready)
+    if bias is not None:
+        for half, buffer in enumerate(biases):
+            plgpu.copy_gmem_to_smem(bias.at[pl.ds(half * outputs + block * band, band)], buffer, bias_ready)
     y = pl.run_scoped(multiply, plgpu.ACC((ROWS, halves * band), jnp.float32))
 
-    if scale is not None:
+    if norm is not None:
         # The norm's divisor is one number for a token, so it can wait until after the product.
-        y *= across(lax.rsqrt(plgpu.load(squares, layout=BY_ROW, optimized=False) / inputs + eps), halves * band)
-    if halves == 2:
-        y = jax.nn.silu(y[:, :band]) * y[:, band:]
+        y *= across(lax.rsqrt(plgpu.load(squares, layout=BY_ROW, optimized=False) / inputs + norm.eps), halves * band)
+    parts = [y] if gate is None else [y[:, :band], y[:, band:]]
+    if bias is not None:
+        plgpu.barrier_wait(bias_ready)
+        for half, buffer in enumerate(biases):
+            shift = plgpu.load(buffer, layout=plgpu.Layout.WGMMA.reduce(0), optimized=False).astype(jnp.float32)
+            parts[half] += lax.broadcast_in_dim(shift, (ROWS, band), [1])
+    y = parts[0] if gate is None else activate(gate, parts[0]) * parts[1]
     if residual is not None:
         plgpu.barrier_wait(residual_ready)
         y += plgpu.load(result, layout=plgpu.Layout.WGMMA, optimized=False)

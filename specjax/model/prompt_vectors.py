@@ -6,9 +6,9 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
+from specjax.kernels.choice import Backend
 from specjax.model.layers import Embedding
 from specjax.model.llama import Llama
-from specjax.paged_attention.backend import Backend
 from specjax.pytree import rebuilt
 
 

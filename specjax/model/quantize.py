@@ -9,12 +9,12 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from specjax.errors import ConfigError
+from specjax.kernels.choice import Backend
 from specjax.model.layers import Embedding, Linear, RMSNorm
 from specjax.model.llama import Llama
 from specjax.model.packed import Packed, Scheme
 from specjax.model.quantize_matrix import SCHEMES, pack, scheme_named
 from specjax.model.reduced_head import ReducedHead
-from specjax.paged_attention.backend import Backend
 from specjax.pytree import rebuilt
 
 type Bias = Float[Array, " N"] | Float[np.ndarray, " N"] | None

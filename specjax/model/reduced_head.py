@@ -10,10 +10,10 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from specjax.errors import ConfigError
+from specjax.kernels.choice import Backend
 from specjax.model.layers import Linear
 from specjax.model.llama import Llama
 from specjax.model.packed import Packed
-from specjax.paged_attention.backend import Backend
 from specjax.pytree import rebuilt
 
 

@@ -6,12 +6,12 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from specjax.kernels.choice import Backend
 from specjax.model.config import LlamaConfig
 from specjax.model.layers import Block, Cache, Embedding
 from specjax.model.llama import Llama
 from specjax.model.mesh import AXIS
 from specjax.model.rope import Rotation
-from specjax.paged_attention.backend import Backend
 
 
 class ShardedLlama(Llama):

@@ -8,33 +8,40 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, UInt32
 
+from specjax.kernels.choice import Backend
 from specjax.paged_attention import xla
-from specjax.paged_attention.backend import Backend
-from specjax.paged_attention.heads import Heads
+from specjax.paged_attention.backend import choose_attention, choose_cache_write
+from specjax.paged_attention.heads import Heads, score_scale
 from specjax.paged_attention.masks import View, causal
-from specjax.paged_attention.pool import Pool, QuantizedPool
+from specjax.paged_attention.pool import Pool
 from specjax.paged_attention.windows import slide
 from specjax.pytree import Struct, static
 
 
 # The inner jit and the traced `layer` let every layer share one lowering of the kernel.
-@functools.partial(jax.jit, static_argnames="backend")
+@functools.partial(jax.jit, static_argnames=("backend", "scale"))
 def attend(
-    queries: Float[Array, "B Q H D"], pool: Pool, layer: Int[Array, ""] | int, view: View, backend: Backend
+    queries: Float[Array, "B Q H D"],
+    pool: Pool,
+    layer: Int[Array, ""] | int,
+    view: View,
+    backend: Backend,
+    scale: float | None = None,
 ) -> Float[Array, "B Q H D"]:
     """Softmax attention over the slots that `view` shows. Query head h reads key head `h // (H / Hkv)`."""
-    if backend == "mosaic":
+    scale = score_scale(scale, queries.shape[-1])
+    if choose_attention(backend, pool).backend == "mosaic":
         from specjax.paged_attention import mosaic  # Pallas takes a second to import
 
-        return mosaic.attend(queries, pool, jnp.asarray(layer), view)
-    return xla.attend(queries, pool, jnp.asarray(layer), view)
+        return mosaic.attend(queries, pool, jnp.asarray(layer), view, scale=scale)
+    return xla.attend(queries, pool, jnp.asarray(layer), view, scale)
 
 
 def store(
     heads: Heads, pool: Pool, layer: Int[Array, ""], addresses: Int[Array, "B Q"], backend: Backend
 ) -> tuple[Float[Array, "B Q H D"], Pool]:
     """The rotated queries, and the pool with the keys and values at these addresses."""
-    if backend == "mosaic" and not isinstance(pool, QuantizedPool):
+    if choose_cache_write(backend, pool, 2 * heads.cos.shape[-1]).backend == "mosaic":
         from specjax.paged_attention import mosaic_store
 
         queries, data = mosaic_store.store(heads, pool.data, layer, addresses)
@@ -84,7 +91,8 @@ class PagedCache(_Viewing):
         # With the index opaque, all layers have the same kernels, which XLA then compiles once.
         index = jax.lax.optimization_barrier(jnp.int32(layer))
         queries, pool = store(heads, self.pool, index, self.addresses, self.backend)
-        return attend(queries, pool, index, self.near or self.view, self.backend), self.replace(pool=pool)
+        mixed = attend(queries, pool, index, self.near or self.view, self.backend, heads.scale)
+        return mixed, self.replace(pool=pool)
 
 
 class ReadOnlyCache(_Viewing):
@@ -93,4 +101,4 @@ class ReadOnlyCache(_Viewing):
     backend: Backend = static()
 
     def attend(self, layer: int, heads: Heads) -> tuple[Float[Array, "B Q H D"], Self]:
-        return attend(heads.rotated()[0], self.pool, layer, self.near or self.view, self.backend), self
+        return attend(heads.rotated()[0], self.pool, layer, self.near or self.view, self.backend, heads.scale), self

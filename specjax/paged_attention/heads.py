@@ -7,10 +7,13 @@ from specjax.pytree import Struct, static
 
 
 class Heads(Struct):
+    """The first `2 * half` elements of each query and key rotate. That may be all of them, some, or none."""
+
     fused: Float[Array, "B Q H+2*Hkv D"]  # queries, keys and values, none of them rotated yet
     cos: Float[Array, "#B #Q 1 half"]
     sin: Float[Array, "#B #Q 1 half"]
     kv_heads: int = static()
+    scale: float | None = static(default=None)  # of the attention scores; None is 1 / sqrt(D)
 
     def rotated(self) -> tuple[Float[Array, "B Q H D"], Float[Array, "B Q Hkv D"], Float[Array, "B Q Hkv D"]]:
         """Queries, keys and values, as attention reads them."""
@@ -22,6 +25,11 @@ class Heads(Struct):
 def rotate(
     x: Float[Array, "B Q H D"], cos: Float[Array, "#B #Q 1 half"], sin: Float[Array, "#B #Q 1 half"]
 ) -> Float[Array, "B Q H D"]:
-    """Element i pairs with element i + D/2, as in Hugging Face checkpoints."""
-    a, b = jnp.split(x.astype(jnp.float32), 2, axis=-1)
-    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)
+    """Element i pairs with element i + half, as in Hugging Face's Llama. Those from `2 * half` on stay as they are."""
+    half = cos.shape[-1]
+    a, b, rest = jnp.split(x.astype(jnp.float32), [half, 2 * half], axis=-1)
+    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin, rest], axis=-1).astype(x.dtype)
+
+
+def score_scale(scale: float | None, head_dim: int) -> float:
+    return head_dim**-0.5 if scale is None else scale

@@ -13,6 +13,7 @@ import jax
 from jax.export import Exported
 
 from specjax.atomic import write_atomically
+from specjax.kernels.device import device_profile
 
 _PACKAGE = Path(__file__).parents[1]
 _DIGEST_BYTES = 32
@@ -29,7 +30,7 @@ def lowered_once(*settings: str) -> Callable[[Callable[..., Any]], Any]:
         @functools.wraps(function)
         def call(*arrays: Any, **named: Any) -> Any:
             # An export is for one GPU: it suits neither the interpreter nor the inside of a `shard_map`.
-            if jax.default_backend() != "gpu" or not jax.sharding.get_abstract_mesh().empty:
+            if not device_profile().is_gpu or not jax.sharding.get_abstract_mesh().empty:
                 return function(*arrays, **named)
             leaves, structure = jax.tree.flatten(arrays)
             shapes = tuple(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves)
@@ -48,7 +49,8 @@ def _exported(function: Any, structure: Any, shapes: tuple[jax.ShapeDtypeStruct,
     if not folder or "://" in folder or not jax.config.jax_enable_compilation_cache:
         return _export(flat, shapes)
 
-    key = _code_digest(), jax.config.jax_enable_x64, function.__module__, function.__name__, structure, shapes, named
+    setting = _code_digest(), device_profile(), jax.config.jax_enable_x64
+    key = setting, function.__module__, function.__name__, structure, shapes, named
     path = Path(folder, "specjax-kernels", _digest(repr(key).encode()).hex())
     if (data := _read(path)) is None:
         data = bytes(_export(flat, shapes).serialize())
@@ -80,7 +82,9 @@ def _read(path: Path) -> bytes | None:
 @functools.cache
 def _code_digest() -> bytes:
     """Of all the code that a kernel's lowering can depend on."""
-    files = sorted(file for folder in ("paged_attention", "model") for file in (_PACKAGE / folder).glob("*.py"))
+    files = sorted(
+        file for folder in ("kernels", "paged_attention", "model") for file in (_PACKAGE / folder).rglob("*.py")
+    )
     versions = f"{jax.__version__} {metadata.version('jaxlib')}".encode()
     return _digest(b"\0".join([versions, *(file.read_bytes() for file in files)]))
 

@@ -15,15 +15,15 @@ from specjax.paged_attention.lowered import lowered_once
 from specjax.paged_attention.masks import View
 from specjax.paged_attention.mosaic_block import Block, Kernel, launch
 from specjax.paged_attention.mosaic_common import ROWS, Ref
-from specjax.paged_attention.mosaic_softmax import attend_rows, fetch_queries, tile_scratch
+from specjax.paged_attention.mosaic_softmax import attend_rows, fetch_queries, page_stages, tile_scratch
 from specjax.paged_attention.pages import PAGE_SIZE
 from specjax.paged_attention.pool import Pool, QuantizedPool
 
-_STAGES = 3  # pages in flight
 
-
-@lowered_once()
-def attend(queries: Float[Array, "B Q H D"], pool: Pool, layer: Int[Array, ""], view: View) -> Float[Array, "B Q H D"]:
+@lowered_once("scale")
+def attend(
+    queries: Float[Array, "B Q H D"], pool: Pool, layer: Int[Array, ""], view: View, *, scale: float
+) -> Float[Array, "B Q H D"]:
     _, count, heads, dim = queries.shape
     rows = count * heads // pool.data.shape[3]
     warpgroups = 1 if rows <= ROWS else 2
@@ -33,13 +33,14 @@ def attend(queries: Float[Array, "B Q H D"], pool: Pool, layer: Int[Array, ""], 
         kernel = mosaic_narrow.kernel(rows, dim, queries.dtype)
     else:
         kernel = mosaic_wide.kernel(warpgroups, dim, queries.dtype)
-    return launch(kernel, queries, pool, layer, view)
+    return launch(kernel, queries, pool, layer, view, scale)
 
 
 def _kernel(warpgroups: int, dim: int, dtype: jnp.dtype) -> Kernel:
-    scratch = tile_scratch(warpgroups, _STAGES, dim, dtype) | {
-        "page_ready": plgpu.Barrier(num_barriers=_STAGES, num_arrivals=2),
-        "page_used": plgpu.Barrier(num_barriers=_STAGES),
+    stages = page_stages(dim)
+    scratch = tile_scratch(warpgroups, stages, dim, dtype) | {
+        "page_ready": plgpu.Barrier(num_barriers=stages, num_arrivals=2),
+        "page_used": plgpu.Barrier(num_barriers=stages),
         "page_cleaned": plgpu.Barrier(),
     }
     return Kernel(_body, scratch, warpgroups * ROWS, warpgroups)
@@ -56,7 +57,9 @@ def _body(
     page_used: Ref,
     page_cleaned: Ref,
 ) -> None:
-    (warpgroups, _, dim), warpgroup = query_tiles.shape, lax.axis_index("warpgroup")
+    warpgroups, _, dim = query_tiles.shape
+    stages = keys.shape[0]
+    warpgroup = lax.axis_index("warpgroup")
 
     def fetch(page: Array, stage: Array | int) -> None:
         for kind, buffers in enumerate([keys, values]):
@@ -83,13 +86,15 @@ def _body(
 
     @contextlib.contextmanager
     def borrow(step: Array) -> Iterator[tuple[Ref, Ref]]:
-        stage, later_page, written = lax.rem(step, _STAGES), block.page(step + _STAGES), block.written(step)
+        stage = lax.rem(step, stages)
+        later_page = block.page(step + stages)
+        written = block.written(step)
         plgpu.barrier_wait(page_ready.at[stage])
         pl.when(written < PAGE_SIZE)(lambda: clean(stage, written))
         yield keys.at[stage], values.at[stage]
-        pl.when(step + _STAGES < block.steps)(lambda: refill(later_page, stage))
+        pl.when(step + stages < block.steps)(lambda: refill(later_page, stage))
 
-    first_pages = [block.page(stage) for stage in range(_STAGES)]
+    first_pages = [block.page(stage) for stage in range(stages)]
     fetch_queries(block, query_tiles, queries_ready)
     for stage, page in enumerate(first_pages):
         pl.when((warpgroup == 0) & (stage < block.steps))(functools.partial(fetch, page, stage))

@@ -15,8 +15,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
+from specjax.kernels.device import device_profile
 from specjax.paged_attention.masks import WORD, View
-from specjax.paged_attention.mosaic_common import COMPILER_PARAMS, SMS, Ref
+from specjax.paged_attention.mosaic_common import COMPILER_PARAMS, Ref
 from specjax.paged_attention.mosaic_mask import page_masks
 from specjax.paged_attention.mosaic_merge import merge
 from specjax.paged_attention.pages import PAGE_SIZE
@@ -25,7 +26,7 @@ from specjax.paged_attention.pool import Pool
 type Words = list[UInt32[Array, " rows"]]  # a page's mask, in two halves
 
 FLOOR = -1e30  # a finite stand-in for the maximum of no scores
-_MAX_SPLITS = 33  # the merge holds them all in registers
+_MAX_SPLITS = 33  # of heads up to 128 wide: the merge holds them all in registers
 
 
 class Kernel(NamedTuple):
@@ -41,7 +42,17 @@ class Block:
     """One block's share of the operands. Its step i reads the column `split + i * splits` of the table."""
 
     def __init__(
-        self, queries: Ref, pool: Any, layer: Ref, table: Ref, masks: Ref, bounds: Ref, parts: Ref, log_totals: Ref
+        self,
+        queries: Ref,
+        pool: Any,
+        layer: Ref,
+        table: Ref,
+        masks: Ref,
+        bounds: Ref,
+        parts: Ref,
+        log_totals: Ref,
+        *,
+        scale: float,
     ) -> None:
         self.pool, self.layer, self._table, self._masks = pool, layer[0], table, masks
         self._split, self._splits, head = lax.axis_index("split"), parts.shape[0], lax.axis_index("head")
@@ -52,7 +63,7 @@ class Block:
         self.steps = lax.div(seen - self._split + self._splits - 1, self._splits)
         self.queries, self.part = queries.at[head], parts.at[self._split, head]
         self.log_total = log_totals.at[self._split, head]
-        self.scale = math.log2(math.e) / math.sqrt(queries.shape[-1])
+        self.scale = math.log2(math.e) * scale
 
     def _column(self, step: Array | int) -> Array:
         return self._split + step * self._splits
@@ -81,14 +92,15 @@ class Block:
 
 
 def launch(
-    kernel: Kernel, queries: Float[Array, "B Q H D"], pool: Pool, layer: Int[Array, ""], view: View
+    kernel: Kernel, queries: Float[Array, "B Q H D"], pool: Pool, layer: Int[Array, ""], view: View, scale: float
 ) -> Float[Array, "B Q H D"]:
     batch, count, heads, dim = queries.shape
     kv_heads = pool.data.shape[3]
     group = heads // kv_heads
     rows = count * group
     tiles = pl.cdiv(rows, kernel.rows)
-    splits = max(1, min(kernel.blocks_per_sm * SMS // (batch * kv_heads * tiles), view.table.shape[1], _MAX_SPLITS))
+    room = kernel.blocks_per_sm * device_profile().sms // (batch * kv_heads * tiles)
+    splits = max(1, min(room, view.table.shape[1], _MAX_SPLITS // pl.cdiv(dim, 128)))
 
     # A copy moves whole groups of 8 rows, or one short group. It fills with zeros, or drops, what lies past the end.
     folded = queries.reshape(batch, count, kv_heads, group, dim).swapaxes(1, 2).reshape(-1, rows, dim)
@@ -97,7 +109,7 @@ def launch(
     part_rows = rows + -rows % 8 if splits > 1 else folded.shape[1]
     masks, bounds = page_masks(view, group, kernel.rows)
     parts, log_totals = plgpu.kernel(
-        lambda *operands, **scratch: kernel.body(Block(*operands), **scratch),
+        lambda *operands, **scratch: kernel.body(Block(*operands, scale=scale), **scratch),
         out_type=[
             jax.ShapeDtypeStruct((splits, len(folded), part_rows, dim), queries.dtype),
             jax.ShapeDtypeStruct((splits, len(folded), masks.shape[-1]), jnp.float32),

@@ -12,11 +12,10 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from specjax.paged_attention.mosaic_block import Block
-from specjax.paged_attention.mosaic_common import Ref, across
+from specjax.paged_attention.mosaic_common import Ref, across, swizzled
 from specjax.paged_attention.pages import PAGE_SIZE
 
 KEYS, VALUES = 0, 1
-_STAGES = 4  # pages in flight
 
 # A thread has runs of 8 entries in only two slots, and neighbouring threads have slots that lie in different banks.
 _RUNS = plgpu.Layout.TILED(
@@ -31,28 +30,36 @@ class Ring(NamedTuple):
 
     @classmethod
     def scratch(cls, dim: int) -> Self:
-        swizzled = (plgpu.TilingTransform((8, dim)), plgpu.SwizzleTransform(dim))  # type: ignore[abstract]
+        stages = 4 if dim <= 128 else 2
         return cls(
-            plgpu.SMEM((_STAGES, 2, PAGE_SIZE, dim), jnp.int8, transforms=swizzled),
-            plgpu.SMEM((_STAGES, 2, PAGE_SIZE), jnp.bfloat16),
-            plgpu.Barrier(num_barriers=_STAGES, num_arrivals=2),
+            plgpu.SMEM((stages, 2, PAGE_SIZE, dim), jnp.int8, transforms=swizzled(dim, itemsize=1)),
+            plgpu.SMEM((stages, 2, PAGE_SIZE), jnp.bfloat16),
+            plgpu.Barrier(num_barriers=stages, num_arrivals=1 + len(_copies(dim))),
         )
 
+    @property
+    def stages(self) -> int:
+        """Pages in flight."""
+        return self.codes.shape[0]
+
     def start(self, block: Block) -> None:
-        for stage, page in enumerate([block.page(stage) for stage in range(_STAGES)]):
+        for stage, page in enumerate([block.page(stage) for stage in range(self.stages)]):
             pl.when(stage < block.steps)(functools.partial(self._fetch, block, page, stage))
 
     @contextlib.contextmanager
     def holding(self, block: Block, step: Array) -> Iterator[None]:
         """Within this, widen the step's page and then `commit_smem`, so that the next copy cannot overtake a read."""
-        stage, later_page = lax.rem(step, _STAGES), block.page(step + _STAGES)
+        stage = lax.rem(step, self.stages)
+        later_page = block.page(step + self.stages)
         plgpu.barrier_wait(self.ready.at[stage])
         yield
-        pl.when(step + _STAGES < block.steps)(lambda: self._fetch(block, later_page, stage))
+        pl.when(step + self.stages < block.steps)(lambda: self._fetch(block, later_page, stage))
 
     def widened(self, block: Block, step: Array, kind: int, layout: Any = _RUNS) -> Float[Array, "page_size D"]:
         """Each code times its scale, rounded once to the queries' type."""
-        stage, by_slot, dtype = lax.rem(step, _STAGES), layout.reduce(1), block.queries.dtype
+        stage = lax.rem(step, self.stages)
+        by_slot = layout.reduce(1)
+        dtype = block.queries.dtype
         # The matrix layout would read two bytes at a time.
         read_as = plgpu.Layout.WGMMA_UPCAST_2X if layout is plgpu.Layout.WGMMA else layout
         codes = plgpu.layout_cast(plgpu.load(self.codes.at[stage, kind], layout=read_as), layout)
@@ -70,6 +77,13 @@ class Ring(NamedTuple):
         return (codes * across(scales.astype(product), codes.shape[1])).astype(dtype)
 
     def _fetch(self, block: Block, page: Array, stage: Array | int) -> None:
-        for source, buffers in [(block.pool.data, self.codes), (block.pool.scales, self.scales)]:
-            both = source.at[block.layer, page, :, block.kv_head]
-            plgpu.copy_gmem_to_smem(both, buffers.at[stage], self.ready.at[stage])
+        ready = self.ready.at[stage]
+        for kinds in _copies(self.codes.shape[-1]):
+            codes = block.pool.data.at[block.layer, page, kinds, block.kv_head]
+            plgpu.copy_gmem_to_smem(codes, self.codes.at[stage, kinds], ready)
+        plgpu.copy_gmem_to_smem(block.pool.scales.at[block.layer, page, :, block.kv_head], self.scales.at[stage], ready)
+
+
+def _copies(dim: int) -> list[int | slice]:
+    """Keys and values come in one copy, unless a head spans two tiles, for which that copy would need a sixth axis."""
+    return [slice(None)] if dim <= 128 else [KEYS, VALUES]

@@ -1,5 +1,6 @@
 """What the Mosaic GPU kernels share."""
 
+import math
 from typing import Any
 
 import jax
@@ -9,10 +10,8 @@ from jaxtyping import Array, Shaped
 
 type Ref = Any  # Pallas has no public type for a sliced or swizzled reference
 
-SMS = 132  # of an H100 or H200; a card with fewer gives the same results
 ROWS = 64  # of the left operand of a warpgroup's matrix instruction
 
-SWIZZLED = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))  # type: ignore[abstract]
 BY_ROW = plgpu.Layout.WGMMA.reduce(1)
 # Spreads as few as 8 rows over a warpgroup, where the matrix layout needs 64.
 EIGHT_ROWS = plgpu.Layout.TILED(
@@ -21,6 +20,21 @@ EIGHT_ROWS = plgpu.Layout.TILED(
 
 # No reduction crosses warps, and the space set aside for that would keep two blocks from sharing an SM.
 COMPILER_PARAMS = plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=0)
+
+
+def swizzled(width: int, itemsize: int = 2) -> tuple[Any, ...]:
+    """The transforms for a buffer with rows this wide, so that its rows fall in different banks."""
+    row_bytes = math.gcd(width * itemsize, 128)
+    return plgpu.TilingTransform((8, row_bytes // itemsize)), plgpu.SwizzleTransform(row_bytes)  # type: ignore[abstract]
+
+
+SWIZZLED = swizzled(64)  # of any 16-bit operand
+
+
+def step_depth(inputs: int, most: int) -> int:
+    """How many of a matmul's inputs one step takes. `most` is a power of two, and `inputs` a multiple of 64."""
+    depth = math.gcd(inputs, most)
+    return 192 if depth == 64 and most > 192 and inputs % 192 == 0 else depth
 
 
 def across(x: Shaped[Array, " rows"], columns: int) -> Shaped[Array, "rows columns"]:

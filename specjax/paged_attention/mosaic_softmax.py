@@ -19,6 +19,11 @@ type Borrow = Callable[[Array], AbstractContextManager[tuple[Ref, Ref]]]  # lend
 type _Carry = tuple[Float[Array, "rows D"], Float[Array, " rows"], Float[Array, " rows"], Words]
 
 
+def page_stages(dim: int) -> int:
+    """How many 16-bit pages a block holds at once. Three of the widest would leave no room for its queries."""
+    return 3 if dim <= 128 else 2
+
+
 def tile_scratch(warpgroups: int, stages: int, dim: int, dtype: jnp.dtype) -> dict[str, Any]:
     """Room for each warpgroup's queries, and for this many pages."""
     operand = functools.partial(plgpu.SMEM, dtype=dtype, transforms=SWIZZLED)

@@ -5,6 +5,7 @@ to memory are all of the cost, so everything is loaded at once and nothing passe
 """
 
 import functools
+import math
 
 import jax
 import jax.experimental.pallas as pl
@@ -28,8 +29,10 @@ def store(
     heads: Heads, pages: Pages, layer: Int[Array, ""], addresses: Int[Array, "B Q"]
 ) -> tuple[Float[Array, "B Q H D"], Pages]:
     """The rotated queries, and the pages with the keys and values in them."""
-    (batch, count, fused, dim), kv_heads = heads.fused.shape, heads.kv_heads
-    cos, sin = (jnp.broadcast_to(x[:, :, 0], (batch, count, dim // 2)) for x in (heads.cos, heads.sin))
+    batch, count, fused, dim = heads.fused.shape
+    kv_heads = heads.kv_heads
+    half = heads.cos.shape[-1]
+    angles = [jnp.broadcast_to(x[:, :, 0], (batch, count, half)) for x in (heads.cos, heads.sin)] if half else []
     data = jax.new_ref(pages)
     # The queries leave in the order that attention wants, so XLA cancels the swap below against the one there.
     queries = plgpu.kernel(
@@ -39,32 +42,44 @@ def store(
         grid_names=("block",),
         kernel_name="rotate_and_store",
         compiler_params=COMPILER_PARAMS.replace(unsafe_no_auto_barriers=True),  # nothing is read back
-    )(heads.fused, cos, sin, layer[None], addresses)
+    )(heads.fused, angles, layer[None], addresses)
     return queries.swapaxes(1, 2).reshape(batch, count, -1, dim), jax.freeze(data)
 
 
-def _kernel(data: Ref, fused: Ref, cos: Ref, sin: Ref, layer: Ref, addresses: Ref, queries: Ref) -> None:
+def _kernel(data: Ref, fused: Ref, angles: list[Ref], layer: Ref, addresses: Ref, queries: Ref) -> None:
     _, kv_heads, count, group, dim = queries.shape
-    block, half = lax.axis_index("block"), dim // 2
-    token, kv_head = lax.div(block, kv_heads), lax.rem(block, kv_heads)
-    row, query, halves = lax.div(token, count), lax.rem(token, count), (pl.ds(0, half), pl.ds(half, half))
-    # A thread takes two entries. Half a head is too short for a warpgroup, so the other threads repeat the work.
-    lanes = (-2,) if half == 2 * _LANES else (plgpu.Replicated(2 * _LANES // half), -2)
+    token, kv_head = _divmod(lax.axis_index("block"), kv_heads)
+    row, query = _divmod(token, count)
+
+    # A head is cut into pieces, of which each rotates with one other piece, or not at all.
+    half = angles[0].shape[-1] if angles else 0
+    width = math.gcd(half, dim, 2 * _LANES)
+    pieces = [pl.ds(start, width) for start in range(0, dim, width)]
+    pairs = half // width
+    # A thread takes two entries. A piece is too short for a warpgroup, so the other threads repeat the work.
+    lanes = (-2,) if width == 2 * _LANES else (plgpu.Replicated(2 * _LANES // width), -2)
     layout = plgpu.Layout.TILED(
-        plgpu.Tiling(((half,), (2,))), warp_dims=(plgpu.Replicated(_WARPS),), lane_dims=lanes, vector_dim=-1
+        plgpu.Tiling(((width,), (2,))), warp_dims=(plgpu.Replicated(_WARPS),), lane_dims=lanes, vector_dim=-1
     )
     load = functools.partial(plgpu.load, layout=layout, optimized=False)
 
     sources = [kv_head * group + member for member in range(group)]
     sources += [kv_heads * (group + kind) + kv_head for kind in range(2)]
-    *to_rotate, value = ([load(fused.at[row, query, head, part]) for part in halves] for head in sources)
-    cosine, sine, address = load(cos.at[row, query]), load(sin.at[row, query]), addresses[row, query]
-    page, slot = lax.div(address, PAGE_SIZE), lax.rem(address, PAGE_SIZE)
+    heads = [[load(fused.at[row, query, head, piece]) for piece in pieces] for head in sources]
+    turns = [[load(ref.at[row, query, piece]) for ref in angles] for piece in pieces[:pairs]]
+    page, slot = _divmod(addresses[row, query], PAGE_SIZE)
     targets = [queries.at[row, kv_head, query, member] for member in range(group)]
     targets += [data.at[layer[0], page, kind, kv_head, slot] for kind in range(2)]
 
-    wide = [[x.astype(jnp.float32) for x in pair] for pair in to_rotate]
-    rotated = [[a * cosine - b * sine, b * cosine + a * sine] for a, b in wide]
-    for target, pair in zip(targets, [*rotated, value], strict=True):
-        for part, x in zip(halves, pair, strict=True):
-            store_anyhow(target.at[part], x.astype(target.dtype))
+    for head in heads[:-1]:
+        for index, (cos, sin) in enumerate(turns):
+            a, b = head[index].astype(jnp.float32), head[pairs + index].astype(jnp.float32)
+            head[index] = a * cos - b * sin
+            head[pairs + index] = b * cos + a * sin
+    for target, head in zip(targets, heads, strict=True):
+        for piece, x in zip(pieces, head, strict=True):
+            store_anyhow(target.at[piece], x.astype(target.dtype))
+
+
+def _divmod(x: Int[Array, ""], divisor: int) -> tuple[Int[Array, ""], Int[Array, ""]]:
+    return lax.div(x, divisor), lax.rem(x, divisor)

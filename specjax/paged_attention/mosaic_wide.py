@@ -12,16 +12,17 @@ from jaxtyping import Array
 from specjax.paged_attention.mosaic_block import Block, Kernel
 from specjax.paged_attention.mosaic_codes import KEYS, VALUES, Ring
 from specjax.paged_attention.mosaic_common import ROWS, Ref
-from specjax.paged_attention.mosaic_softmax import attend_rows, fetch_queries, tile_scratch
-
-_STAGES = 3  # widened pages
+from specjax.paged_attention.mosaic_softmax import attend_rows, fetch_queries, page_stages, tile_scratch
 
 
 def kernel(warpgroups: int, dim: int, dtype: jnp.dtype) -> Kernel:
-    scratch = tile_scratch(warpgroups, _STAGES, dim, dtype) | {
+    if dim > 128:
+        warpgroups = 1  # a third warpgroup would leave each too few registers for a running sum this wide
+    stages = page_stages(dim)
+    scratch = tile_scratch(warpgroups, stages, dim, dtype) | {
         "ring": Ring.scratch(dim),
-        "page_ready": plgpu.Barrier(num_barriers=_STAGES),
-        "page_used": plgpu.Barrier(num_barriers=_STAGES, num_arrivals=warpgroups),
+        "page_ready": plgpu.Barrier(num_barriers=stages),
+        "page_used": plgpu.Barrier(num_barriers=stages, num_arrivals=warpgroups),
     }
     return Kernel(_body, scratch, warpgroups * ROWS, warpgroups + 1)
 
@@ -37,25 +38,27 @@ def _body(
     page_ready: Ref,
     page_used: Ref,
 ) -> None:
+    stages = keys.shape[0]
+
     def widen() -> None:
         ring.start(block)
 
         @pl.loop(0, block.steps)
         def _(step: Array) -> None:
-            stage = lax.rem(step, _STAGES)
+            stage = lax.rem(step, stages)
             with ring.holding(block, step):
                 widened = [ring.widened(block, step, kind) for kind in (KEYS, VALUES)]
-                pl.when(step >= _STAGES)(lambda: plgpu.barrier_wait(page_used.at[stage]))
+                pl.when(step >= stages)(lambda: plgpu.barrier_wait(page_used.at[stage]))
                 keys[stage], values[stage] = widened
                 plgpu.commit_smem()
                 plgpu.barrier_arrive(page_ready.at[stage])
 
     @contextlib.contextmanager
     def borrow(step: Array) -> Iterator[tuple[Ref, Ref]]:
-        stage = lax.rem(step, _STAGES)
+        stage = lax.rem(step, stages)
         plgpu.barrier_wait(page_ready.at[stage])
         yield keys.at[stage], values.at[stage]
-        pl.when(step + _STAGES < block.steps)(lambda: plgpu.barrier_arrive(page_used.at[stage]))
+        pl.when(step + stages < block.steps)(lambda: plgpu.barrier_arrive(page_used.at[stage]))
 
     def multiply() -> None:
         fetch_queries(block, query_tiles, queries_ready)

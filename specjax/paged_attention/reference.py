@@ -1,17 +1,18 @@
 """Attention as the textbook has it, in float32 over whole rows. Every back end is tested against this."""
 
-import math
-
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from specjax.paged_attention.heads import score_scale
 from specjax.paged_attention.masks import View, visible
 from specjax.paged_attention.pool import Pool, QuantizedPool
 
 
-def attend(queries: Float[Array, "B Q H D"], pool: Pool, layer: Int[Array, ""], view: View) -> Float[Array, "B Q H D"]:
+def attend(
+    queries: Float[Array, "B Q H D"], pool: Pool, layer: Int[Array, ""], view: View, scale: float | None = None
+) -> Float[Array, "B Q H D"]:
     batch, count, _, dim = queries.shape
     kv_heads = pool.data.shape[3]
     slots = jnp.arange(view.table.shape[1] * pool.page_size)
@@ -25,6 +26,6 @@ def attend(queries: Float[Array, "B Q H D"], pool: Pool, layer: Int[Array, ""], 
     keys, values = jnp.where(written[:, None, :, None], entries, 0)
 
     grouped = queries.astype(jnp.float32).reshape(batch, count, kv_heads, -1, dim)
-    scores = jnp.einsum("bqhgd,bhsd->bqhgs", grouped, keys, precision="highest") / math.sqrt(dim)
+    scores = jnp.einsum("bqhgd,bhsd->bqhgs", grouped, keys, precision="highest") * score_scale(scale, dim)
     weights = jax.nn.softmax(scores, where=visible(view, slots)[:, :, None, None])
     return jnp.einsum("bqhgs,bhsd->bqhgd", weights, values, precision="highest").reshape(queries.shape)

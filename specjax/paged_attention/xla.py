@@ -1,12 +1,10 @@
 """Paged attention in plain XLA, for any device and dtype."""
 
-import math
-
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from specjax.kernels.device import device_profile
 from specjax.paged_attention.masks import View, visible
 from specjax.paged_attention.pages import SPARE_PAGE, pages_for
 from specjax.paged_attention.pool import Pool
@@ -16,7 +14,9 @@ _FLOOR = -1e30  # a finite stand-in for the maximum of no scores, which keeps `e
 type _Softmax = tuple[Float[Array, "B Hkv G Q D"], Float[Array, "B Hkv G Q"], Float[Array, "B Hkv G Q"]]
 
 
-def attend(queries: Float[Array, "B Q H D"], pool: Pool, layer: Int[Array, ""], view: View) -> Float[Array, "B Q H D"]:
+def attend(
+    queries: Float[Array, "B Q H D"], pool: Pool, layer: Int[Array, ""], view: View, scale: float
+) -> Float[Array, "B Q H D"]:
     """An online softmax over a few pages at a time, which stops at the end of the longest row."""
     batch, count, heads, dim = queries.shape
     _, num_pages, _, kv_heads, page_size, _ = pool.data.shape
@@ -41,7 +41,7 @@ def attend(queries: Float[Array, "B Q H D"], pool: Pool, layer: Int[Array, ""], 
         values = jnp.where((slots < end[:, None])[:, None, :, None], values, 0)
 
         scores = jnp.einsum("bhgqd,bhsd->bhgqs", grouped, keys, precision=precision, preferred_element_type=jnp.float32)
-        scores = jnp.where(visible(view, slots)[:, None, None], scores / math.sqrt(dim), -jnp.inf)
+        scores = jnp.where(visible(view, slots)[:, None, None], scores * scale, -jnp.inf)
         new_top = jnp.maximum(top, scores.max(axis=-1))
         weights, fade = jnp.exp(scores - new_top[..., None]), jnp.exp(top - new_top)
         update = jnp.einsum(
@@ -65,6 +65,6 @@ def attend(queries: Float[Array, "B Q H D"], pool: Pool, layer: Int[Array, ""], 
 
 def _pages_per_step(batch: int, queries: int) -> int:
     """A step is a dozen launches on a GPU, so it has to be large there. On a CPU it should stay in the cache."""
-    if jax.default_backend() == "cpu":
+    if device_profile().is_cpu:
         return 4
     return max(4, 32 // (batch * pages_for(queries, 256)))

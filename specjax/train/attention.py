@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from specjax.paged_attention.backend import Backend
+from specjax.kernels.choice import Backend
+from specjax.kernels.device import device_profile
 from specjax.paged_attention.heads import Heads
 from specjax.pytree import Struct, static
 
@@ -34,7 +35,9 @@ class Causal(Struct):
             slots = jnp.arange(queries.shape[1])
             near = (slots[:, None] - slots < self.window) | (slots < self.sinks)
             return jax.nn.dot_product_attention(queries, keys, values, mask=near[None, None], is_causal=True), self
-        fused = _has_cudnn() and queries.dtype == jnp.bfloat16 and queries.shape[-1] in (64, 128)
+        fused = (
+            device_profile().has_cudnn_attention and queries.dtype == jnp.bfloat16 and queries.shape[-1] in (64, 128)
+        )
         implementation: Literal["cudnn", "xla"] = "cudnn" if fused else "xla"
         return jax.nn.dot_product_attention(queries, keys, values, is_causal=True, implementation=implementation), self
 
@@ -71,9 +74,3 @@ def _attend_to_drafts(queries: Queries, steps: tuple[tuple[Keys, Keys], ...]) ->
     mixed = jnp.einsum("bhgts,bshd->bthgd", weights[..., :length], values)
     mixed += jnp.einsum("bhgtj,bthjd->bthgd", weights[..., length:], draft_values)
     return mixed.reshape(queries.shape)
-
-
-def _has_cudnn() -> bool:
-    """Its fused attention needs Ampere or later."""
-    major, _, _ = str(getattr(jax.devices()[0], "compute_capability", "")).partition(".")
-    return major.isdigit() and int(major) >= 8

@@ -12,6 +12,7 @@ from specjax.atomic import write_atomically
 from specjax.engine.end_of_turn import end_of_turn_ids
 from specjax.engine.tokenizer import Tokenizer
 from specjax.errors import TrainingError
+from specjax.kernels.device import device_profile
 from specjax.model.checkpoint import Checkpoint, load_model, open_target, target_config
 from specjax.paths import expand
 from specjax.train import version_1
@@ -40,7 +41,7 @@ def train(
 
     If the report has a `shortfall`, the next call on `out` trains again, with any settings and the answers so far.
     """
-    display, on_cpu = Display(progress), jax.default_backend() == "cpu"
+    display, on_cpu = Display(progress), device_profile().is_cpu
     with open_run(out, settings.minutes) as run, contextlib.closing(Compiler()) as compiler:
         checkpoint = open_target(source, revision=revision)
         config = target_config(checkpoint)

@@ -14,6 +14,7 @@ from specjax.decode.state import Pools
 from specjax.engine.end_of_turn import end_of_turn_ids
 from specjax.engine.tokenizer import Tokenizer
 from specjax.errors import TrainingError
+from specjax.kernels.device import device_profile
 from specjax.model.llama import Llama
 from specjax.paged_attention.pages import PAGE_SIZE
 from specjax.train.cache import Cache
@@ -167,7 +168,7 @@ class Writer:
 
     def _pools(self, rows: int, length: int) -> Pools:
         # XLA's attention gathers whole pages, and on a CPU a large batch of them falls out of the processor's cache.
-        page_size = _CPU_PAGE_SIZE if jax.default_backend() == "cpu" else PAGE_SIZE
+        page_size = _CPU_PAGE_SIZE if device_profile().is_cpu else PAGE_SIZE
         return create_pools(self.target, None, batch=rows, max_length=length, page_size=page_size)
 
 

@@ -63,7 +63,7 @@ def test_on_a_gpu_the_stages_come_from_a_program_whose_loops_are_not_graphs(benc
         return [trace.Kernel(0, 1, "a")]
 
     monkeypatch.setattr(Compiler, "compile", compile)
-    monkeypatch.setattr(loop, "jax", mock.Mock(wraps=jax, default_backend=lambda: "gpu"))
+    monkeypatch.setattr(loop, "device_profile", lambda: mock.Mock(is_gpu=True))
     monkeypatch.setattr(trace, "record", record)
     assert bench(*ROUNDS, "--no-first-token")[0] == 0
     assert ["WHILE" in options["xla_gpu_enable_command_buffer"] for options in traced] == [False]

@@ -9,6 +9,7 @@ import pytest
 from specjax import GenerationError, SamplingParams, SpecjaxError
 from specjax.engine import programs
 from specjax.engine.capacity import plan_capacity
+from tests.devices import pretend_device
 from tests.engine.checks import assert_pool_is_whole, outputs
 from tests.tiny_models import blurred
 
@@ -183,7 +184,7 @@ def test_the_pool_follows_the_share_of_memory_that_it_is_given(make_llm, monkeyp
 
     llm = make_llm()
     monkeypatch.setattr("jax.local_devices", lambda: [Card()])
-    monkeypatch.setattr("jax.default_backend", lambda: "gpu")
+    pretend_device(monkeypatch, platform="gpu")
 
     def pool_bytes(share):
         pages = plan_capacity(llm._runner.decoder.target, llm._runner.gears, None, None, share).pages

@@ -14,11 +14,12 @@ import numpy as np
 import pytest
 from jax import lax
 
+from specjax.kernels.device import device_profile
 from specjax.model import packed_codes, packed_plan
 from specjax.model.packed import Packed
 from specjax.model.projection import project
-from specjax.paged_attention.backend import is_hopper
-from tests.model.products import EPS, assert_is_product
+from tests.devices import pretend_device
+from tests.model.products import assert_is_product, options_of
 from tests.parameters import named
 
 CODES = {"int8": np.int8, "fp8": jnp.float8_e4m3fn, "int4": np.uint8}
@@ -54,6 +55,8 @@ class Case:
     bias: bool = False
     dtype: str = "bfloat16"
     result: str | None = None
+    gelu: bool = False
+    zero_centered: bool = False
 
     def arrays(self):
         rng, rows = np.random.default_rng(1), self.outputs * (1 + self.gated)
@@ -69,8 +72,7 @@ class Case:
     def jit(self, backend):
         @jax.jit
         def run(weight, x, scale, bias, residual):
-            options = {"bias": bias, "gated": self.gated, "residual": residual, "dtype": self.result}
-            return project(x, Packed.of(*weight), backend, norm=(scale, EPS) if self.norm else None, **options)
+            return project(x, Packed.of(*weight), backend, **options_of(self, scale, bias, residual))
 
         return run
 
@@ -87,8 +89,13 @@ class Case:
 FUSED = {
     "int4 gate": Case("int4", (2, 5), 768, 64, 64, norm=True, gated=True, residual=True),
     "int8 logits": Case("int8", (1, 1), 640, 80, result="float32"),
+    "int4 in spans of 64": Case(
+        "int4", (2,), 576, 64, 64, norm=True, gated=True, bias=True, gelu=True, zero_centered=True
+    ),
 }
 RARER = {
+    "int4, an odd number of spans": Case("int4", (2,), 384, 64, 128),
+    "int8 in steps of 64": Case("int8", (8,), 320, 64, residual=True),
     "fp8 blocks": Case("fp8", (24,), 384, 64, 128, norm=True, residual=True, dtype="float16"),
     "fp8 with a bias": Case("fp8", (3,), 128, 64, norm=True, gated=True, residual=True, bias=True),
     "int4 rows": Case("int4", (64,), 256, 64, residual=True, dtype="float16"),
@@ -97,7 +104,7 @@ RARER = {
 }
 UNFUSED = {
     "many tokens": Case("int8", (65,), 128, 64, norm=True),
-    "half a step": Case("int4", (2,), 384, 64, 128),
+    "ragged inputs": Case("int4", (2,), 160, 64, 32),
     "ragged outputs": Case("fp8", (2,), 128, 72),
     "small groups": Case("int4", (2,), 256, 64, 16),
     "float32, in bands on a CPU": Case("int4", (2, 3), 256, 320, 128, gated=True, bias=True, dtype="float32"),
@@ -124,6 +131,11 @@ FULL_SIZE = {
     "8B down in groups of 32": Case("int4", (61,), 14336, 4096, 32, residual=True),
     "7B down, in uneven shares": Case("int4", (5,), 11008, 4096, 64, residual=True, dtype="float16"),
     "Qwen2.5-7B qkv": Case("int4", (15,), 3584, 4608, 128, norm=True, bias=True),
+    "Gemma-3-1B gate": Case("int4", (1,), 1152, 6912, 128, norm=True, gated=True, gelu=True, zero_centered=True),
+    "GLM-4-9B down": Case("int4", (32,), 13696, 4096, 128, residual=True),
+    "SmolLM2-135M gate": Case("int4", (1,), 576, 1536, 64, norm=True, gated=True),
+    "SmolLM2-135M head": Case("int8", (10,), 576, 49152, result="float32"),
+    "SmolLM2-360M out": Case("fp8", (64,), 960, 960, residual=True, bias=True),
     "Qwen3-8B gate": Case("fp8", (16,), 4096, 12288, 128, norm=True, gated=True),
 }
 
@@ -154,7 +166,7 @@ def test_xla_matches_reference(case):
 
 @pytest.mark.parametrize("case", named(FUSED) + named(RARER, pytest.mark.slow) + named(FULL_SIZE, pytest.mark.gpu))
 def test_kernel_matches_reference(case, monkeypatch):
-    if is_hopper(jax.devices()[0]):
+    if device_profile().is_hopper:
         assert case.takes_kernel()
         return case.check("mosaic")
     if jax.__version_info__ < (0, 12):
@@ -186,7 +198,8 @@ def test_every_product_that_the_kernel_takes_has_a_plan():
             like = jax.ShapeDtypeStruct
             groups = (inputs // group, rows)
             weight = Packed(like((rows, inputs // 4), jnp.uint16), like(groups, jnp.float16), like(groups, jnp.uint16))
-            plan = packed_plan.choose(like((tokens, inputs), jnp.bfloat16), weight, tokens <= 16, halves, jnp.float32)
+            x = like((tokens, inputs), jnp.bfloat16)
+            plan = packed_plan.choose(x, weight, tokens <= 16, True, halves, jnp.float32)
             assert plan.blocks * plan.threads <= steps
             assert plan.groups(weight) <= 256  # the most that one copy takes
 
@@ -221,5 +234,5 @@ def test_a_loop_keeps_its_weights_packed(tokens, width, matrices):
     ],
 )
 def test_a_gpus_twin_for_one_or_two_tokens(case, monkeypatch):
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    pretend_device(monkeypatch, platform="gpu")
     case.check("xla")

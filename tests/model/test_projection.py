@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from specjax.kernels.device import device_profile
 from specjax.model.projection import project
-from specjax.paged_attention.backend import is_hopper
-from tests.model.products import EPS, assert_is_product
+from tests.model.products import assert_is_product, options_of
 from tests.parameters import named
 
 
@@ -26,6 +26,8 @@ class Case:
     bias: bool = False
     dtype: str = "bfloat16"
     result: str | None = None
+    gelu: bool = False
+    zero_centered: bool = False
 
     def arrays(self):
         rng = np.random.default_rng(0)
@@ -43,10 +45,7 @@ class Case:
     def jit(self, backend):
         @jax.jit
         def run(x, weight, scale, bias, residual):
-            norm = (scale, EPS) if self.norm else None
-            return project(
-                x, weight, backend, norm=norm, bias=bias, gated=self.gated, residual=residual, dtype=self.result
-            )
+            return project(x, weight, backend, **options_of(self, scale, bias, residual))
 
         return run
 
@@ -62,13 +61,13 @@ FUSED = {
     "residual": Case((1, 32), 1536, 64, residual=True, dtype="float16"),
     "residual, odd tokens": Case((3,), 512, 64, residual=True),
     "float16 norm": Case((64,), 128, 64, norm=True, gated=True, residual=True, dtype="float16"),
+    "nothing to fuse": Case((1,), 320, 64),
+    "GELU with a bias": Case((2,), 576, 64, norm=True, gated=True, bias=True, gelu=True, zero_centered=True),
 }
 UNFUSED = {
     "many tokens": Case((65,), 128, 64, norm=True),
-    "nothing to fuse": Case((1,), 128, 64),
-    "bias": Case((2,), 128, 64, norm=True, gated=True, bias=True),
     "logits": Case((2,), 128, 64, norm=True, result="float32"),
-    "ragged inputs": Case((2,), 192, 64, norm=True),
+    "ragged inputs": Case((2,), 160, 64, norm=True),
     "ragged outputs": Case((2,), 128, 72, norm=True),
     "float32": Case((1, 6), 128, 64, norm=True, gated=True, residual=True, dtype="float32"),
     "float32, one token": Case((1, 1), 128, 64, norm=True, bias=True, dtype="float32"),
@@ -86,6 +85,13 @@ FULL_SIZE = {
     "narrow qkv": Case((15,), 512, 1024, norm=True),
     "7B down": Case((61,), 11008, 4096, residual=True),
     "70B gate": Case((64,), 1024, 28672, norm=True, gated=True),
+    "Qwen2.5-7B qkv": Case((33,), 3584, 4608, norm=True, bias=True),
+    "biases, and a short last band": Case((5,), 4096, 11008, norm=True, gated=True, bias=True),
+    "Gemma-3-27B gate": Case((1,), 5376, 21504, norm=True, gated=True, gelu=True, zero_centered=True),
+    "Gemma-3-27B down": Case((32,), 21504, 5376),
+    "SmolLM2-135M qkv": Case((1,), 576, 960, norm=True),
+    "SmolLM2-135M out": Case((32,), 576, 576, residual=True),
+    "SmolLM2-360M gate": Case((64,), 960, 2560, norm=True, gated=True),
     "Qwen2.5-7B gate": Case((1,), 3584, 18944, norm=True, gated=True),
     "Qwen2.5-7B down": Case((32,), 18944, 3584, residual=True),
 }
@@ -98,7 +104,7 @@ def test_xla_matches_float64(case):
 
 @pytest.mark.parametrize("case", named(FUSED) + named(FULL_SIZE, pytest.mark.gpu))
 def test_kernel_matches_float64(case):
-    interpret = None if is_hopper(jax.devices()[0]) else plgpu.InterpretGPUParams(detect_races=True)
+    interpret = None if device_profile().is_hopper else plgpu.InterpretGPUParams(detect_races=True)
     with plgpu.force_gpu_interpret_mode(interpret):
         case.check("mosaic")
 

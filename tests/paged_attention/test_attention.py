@@ -8,13 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from specjax.paged_attention import mosaic_block, reference
+from specjax.kernels.device import device_profile
+from specjax.paged_attention import reference
 from specjax.paged_attention.attention import attend
-from specjax.paged_attention.backend import is_hopper, mosaic_objection
+from specjax.paged_attention.backend import choose_attention
 from specjax.paged_attention.masks import View, pack, visible
 from specjax.paged_attention.mosaic_mask import page_masks
 from specjax.paged_attention.pages import PAGE_SIZE, SPARE_PAGE, pages_for
 from specjax.paged_attention.pool import LARGEST_CODE, Pool, QuantizedPool
+from tests.devices import pretend_device
 from tests.parameters import named
 
 LAYER = 1
@@ -32,6 +34,7 @@ class Case:
     dim: int = 64
     dtype: str = "bfloat16"
     code: str | None = None  # of a quantized pool
+    scale: float | None = None
 
     def build(self):
         """Every slot that the view does not cover holds NaN: in other layers, free pages and the spare page too."""
@@ -71,8 +74,11 @@ SMALL = {
     "tree": Case((100,), (30,), queries=32, trailing=32, group=3, dtype="float16"),
     "draft step": Case((61, 0), (80, 3), queries=10, trailing=80, group=1),
     "chunk": Case((37,), (140,), queries=150, group=1),
+    "heads of 256": Case((200,), (3,), queries=3, dim=256, scale=0.04),
 }
 WIDE = {
+    "heads of 256 in two warpgroups": Case((900, 31) * 9, (32, 20) * 9, queries=32, trailing=32, kv_heads=4, dim=256),
+    "heads of 256 in many splits": Case((9000,), (1,), dim=256, scale=0.04),
     "many pages to a block": Case((700, 64, 0) * 6, (1, 1, 0) * 6, kv_heads=8),
     "many pages to two warpgroups": Case((700, 31, 0) * 6, (32, 20, 0) * 6, queries=32, trailing=32, kv_heads=8),
     "256 nodes": Case((95, 320), (256, 200), queries=256, trailing=256, kv_heads=2, group=7, dim=128),
@@ -102,8 +108,8 @@ def coded(cases):
     }
 
 
-def assert_matches_reference(out, queries, pool, view):
-    expected = np.asarray(jax.jit(reference.attend)(queries, pool, LAYER, view))
+def assert_matches_reference(out, queries, pool, view, scale=None):
+    expected = np.asarray(jax.jit(reference.attend)(queries, pool, LAYER, view, scale))
     assert out.dtype == queries.dtype
     error = np.linalg.norm(np.asarray(out, np.float32) - expected, axis=-1)
     assert np.all(error <= TOLERANCE[queries.dtype.name] * np.linalg.norm(expected, axis=-1))
@@ -112,7 +118,7 @@ def assert_matches_reference(out, queries, pool, view):
 @pytest.mark.parametrize("case", named(SMALL) + named(WIDE) + named(LARGE, pytest.mark.gpu))
 def test_xla_matches_reference(case):
     queries, pool, view = case.build()
-    assert_matches_reference(attend(queries, pool, LAYER, view, "xla"), queries, pool, view)
+    assert_matches_reference(attend(queries, pool, LAYER, view, "xla", case.scale), queries, pool, view, case.scale)
 
 
 @pytest.mark.parametrize("case", named(coded(SMALL), pytest.mark.slow) + named(coded(WIDE | LARGE), pytest.mark.gpu))
@@ -127,13 +133,13 @@ def test_xla_matches_reference_in_float32(case):
 
 @pytest.mark.parametrize("case", named(SMALL) + named(SEVENS, pytest.mark.slow) + named(WIDE | LARGE, pytest.mark.gpu))
 def test_mosaic_matches_reference(case):
-    interpret = None if is_hopper(jax.devices()[0]) else plgpu.InterpretGPUParams(detect_races=True)
+    interpret = None if device_profile().is_hopper else plgpu.InterpretGPUParams(detect_races=True)
     if interpret and jax.__version_info__ < (0, 12):
         pytest.skip("the interpreter runs this kernel from JAX 0.12 on")
     queries, pool, view = case.build()
     with plgpu.force_gpu_interpret_mode(interpret):
-        out = attend(queries, pool, LAYER, view, "mosaic")
-    assert_matches_reference(out, queries, pool, view)
+        out = attend(queries, pool, LAYER, view, "mosaic", case.scale)
+    assert_matches_reference(out, queries, pool, view, case.scale)
 
 
 @pytest.mark.parametrize(
@@ -149,7 +155,7 @@ def test_mosaic_matches_reference_over_a_quantized_pool(case):
     ids=["one warpgroup", "two warpgroups", "narrow", "wide"],
 )
 def test_mosaic_reuses_its_page_buffers_in_an_unsplit_context(queries, code, monkeypatch):
-    monkeypatch.setattr(mosaic_block, "SMS", 0)
+    pretend_device(monkeypatch, sms=0)
     test_mosaic_matches_reference(Case((470,), (queries,), queries=queries, code=code))
 
 
@@ -163,9 +169,9 @@ def test_mosaic_lowers_for_cuda(name):
 @pytest.mark.parametrize("code", LARGEST_CODE)
 def test_mosaic_objects_to_a_quantized_pool_only_for_its_shape(code):
     def objection(page_size, dim):
-        return mosaic_objection(jax.eval_shape(lambda: Pool.create(1, 1, 1, page_size, dim, code)))
+        return choose_attention("mosaic", jax.eval_shape(lambda: Pool.create(1, 1, 1, page_size, dim, code))).reason
 
-    assert objection(PAGE_SIZE, 128) is None
+    assert objection(PAGE_SIZE, 128) == objection(PAGE_SIZE, 256) == ""
     assert "head size" in objection(PAGE_SIZE, 96) and "slots" in objection(16, 128)
 
 

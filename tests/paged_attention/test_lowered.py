@@ -10,11 +10,12 @@ from specjax.paged_attention import lowered
 from specjax.paged_attention.attention import PagedCache
 from specjax.paged_attention.heads import Heads
 from specjax.paged_attention.pool import LARGEST_CODE, Pool
+from tests.devices import pretend_device
 
 
 @pytest.fixture
 def kept(tmp_path, monkeypatch):
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    pretend_device(monkeypatch, platform="gpu")
     before = jax.config.jax_compilation_cache_dir
     jax.config.update("jax_compilation_cache_dir", str(tmp_path))
     lowered._exported.cache_clear()
@@ -63,7 +64,7 @@ def test_a_kept_kernel_gives_the_same_program(kept, packed):
     module, settings = (packed_kernel, {"dtype": x.dtype}) if packed else (projection_kernel, {})
     weight = jax.eval_shape(lambda matrix: pack(matrix, "int4"), weight) if packed else weight
     first, second = (
-        as_a_new_process(module.project, x, weight, None, None, eps=0.0, gated=False, **settings) for _ in range(2)
+        as_a_new_process(module.project, x, weight, None, None, None, gate=None, **settings) for _ in range(2)
     )
     assert "mosaic_gpu" in first and first == second and len(list(kept.iterdir())) == 1
     assert not jax.config.jax_export_ignore_forward_compatibility

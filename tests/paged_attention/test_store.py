@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from specjax.kernels.device import device_profile
 from specjax.paged_attention.attention import store
-from specjax.paged_attention.backend import is_hopper
 from specjax.paged_attention.heads import Heads
 from specjax.paged_attention.pages import PAGE_SIZE, pages_for
 from specjax.paged_attention.pool import Pool
@@ -27,11 +27,13 @@ class Case:
     dim: int = 128
     dtype: str = "bfloat16"
     angles: tuple[int, int] | None = None  # fewer than the tokens, if those share them
+    rotary: int | None = None  # if only the first of a head's elements rotate
 
     def build(self):
         rng, count = np.random.default_rng(0), np.prod(self.tokens)
         fused = rng.standard_normal((*self.tokens, self.kv_heads * (self.group + 2), self.dim), np.float32)
-        angles = rng.uniform(0, 7, (*(self.angles or self.tokens), 1, self.dim // 2)).astype(np.float32)
+        half = (self.dim if self.rotary is None else self.rotary) // 2
+        angles = rng.uniform(0, 7, (*(self.angles or self.tokens), 1, half)).astype(np.float32)
         heads = Heads(jnp.asarray(fused, self.dtype), jnp.cos(angles), jnp.sin(angles), self.kv_heads)
         pages = 2 + pages_for(count, PAGE_SIZE)
         data = rng.standard_normal((3, pages, 2, self.kv_heads, PAGE_SIZE, self.dim), np.float32)
@@ -42,11 +44,16 @@ class Case:
 SMALL = {
     "step": Case((1, 1)),
     "rows at one position each": Case((2, 3), kv_heads=1, group=3, dim=64, dtype="float16", angles=(2, 1)),
+    "partial RoPE": Case((1, 2), kv_heads=1, group=1, rotary=96),
+    "no RoPE": Case((1, 1), kv_heads=1, group=1, rotary=0),
 }
 LARGE = {
     "tree": Case((3, 32), kv_heads=8),
     "groups of 7": Case((2, 5), kv_heads=4, group=7),
     "no groups": Case((64, 1), kv_heads=5, group=1, dim=64),
+    "heads of 256": Case((2, 5), dim=256, group=2),
+    "half of each head, in groups of 16": Case((2, 5), group=16, rotary=64),
+    "the least that rotates": Case((2, 5), dim=64, rotary=16),
     "prefill": Case((1, 2048), kv_heads=8),
 }
 
@@ -54,9 +61,9 @@ LARGE = {
 def assert_stored(queries, data, heads, before, addresses):
     """Rotated heads are within one rounding. Values, and every other slot of the pool, are exact."""
     fused, kv_heads = np.asarray(heads.fused).astype(np.float64), heads.kv_heads
-    real, imaginary = np.split(fused, 2, axis=-1)
+    real, imaginary, rest = np.split(fused, [heads.cos.shape[-1], 2 * heads.cos.shape[-1]], axis=-1)
     turned = (real + 1j * imaginary) * (np.asarray(heads.cos) + 1j * np.asarray(heads.sin))
-    expected = np.concatenate([turned.real, turned.imag], axis=-1)[:, :, :-kv_heads]
+    expected = np.concatenate([turned.real, turned.imag, rest], axis=-1)[:, :, :-kv_heads]
     data, (page, slot) = np.asarray(data).astype(np.float64), np.divmod(np.asarray(addresses), PAGE_SIZE)
     found = np.concatenate([np.asarray(queries).astype(np.float64), data[LAYER, page, 0, :, slot]], axis=2)
     assert queries.dtype == heads.fused.dtype
@@ -68,7 +75,7 @@ def assert_stored(queries, data, heads, before, addresses):
 @pytest.mark.parametrize("backend", ["xla", "mosaic"])
 @pytest.mark.parametrize("case", named(SMALL) + named(LARGE, pytest.mark.gpu))
 def test_heads_are_rotated_and_only_their_slots_change(case, backend):
-    interpret = None if is_hopper(jax.devices()[0]) else plgpu.InterpretGPUParams(detect_races=True)
+    interpret = None if device_profile().is_hopper else plgpu.InterpretGPUParams(detect_races=True)
     heads, pool, layer, addresses = case.build()
     before = np.asarray(pool.data).astype(np.float64)
     with plgpu.force_gpu_interpret_mode(interpret):

@@ -11,10 +11,10 @@ from specjax.decode.drafter import Chunk, Context, Memory
 from specjax.decode.tree import Tree, take
 from specjax.decode.vocabulary import Vocabulary
 from specjax.errors import DrafterError
+from specjax.kernels.choice import Backend
 from specjax.model.eagle import EagleHead, States
 from specjax.model.llama import Llama
 from specjax.paged_attention.attention import PagedCache
-from specjax.paged_attention.backend import Backend
 from specjax.paged_attention.heads import Heads
 from specjax.paged_attention.masks import View
 from specjax.paged_attention.pool import Pool

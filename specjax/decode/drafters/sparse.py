@@ -85,7 +85,7 @@ class Sparse(grow.GrowingDrafter):
     def create_pool(self, target: Llama, num_pages: int, page_size: int) -> Pool | None:
         if self.model is None:
             return None
-        # A pool of no layers takes no memory, and still shows `choose_backend` the model's heads.
+        # A pool of no layers takes no memory, and still shows `Pools.backend` the model's heads.
         config = self.model.config
         layers = 0 if self._streams else config.num_layers
         return Pool.create(layers, num_pages, config.num_kv_heads, page_size, config.head_dim, self.model.dtype)

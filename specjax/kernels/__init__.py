@@ -1,0 +1,1 @@
+"""What the device is, which kernels run on it, and the matmul kernels."""

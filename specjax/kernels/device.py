@@ -1,0 +1,77 @@
+"""The device that JAX runs on, read once. Every choice that depends on it starts here."""
+
+import dataclasses
+import functools
+
+import jax
+
+# An H100's. Kernels that are interpreted or lowered on a machine with no GPU are planned for these.
+_SMS, _SHARED_BYTES = 132, 227 * 1024
+
+
+@dataclasses.dataclass(frozen=True)
+class DeviceProfile:
+    platform: str  # "cpu", "gpu" or "tpu"
+    kind: str
+    compute_capability: tuple[int, ...] = ()  # of an NVIDIA GPU
+    sms: int = _SMS
+    shared_bytes: int = _SHARED_BYTES  # the most shared memory that one block can have
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.platform == "cpu"
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.platform == "gpu"
+
+    @property
+    def is_hopper(self) -> bool:
+        return self.compute_capability == (9, 0)
+
+    @property
+    def has_cudnn_attention(self) -> bool:
+        return self.compute_capability >= (8, 0)
+
+    @property
+    def prefill_widths(self) -> tuple[int, ...]:
+        """The sizes of the chunks that a prompt is cut into."""
+        return (32, 128, 512) if self.is_cpu else (128, 512, 2048)
+
+    @property
+    def prefill_between_bursts(self) -> int:
+        """Tokens that hold up a stream for a few rounds' time at most."""
+        return 128 if self.is_cpu else 2048
+
+    @property
+    def prefill_batch(self) -> int:
+        """Short prompts that share a pass. On a GPU, a narrow chunk is bound by reading the weights."""
+        return 1 if self.is_cpu else 8
+
+    @property
+    def max_num_seqs(self) -> int:
+        return 8 if self.is_cpu else 64
+
+    @property
+    def fastest_dtype(self) -> str | None:
+        """None if weights run fastest as they are stored."""
+        return "float32" if self.is_cpu else None
+
+
+def device_profile() -> DeviceProfile:
+    return _read()
+
+
+@functools.cache
+def _read() -> DeviceProfile:
+    device = jax.local_devices()[0]
+    profile = DeviceProfile(device.platform, device.device_kind)
+    version = str(getattr(device, "compute_capability", "")).split(".")
+    if not all(part.isdecimal() for part in version):  # AMD's read like "gfx942"
+        return profile
+    return dataclasses.replace(
+        profile,
+        compute_capability=tuple(map(int, version)),
+        sms=device.core_count,
+        shared_bytes=device.shared_memory_per_block_optin,
+    )
