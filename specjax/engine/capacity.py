@@ -17,6 +17,7 @@ from specjax.engine.gears import Gears
 from specjax.engine.limits import MAX_NUM_SEQS
 from specjax.errors import ConfigError
 from specjax.kernels.device import device_profile
+from specjax.model.config import LlamaConfig
 from specjax.model.llama import Llama
 from specjax.model.mesh import mesh_of
 from specjax.paged_attention.pages import PAGE_SIZE, pages_for
@@ -60,20 +61,24 @@ def most_rows(max_num_seqs: int | None) -> int:
     return max_num_seqs or device_profile().max_num_seqs
 
 
-def plan_capacity(
-    target: Llama, gears: Gears, max_model_len: int | None, kv_cache_tokens: int | None, utilization: float | None
-) -> Capacity:
-    """Fill in the settings that are None. Only a context that was not asked for is shortened to what fits."""
+def check_capacity_settings(
+    config: LlamaConfig, max_model_len: int | None, kv_cache_tokens: int | None, utilization: float | None
+) -> None:
     if max_model_len is not None:
         check_count("max_model_len", max_model_len, 1)
     if kv_cache_tokens is not None:
         check_count("kv_cache_tokens", kv_cache_tokens, 1)
     if utilization is not None and not (is_number(utilization, 0, 1) and utilization > 0):
         raise ConfigError(f"gpu_memory_utilization must be above 0 and at most 1, not {utilization!r}")
-    length = max_model_len or target.config.max_positions
-    if length > target.config.max_positions:
-        raise ConfigError(f"max_model_len is {length}, and the model has only {target.config.max_positions} positions")
+    if max_model_len and max_model_len > config.max_positions:
+        raise ConfigError(f"max_model_len is {max_model_len}, and the model has only {config.max_positions} positions")
 
+
+def plan_capacity(
+    target: Llama, gears: Gears, max_model_len: int | None, kv_cache_tokens: int | None, utilization: float | None
+) -> Capacity:
+    """Fill in the settings that are None. Only a context that was not asked for is shortened to what fits."""
+    length = max_model_len or target.config.max_positions
     drafter, rows = gears.drafters[0], gears.max_num_seqs
     per_row, page_bytes = pages_per_row(drafter, length), _bytes_of(lambda: Pools.create(target, drafter, num_pages=1))
     free = max(_free_bytes(target, utilization or 1) - _working_bytes(target, gears, length), 0)

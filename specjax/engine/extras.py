@@ -1,7 +1,6 @@
 """What requests bring to the model, in tables of a fixed size on the device: LoRA adapters and prompt vectors."""
 
 import functools
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -10,7 +9,6 @@ from jaxtyping import Array, Float, Int
 from specjax.engine.arena import VECTOR_BLOCK
 from specjax.engine.dispatch import Flat
 from specjax.errors import ConfigError
-from specjax.model.checkpoint.lora import read_lora
 from specjax.model.config import LlamaConfig
 from specjax.model.llama import Llama
 from specjax.model.lora import Adapters, Lora, fused_projections
@@ -45,9 +43,6 @@ class Extras:
 
     def add_to(self, flat: Flat) -> Flat:
         return flat.replace(adapters=self._adapters, vectors=self._vectors)
-
-    def read_adapter(self, source: str | Path) -> Lora:
-        return read_lora(source, self._split.config, self._rank, self._dtype)
 
     def write_adapter(self, slot: int, lora: Lora) -> None:
         self._adapters = _write_slot(self._adapters, stack(self._mesh, functools.partial(self._slot, lora)), slot)

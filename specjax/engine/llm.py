@@ -18,7 +18,7 @@ from specjax.decode.drafter import Drafter
 from specjax.decode.state import Decoder, Pools
 from specjax.engine import beams
 from specjax.engine.beam_params import Beam, BeamSearchParams
-from specjax.engine.capacity import most_rows, plan_capacity
+from specjax.engine.capacity import check_capacity_settings, most_rows, plan_capacity
 from specjax.engine.defaults import generation_defaults
 from specjax.engine.drafters import DrafterLike, build_drafter, screen_drafter
 from specjax.engine.extras import Extras
@@ -40,6 +40,7 @@ from specjax.engine.tokenizer import Message, Tokenizer
 from specjax.engine.warm_up import warm_up
 from specjax.engine.worker import Worker
 from specjax.errors import ConfigError, RequestError
+from specjax.kernels.choice import check_backend_name
 from specjax.model.checkpoint.lora import read_lora
 from specjax.model.llama import Llama
 from specjax.model.mesh import mesh_of, replicate
@@ -120,6 +121,8 @@ class LLM:
         )
         found = FoundTarget.of(model, revision, tokenizer)
         form.check(found.config)
+        check_capacity_settings(found.config, max_model_len, kv_cache_tokens, gpu_memory_utilization)
+        check_backend_name(backend)
         self._model_defaults = functools.cache(functools.partial(generation_defaults, found.generation_config))
         self._defaults = self.generation_defaults if generation_config == "auto" else {}
         screen_drafter(drafter, found.config, found.tokenizer)

@@ -22,10 +22,14 @@ class Choice:
     reason: str = ""  # why the Hopper kernel does not run
 
 
-def choose_backend(requested: str, dtype: DTypeLike) -> Choice:
-    """Resolve "auto", "xla" or "mosaic" for the default device and a model of this dtype."""
+def check_backend_name(requested: str) -> None:
     if requested not in ("auto", "xla", "mosaic"):
         raise ConfigError(f"backend must be 'auto', 'xla' or 'mosaic', not {requested!r}")
+
+
+def choose_backend(requested: str, dtype: DTypeLike) -> Choice:
+    """Resolve "auto", "xla" or "mosaic" for the default device and a model of this dtype."""
+    check_backend_name(requested)
     if requested == "xla":
         return Choice("xla", "backend='xla' was asked for")
     objection = dtype_objection(dtype) or _device_objection()
