@@ -29,13 +29,13 @@ from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast
 
 from specjax import LLM, Llama, SamplingParams, load_drafter
-from specjax.bench.loop import Loop, Sampled
-from specjax.bench.machine import peak_memory_gb
-from specjax.bench.models import load_target
-from specjax.bench.timing import Compiler
+from specjax.bench.measure.loop import Loop, Sampled
+from specjax.bench.measure.machine import peak_memory_gb
+from specjax.bench.measure.timing import Compiler
+from specjax.bench.workloads.models import load_target
 from specjax.cli.common import keep_compiled_programs
 from specjax.decode import Drafter, Simulated
-from specjax.model.eagle import random_eagle
+from specjax.model.draft.eagle import random_eagle
 from specjax.serve.server import serve
 from specjax.serve.settings import ServerSettings
 

@@ -32,4 +32,4 @@ JAX_COMPILATION_CACHE_DIR=$work/compiled env/bin/python -m pytest -q -m "not hub
     tests/test_install.py \
     tests/cli/test_{help,compile_cache,compiling}.py \
     tests/engine/test_{tokenizer,tokenizer_classes}.py \
-    tests/model/test_hub.py
+    tests/checkpoint/test_hub.py

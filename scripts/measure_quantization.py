@@ -10,8 +10,9 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 from tokenizers import Tokenizer
 
-from specjax.model.checkpoint import load_model, open_checkpoint
-from specjax.model.llama import Llama
+from specjax.checkpoint.folder import open_checkpoint
+from specjax.model.families.llama import Llama
+from specjax.model.loading.kinds import load_model
 from specjax.paged_attention.attention import PagedCache
 from specjax.paged_attention.pages import PAGE_SIZE
 

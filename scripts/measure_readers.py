@@ -15,9 +15,9 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from specjax.engine.prompt_files import read_prompts
-from specjax.engine.tokenizer import Tokenizer
-from specjax.train.data import read_data
+from specjax.text.prompt_files import read_prompts
+from specjax.text.tokenizer import Tokenizer
+from specjax.train.data.examples import read_data
 from specjax.train.settings import Settings
 
 

@@ -13,16 +13,16 @@ import optax
 import tokenizers
 from flax import nnx
 
-from specjax.engine.prompt_files import read_text
 from specjax.errors import RequestError, TrainingError
-from specjax.model.checkpoint.export import export_llama
 from specjax.model.config import LlamaConfig
-from specjax.model.layers import Block
-from specjax.model.llama import Llama
-from specjax.model.rope import Rotation
-from specjax.train.attention import Causal
-from specjax.train.optimiser import optimiser, rate_share
-from specjax.train.recipe import cast
+from specjax.model.draft.export import export_llama
+from specjax.model.families.llama import Llama
+from specjax.model.layers.block import Block
+from specjax.model.layers.rope import Rotation
+from specjax.text.prompt_files import read_text
+from specjax.train.fitting.optimiser import optimiser, rate_share
+from specjax.train.recipes.attention import Causal
+from specjax.train.recipes.recipe import cast
 
 MOST_CHARACTERS, TOKENIZER_CHARACTERS = 120_000_000, 10_000_000
 PRETRAINING_RATE = 0.01

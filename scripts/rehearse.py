@@ -22,13 +22,13 @@ from jax.stages import Compiled
 from rehearsal_target import Size, pretrain, tokenise, windows
 
 from specjax import DrafterConfig, SpecjaxError, load_drafter
-from specjax.bench.timing import Compiler
+from specjax.bench.measure.timing import Compiler
 from specjax.cli.common import keep_compiled_programs
 from specjax.cli.failures import reported
 from specjax.decode import Drafter, Sampling, jit_generate
-from specjax.engine.tokenizer import Tokenizer
-from specjax.model.checkpoint import load_model
-from specjax.model.llama import Llama
+from specjax.model.families.llama import Llama
+from specjax.model.loading.kinds import load_model
+from specjax.text.tokenizer import Tokenizer
 from specjax.train.job import train
 from specjax.train.settings import Settings
 

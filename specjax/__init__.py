@@ -7,53 +7,53 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from specjax.engine.beam_params import Beam as Beam
-    from specjax.engine.beam_params import BeamSearchParams as BeamSearchParams
-    from specjax.engine.drafter_config import DrafterConfig as DrafterConfig
-    from specjax.engine.drafters import load_drafter as load_drafter
-    from specjax.engine.job import Job as Job
     from specjax.engine.llm import LLM as LLM
-    from specjax.engine.params import SamplingParams as SamplingParams
-    from specjax.engine.results import Delta as Delta
-    from specjax.engine.results import Metrics as Metrics
-    from specjax.engine.results import Result as Result
-    from specjax.engine.results import Stats as Stats
-    from specjax.engine.results import TokenLogprob as TokenLogprob
+    from specjax.engine.params.beam import Beam as Beam
+    from specjax.engine.params.beam import BeamSearchParams as BeamSearchParams
+    from specjax.engine.params.drafter_config import DrafterConfig as DrafterConfig
+    from specjax.engine.params.sampling import SamplingParams as SamplingParams
+    from specjax.engine.requests.job import Job as Job
+    from specjax.engine.requests.results import Delta as Delta
+    from specjax.engine.requests.results import Metrics as Metrics
+    from specjax.engine.requests.results import Result as Result
+    from specjax.engine.requests.results import Stats as Stats
+    from specjax.engine.requests.results import TokenLogprob as TokenLogprob
+    from specjax.engine.setup.drafters import load_drafter as load_drafter
     from specjax.errors import CheckpointError as CheckpointError
     from specjax.errors import ConfigError as ConfigError
     from specjax.errors import DrafterError as DrafterError
     from specjax.errors import GenerationError as GenerationError
     from specjax.errors import RequestError as RequestError
     from specjax.errors import SpecjaxError as SpecjaxError
-    from specjax.model.checkpoint import load_model as load_model
     from specjax.model.config import LlamaConfig as LlamaConfig
-    from specjax.model.llama import Llama as Llama
+    from specjax.model.families.llama import Llama as Llama
+    from specjax.model.loading.kinds import load_model as load_model
     from specjax.model.presets import random_model as random_model
 
 __version__ = "0.1.0"
 
 _HOMES = {
-    "Beam": "engine.beam_params",
-    "BeamSearchParams": "engine.beam_params",
+    "Beam": "engine.params.beam",
+    "BeamSearchParams": "engine.params.beam",
     "CheckpointError": "errors",
     "ConfigError": "errors",
-    "Delta": "engine.results",
-    "DrafterConfig": "engine.drafter_config",
+    "Delta": "engine.requests.results",
+    "DrafterConfig": "engine.params.drafter_config",
     "DrafterError": "errors",
     "GenerationError": "errors",
-    "Job": "engine.job",
+    "Job": "engine.requests.job",
     "LLM": "engine.llm",
-    "Llama": "model.llama",
+    "Llama": "model.families.llama",
     "LlamaConfig": "model.config",
-    "Metrics": "engine.results",
+    "Metrics": "engine.requests.results",
     "RequestError": "errors",
-    "Result": "engine.results",
-    "SamplingParams": "engine.params",
+    "Result": "engine.requests.results",
+    "SamplingParams": "engine.params.sampling",
     "SpecjaxError": "errors",
-    "Stats": "engine.results",
-    "TokenLogprob": "engine.results",
-    "load_drafter": "engine.drafters",
-    "load_model": "model.checkpoint",
+    "Stats": "engine.requests.results",
+    "TokenLogprob": "engine.requests.results",
+    "load_drafter": "engine.setup.drafters",
+    "load_model": "model.loading.kinds",
     "random_model": "model.presets",
 }
 

@@ -1,12 +1,16 @@
 import gc
+import json
 import os
+import shutil
 from pathlib import Path
 
 import jax
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from specjax.kernels.device import device_profile
 
+GOLDEN = Path(__file__).parent / "golden"
 _MAPS, _MOST_MAPS = Path("/proc/self/maps"), 30_000
 
 # Compiling is most of the suite's time. Tiny models gain nothing from optimised code, and workers share programs.
@@ -38,3 +42,26 @@ def _forget_programs_if_many():
     if _MAPS.exists() and _MAPS.read_bytes().count(b"\n") > _MOST_MAPS:
         jax.clear_caches()
         gc.collect()
+
+
+@pytest.fixture(scope="session")
+def golden():
+    return GOLDEN
+
+
+@pytest.fixture
+def copy_of(tmp_path):
+    """Copies a golden checkpoint, changing config.json's settings and any tensors. None drops a tensor."""
+
+    def copy(case, tensors=None, **settings):
+        folder = shutil.copytree(GOLDEN / "llama" / case, tmp_path / "my modèle")
+        config = folder / "config.json"
+        config.write_text(json.dumps(json.loads(config.read_text()) | settings))
+        if tensors:
+            merged = load_file(folder / "model.safetensors") | tensors
+            save_file(
+                {name: value for name, value in merged.items() if value is not None}, folder / "model.safetensors"
+            )
+        return folder
+
+    return copy

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from specjax.engine.detokenizer import Detokenizer
+from specjax.text.detokenizer import Detokenizer
 from tests.tiny_tokenizers import EOS
 
 

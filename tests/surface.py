@@ -12,15 +12,15 @@ import typer
 import specjax
 from specjax import decode
 from specjax.cli import app
-from specjax.decode.check import DrafterReport
-from specjax.decode.guide import Guide
-from specjax.decode.logprobs import Logprobs
+from specjax.decode.drafting.check import DrafterReport
+from specjax.decode.drafting.guide import Guide
 from specjax.decode.round import RoundInfo
 from specjax.decode.rows import Rows
-from specjax.engine.tokenizer import Tokenizer
+from specjax.decode.sampling.logprobs import Logprobs
 from specjax.serve.app import Api
 from specjax.serve.server import serve
 from specjax.serve.settings import ServerSettings
+from specjax.text.tokenizer import Tokenizer
 from tests.tiny_models import tiny_model
 from tests.tiny_tokenizers import byte_level
 

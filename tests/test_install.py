@@ -17,13 +17,13 @@ import pytest
 
 import specjax
 from specjax import LLM, SamplingParams
-from specjax.bench.plots import draw
-from specjax.bench.report import Report
+from specjax.bench.results.plots import draw
+from specjax.bench.results.report import Report
 from specjax.cli.install import unmet_requirements
-from specjax.model.checkpoint import convert
+from specjax.model.loading.conversion import convert
 from specjax.serve import server
 from specjax.serve.settings import ServerSettings
-from specjax.train.optimiser import optimiser
+from specjax.train.fitting.optimiser import optimiser
 from tests.tiny_checkpoints import GOLDEN, with_tokenizer
 
 pytestmark = pytest.mark.slow

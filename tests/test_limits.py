@@ -8,14 +8,14 @@ import pytest
 
 from specjax import LLM, BeamSearchParams, DrafterConfig, SamplingParams, SpecjaxError, load_drafter, load_model
 from specjax.bench.settings import KernelSettings, RoundsSettings
-from specjax.engine.grammar import automaton, compiler, worker
-from specjax.engine.prompt_files import MAX_FILE_BYTES, read_prompts
-from specjax.model.checkpoint.files import MAX_JSON_BYTES
+from specjax.checkpoint.files import MAX_JSON_BYTES
+from specjax.grammar import automaton, compiler, worker
 from specjax.serve.errors import ApiError
-from specjax.serve.fields import Fields
+from specjax.serve.openai.fields import Fields
+from specjax.serve.openai.tools import read_tools
 from specjax.serve.settings import ServerSettings
-from specjax.serve.tool_formats import FORMATS
-from specjax.serve.tools import read_tools
+from specjax.text.parsers.tool_formats import FORMATS
+from specjax.text.prompt_files import MAX_FILE_BYTES, read_prompts
 from specjax.train.settings import Settings
 from tests.docs.pages import ROOT
 from tests.engine.checks import no_compiling

@@ -8,13 +8,13 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from specjax import load_drafter, load_model
-from specjax.bench.report import Report
-from specjax.bench.summary import summarise
-from specjax.bench.text import render
+from specjax.bench.results.report import Report
+from specjax.bench.results.summary import summarise
+from specjax.bench.results.text import render
 from specjax.errors import TrainingError
-from specjax.model.checkpoint.export import export_eagle3, export_medusa
-from specjax.train import writing
-from specjax.train.cache import Cache
+from specjax.model.draft.export import export_eagle3, export_medusa
+from specjax.train.data import generator as writing
+from specjax.train.data.cache import Cache
 from specjax.train.run import Run
 from tests.stored_formats import BENCH, KINDS, STOPPED_AT, TRAINING, TRAINING_V2, copy_inputs, train_in
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from safetensors.numpy import save_file
 
-from specjax.model.checkpoint import open_checkpoint
+from specjax.checkpoint.folder import open_checkpoint
 from tests.tiny_tokenizers import byte_level
 
 GOLDEN = Path(__file__).parent / "golden" / "llama"

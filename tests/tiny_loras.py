@@ -5,7 +5,7 @@ import json
 import numpy as np
 from safetensors.numpy import save_file
 
-from specjax.model.lora import fused_projections
+from specjax.model.adapters.lora import fused_projections
 from specjax.pytree import rebuilt
 
 

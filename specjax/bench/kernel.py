@@ -14,19 +14,19 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from specjax.bench.arrays import random_array
-from specjax.bench.bandwidth import measure_bandwidth
-from specjax.bench.machine import describe_machine
-from specjax.bench.models import config_of, dtype_of
-from specjax.bench.report import Report, Row, grouped
+from specjax.bench.measure.bandwidth import measure_bandwidth
+from specjax.bench.measure.machine import describe_machine
+from specjax.bench.measure.timing import Compiler, noting_failure, time_passes
+from specjax.bench.results.report import Report, Row, grouped
 from specjax.bench.settings import KernelSettings
-from specjax.bench.timing import Compiler, noting_failure, time_passes
+from specjax.bench.workloads.arrays import random_array
+from specjax.bench.workloads.models import config_of, dtype_of
 from specjax.decode.loop import COMPILER_OPTIONS
 from specjax.errors import ConfigError
 from specjax.kernels.choice import Backend, choose_backend, refusal
 from specjax.model.config import LlamaConfig, cache_settings
 from specjax.paged_attention.attention import attend
-from specjax.paged_attention.backend import choose_attention
+from specjax.paged_attention.choice import choose_attention
 from specjax.paged_attention.masks import View, causal
 from specjax.paged_attention.pages import PAGE_SIZE, pages_for
 from specjax.paged_attention.pool import LARGEST_CODE, Pool, QuantizedPool

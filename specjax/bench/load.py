@@ -13,10 +13,10 @@ from typing import Any
 import aiohttp
 import numpy as np
 
-from specjax.bench.report import Report, Row
+from specjax.bench.results.report import Report, Row
 from specjax.bench.settings import LoadSettings
-from specjax.engine.prompt_files import read_prompts
 from specjax.errors import ConfigError, brief
+from specjax.text.prompt_files import read_prompts
 
 _PERCENTILES = (50, 90, 99)
 _RANDOM_IDS = 256  # every vocabulary has this many

@@ -8,15 +8,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from specjax.bench.models import config_of, is_preset, is_random
-from specjax.bench.report import Report, Row
+from specjax.bench.results.report import Report, Row
 from specjax.bench.settings import DecodingSettings
-from specjax.engine.drafter_config import DrafterConfig
+from specjax.bench.workloads.models import config_of, is_preset, is_random
+from specjax.checkpoint.folder import open_checkpoint
+from specjax.checkpoint.tokenizer_files import needs_its_class
+from specjax.engine.params.drafter_config import DrafterConfig
 from specjax.errors import CheckpointError, ConfigError
-from specjax.model.checkpoint import open_checkpoint, open_target
-from specjax.model.checkpoint.config import config_to_json
-from specjax.model.checkpoint.kinds import head_kind
-from specjax.model.checkpoint.tokenizer_files import needs_its_class
+from specjax.model.loading.config import config_to_json
+from specjax.model.loading.kinds import head_kind, open_target
 
 _SCRIPT = Path(__file__).with_name("transformers_peer.py")
 _DEFAULT_DEPTH = 4

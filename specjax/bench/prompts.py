@@ -6,22 +6,30 @@ import time
 from pathlib import Path
 from typing import Any
 
-from specjax.bench.conversations import Conversation, encode, plan_conversations
-from specjax.bench.machine import describe_machine
-from specjax.bench.models import PLAIN, Entrant, build_entrants, config_of, dtype_of, load_target, tokenizer_of
+from specjax.bench.measure.machine import describe_machine
+from specjax.bench.measure.timing import Compiler, noting_failure
 from specjax.bench.peers import peer_rows
-from specjax.bench.recommend import SIMULATED
-from specjax.bench.report import Report, Row, grouped
+from specjax.bench.results.recommend import SIMULATED
+from specjax.bench.results.report import Report, Row, grouped
+from specjax.bench.results.summary import fastest, summarise, turn_key
 from specjax.bench.settings import PromptsSettings
-from specjax.bench.summary import fastest, summarise, turn_key
-from specjax.bench.timing import Compiler, noting_failure
-from specjax.decode.accept import Fidelity, Simulated
-from specjax.engine.end_of_turn import end_of_turn_ids
+from specjax.bench.workloads.conversations import Conversation, encode, plan_conversations
+from specjax.bench.workloads.models import (
+    PLAIN,
+    Entrant,
+    build_entrants,
+    config_of,
+    dtype_of,
+    load_target,
+    tokenizer_of,
+)
+from specjax.decode.sampling.accept import Fidelity, Simulated
 from specjax.engine.llm import LLM
-from specjax.engine.params import SamplingParams
-from specjax.engine.rules import build_rule
-from specjax.engine.tokenizer import Tokenizer
+from specjax.engine.params.sampling import SamplingParams
+from specjax.engine.setup.rules import build_rule
 from specjax.errors import ConfigError, RequestError
+from specjax.text.end_of_turn import end_of_turn_ids
+from specjax.text.tokenizer import Tokenizer
 
 
 def run_prompts_benchmark(settings: PromptsSettings, out: Path | None) -> Report:

@@ -12,26 +12,34 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from specjax.bench import trace
-from specjax.bench.bandwidth import measure_bandwidth
-from specjax.bench.contexts import make_prompts, read_documents
-from specjax.bench.controls import CONTROLS, arena_for
-from specjax.bench.first_token import FirstToken
-from specjax.bench.limit import round_bytes
-from specjax.bench.loop import HEADROOM, Loop, Sampled
-from specjax.bench.machine import describe_machine, peak_memory_gb
-from specjax.bench.models import PLAIN, Entrant, build_entrants, config_of, is_random, load_target, tokenizer_of
+from specjax.bench.measure import trace
+from specjax.bench.measure.bandwidth import measure_bandwidth
+from specjax.bench.measure.first_token import FirstToken
+from specjax.bench.measure.limit import round_bytes
+from specjax.bench.measure.loop import HEADROOM, Loop, Sampled
+from specjax.bench.measure.machine import describe_machine, peak_memory_gb
+from specjax.bench.measure.timing import Compiler, noting_failure
 from specjax.bench.peers import peer_rows
-from specjax.bench.recommend import ACCEPTANCE_MODEL, SIMULATED, modelled_tokens, recommend
-from specjax.bench.report import Report, Row
+from specjax.bench.results.recommend import ACCEPTANCE_MODEL, SIMULATED, modelled_tokens, recommend
+from specjax.bench.results.report import Report, Row
 from specjax.bench.settings import RoundsSettings
-from specjax.bench.timing import Compiler, noting_failure
-from specjax.decode.accept import Simulated
+from specjax.bench.workloads.contexts import make_prompts, read_documents
+from specjax.bench.workloads.controls import CONTROLS, arena_for
+from specjax.bench.workloads.models import (
+    PLAIN,
+    Entrant,
+    build_entrants,
+    config_of,
+    is_random,
+    load_target,
+    tokenizer_of,
+)
+from specjax.decode.sampling.accept import Simulated
 from specjax.decode.state import Decoder, Pools
-from specjax.engine.tokenizer import Tokenizer
-from specjax.engine.weights import snapshot
+from specjax.engine.setup.weights import snapshot
 from specjax.errors import ConfigError
-from specjax.model.llama import Llama
+from specjax.model.families.llama import Llama
+from specjax.text.tokenizer import Tokenizer
 
 _TRACED_ROUNDS = 3
 _ROUNDS_TO_MEASURE_ACCEPTANCE = 12  # in each repeat

@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from specjax.engine.drafter_config import DrafterConfig
-from specjax.engine.limits import MAX_NUM_SEQS
-from specjax.engine.params import SamplingParams
+from specjax.engine.params.drafter_config import DrafterConfig
+from specjax.engine.params.limits import MAX_NUM_SEQS
+from specjax.engine.params.sampling import SamplingParams
 from specjax.errors import ConfigError
 
 

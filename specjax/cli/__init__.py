@@ -11,14 +11,14 @@ import typer
 from typer.core import TyperGroup
 
 from specjax import __version__, terminal
-from specjax.cli.bench import bench
-from specjax.cli.chat import chat
-from specjax.cli.convert import convert
-from specjax.cli.doctor import doctor
+from specjax.cli.commands.bench import bench
+from specjax.cli.commands.chat import chat
+from specjax.cli.commands.convert import convert
+from specjax.cli.commands.doctor import doctor
+from specjax.cli.commands.generate import generate
+from specjax.cli.commands.serve import serve
+from specjax.cli.commands.train import train
 from specjax.cli.failures import reported
-from specjax.cli.generate import generate
-from specjax.cli.serve import serve
-from specjax.cli.train import train
 
 
 class _Commands(TyperGroup):

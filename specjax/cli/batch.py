@@ -12,8 +12,8 @@ from specjax.cli.failures import undisturbed
 from specjax.errors import GenerationError, RequestError, SpecjaxError
 
 if TYPE_CHECKING:
-    from specjax.engine.job import Job
-    from specjax.engine.results import Result
+    from specjax.engine.requests.job import Job
+    from specjax.engine.requests.results import Result
 
 
 @dataclasses.dataclass(frozen=True)

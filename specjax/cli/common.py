@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from specjax.cli.compile_cache import keep_compiled_programs as keep_compiled_programs
-from specjax.engine.drafter_config import DrafterConfig
+from specjax.engine.params.drafter_config import DrafterConfig
 from specjax.paths import expand
 
 Model = Annotated[str, typer.Argument(help="A hub id, a Hugging Face folder or a converted folder.")]

@@ -67,7 +67,7 @@ class Engine:
         follows = self._join_hosts()
 
         from specjax.engine.llm import LLM  # imports JAX, which `--help` and bad arguments should not wait for
-        from specjax.model.checkpoint.lora import screen_lora
+        from specjax.model.adapters.lora_loader import screen_lora
 
         for source in self.loras.values():
             screen_lora(source, self.max_lora_rank)  # before the target's weights are fetched

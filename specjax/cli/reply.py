@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from specjax.cli.compiling import CompileClock
 
 if TYPE_CHECKING:
-    from specjax.engine.results import Delta, Result
+    from specjax.engine.requests.results import Delta, Result
 
 
 class Reply:

@@ -14,7 +14,7 @@ from specjax.errors import brief
 from specjax.terminal import say, show
 
 if TYPE_CHECKING:
-    from specjax.engine.results import Result
+    from specjax.engine.requests.results import Result
 
 
 @dataclasses.dataclass

@@ -1,16 +1,16 @@
 """Speculative decoding as pure functions. The names here are the public ones; see docs/jax.md."""
 
-from specjax.decode.accept import Rejection, SharedNoise, Simulated, Threshold, Typical
-from specjax.decode.check import check_drafter
 from specjax.decode.controls.custom import Seen
-from specjax.decode.drafter import Chunk, Context, Drafter, InPlace, Memory
 from specjax.decode.drafters.draft_model import DraftModel
 from specjax.decode.drafters.ngram import NGram
+from specjax.decode.drafting.check import check_drafter
+from specjax.decode.drafting.drafter import Chunk, Context, Drafter, InPlace, Memory
+from specjax.decode.drafting.shapes import DynamicTree, StaticTree
 from specjax.decode.generation import Generation, create_pools, generate, jit_generate
 from specjax.decode.loop import COMPILER_OPTIONS
 from specjax.decode.rows import Status
-from specjax.decode.sampling import Sampling
-from specjax.decode.shapes import DynamicTree, StaticTree
+from specjax.decode.sampling.accept import Rejection, SharedNoise, Simulated, Threshold, Typical
+from specjax.decode.sampling.sampler import Sampling
 from specjax.decode.state import Pools
 from specjax.decode.stepper import pad_prompts, step_rounds
 from specjax.decode.tree import Tree

@@ -5,19 +5,19 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int
 
-from specjax.decode.accept import Rule, SharedNoise
 from specjax.decode.controls.pipeline import Controls
-from specjax.decode.drafter import Drafter, Plain
-from specjax.decode.journal import Journal
-from specjax.decode.logprobs import Logprobs, Scoring
+from specjax.decode.drafting.drafter import Drafter, Plain
 from specjax.decode.loop import COMPILER_OPTIONS, prefill, run_rounds
 from specjax.decode.rescore import rescore_all
 from specjax.decode.rows import Counts, Rows, Status
-from specjax.decode.sampling import Sampling
+from specjax.decode.sampling.accept import Rule, SharedNoise
+from specjax.decode.sampling.logprobs import Logprobs, Scoring
+from specjax.decode.sampling.sampler import Sampling
 from specjax.decode.state import Decoder, Pools, State, pages_per_row
+from specjax.decode.token_log import Journal
 from specjax.errors import RequestError
 from specjax.kernels.choice import Backend
-from specjax.model.llama import Llama
+from specjax.model.families.llama import Llama
 from specjax.paged_attention.pages import PAGE_SIZE
 from specjax.pytree import Struct, static
 

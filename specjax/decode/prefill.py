@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from specjax.decode.drafter import Chunk
+from specjax.decode.drafting.drafter import Chunk
 from specjax.decode.rows import Status
 from specjax.decode.state import Decoder, State
 

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from specjax.decode.cutoffs import Logits
-from specjax.decode.logprobs import Logprobs
+from specjax.decode.sampling.cutoffs import Logits
+from specjax.decode.sampling.logprobs import Logprobs
 from specjax.decode.state import Decoder, State
 from specjax.paged_attention.attention import ReadOnlyCache
 

@@ -4,12 +4,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from specjax.decode.drafter import Chunk
-from specjax.decode.guide import Guide
+from specjax.decode.drafting.drafter import Chunk
+from specjax.decode.drafting.guide import Guide
+from specjax.decode.sampling.verify import judge
+from specjax.decode.sampling.vocabulary import Scores, Vocabulary
 from specjax.decode.state import Decoder, State, slots_per_round
 from specjax.decode.tree import Path, Tree, take
-from specjax.decode.verdict import judge
-from specjax.decode.vocabulary import Scores, Vocabulary
 from specjax.pytree import Struct
 
 type Taps = Float[Array, "B N taps H"]

@@ -6,9 +6,9 @@ from typing import Self
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
+from specjax.decode.controls.history import History
 from specjax.decode.controls.pipeline import Controls
-from specjax.decode.history import History
-from specjax.decode.sampling import Sampling
+from specjax.decode.sampling.sampler import Sampling
 from specjax.decode.tree import MAX_DEPTH, Path, Tree, take
 from specjax.pytree import Struct
 

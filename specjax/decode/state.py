@@ -6,16 +6,16 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
-from specjax.decode.accept import Rule, SharedNoise
 from specjax.decode.controls.grammar import Arena
-from specjax.decode.drafter import Chunk, Context, Drafter, InPlace, Memory
-from specjax.decode.journal import Journal
+from specjax.decode.drafting.drafter import Chunk, Context, Drafter, InPlace, Memory
+from specjax.decode.drafting.shapes import check_range
 from specjax.decode.rows import Rows, Status
-from specjax.decode.shapes import check_range
+from specjax.decode.sampling.accept import Rule, SharedNoise
+from specjax.decode.token_log import Journal
 from specjax.decode.tree import MAX_DEPTH, MAX_TREE_SIZE
 from specjax.kernels.choice import Backend, choose_backend, refusal
-from specjax.model.llama import Llama
-from specjax.paged_attention.backend import choose_attention
+from specjax.model.families.llama import Llama
+from specjax.paged_attention.choice import choose_attention
 from specjax.paged_attention.pages import PAGE_SIZE, PageTable, pages_for
 from specjax.paged_attention.pool import Pool
 from specjax.pytree import Struct, static

@@ -5,14 +5,14 @@ from collections.abc import Iterator, Sequence
 import jax
 import numpy as np
 
-from specjax.decode.drafter import Drafter
+from specjax.decode.drafting.drafter import Drafter
 from specjax.decode.generation import begin
 from specjax.decode.loop import prefill
 from specjax.decode.round import RoundInfo, speculative_round
 from specjax.decode.rows import Status
-from specjax.decode.sampling import Sampling
+from specjax.decode.sampling.sampler import Sampling
 from specjax.decode.state import Decoder, State
-from specjax.model.llama import Llama
+from specjax.model.families.llama import Llama
 
 _PREFILL_WIDTH = 16
 

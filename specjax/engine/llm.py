@@ -12,38 +12,38 @@ import jax
 from flax import nnx
 from jax.typing import DTypeLike
 
-from specjax.decode.accept import Rule
 from specjax.decode.controls.custom import LogitsProcessor, StoppingCriterion
-from specjax.decode.drafter import Drafter
+from specjax.decode.drafting.drafter import Drafter
+from specjax.decode.sampling.accept import Rule
 from specjax.decode.state import Decoder, Pools
-from specjax.engine import beams
-from specjax.engine.beam_params import Beam, BeamSearchParams
-from specjax.engine.capacity import check_capacity_settings, most_rows, plan_capacity
-from specjax.engine.defaults import generation_defaults
-from specjax.engine.drafters import DrafterLike, build_drafter, screen_drafter
-from specjax.engine.extras import Extras
-from specjax.engine.fields import check_count, is_integer
-from specjax.engine.gears import Gears
-from specjax.engine.intake import Intake
-from specjax.engine.job import Job, Listener, stream
-from specjax.engine.loras import Loras
-from specjax.engine.params import SamplingParams
-from specjax.engine.prompts import Prompt
-from specjax.engine.request import Request
-from specjax.engine.results import Delta, Metrics, Result
-from specjax.engine.row import RowFormat
-from specjax.engine.rules import build_rule, check_rule_fits, may_adapt
-from specjax.engine.runner import Runner
-from specjax.engine.scheduler import Scheduler
-from specjax.engine.source import Form, FoundTarget, Source
-from specjax.engine.tokenizer import Message, Tokenizer
-from specjax.engine.warm_up import warm_up
-from specjax.engine.worker import Worker
+from specjax.engine.executor import beams
+from specjax.engine.executor.extras import Extras
+from specjax.engine.executor.request_encoder import RowFormat
+from specjax.engine.executor.runner import Runner
+from specjax.engine.executor.speculation_levels import Gears
+from specjax.engine.params.beam import Beam, BeamSearchParams
+from specjax.engine.params.defaults import generation_defaults
+from specjax.engine.params.fields import check_count, is_integer
+from specjax.engine.params.sampling import SamplingParams
+from specjax.engine.requests.input_processor import Intake
+from specjax.engine.requests.job import Job, Listener, stream
+from specjax.engine.requests.loras import Loras
+from specjax.engine.requests.prompts import Prompt
+from specjax.engine.requests.request import Request
+from specjax.engine.requests.results import Delta, Metrics, Result
+from specjax.engine.scheduler.scheduler import Scheduler
+from specjax.engine.scheduler.warm_up import warm_up
+from specjax.engine.scheduler.worker import Worker
+from specjax.engine.setup.capacity import check_capacity_settings, most_rows, plan_capacity
+from specjax.engine.setup.drafters import DrafterLike, build_drafter, screen_drafter
+from specjax.engine.setup.loaded_model import Form, FoundTarget, Source
+from specjax.engine.setup.rules import build_rule, check_rule_fits, may_adapt
 from specjax.errors import ConfigError, RequestError
 from specjax.kernels.choice import check_backend_name
-from specjax.model.checkpoint.lora import read_lora
-from specjax.model.llama import Llama
-from specjax.model.mesh import mesh_of, replicate
+from specjax.model.adapters.lora_loader import read_lora
+from specjax.model.families.llama import Llama
+from specjax.model.parallel.mesh import mesh_of, replicate
+from specjax.text.tokenizer import Message, Tokenizer
 
 _log = logging.getLogger("specjax")
 

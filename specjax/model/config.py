@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from specjax.errors import ConfigError
-from specjax.model.rope import RopeConfig
+from specjax.model.layers.rope import RopeConfig
 from specjax.paged_attention.windows import widest
 
 _KV_DTYPES = {"int8": "int8", "fp8": "float8_e4m3fn"}

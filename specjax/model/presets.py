@@ -9,13 +9,13 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Key
 
 from specjax.errors import ConfigError
+from specjax.kernels.matmul.quantized import Packed
+from specjax.kernels.matmul.rounding import pack
 from specjax.model.config import LlamaConfig
-from specjax.model.layers import RMSNorm
-from specjax.model.llama import Llama
-from specjax.model.packed import Packed
+from specjax.model.families.llama import Llama
+from specjax.model.layers.block import RMSNorm
+from specjax.model.layers.rope import Llama3Scaling, RopeConfig
 from specjax.model.quantize import quantize
-from specjax.model.quantize_matrix import pack
-from specjax.model.rope import Llama3Scaling, RopeConfig
 
 _SCALE = 0.02
 

@@ -10,11 +10,11 @@ from jaxtyping import Array, Float, Int
 
 from specjax.errors import ConfigError
 from specjax.kernels.choice import Backend
-from specjax.model.layers import Embedding, Linear, RMSNorm
-from specjax.model.llama import Llama
-from specjax.model.packed import Packed, Scheme
-from specjax.model.quantize_matrix import SCHEMES, pack, scheme_named
-from specjax.model.reduced_head import ReducedHead
+from specjax.kernels.matmul.quantized import Packed, Scheme
+from specjax.kernels.matmul.rounding import SCHEMES, pack, scheme_named
+from specjax.model.adapters.reduced_head import ReducedHead
+from specjax.model.families.llama import Llama
+from specjax.model.layers.block import Embedding, Linear, RMSNorm
 from specjax.pytree import rebuilt
 
 type Bias = Float[Array, " N"] | Float[np.ndarray, " N"] | None

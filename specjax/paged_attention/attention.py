@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int, UInt32
 
 from specjax.kernels.choice import Backend
 from specjax.paged_attention import xla
-from specjax.paged_attention.backend import choose_attention, choose_cache_write
+from specjax.paged_attention.choice import choose_attention, choose_cache_write
 from specjax.paged_attention.heads import Heads, score_scale
 from specjax.paged_attention.masks import View, causal
 from specjax.paged_attention.pool import Pool
@@ -31,7 +31,7 @@ def attend(
     """Softmax attention over the slots that `view` shows. Query head h reads key head `h // (H / Hkv)`."""
     scale = score_scale(scale, queries.shape[-1])
     if choose_attention(backend, pool).backend == "mosaic":
-        from specjax.paged_attention import mosaic  # Pallas takes a second to import
+        from specjax.paged_attention.sm90 import attention as mosaic  # Pallas takes a second to import
 
         return mosaic.attend(queries, pool, jnp.asarray(layer), view, scale=scale)
     return xla.attend(queries, pool, jnp.asarray(layer), view, scale)
@@ -42,7 +42,7 @@ def store(
 ) -> tuple[Float[Array, "B Q H D"], Pool]:
     """The rotated queries, and the pool with the keys and values at these addresses."""
     if choose_cache_write(backend, pool, 2 * heads.cos.shape[-1]).backend == "mosaic":
-        from specjax.paged_attention import mosaic_store
+        from specjax.paged_attention.sm90 import store as mosaic_store
 
         queries, data = mosaic_store.store(heads, pool.data, layer, addresses)
         return queries, pool.replace(data=data)

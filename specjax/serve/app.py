@@ -15,24 +15,24 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from specjax.engine.prompt_length import TooLongError
 from specjax.errors import CheckpointError, ConfigError, GenerationError, RequestError
-from specjax.serve.caller import Caller, check_key
-from specjax.serve.chat import Chat
-from specjax.serve.completion import Completion
+from specjax.serve.access.caller import Caller, check_key
+from specjax.serve.access.origins import Origins
 from specjax.serve.errors import ApiError
 from specjax.serve.exchange import Exchange, Json
-from specjax.serve.fields import Fields
 from specjax.serve.gateway import Gateway, Ticket
 from specjax.serve.metrics import Monitor, Stopwatch
-from specjax.serve.origins import Origins
+from specjax.serve.openai.chat import Chat
+from specjax.serve.openai.completion import Completion
+from specjax.serve.openai.fields import Fields
 from specjax.serve.served import Served
 from specjax.serve.settings import ServerSettings
 from specjax.terminal import printable
+from specjax.text.prompt_length import TooLongError
 
 if TYPE_CHECKING:
     from specjax.engine.llm import LLM
-    from specjax.engine.results import Delta
+    from specjax.engine.requests.results import Delta
 
 _OPEN_PATHS = ("/health", "/metrics")
 _STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}

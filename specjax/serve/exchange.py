@@ -8,17 +8,17 @@ import secrets
 import time
 from typing import TYPE_CHECKING, Any
 
-from specjax.engine.params import SamplingParams
-from specjax.engine.prompt_length import check_count
-from specjax.serve import logprobs
-from specjax.serve.caller import SCOPE_FIELDS
-from specjax.serve.controls import GRAMMARS, read_controls
-from specjax.serve.fields import Fields
+from specjax.engine.params.sampling import SamplingParams
+from specjax.serve.access.caller import SCOPE_FIELDS
+from specjax.serve.openai import logprobs
+from specjax.serve.openai.controls import GRAMMARS, read_controls
+from specjax.serve.openai.fields import Fields
+from specjax.serve.openai.vectors import read_vectors
 from specjax.serve.served import Served
-from specjax.serve.vectors import read_vectors
+from specjax.text.prompt_length import check_count
 
 if TYPE_CHECKING:
-    from specjax.engine.results import Delta, Result
+    from specjax.engine.requests.results import Delta, Result
 
 type Json = dict[str, Any]
 

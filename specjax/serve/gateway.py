@@ -10,14 +10,14 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from specjax.errors import GenerationError
-from specjax.serve.caller import Caller
+from specjax.serve.access.admission import Lane, Place, Places
+from specjax.serve.access.caller import Caller
 from specjax.serve.errors import ApiError
-from specjax.serve.places import Lane, Place, Places
 
 if TYPE_CHECKING:
-    from specjax.engine.job import Job
     from specjax.engine.llm import LLM
-    from specjax.engine.results import Delta
+    from specjax.engine.requests.job import Job
+    from specjax.engine.requests.results import Delta
     from specjax.serve.exchange import Exchange
 
 type Item = Delta | GenerationError | ApiError

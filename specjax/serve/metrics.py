@@ -12,7 +12,7 @@ from prometheus_client.registry import Collector
 
 if TYPE_CHECKING:
     from specjax.engine.llm import LLM
-    from specjax.engine.results import Delta
+    from specjax.engine.requests.results import Delta
 
 _SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2, 5)]
 _GAUGES = {

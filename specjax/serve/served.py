@@ -7,14 +7,14 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self
 
 from specjax.errors import ConfigError
-from specjax.serve import reasoning
 from specjax.serve.errors import ApiError
 from specjax.serve.settings import ServerSettings
-from specjax.serve.tool_formats import FORMATS, ToolFormat, detect_format
+from specjax.text.parsers import reasoning
+from specjax.text.parsers.tool_formats import FORMATS, ToolFormat, detect_format
 
 if TYPE_CHECKING:
     from specjax.engine.llm import LLM
-    from specjax.engine.tokenizer import Tokenizer
+    from specjax.text.tokenizer import Tokenizer
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,24 +9,25 @@ from typing import Any
 import jax
 
 from specjax.atomic import write_atomically
-from specjax.engine.end_of_turn import end_of_turn_ids
-from specjax.engine.tokenizer import Tokenizer
+from specjax.checkpoint.folder import Checkpoint
 from specjax.errors import TrainingError
 from specjax.kernels.device import device_profile
-from specjax.model.checkpoint import Checkpoint, load_model, open_target, target_config
+from specjax.model.loading.kinds import load_model, open_target, target_config
 from specjax.paths import expand
+from specjax.text.end_of_turn import end_of_turn_ids
+from specjax.text.tokenizer import Tokenizer
 from specjax.train import version_1
-from specjax.train.batches import hold_out
-from specjax.train.cache import Cache
-from specjax.train.compiler import Compiler
-from specjax.train.corpus import gather
-from specjax.train.data import read_data
+from specjax.train.data.batches import hold_out
+from specjax.train.data.cache import Cache
+from specjax.train.data.corpus import gather
+from specjax.train.data.examples import read_data
+from specjax.train.data.fingerprint import fingerprint
 from specjax.train.display import Display
-from specjax.train.fingerprint import fingerprint
+from specjax.train.fitting.compiler import Compiler
+from specjax.train.fitting.trainer import Trainer
 from specjax.train.report import Report, draw
 from specjax.train.run import Run, open_run
 from specjax.train.settings import Plan, Settings, flag
-from specjax.train.trainer import Trainer
 from specjax.train.trials import Trials
 
 _NO_PART_OF_THE_RESULT = ("cache", "cache_states", "save_seconds", "trials", "data", "prompts", "on_cpu", "widths")

@@ -7,8 +7,8 @@ import numpy as np
 from flax import nnx
 from jax.tree_util import DictKey, GetAttrKey, KeyPath, SequenceKey
 
-from specjax.train.optimiser import Learner
-from specjax.train.recipe import Recipe
+from specjax.train.fitting.optimiser import Learner
+from specjax.train.recipes.recipe import Recipe
 
 
 def by_key(recipe: Recipe, learner: Learner) -> dict[str, jax.Array]:

@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from specjax.atomic import replacing
-from specjax.train.fit import History
+from specjax.train.fitting.fit import History
 from specjax.train.stored import VERSION
 
 # Below these, verifying a tree costs more than its drafts save, on any device.

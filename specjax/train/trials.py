@@ -11,10 +11,10 @@ import numpy as np
 from jax.stages import Lowered
 
 from specjax.decode import jit_generate, pad_prompts
-from specjax.engine.drafters import load_drafter
-from specjax.model.llama import Llama
-from specjax.train.data import Example
-from specjax.train.recipe import RANKS, Recipe, Tally
+from specjax.engine.setup.drafters import load_drafter
+from specjax.model.families.llama import Llama
+from specjax.train.data.examples import Example
+from specjax.train.recipes.recipe import RANKS, Recipe, Tally
 
 _NODES_PER_TOKEN = 16  # a tree of 32 nodes, of which about 2 are kept
 

@@ -14,12 +14,13 @@ from typing import Any
 
 import numpy as np
 
-from specjax.model.checkpoint import Checkpoint, target_config
-from specjax.model.checkpoint.quantized import QuantizedTensor
-from specjax.model.checkpoint.quantized_formats import with_quantized_tensors
-from specjax.model.packed import Packed
-from specjax.train.data import Example, digest
-from specjax.train.fingerprint import last_row
+from specjax.checkpoint.folder import Checkpoint
+from specjax.checkpoint.quantized.published import with_quantized_tensors
+from specjax.checkpoint.quantized.tensor import QuantizedTensor
+from specjax.kernels.matmul.quantized import Packed
+from specjax.model.loading.kinds import target_config
+from specjax.train.data.examples import Example, digest
+from specjax.train.data.fingerprint import last_row
 from specjax.train.stored import DamagedError
 
 _ALWAYS = object()

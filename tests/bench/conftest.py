@@ -3,7 +3,8 @@ import sys
 
 import pytest
 
-from specjax.bench import bandwidth, kernel, timing
+from specjax.bench import kernel
+from specjax.bench.measure import bandwidth, timing
 from specjax.cli import main
 from specjax.model.presets import PRESETS
 from tests.tiny_checkpoints import GOLDEN, with_tokenizer

@@ -6,11 +6,13 @@ import jax
 import numpy as np
 import pytest
 
-from specjax.bench import loop, models, prompts, trace
-from specjax.bench.arrays import random_array
-from specjax.bench.report import Report
-from specjax.bench.timing import Compiler
-from specjax.decode.drafter import Plain
+from specjax.bench import prompts
+from specjax.bench.measure import loop, trace
+from specjax.bench.measure.timing import Compiler
+from specjax.bench.results.report import Report
+from specjax.bench.workloads import models
+from specjax.bench.workloads.arrays import random_array
+from specjax.decode.drafting.drafter import Plain
 from specjax.decode.state import Decoder
 from tests.tiny_models import tiny_model
 

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from specjax.bench.load import _Reply
-from specjax.bench.report import Report
+from specjax.bench.results.report import Report
 from specjax.errors import ConfigError
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from specjax.bench.report import Report
+from specjax.bench.results.report import Report
 
 
 @pytest.mark.slow

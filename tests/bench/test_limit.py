@@ -4,8 +4,7 @@ import jax.numpy as jnp
 import pytest
 from flax import nnx
 
-from specjax.bench.limit import round_bytes
-from specjax.decode.drafter import Plain
+from specjax.bench.measure.limit import round_bytes
 from specjax.decode.drafters.dflash import DFlash
 from specjax.decode.drafters.draft_model import DraftModel
 from specjax.decode.drafters.eagle import Eagle
@@ -13,9 +12,10 @@ from specjax.decode.drafters.hybrid import Hybrid
 from specjax.decode.drafters.medusa import Medusa
 from specjax.decode.drafters.ngram import NGram
 from specjax.decode.drafters.sparse import Sparse
-from specjax.decode.shapes import DynamicTree, StaticTree
-from specjax.model import dflash, eagle, medusa
-from specjax.model.llama import Llama
+from specjax.decode.drafting.drafter import Plain
+from specjax.decode.drafting.shapes import DynamicTree, StaticTree
+from specjax.model.draft import dflash, eagle, medusa
+from specjax.model.families.llama import Llama
 from specjax.model.presets import PRESETS
 
 CONFIG = dataclasses.replace(PRESETS["llama-3.1-8b"], num_layers=2)

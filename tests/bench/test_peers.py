@@ -5,10 +5,10 @@ import sys
 import transformers
 
 from specjax.bench.peers import peer_rows
-from specjax.bench.report import Report
+from specjax.bench.results.report import Report
 from specjax.bench.settings import PromptsSettings
 from specjax.bench.transformers_peer import Peer
-from specjax.engine.tokenizer import Tokenizer
+from specjax.text.tokenizer import Tokenizer
 
 
 def test_the_peer_splits_a_prompt_as_the_engine_does(folder, tmp_path):

@@ -4,8 +4,8 @@ import os
 
 import pytest
 
-from specjax.bench.report import VERSION, Report
-from specjax.bench.text import render
+from specjax.bench.results.report import VERSION, Report
+from specjax.bench.results.text import render
 from specjax.errors import ConfigError
 
 

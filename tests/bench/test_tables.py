@@ -1,11 +1,11 @@
 import pytest
 
-from specjax.bench.contexts import make_prompts
-from specjax.bench.recommend import modelled_tokens, recommend
-from specjax.bench.summary import fastest, summarise
+from specjax.bench.results.recommend import modelled_tokens, recommend
+from specjax.bench.results.summary import fastest, summarise
+from specjax.bench.workloads.contexts import make_prompts
 from specjax.decode.drafters.ngram import NGram
 from specjax.decode.drafters.sparse import Sparse
-from specjax.decode.shapes import DynamicTree, StaticTree
+from specjax.decode.drafting.shapes import DynamicTree, StaticTree
 
 
 def test_the_model_of_acceptance():

@@ -1,6 +1,6 @@
 import pytest
 
-from specjax.bench.trace import Kernel, kernel_table, stage_shares, with_stages
+from specjax.bench.measure.trace import Kernel, kernel_table, stage_shares, with_stages
 
 HLO = """
   %fusion.1 = f32[1] fusion(%a), metadata={op_name="jit(f)/while/body/draft/while/body/add"}

@@ -114,7 +114,7 @@ def test_json_has_a_line_for_every_sample(command):
 
 @pytest.mark.parametrize(("name", "status"), [("SIGINT", 130), ("SIGTERM", 143)])
 def test_a_signal_loses_nothing_that_has_finished(command, monkeypatch, name, status):
-    monkeypatch.setattr("specjax.engine.capacity.most_rows", lambda _: 1)
+    monkeypatch.setattr("specjax.engine.setup.capacity.most_rows", lambda _: 1)
     code, out, err = command("generate", ["a", name, *"b" * 98], "--json")
     assert code == status and [json.loads(line)["prompt_number"] for line in out.splitlines()] == [1, *range(3, 18)]
     assert err == "These prompts were not finished: 2, 18-100\n"

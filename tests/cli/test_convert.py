@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from specjax.cli import main
-from specjax.model.checkpoint import load_model
+from specjax.model.loading.kinds import load_model
 from specjax.model.quantize import quantization_of
 
 ROOT = Path(__file__).parents[2]

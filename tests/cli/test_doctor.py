@@ -20,7 +20,7 @@ def doctor(tmp_path, monkeypatch, capsys):
 
     def run(smi=None, plugins=(), version=jax.lib.__version__, trial=lambda: "skipped", **variables):
         os.environ.update(variables)
-        monkeypatch.setattr(importlib.import_module("specjax.cli.doctor"), "trial_run", trial)
+        monkeypatch.setattr(importlib.import_module("specjax.cli.commands.doctor"), "trial_run", trial)
         if smi:
             (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\n{smi}\n")
             (tmp_path / "nvidia-smi").chmod(0o755)
@@ -42,7 +42,7 @@ def test_a_machine_without_a_gpu_is_healthy(doctor):
 
 
 def test_an_engine_that_cannot_take_a_step_is_not_healthy(doctor, monkeypatch):
-    monkeypatch.setattr("specjax.engine.scheduler.Scheduler.step", lambda _: 1 >> 0.5)
+    monkeypatch.setattr("specjax.engine.scheduler.scheduler.Scheduler.step", lambda _: 1 >> 0.5)
     code, out = doctor(trial=install.trial_run)
     assert code == 1 and "To change    The install is broken" in out and "unsupported operand" in out
 
@@ -51,7 +51,7 @@ def test_a_library_that_cannot_be_imported_and_versions_out_of_range_are_named(d
     (folder := tmp_path / "specjax-9.dist-info").mkdir()
     needs = ["jax<0.1", "numpy>=1", "no-such-library", "nor-this; extra == 'dev'"]
     (folder / "METADATA").write_text("Name: specjax\nVersion: 9\n" + "".join(f"Requires-Dist: {n}\n" for n in needs))
-    monkeypatch.setitem(sys.modules, "specjax.model.memory", None)
+    monkeypatch.setitem(sys.modules, "specjax.model.loading.memory", None)
     code, out = doctor()
     unsupported, missing, broken = (line for line in out.splitlines() if line.startswith("To change"))
     assert code == 1 and f'not support jax {jax.__version__}; run `pip install "jax<0.1"`' in unsupported

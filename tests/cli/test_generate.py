@@ -9,7 +9,7 @@ import pytest
 
 from specjax import LLM
 from specjax.cli import main
-from specjax.engine.source import FoundTarget
+from specjax.engine.setup.loaded_model import FoundTarget
 from tests.tiny_tokenizers import byte_level
 
 

@@ -1,4 +1,4 @@
-"""The controls alone, against transformers' processors; scripts/make_golden_controls.py writes the file."""
+"""The controls alone, against transformers' processors; scripts/golden/controls.py writes the file."""
 
 import json
 from pathlib import Path
@@ -11,9 +11,9 @@ import pytest
 from specjax import SamplingParams
 from specjax.decode import Sampling, Tree
 from specjax.decode.rows import Rows
-from specjax.engine.output import Output
-from specjax.engine.request import Request
-from specjax.engine.row import RowFormat
+from specjax.engine.executor.request_encoder import RowFormat
+from specjax.engine.requests.output import Output
+from specjax.engine.requests.request import Request
 
 GOLDEN = json.loads((Path(__file__).parents[1] / "golden" / "controls" / "processors.json").read_text())
 VOCAB, EOS = 32, tuple(GOLDEN["eos_token_ids"])

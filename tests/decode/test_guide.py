@@ -6,11 +6,11 @@ import numpy as np
 
 from specjax.decode import Tree
 from specjax.decode.controls.grammar import Grammar
-from specjax.decode.guide import Guide
+from specjax.decode.drafting.guide import Guide
 from specjax.decode.round import RoundInfo
 from specjax.decode.rows import Rows, Status
-from specjax.engine.arena import cells_of
-from specjax.engine.grammar import Automaton
+from specjax.engine.scheduler.buffer_allocator import cells_of
+from specjax.grammar import Automaton
 from tests.decode.test_controls import VOCAB, row
 
 # Token n leads from state n - 1 to state n, and is forced up to 3. From state 3, every token is allowed.

@@ -9,13 +9,13 @@ from jax.extend.core import jaxprs_in_params
 
 from specjax import BeamSearchParams
 from specjax.decode import StaticTree
-from specjax.decode.beam import beam_search
+from specjax.decode.beam.search import beam_search
 from specjax.decode.drafters.sparse import Sparse
 from specjax.decode.state import Decoder
-from specjax.engine import beams, programs
-from specjax.engine.capacity import Capacity
-from specjax.engine.dispatch import Flat
-from specjax.engine.row import RowFormat
+from specjax.engine.executor import beams, programs
+from specjax.engine.executor.dispatch import Flat
+from specjax.engine.executor.request_encoder import RowFormat
+from specjax.engine.setup.capacity import Capacity
 from tests.tiny_models import tiny_model
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from specjax.decode import DraftModel, DynamicTree, Sampling, StaticTree, create_pools, jit_generate, pad_prompts
-from specjax.decode.beam_pages import follow_parents
+from specjax.decode.beam.pages import follow_parents
 from specjax.decode.drafters.sparse import Sparse
 from specjax.paged_attention.pool import Pool
 from tests.tiny_models import blurred, tiny_model

@@ -9,7 +9,7 @@ import pytest
 
 from specjax.decode import DraftModel, NGram, Sampling, StaticTree, Status, create_pools, pad_prompts
 from specjax.decode.generation import begin
-from specjax.decode.rest import catch_up, run_resting
+from specjax.decode.paused import catch_up, run_resting
 from specjax.decode.stepper import jit_prefill, jit_round, rounds_from
 from tests.decode.reference import logits_of
 from tests.tiny_models import tiny_model

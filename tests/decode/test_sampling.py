@@ -4,7 +4,8 @@ import pytest
 import scipy.special
 import scipy.stats
 
-from specjax.decode import Sampling, noise, select
+from specjax.decode import Sampling
+from specjax.decode.sampling import noise, select
 from specjax.errors import RequestError
 from tests.decode.reference import shaped_probabilities
 

@@ -11,7 +11,7 @@ import typer
 
 from specjax import LLM, DrafterConfig
 from specjax.cli import app
-from specjax.engine.prompt_files import read_prompts
+from specjax.text.prompt_files import read_prompts
 from tests.docs.pages import PAGES, PROGRAMS, ROOT, blocks, commands, page_id, prose
 
 _CLI = typer.main.get_command(app)

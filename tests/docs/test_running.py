@@ -15,8 +15,8 @@ import pytest
 from jax import numpy as jnp
 
 from specjax.cli import main
-from specjax.model.checkpoint.export import export_llama, export_medusa
-from specjax.model.medusa import random_medusa
+from specjax.model.draft.export import export_llama, export_medusa
+from specjax.model.draft.medusa import random_medusa
 from tests.docs.pages import PAGES, PROGRAMS, ROOT, blocks, commands, page_id
 from tests.tiny_loras import write_lora
 from tests.tiny_models import tiny_model

@@ -13,16 +13,16 @@ from specjax import LLM, BeamSearchParams, DrafterConfig, Llama, SamplingParams,
 from specjax.decode import DynamicTree
 from specjax.decode.drafters.eagle import Eagle
 from specjax.decode.state import Decoder
-from specjax.engine import programs
-from specjax.engine.capacity import Capacity
-from specjax.engine.dispatch import Flat
-from specjax.engine.row import RowFormat
-from specjax.model.checkpoint.export import export_llama
-from specjax.model.eagle import random_eagle
-from specjax.model.mesh import make_mesh, replicate
+from specjax.engine.executor import programs
+from specjax.engine.executor.dispatch import Flat
+from specjax.engine.executor.request_encoder import RowFormat
+from specjax.engine.setup.capacity import Capacity
+from specjax.model.draft.eagle import random_eagle
+from specjax.model.draft.export import export_llama
+from specjax.model.parallel.mesh import make_mesh, replicate
+from specjax.model.parallel.sharding import shard
 from specjax.model.presets import PRESETS
 from specjax.model.quantize import quantize
-from specjax.model.sharding import shard
 from tests.decode.cases import every_case
 from tests.decode.reference import logits_of
 from tests.engine.checks import assert_pool_is_whole, no_compiling

@@ -1,4 +1,4 @@
-"""Beam search against transformers' beams; scripts/make_golden_beams.py writes them."""
+"""Beam search against transformers' beams; scripts/golden/beams.py writes them."""
 
 import dataclasses
 import json
@@ -12,17 +12,17 @@ import numpy as np
 import pytest
 
 from specjax import load_model
-from specjax.decode.beam_pages import pages_needed
-from specjax.decode.drafter import Plain
+from specjax.decode.beam.pages import pages_needed
+from specjax.decode.drafting.drafter import Plain
 from specjax.decode.state import Decoder
-from specjax.engine import beams
-from specjax.engine.beam_params import BeamSearchParams
-from specjax.engine.dispatch import Flat
-from specjax.engine.tokenizer import Tokenizer
-from specjax.engine.weights import snapshot
+from specjax.engine.executor import beams
+from specjax.engine.executor.dispatch import Flat
+from specjax.engine.params.beam import BeamSearchParams
+from specjax.engine.setup.weights import snapshot
 from specjax.errors import GenerationError, RequestError
 from specjax.paged_attention.pages import PAGE_SIZE
 from specjax.paged_attention.pool import Pool
+from specjax.text.tokenizer import Tokenizer
 from tests.tiny_tokenizers import byte_level
 
 GOLDEN = Path(__file__).parents[1] / "golden"
@@ -142,7 +142,7 @@ def test_a_bad_setting_is_refused_by_name(changes, message):
 
 
 def test_the_settings_need_no_jax():
-    code = "import sys, specjax.engine.beam_params; sys.exit('jax' in sys.modules)"
+    code = "import sys, specjax.engine.params.beam; sys.exit('jax' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

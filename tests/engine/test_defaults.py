@@ -2,8 +2,8 @@ import pytest
 from transformers import GenerationConfig
 
 from specjax import SamplingParams
-from specjax.engine import defaults
-from specjax.engine.defaults import generation_defaults
+from specjax.engine.params import defaults
+from specjax.engine.params.defaults import generation_defaults
 from specjax.errors import ConfigError
 
 INERT = {"_from_model_config": True, "bos_token_id": 1, "eos_token_id": [2, 7], "transformers_version": "4.42.3"}

@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 
 from specjax import LLM, DrafterConfig, SamplingParams, SpecjaxError, load_drafter
+from specjax.checkpoint.folder import open_checkpoint
 from specjax.decode import DynamicTree, StaticTree
-from specjax.engine.drafters import build_drafter
-from specjax.engine.tokenizer import Tokenizer
-from specjax.model.checkpoint import load_model, open_checkpoint
-from specjax.model.checkpoint.kinds import head_kind
+from specjax.engine.setup.drafters import build_drafter
+from specjax.model.loading.kinds import head_kind, load_model
+from specjax.text.tokenizer import Tokenizer
 from tests.tiny_models import tiny_model
 from tests.tiny_tokenizers import byte_level, metaspace
 

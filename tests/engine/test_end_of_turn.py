@@ -3,8 +3,8 @@ import dataclasses
 import pytest
 
 from specjax import SamplingParams
-from specjax.engine.end_of_turn import end_of_turn_ids
-from specjax.engine.tokenizer import Tokenizer
+from specjax.text.end_of_turn import end_of_turn_ids
+from specjax.text.tokenizer import Tokenizer
 from tests.tiny_tokenizers import EOS, byte_level
 
 END = 300

@@ -6,11 +6,11 @@ import random
 import pytest
 
 from specjax import GenerationError
-from specjax.engine.capacity import Capacity
-from specjax.engine.fairness import FairQueue, Shares
-from specjax.engine.loras import Adapter
-from specjax.engine.pacer import Pacer
-from specjax.engine.scheduler import Scheduler
+from specjax.engine.requests.loras import Adapter
+from specjax.engine.scheduler.adaptive_controller import Pacer
+from specjax.engine.scheduler.fairness import FairQueue, Shares
+from specjax.engine.scheduler.scheduler import Scheduler
+from specjax.engine.setup.capacity import Capacity
 from tests.engine.test_page_accounting import Device, request, step
 
 SLOTS = 4

@@ -10,8 +10,8 @@ import pytest
 from flax import nnx
 
 from specjax import LLM, SamplingParams, SpecjaxError
-from specjax.engine import pacer
-from specjax.engine.weights import with_values
+from specjax.engine.scheduler import adaptive_controller as pacer
+from specjax.engine.setup.weights import with_values
 from specjax.errors import GenerationError
 from tests.engine.checks import assert_pool_is_whole, no_compiling, outputs
 from tests.tiny_models import blurred, tiny_model

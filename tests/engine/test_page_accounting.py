@@ -10,13 +10,13 @@ import pytest
 
 from specjax import SamplingParams
 from specjax.decode import NGram, Status
-from specjax.engine.capacity import Capacity, Window
-from specjax.engine.gears import Gears
-from specjax.engine.output import Output
-from specjax.engine.programs import Report
-from specjax.engine.request import Request
-from specjax.engine.runner import Runner
-from specjax.engine.scheduler import Scheduler
+from specjax.engine.executor.programs import Report
+from specjax.engine.executor.runner import Runner
+from specjax.engine.executor.speculation_levels import Gears
+from specjax.engine.requests.output import Output
+from specjax.engine.requests.request import Request
+from specjax.engine.scheduler.scheduler import Scheduler
+from specjax.engine.setup.capacity import Capacity, Window
 from specjax.paged_attention.pages import PAGE_SIZE, pages_for
 
 WIDTHS, MARGIN = (32, 128), 5

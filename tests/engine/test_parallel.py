@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from specjax.model.checkpoint.export import export_llama
+from specjax.model.draft.export import export_llama
 from tests.tiny_loras import write_lora
 from tests.tiny_models import tiny_model
 

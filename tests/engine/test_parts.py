@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from specjax import LLM, BeamSearchParams, DrafterConfig, SamplingParams, SpecjaxError
-from specjax.engine import capacity, runner
+from specjax.engine.executor import runner
+from specjax.engine.setup import capacity
 from tests.decode.cases import every_case
 from tests.decode.reference import logits_of
 from tests.engine.checks import assert_pool_is_whole, no_compiling

@@ -3,8 +3,8 @@
 import pytest
 import tokenizers
 
-from specjax.engine.prompt_length import TooLongError, exceeds
-from specjax.engine.tokenizer import Tokenizer
+from specjax.text.prompt_length import TooLongError, exceeds
+from specjax.text.tokenizer import Tokenizer
 from tests.tiny_tokenizers import byte_level, metaspace
 
 HUGE = 4_000_000

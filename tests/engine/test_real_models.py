@@ -1,4 +1,4 @@
-"""SmolLM2 against the ids that transformers gave; scripts/make_reference_ids.py writes them."""
+"""SmolLM2 against the ids that transformers gave; scripts/golden/smollm2_ids.py writes them."""
 
 import functools
 import json

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import pytest
 
 from specjax import GenerationError, SamplingParams, SpecjaxError
-from specjax.engine import programs
-from specjax.engine.capacity import plan_capacity
+from specjax.engine.executor import programs
+from specjax.engine.setup.capacity import plan_capacity
 from tests.devices import pretend_device
 from tests.engine.checks import assert_pool_is_whole, outputs
 from tests.tiny_models import blurred

@@ -11,12 +11,12 @@ import pytest
 
 from specjax import LLM, DrafterConfig, SamplingParams
 from specjax.decode import Sampling
-from specjax.engine import programs
-from specjax.engine.source import Form
-from specjax.model.dflash import random_dflash
-from specjax.model.eagle import random_eagle
-from specjax.model.medusa import random_medusa
-from specjax.model.mesh import make_mesh
+from specjax.engine.executor import programs
+from specjax.engine.setup.loaded_model import Form
+from specjax.model.draft.dflash import random_dflash
+from specjax.model.draft.eagle import random_eagle
+from specjax.model.draft.medusa import random_medusa
+from specjax.model.parallel.mesh import make_mesh
 from specjax.model.quantize import quantize
 from tests.decode.reference import logits_of
 from tests.tiny_loras import write_lora

@@ -6,8 +6,8 @@ import pytest
 
 from specjax import BeamSearchParams
 from specjax.decode import COMPILER_OPTIONS, DraftModel, DynamicTree, Sampling, generate, pad_prompts
-from specjax.decode.beam import beam_search
-from specjax.engine import beams
+from specjax.decode.beam.search import beam_search
+from specjax.engine.executor import beams
 from tests.tiny_models import tiny_model
 
 pytestmark = pytest.mark.gpu

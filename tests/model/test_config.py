@@ -5,12 +5,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from specjax.checkpoint.folder import open_checkpoint
 from specjax.errors import CheckpointError, ConfigError
-from specjax.model.checkpoint import config_from_json, open_checkpoint, read_config
-from specjax.model.checkpoint.config import config_to_json
 from specjax.model.config import LlamaConfig
+from specjax.model.layers.rope import LinearScaling, Llama3Scaling, RopeConfig
+from specjax.model.loading.config import config_from_json, config_to_json, read_config
 from specjax.model.presets import PRESETS
-from specjax.model.rope import LinearScaling, Llama3Scaling, RopeConfig
 
 MINIMAL = {"vocab_size": 9, "hidden_size": 8, "intermediate_size": 6, "num_hidden_layers": 1, "num_attention_heads": 2}
 LLAMA3 = {"factor": 8, "low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 64}

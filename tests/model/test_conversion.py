@@ -10,8 +10,11 @@ import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 
+from specjax.checkpoint.folder import open_checkpoint, stored_dtype
+from specjax.checkpoint.formats import converted
 from specjax.errors import CheckpointError
-from specjax.model.checkpoint import convert, converted, load_model, open_checkpoint, stored_dtype
+from specjax.model.loading.conversion import convert
+from specjax.model.loading.kinds import load_model
 
 
 @pytest.fixture
@@ -167,7 +170,7 @@ def test_lost_data_is_never_read_as_zeros(earlier, damage):
 
 KILLED_WHILE_CONVERTING = """
 import os, signal, sys
-from specjax.model.checkpoint import convert, converted
+from specjax.model.loading import convert, converted
 
 converted.write_part = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
 convert(*sys.argv[1:])

@@ -10,12 +10,14 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
+from specjax.checkpoint.folder import open_checkpoint
 from specjax.errors import CheckpointError, DrafterError
-from specjax.model.checkpoint import load_model, open_checkpoint, read_config
-from specjax.model.checkpoint.conversion import convert
-from specjax.model.checkpoint.eagle import eagle_layout, eagle_prefixes, is_eagle, load_eagle, named_target
-from specjax.model.checkpoint.eagle_config import read_eagle_config
-from specjax.model.rope import YarnScaling
+from specjax.model.draft.eagle_config import read_eagle_config
+from specjax.model.draft.eagle_loader import eagle_layout, eagle_prefixes, is_eagle, load_eagle, named_target
+from specjax.model.layers.rope import YarnScaling
+from specjax.model.loading.config import read_config
+from specjax.model.loading.conversion import convert
+from specjax.model.loading.kinds import load_model
 
 TAP_IDS = "eagle_aux_hidden_state_layer_ids"
 

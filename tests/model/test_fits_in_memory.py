@@ -5,8 +5,8 @@ import psutil
 import pytest
 
 from specjax.errors import ConfigError
-from specjax.model import memory
-from specjax.model.memory import check_fits_in_memory
+from specjax.model.loading import memory
+from specjax.model.loading.memory import check_fits_in_memory
 
 GB = 10**9
 

@@ -1,12 +1,13 @@
-"""Our logits against transformers', on the checkpoints that scripts/make_golden.py wrote."""
+"""Our logits against transformers', on the checkpoints that scripts/golden/models.py wrote."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from specjax.model.checkpoint import convert, load_model
-from specjax.model.checkpoint.export import export_llama
+from specjax.model.draft.export import export_llama
+from specjax.model.loading.conversion import convert
+from specjax.model.loading.kinds import load_model
 from specjax.paged_attention.attention import PagedCache
 
 STORED = {
@@ -56,7 +57,7 @@ def test_the_stored_dtype_is_kept_by_default(golden, case, dtype):
 @pytest.mark.parametrize("case", ["llama/sharded-biases", "llama/bin-tied", "llama/bin-legacy-sharded", "converted-v1"])
 def test_reading_in_blocks_changes_nothing(golden, case, monkeypatch):
     whole = load_model(golden / case)
-    monkeypatch.setattr("specjax.model.checkpoint.tensor._BLOCK_BYTES", 230)
+    monkeypatch.setattr("specjax.checkpoint.tensor._BLOCK_BYTES", 230)
     jax.tree.map(np.testing.assert_array_equal, load_model(golden / case), whole)
 
 

@@ -3,9 +3,13 @@ import numpy as np
 import pytest
 from flax import nnx
 
+from specjax.checkpoint.folder import open_checkpoint
 from specjax.errors import CheckpointError, ConfigError
-from specjax.model.checkpoint import Layout, layer_names, load_model, open_checkpoint, read_config
-from specjax.model.layers import Block
+from specjax.model.layers.block import Block
+from specjax.model.loading.config import read_config
+from specjax.model.loading.kinds import load_model
+from specjax.model.loading.layout import Layout
+from specjax.model.loading.target import layer_names
 
 UP = "model.layers.1.mlp.up_proj.weight"
 

@@ -1,4 +1,4 @@
-"""Adapters against PEFT's logits; scripts/make_golden_lora.py writes them."""
+"""Adapters against PEFT's logits; scripts/golden/lora.py writes them."""
 
 import json
 import shutil
@@ -9,9 +9,9 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from specjax import SpecjaxError, load_model
-from specjax.model.checkpoint.lora import read_lora
-from specjax.model.lora import NO_ADAPTER, Adapters
-from specjax.model.sharding import Split
+from specjax.model.adapters.lora import NO_ADAPTER, Adapters
+from specjax.model.adapters.lora_loader import read_lora
+from specjax.model.parallel.sharding import Split
 from tests.decode.reference import logits_of
 
 LAYER = "base_model.model.model.layers.0."

@@ -13,7 +13,8 @@ import pytest
 from safetensors.numpy import save_file
 
 from specjax import SpecjaxError, load_model
-from specjax.model.checkpoint import convert, open_checkpoint
+from specjax.checkpoint.folder import open_checkpoint
+from specjax.model.loading.conversion import convert
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 
@@ -24,7 +25,7 @@ PEAK_OVER_WEIGHTS = """
 import pathlib, re, sys
 import jax
 jax.config.update("jax_platforms", "cpu")
-from specjax.model.checkpoint import load_model, open_checkpoint
+from specjax.model.loading import load_model, open_checkpoint
 
 def resident(key):
     return 1024 * int(re.search(key + r":\\s+(\\d+)", pathlib.Path("/proc/self/status").read_text())[1])
@@ -79,7 +80,7 @@ def test_peak_memory(folders, kind):
 def test_a_model_that_cannot_fit_is_refused_by_the_bytes_that_it_would_take(golden, monkeypatch):
     folder = golden / "llama" / "tied-llama3"
     needed = sum(leaf.nbytes for leaf in jax.tree.leaves(load_model(folder, "float32")))
-    monkeypatch.setattr("specjax.model.memory.free_host_bytes", lambda: needed - 1)
+    monkeypatch.setattr("specjax.model.loading.memory.free_host_bytes", lambda: needed - 1)
     with pytest.raises(SpecjaxError, match="--quantization"):
         load_model(folder, "float32")
     load_model(folder, "float32", quantization="int8")

@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 from flax import nnx
 
+from specjax.checkpoint.folder import open_checkpoint
 from specjax.errors import ConfigError
-from specjax.model.checkpoint import open_checkpoint, read_config
 from specjax.model.config import LlamaConfig
-from specjax.model.llama import Llama
+from specjax.model.families.llama import Llama
+from specjax.model.loading.config import read_config
 from specjax.model.presets import PRESETS, random_model
 
 PARAMETERS = {

@@ -4,18 +4,18 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from specjax.engine.weights import snapshot, with_values
+from specjax.engine.setup.weights import snapshot, with_values
 from specjax.errors import ConfigError
-from specjax.model.dflash import random_dflash
-from specjax.model.eagle import random_eagle
-from specjax.model.layers import Embedding
-from specjax.model.llama import Llama
-from specjax.model.medusa import random_medusa
-from specjax.model.packed import Packed
+from specjax.kernels.matmul.quantized import Packed
+from specjax.kernels.matmul.rounding import SCHEMES, group_count, pack
+from specjax.model.adapters.reduced_head import reduce_vocabulary
+from specjax.model.draft.dflash import random_dflash
+from specjax.model.draft.eagle import random_eagle
+from specjax.model.draft.medusa import random_medusa
+from specjax.model.families.llama import Llama
+from specjax.model.layers.block import Embedding
 from specjax.model.presets import random_model
 from specjax.model.quantize import linears, quantization_of, quantize
-from specjax.model.quantize_matrix import SCHEMES, group_count, pack
-from specjax.model.reduced_head import reduce_vocabulary
 from tests.tiny_models import TINY, randomised, tiny_model
 
 STATES = np.random.default_rng(0).standard_normal((2, TINY.hidden_size), np.float32)

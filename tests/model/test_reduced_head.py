@@ -8,11 +8,11 @@ import pytest
 from safetensors.numpy import save_file
 
 from specjax import LLM, DrafterConfig, SamplingParams
-from specjax.engine.weights import snapshot, with_values
+from specjax.checkpoint.token_map import read_token_map
+from specjax.engine.setup.weights import snapshot, with_values
 from specjax.errors import ConfigError, SpecjaxError
-from specjax.model.checkpoint.token_map import read_token_map
-from specjax.model.llama import Llama
-from specjax.model.reduced_head import reduce_vocabulary
+from specjax.model.adapters.reduced_head import reduce_vocabulary
+from specjax.model.families.llama import Llama
 from tests.tiny_models import TINY, tiny_model
 
 KEPT, EOS = [30, 4, 9, 0, 31], 2

@@ -4,15 +4,16 @@ import dataclasses
 import json
 
 import pytest
+from tests.model.conftest import GOLDEN
 
 from specjax import LLM, DrafterConfig
-from specjax.engine.source import Source
+from specjax.checkpoint.folder import open_checkpoint
+from specjax.checkpoint.hub import Snapshot
+from specjax.engine.setup.loaded_model import Source
 from specjax.errors import CheckpointError, ConfigError, DrafterError
-from specjax.model.checkpoint import load_model, open_checkpoint, read_config, target_config
-from specjax.model.checkpoint.hub import Snapshot
-from specjax.model.checkpoint.kinds import head_kind
-from specjax.model.checkpoint.screening import check_head_fits, is_language_model, screen
-from tests.model.conftest import GOLDEN
+from specjax.model.loading.config import read_config
+from specjax.model.loading.kinds import head_kind, load_model, target_config
+from specjax.model.loading.screening import check_head_fits, is_language_model, screen
 
 PLAIN = GOLDEN / "llama" / "plain"
 FOLDERS = sorted(str(path.parent.relative_to(GOLDEN)) for path in GOLDEN.glob("*/*/config.json"))

@@ -11,11 +11,11 @@ import pytest
 from specjax.kernels.device import device_profile
 from specjax.paged_attention import reference
 from specjax.paged_attention.attention import attend
-from specjax.paged_attention.backend import choose_attention
+from specjax.paged_attention.choice import choose_attention
 from specjax.paged_attention.masks import View, pack, visible
-from specjax.paged_attention.mosaic_mask import page_masks
 from specjax.paged_attention.pages import PAGE_SIZE, SPARE_PAGE, pages_for
 from specjax.paged_attention.pool import LARGEST_CODE, Pool, QuantizedPool
+from specjax.paged_attention.sm90.mask import page_masks
 from tests.devices import pretend_device
 from tests.parameters import named
 

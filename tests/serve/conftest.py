@@ -3,7 +3,7 @@ import threading
 import pytest
 
 from specjax import LLM
-from specjax.engine.scheduler import Scheduler
+from specjax.engine.scheduler.scheduler import Scheduler
 from tests.tiny_models import tiny_model
 from tests.tiny_tokenizers import EOS, byte_level
 

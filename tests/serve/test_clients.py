@@ -9,8 +9,8 @@ import aiohttp
 import pytest
 
 from specjax import ConfigError
+from specjax.serve.access.admission import Lane
 from specjax.serve.errors import ApiError
-from specjax.serve.places import Lane
 from specjax.serve.settings import ServerSettings
 from tests.serve.inside import serving, until
 

@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 from specjax.cli import main
-from specjax.engine.scheduler import Scheduler
-from specjax.model.checkpoint import Layout
+from specjax.engine.scheduler.scheduler import Scheduler
+from specjax.model.loading.layout import Layout
 from tests.serve.inside import serving, until
 from tests.serve.rig import write_checkpoint
 

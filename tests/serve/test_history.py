@@ -2,9 +2,9 @@
 
 import pytest
 
-from specjax.serve.history import read_messages
-from specjax.serve.tool_formats import FORMATS
-from specjax.serve.tool_parser import ToolCallParser
+from specjax.serve.openai.history import read_messages
+from specjax.text.parsers.tool_formats import FORMATS
+from specjax.text.parsers.tool_parser import ToolCallParser
 
 CALLS = [{"type": "function", "function": {"name": name, "arguments": '{"q": "日本"}'}} for name in "fg"]
 REPLY = {"role": "assistant", "content": None, "tool_calls": CALLS}

@@ -4,13 +4,13 @@ import re
 
 import pytest
 
-from specjax.serve.controls import read_controls
 from specjax.serve.errors import ApiError
-from specjax.serve.fields import Fields
-from specjax.serve.reasoning import ReasoningParser
-from specjax.serve.tool_formats import FORMATS, detect_format
-from specjax.serve.tool_parser import ToolCallParser
-from specjax.serve.tools import read_tools
+from specjax.serve.openai.controls import read_controls
+from specjax.serve.openai.fields import Fields
+from specjax.serve.openai.tools import read_tools
+from specjax.text.parsers.reasoning import ReasoningParser
+from specjax.text.parsers.tool_formats import FORMATS, detect_format
+from specjax.text.parsers.tool_parser import ToolCallParser
 
 ARGS = r'{"q": "a\\\" } </tool_call> 日本\\", "in": {"x": [{}]}}'
 HERMES = '<tool_call>\n{"name": "f", "arguments": ' + ARGS + "}\n</tool_call>"

@@ -10,7 +10,7 @@ import pytest
 
 from specjax import LLM, SamplingParams, load_model
 from specjax.serve.errors import ApiError
-from specjax.serve.vectors import read_vectors
+from specjax.serve.openai.vectors import read_vectors
 from tests.serve.rig import MODEL, running_server, write_checkpoint
 from tests.tiny_loras import write_lora
 

@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 
-from specjax.model.checkpoint.export import export_llama
+from specjax.model.draft.export import export_llama
 from specjax.train.job import train
 from specjax.train.settings import Settings
 from tests.tiny_tokenizers import byte_level

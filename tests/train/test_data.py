@@ -5,11 +5,11 @@ import json
 import numpy as np
 import pytest
 
-from specjax.engine import tokenizer as tokenizer_module
-from specjax.engine.tokenizer import Tokenizer
 from specjax.errors import ConfigError, RequestError
-from specjax.train.batches import Batches, commonest_tokens, hold_out
-from specjax.train.data import Example, read_data
+from specjax.text import tokenizer as tokenizer_module
+from specjax.text.tokenizer import Tokenizer
+from specjax.train.data.batches import Batches, commonest_tokens, hold_out
+from specjax.train.data.examples import Example, read_data
 from specjax.train.settings import Settings
 from tests.tiny_tokenizers import BOS, byte_level
 

@@ -15,9 +15,11 @@ import pytest
 from safetensors.numpy import load_file
 
 from specjax import LLM, SamplingParams, load_drafter
-from specjax.cli.train import train as train_command
+from specjax.cli.commands.train import train as train_command
 from specjax.errors import CheckpointError, SpecjaxError, TrainingError
-from specjax.train import optimiser, teacher, writing
+from specjax.train.data import generator as writing
+from specjax.train.data import teacher
+from specjax.train.fitting import optimiser
 from specjax.train.run import Run, open_run
 from specjax.train.settings import Settings, flag
 from tests.train.test_stored import zero_the_middle

@@ -3,8 +3,8 @@ import random
 import pytest
 from tokenizers.processors import TemplateProcessing
 
-from specjax.engine.tokenizer import Tokenizer
-from specjax.train import long_text
+from specjax.text.tokenizer import Tokenizer
+from specjax.train.data import long_text
 from tests.tiny_tokenizers import BOS, EOS, byte_level, metaspace
 
 WORDS = ["the", "quick", "fox", "hello", "é", "猫", "🙂", "</s>", "123", " ", " ", " ", "   ", "\n", "\n\n", "."]

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 from specjax import load_drafter
-from specjax.model.checkpoint import load_model
-from specjax.train.attention import Causal, Unrolled
+from specjax.model.loading.kinds import load_model
 from specjax.train.job import train
+from specjax.train.recipes.attention import Causal, Unrolled
 from specjax.train.settings import Settings
 from tests.tiny_models import tiny_model
 

@@ -7,15 +7,15 @@ import pytest
 from flax import nnx
 from safetensors.numpy import load_file
 
-from specjax.model.checkpoint import open_checkpoint
-from specjax.model.checkpoint.eagle import eagle_layout
-from specjax.model.checkpoint.export import export_eagle3, export_medusa
-from specjax.model.checkpoint.medusa import medusa_layout
-from specjax.train.attention import Causal
-from specjax.train.batches import Batch
-from specjax.train.eagle import Eagle3Recipe, ScaledHead
-from specjax.train.medusa import MedusaRecipe, fit_choices
-from specjax.train.recipe import Guess, Recipe
+from specjax.checkpoint.folder import open_checkpoint
+from specjax.model.draft.eagle_loader import eagle_layout
+from specjax.model.draft.export import export_eagle3, export_medusa
+from specjax.model.draft.medusa_loader import medusa_layout
+from specjax.train.data.batches import Batch
+from specjax.train.recipes.attention import Causal
+from specjax.train.recipes.eagle import Eagle3Recipe, ScaledHead
+from specjax.train.recipes.medusa import MedusaRecipe, fit_choices
+from specjax.train.recipes.recipe import Guess, Recipe
 from tests.decode.drafters import test_eagle as decoding
 
 GOLDEN = Path(__file__).parents[1] / "golden"

@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from specjax.train.schedule import Closing, Schedule
+from specjax.train.fitting.schedule import Closing, Schedule
 
 
 def last_step(start, *, budget=240, step_seconds=0.1, steps=10**9, progress=0.0, closing=Closing(5, 50)):  # noqa: B008

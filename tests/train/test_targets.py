@@ -5,9 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from specjax.model.checkpoint import convert
-from specjax.train.attention import Causal
+from specjax.model.loading.conversion import convert
 from specjax.train.job import train
+from specjax.train.recipes.attention import Causal
 from specjax.train.settings import Settings
 from tests.model.test_golden import logits_of
 from tests.tiny_models import tiny_model

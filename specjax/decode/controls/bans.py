@@ -5,8 +5,8 @@ from jax import lax
 from jaxtyping import Array, Int
 
 from specjax.decode.controls.base import Shaper, ban, ends_with
-from specjax.decode.cutoffs import Logits
-from specjax.decode.history import History
+from specjax.decode.controls.history import History
+from specjax.decode.sampling.cutoffs import Logits
 from specjax.pytree import static
 
 _BLOCK = 256

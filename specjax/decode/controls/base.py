@@ -5,8 +5,8 @@ import abc
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from specjax.decode.cutoffs import Logits
-from specjax.decode.history import History
+from specjax.decode.controls.history import History
+from specjax.decode.sampling.cutoffs import Logits
 from specjax.pytree import Struct
 
 

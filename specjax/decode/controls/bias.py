@@ -4,8 +4,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, UInt32
 
 from specjax.decode.controls.base import Lean, Shaper
-from specjax.decode.cutoffs import Logits
-from specjax.decode.history import History
+from specjax.decode.controls.history import History
+from specjax.decode.sampling.cutoffs import Logits
 from specjax.paged_attention.masks import unpack
 
 

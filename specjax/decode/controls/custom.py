@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from specjax.decode.controls.base import Shaper, Stopper
-from specjax.decode.cutoffs import Logits
-from specjax.decode.history import History
+from specjax.decode.controls.history import History
+from specjax.decode.sampling.cutoffs import Logits
 from specjax.errors import ConfigError
 from specjax.pytree import Struct, static
 

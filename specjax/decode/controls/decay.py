@@ -3,8 +3,8 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from specjax.decode.cutoffs import Cutoffs
-from specjax.decode.history import History
+from specjax.decode.controls.history import History
+from specjax.decode.sampling.cutoffs import Cutoffs
 from specjax.pytree import Struct
 
 

@@ -7,7 +7,7 @@ state for each class, or -1 where it is not allowed, and last the token that the
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
-from specjax.decode.history import History
+from specjax.decode.controls.history import History
 from specjax.decode.tree import Tree
 from specjax.pytree import Struct
 

@@ -4,8 +4,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from specjax.decode.controls.base import Lean, Shaper, penalise
-from specjax.decode.cutoffs import Logits
-from specjax.decode.history import History
+from specjax.decode.controls.history import History
+from specjax.decode.sampling.cutoffs import Logits
 
 
 class Penalties(Shaper):

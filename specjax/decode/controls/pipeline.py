@@ -6,9 +6,9 @@ from jaxtyping import Array, Bool
 from specjax.decode.controls.base import Shaper, Stopper
 from specjax.decode.controls.decay import TopPDecay
 from specjax.decode.controls.grammar import Arena, Grammar
-from specjax.decode.cutoffs import Logits
-from specjax.decode.history import History
-from specjax.decode.logprobs import Scoring
+from specjax.decode.controls.history import History
+from specjax.decode.sampling.cutoffs import Logits
+from specjax.decode.sampling.logprobs import Scoring
 from specjax.pytree import Struct
 
 

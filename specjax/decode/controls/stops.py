@@ -3,7 +3,7 @@
 from jaxtyping import Array, Bool, Int
 
 from specjax.decode.controls.base import Stopper, ends_with
-from specjax.decode.history import History
+from specjax.decode.controls.history import History
 
 
 class StopSequences(Stopper):

@@ -4,14 +4,14 @@ from typing import Self
 
 import jax.numpy as jnp
 
-from specjax.decode.drafter import Chunk, Context, Memory
-from specjax.decode.parallel import tree_from_depths
-from specjax.decode.shapes import MAX_DEPTH, ShapedDrafter, StaticTree, TreeShape
+from specjax.decode.drafting.drafter import Chunk, Context, Memory
+from specjax.decode.drafting.parallel import tree_from_depths
+from specjax.decode.drafting.shapes import MAX_DEPTH, ShapedDrafter, StaticTree, TreeShape
+from specjax.decode.sampling.vocabulary import Vocabulary
 from specjax.decode.tree import Tree, take
-from specjax.decode.vocabulary import Vocabulary
 from specjax.errors import DrafterError
-from specjax.model.dflash import DFlashNetwork, Sight
-from specjax.model.llama import Llama
+from specjax.model.draft.dflash import DFlashNetwork, Sight
+from specjax.model.families.llama import Llama
 from specjax.paged_attention.attention import PagedCache
 from specjax.paged_attention.masks import View, pack
 from specjax.paged_attention.pages import pages_for

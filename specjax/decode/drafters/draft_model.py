@@ -6,12 +6,12 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from specjax.decode import grow
-from specjax.decode.drafter import Chunk, Context, Memory
-from specjax.decode.shapes import TreeShape
+from specjax.decode.drafting import grow
+from specjax.decode.drafting.drafter import Chunk, Context, Memory
+from specjax.decode.drafting.shapes import TreeShape
+from specjax.decode.sampling.vocabulary import Vocabulary
 from specjax.decode.tree import Tree, take
-from specjax.decode.vocabulary import Vocabulary
-from specjax.model.llama import Llama
+from specjax.model.families.llama import Llama
 from specjax.paged_attention.attention import PagedCache
 from specjax.paged_attention.pool import Pool
 

@@ -6,14 +6,14 @@ from typing import Self
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from specjax.decode import grow
-from specjax.decode.drafter import Chunk, Context, Memory
+from specjax.decode.drafting import grow
+from specjax.decode.drafting.drafter import Chunk, Context, Memory
+from specjax.decode.sampling.vocabulary import Vocabulary
 from specjax.decode.tree import Tree, take
-from specjax.decode.vocabulary import Vocabulary
 from specjax.errors import DrafterError
 from specjax.kernels.choice import Backend
-from specjax.model.eagle import EagleHead, States
-from specjax.model.llama import Llama
+from specjax.model.draft.eagle import EagleHead, States
+from specjax.model.families.llama import Llama
 from specjax.paged_attention.attention import PagedCache
 from specjax.paged_attention.heads import Heads
 from specjax.paged_attention.masks import View

@@ -5,11 +5,11 @@ from typing import Any, Self
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from specjax.decode.drafter import Chunk, Context, Drafter, Memory
-from specjax.decode.shapes import check_range
+from specjax.decode.drafting.drafter import Chunk, Context, Drafter, Memory
+from specjax.decode.drafting.shapes import check_range
 from specjax.decode.tree import MAX_TREE_SIZE, Tree, take
 from specjax.errors import DrafterError
-from specjax.model.llama import Llama
+from specjax.model.families.llama import Llama
 from specjax.paged_attention.pool import Pool
 
 

@@ -5,14 +5,14 @@ from typing import Self
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from specjax.decode.drafter import Chunk, Context, Memory
-from specjax.decode.parallel import tree_from_depths
-from specjax.decode.shapes import ShapedDrafter, StaticTree, TreeShape
+from specjax.decode.drafting.drafter import Chunk, Context, Memory
+from specjax.decode.drafting.parallel import tree_from_depths
+from specjax.decode.drafting.shapes import ShapedDrafter, StaticTree, TreeShape
+from specjax.decode.sampling.vocabulary import Vocabulary
 from specjax.decode.tree import Tree, take
-from specjax.decode.vocabulary import Vocabulary
 from specjax.errors import DrafterError
-from specjax.model.llama import FINAL_STATE, Llama
-from specjax.model.medusa import MedusaHeads
+from specjax.model.draft.medusa import MedusaHeads
+from specjax.model.families.llama import FINAL_STATE, Llama
 
 # The published tree of 63 drafts, `mc_sim_7b_63`, as the number of children that each path has.
 _CHILDREN: dict[tuple[int, ...], int] = {

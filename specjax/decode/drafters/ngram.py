@@ -5,9 +5,9 @@ from typing import Self
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from specjax.decode.drafter import Context, Drafter, Memory
+from specjax.decode.drafting.drafter import Context, Drafter, Memory
+from specjax.decode.drafting.shapes import MAX_DEPTH, check_range
 from specjax.decode.rows import Rows
-from specjax.decode.shapes import MAX_DEPTH, check_range
 from specjax.decode.tree import Tree, take
 from specjax.pytree import static
 

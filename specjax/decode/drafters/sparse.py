@@ -7,16 +7,16 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from specjax.decode import grow, snapkv
-from specjax.decode.budget_cache import BudgetCache, Entries
-from specjax.decode.drafter import Chunk, Context, Memory
 from specjax.decode.drafters.draft_model import grow_with_model
-from specjax.decode.shapes import check_range
+from specjax.decode.drafting import grow, snapkv
+from specjax.decode.drafting.budget_cache import BudgetCache, Entries
+from specjax.decode.drafting.drafter import Chunk, Context, Memory
+from specjax.decode.drafting.shapes import check_range
 from specjax.decode.tree import MAX_DEPTH, Tree, take
 from specjax.errors import DrafterError
-from specjax.model.llama import Llama
-from specjax.model.lora import for_row
-from specjax.model.rope import Rotation
+from specjax.model.adapters.lora import for_row
+from specjax.model.families.llama import Llama
+from specjax.model.layers.rope import Rotation
 from specjax.paged_attention.pool import Pool
 from specjax.pytree import Struct, static
 

@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from specjax.decode.drafter import Context, Drafter, Memory
 from specjax.decode.drafters.ngram import LONGEST_MATCH, continuations, match_lengths
-from specjax.decode.select import top_k
-from specjax.decode.shapes import MAX_BRANCHING, check_range
+from specjax.decode.drafting.drafter import Context, Drafter, Memory
+from specjax.decode.drafting.shapes import MAX_BRANCHING, check_range
+from specjax.decode.sampling.select import top_k
 from specjax.decode.tree import MAX_DEPTH, MAX_TREE_SIZE, Tree, take
 from specjax.errors import DrafterError
 from specjax.pytree import static

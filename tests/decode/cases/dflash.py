@@ -4,7 +4,7 @@ from flax import nnx
 
 from specjax.decode import DynamicTree
 from specjax.decode.drafters.dflash import DFlash
-from specjax.model.dflash import DFlashConfig, DFlashNetwork, Sight
+from specjax.model.draft.dflash import DFlashConfig, DFlashNetwork, Sight
 from tests.decode.cases import Case
 from tests.tiny_models import randomised, tiny_model
 

@@ -7,7 +7,7 @@ from flax import nnx
 
 from specjax.decode import DynamicTree, StaticTree
 from specjax.decode.drafters.eagle import EAGLE_CHOICES, Eagle
-from specjax.model.eagle import EagleConfig, abstract_head
+from specjax.model.draft.eagle import EagleConfig, abstract_head
 from tests.decode.cases import Case
 from tests.tiny_models import TINY, blurred, randomised, tiny_model
 

@@ -4,7 +4,7 @@ from flax import nnx
 
 from specjax.decode import StaticTree
 from specjax.decode.drafters.medusa import Medusa
-from specjax.model.medusa import MedusaConfig, MedusaHeads
+from specjax.model.draft.medusa import MedusaConfig, MedusaHeads
 from tests.decode.cases import Case
 from tests.tiny_models import randomised, tiny_model
 

@@ -5,13 +5,15 @@ import numpy as np
 import pytest
 from flax import nnx
 
+from specjax.checkpoint.folder import open_checkpoint
+from specjax.checkpoint.tensor import Tensor
 from specjax.decode import StaticTree
 from specjax.decode.drafters.dflash import DFlash
 from specjax.errors import CheckpointError, DrafterError
-from specjax.model.checkpoint import Tensor, load_model, open_checkpoint
-from specjax.model.checkpoint.dflash import dflash_layout, is_dflash
-from specjax.model.dflash import DFlashConfig, DFlashNetwork, Sight, default_layer_ids, random_dflash
-from specjax.model.llama import FINAL_STATE
+from specjax.model.draft.dflash import DFlashConfig, DFlashNetwork, Sight, default_layer_ids, random_dflash
+from specjax.model.draft.dflash_loader import dflash_layout, is_dflash
+from specjax.model.families.llama import FINAL_STATE
+from specjax.model.loading.kinds import load_model
 from specjax.model.presets import PRESETS
 from tests.decode.drafters.parallel_rig import (
     GOLDEN,

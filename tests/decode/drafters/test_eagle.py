@@ -8,16 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from specjax.checkpoint.folder import open_checkpoint
 from specjax.decode import Sampling, StaticTree
-from specjax.decode.drafter import Chunk, Context, Memory
 from specjax.decode.drafters.eagle import EAGLE_CHOICES, Eagle
+from specjax.decode.drafting.drafter import Chunk, Context, Memory
 from specjax.decode.generation import begin, create_pools
 from specjax.decode.rows import Rows
 from specjax.decode.stepper import jit_prefill, pad_prompts, rounds_from
 from specjax.errors import DrafterError
-from specjax.model.checkpoint import load_model, open_checkpoint
-from specjax.model.checkpoint.eagle import eagle_layout, load_eagle
-from specjax.model.eagle import random_eagle
+from specjax.model.draft.eagle import random_eagle
+from specjax.model.draft.eagle_loader import eagle_layout, load_eagle
+from specjax.model.loading.kinds import load_model
 from specjax.paged_attention.attention import PagedCache
 from tests.decode.cases.eagle import EAGLE_1
 from tests.tiny_models import TINY, tiny_model

@@ -7,13 +7,18 @@ import numpy as np
 import pytest
 from flax import nnx
 
+from specjax.checkpoint import hub
+from specjax.checkpoint.folder import open_checkpoint
+from specjax.checkpoint.tensor import Tensor
 from specjax.decode import DynamicTree, StaticTree
 from specjax.decode.drafters.medusa import MEDUSA_CHOICES, Medusa
 from specjax.decode.generation import begin
 from specjax.errors import CheckpointError, DrafterError
-from specjax.model.checkpoint import Tensor, hub, llama_layout, load_model, open_checkpoint, read_config
-from specjax.model.checkpoint.medusa import MEDUSA_PREFIXES, is_medusa, medusa_layout
-from specjax.model.medusa import MedusaConfig, MedusaHeads, random_medusa
+from specjax.model.draft.medusa import MedusaConfig, MedusaHeads, random_medusa
+from specjax.model.draft.medusa_loader import MEDUSA_PREFIXES, is_medusa, medusa_layout
+from specjax.model.loading.config import read_config
+from specjax.model.loading.kinds import load_model
+from specjax.model.loading.target import llama_layout
 from specjax.model.presets import PRESETS
 from tests.decode.drafters.parallel_rig import (
     GOLDEN,

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from specjax.decode.parallel import best_first
+from specjax.decode.drafting.parallel import best_first
 
 
 def likeliest_paths(log_probs, count):

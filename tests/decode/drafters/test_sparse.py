@@ -14,7 +14,7 @@ from specjax.decode.loop import prefill
 from specjax.decode.round import speculative_round
 from specjax.decode.stepper import rounds_from
 from specjax.errors import DrafterError
-from specjax.model.rope import RopeConfig, YarnScaling
+from specjax.model.layers.rope import RopeConfig, YarnScaling
 from specjax.pytree import Struct
 from tests.tiny_models import tiny_model
 

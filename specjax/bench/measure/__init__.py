@@ -1,0 +1,1 @@
+"""Timing, tracing and the limits that hardware sets."""

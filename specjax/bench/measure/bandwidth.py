@@ -1,0 +1,46 @@
+"""How fast this device moves memory. A weak test would flatter every share, so the best of several counts."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from specjax.bench.measure.timing import time_passes
+from specjax.bench.results.report import Report
+from specjax.bench.workloads.arrays import random_array
+from specjax.kernels.device import device_profile
+
+_GPU_BYTES, _CPU_BYTES = 2**31, 2**28
+_WIDTH = 4096
+
+# Each is given a large matrix and its own last result, and comes with how many times it moves the matrix's size.
+_TESTS: dict[str, tuple[int, Callable[[Array, Array], Array]]] = {
+    "copy": (2, lambda matrix, _: jnp.copy(matrix)),
+    "negate in place": (2, lambda _, last: -last),
+    "sum rows": (1, lambda matrix, _: matrix.sum(axis=1)),
+    "multiply by 8 vectors": (1, lambda matrix, _: matrix[:8] @ matrix.T),
+}
+
+
+def measure_bandwidth(report: Report) -> float:
+    """The best, in bytes a second. Every test goes into the report."""
+    size, dtype = (_CPU_BYTES, jnp.float32) if device_profile().is_cpu else (_GPU_BYTES, jnp.bfloat16)
+    matrix = random_array((size // _WIDTH // jnp.dtype(dtype).itemsize, _WIDTH), dtype)
+    rates = {name: moves * size / _seconds(step, matrix) for name, (moves, step) in _TESTS.items()}
+    report.tables["bandwidth"] = [{"test": name, "gb_per_s": rate / 1e9} for name, rate in rates.items()]
+    return max(rates.values())
+
+
+def _seconds(step: Callable[[Array, Array], Array], matrix: Array) -> float:
+    program = jax.jit(step, donate_argnums=1, keep_unused=True)
+    result = jax.eval_shape(step, matrix, matrix)
+    last = random_array(result.shape, result.dtype)
+
+    def run(count: int) -> Array:
+        nonlocal last
+        for _ in range(count):
+            last = program(matrix, last)
+        return last
+
+    return time_passes(run).seconds

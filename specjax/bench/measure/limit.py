@@ -1,0 +1,53 @@
+"""The bytes that a round cannot avoid reading. Over the bandwidth, they give the least time that it can take."""
+
+import jax
+
+from specjax.decode.drafters.dflash import DFlash
+from specjax.decode.drafters.draft_model import DraftModel
+from specjax.decode.drafters.eagle import Eagle
+from specjax.decode.drafters.hybrid import Hybrid
+from specjax.decode.drafters.medusa import Medusa
+from specjax.decode.drafters.sparse import Sparse
+from specjax.decode.drafting.drafter import Drafter
+from specjax.model.config import LlamaConfig
+from specjax.model.draft.eagle import Eagle3Head
+from specjax.model.families.llama import Llama
+from specjax.paged_attention.pages import PAGE_SIZE
+from specjax.pytree import size_of
+
+
+def round_bytes(target: Llama, drafter: Drafter, batch: int, context: float) -> float:
+    return _pass(target, batch * context) + _drafting(target, drafter, batch, context)
+
+
+def cache_bytes(config: LlamaConfig, itemsize: int, tokens: float) -> float:
+    return tokens * config.num_layers * 2 * config.num_kv_heads * config.head_dim * itemsize
+
+
+def _pass(model: Llama, tokens: float) -> float:
+    weights = size_of(model) - size_of(model.embedding) + (size_of(model.embedding) if model.head is None else 0)
+    return weights + tokens * size_of(jax.eval_shape(lambda: model.create_pool(1, PAGE_SIZE))) / PAGE_SIZE
+
+
+def _drafting(target: Llama, drafter: Drafter, batch: int, context: float) -> float:
+    target_head, itemsize = size_of(target.embedding if target.head is None else target.head), target.dtype.itemsize
+    match drafter:
+        case Hybrid():
+            return _drafting(target, drafter.model, batch, context)
+        case DraftModel():
+            return drafter.depth * _pass(drafter.model, batch * context)
+        case Sparse():
+            return drafter.depth * _pass(drafter.model or target, batch * min(context, drafter.budget))
+        case Eagle(head=head):
+            once = size_of(head.fc) if isinstance(head, Eagle3Head) else 0
+            step = size_of(head) - size_of(head.embedding) - once + (target_head if head.head is None else 0)
+            seen = min(filter(None, (context, drafter.window, *head.config.windows)))
+            return once + drafter.depth * (step + cache_bytes(head.config.layers, itemsize, batch * seen))
+        case Medusa(heads=heads):
+            outputs = size_of(list(heads.outputs)[: drafter.depth]) or target_head
+            return size_of(list(heads.heads)[: drafter.depth]) + outputs
+        case DFlash(network=network):
+            seen = sum(min(context, sight.window or context) for sight in network.config.sights)
+            cache = cache_bytes(network.config.layers, itemsize, batch * seen / len(network.config.sights))
+            return size_of(network) + (target_head if network.head is None else 0) + cache
+    return 0  # plain decoding and lookups read no more than the rows' tokens

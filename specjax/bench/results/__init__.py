@@ -1,0 +1,1 @@
+"""A benchmark's tables, plots and advice."""

@@ -1,0 +1,110 @@
+"""The target and the drafters that a benchmark names. Presets and random heads are built once for a whole run."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from specjax.checkpoint.folder import stored_dtype
+from specjax.checkpoint.tensor import float_dtype
+from specjax.decode.drafting.drafter import Drafter, Plain
+from specjax.engine.params.drafter_config import DrafterConfig
+from specjax.engine.setup.drafters import build_drafter
+from specjax.engine.setup.weights import snapshot
+from specjax.errors import ConfigError
+from specjax.kernels.device import device_profile
+from specjax.model.config import LlamaConfig, cache_settings
+from specjax.model.draft.dflash import random_dflash
+from specjax.model.draft.eagle import random_eagle
+from specjax.model.draft.medusa import random_medusa
+from specjax.model.families.llama import Llama
+from specjax.model.loading.kinds import find_target, load_model, open_target, target_config
+from specjax.model.presets import PRESETS, random_model
+from specjax.text.tokenizer import Tokenizer
+
+PLAIN = "plain"
+
+_EAGLE_2_TOP_K = 10
+_RANDOM_HEADS: dict[str, Callable[..., Any]] = {
+    "eagle1": functools.partial(random_eagle, version=1),
+    "eagle2": functools.partial(random_eagle, version=1),
+    "eagle3": functools.partial(random_eagle, version=3),
+    "medusa": random_medusa,
+    "dflash": random_dflash,
+}
+
+
+def is_preset(source: object) -> bool:
+    return isinstance(source, str) and source.lower() in PRESETS
+
+
+def is_random(source: object) -> bool:
+    return is_preset(source) or (isinstance(source, str) and source in _RANDOM_HEADS)
+
+
+def at_revision(model: str, revision: str) -> str:
+    """The folder that holds this revision. Its name is the commit, so a report says which was measured."""
+    if is_preset(model):
+        raise ConfigError(f"{model} is a preset, and a revision is for a hub id; leave the revision out")
+    return str(open_target(model, revision=revision).folder)
+
+
+def config_of(model: str) -> LlamaConfig:
+    return PRESETS[model.lower()] if is_preset(model) else target_config(find_target(model))
+
+
+def dtype_of(model: str, dtype: str) -> jnp.dtype:
+    if dtype != "auto":
+        return float_dtype(dtype)
+    if device_profile().is_cpu:
+        return jnp.dtype(jnp.float32)
+    return jnp.dtype(jnp.bfloat16 if is_preset(model) else stored_dtype(open_target(model)))
+
+
+def tokenizer_of(model: str) -> Tokenizer | None:
+    return None if is_preset(model) else Tokenizer.from_folder(find_target(model).folder)
+
+
+def load_target(model: str, dtype: str, quantization: str | None = None, kv_cache_dtype: str = "auto") -> Llama:
+    settings, chosen = cache_settings(config_of(model), kv_cache_dtype), dtype_of(model, dtype)
+    if is_preset(model):
+        return snapshot(random_model(model, chosen, quantization=quantization)).configured(**settings)
+    return snapshot(load_model(model, chosen, quantization=quantization, progress=True)).configured(**settings)
+
+
+@dataclasses.dataclass(frozen=True)
+class Entrant:
+    name: str  # as the user wrote it
+    drafter: Drafter
+
+    @property
+    def columns(self) -> dict[str, Any]:
+        return {"drafter": self.name, "nodes": self.drafter.size}
+
+
+def build_entrants(
+    configs: Mapping[str, DrafterConfig], tree_sizes: Sequence[int], target: Llama, tokenizer: Tokenizer | None
+) -> list[Entrant]:
+    """Plain decoding first, then each drafter at each tree size."""
+
+    @functools.cache
+    def network(source: str) -> Any:
+        if is_preset(source):
+            return random_model(source, target.dtype, seed=1)
+        return _RANDOM_HEADS[source](target.config, target.dtype)
+
+    entrants = [Entrant(PLAIN, Plain())]
+    for name, config in configs.items():
+        if config.source == "eagle2" and config.top_k is None:
+            config = dataclasses.replace(config, top_k=_EAGLE_2_TOP_K)
+        if is_random(config.source):
+            config = dataclasses.replace(config, source=network(config.source))
+        sized = [dataclasses.replace(config, tree_size=size) for size in tree_sizes] or [config]
+        first, *others = (build_drafter(each, target, tokenizer) for each in sized)
+        # A checkpoint is read again for each size, but only the first copy of its weights is kept.
+        shared = [jax.tree.unflatten(jax.tree.structure(other), jax.tree.leaves(first)) for other in others]
+        entrants += [Entrant(name, drafter) for drafter in (first, *shared)]
+    return entrants

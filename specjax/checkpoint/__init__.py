@@ -1,0 +1,1 @@
+"""From a hub id or a folder to named tensors. Nothing here knows a model."""

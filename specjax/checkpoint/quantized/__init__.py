@@ -1,0 +1,1 @@
+"""Quantized matrices as checkpoints store them."""

@@ -1,0 +1,83 @@
+"""A stored matrix of codes and scales, whichever library wrote it."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Int
+
+from specjax.checkpoint.tensor import Rows, Tensor
+from specjax.errors import CheckpointError
+from specjax.kernels.matmul.quantized import Packed, Scheme, Unpacked
+from specjax.kernels.matmul.rounding import group_count, round_matrix
+from specjax.model.layers.block import Linear
+from specjax.model.quantize import QuantizedLinear, ReorderedLinear
+
+type AnyArray = jax.Array | np.ndarray
+
+
+class Codes(NamedTuple):
+    unpacked: tuple[AnyArray, AnyArray, AnyArray | None]  # as `Packed.of` takes them
+    order: Int[np.ndarray, " K"] | None = None  # the input that each column belongs to, if they are out of order
+
+
+def _no_rows(rows: Rows) -> np.ndarray:
+    raise CheckpointError("a quantized tensor can only be the matrix of a product")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class QuantizedTensor(Tensor):
+    """Its shape and dtype are those of the matrix that it stands for."""
+
+    read_rows: Callable[[Rows], np.ndarray] = dataclasses.field(default=_no_rows, repr=False)
+    scheme: Scheme
+    groups: int
+    read_codes: Callable[[], Codes] = dataclasses.field(repr=False)
+
+    @property
+    def nbytes(self) -> int:
+        rows, inputs = self.shape
+        return rows * (inputs // 2 + 5 * self.groups if self.scheme == "int4" else inputs + 4 * self.groups)
+
+
+def rounded(tensor: Tensor, scheme: Scheme) -> QuantizedTensor:
+    """The tensor, to be quantized on the device when it is read, unless it is quantized already."""
+    if isinstance(tensor, QuantizedTensor):
+        return tensor
+    return QuantizedTensor(
+        tensor.shape,
+        tensor.dtype,
+        scheme=scheme,
+        groups=group_count(tensor.shape[1], scheme),
+        read_codes=lambda: Codes(round_matrix(tensor.read(), scheme)),
+    )
+
+
+def describe(tensor: Tensor) -> str:
+    """Tensors can be joined only if this is the same for all."""
+    return f"{tensor.scheme} in {tensor.groups} groups" if isinstance(tensor, QuantizedTensor) else "unquantized"
+
+
+def read_linear(parts: Sequence[QuantizedTensor], bias: np.ndarray | None, label: str) -> Linear:
+    """The layer whose matrix has the rows of all the parts. `label` names them in an error."""
+    unpacked, orders = zip(*(part.read_codes() for part in parts), strict=True)
+    if not all(np.array_equal(order, orders[0]) for order in orders):
+        raise CheckpointError(f"{label} differ in their g_idx, and so cannot be one product")
+    packed = jax.block_until_ready(_join(unpacked))
+    return QuantizedLinear(packed, bias) if orders[0] is None else ReorderedLinear(packed, bias, orders[0])
+
+
+@jax.jit
+def _join(parts: Sequence[Unpacked]) -> Packed:
+    return Packed.of(*jax.tree.map(lambda *arrays: jnp.concatenate(arrays), *parts))
+
+
+@functools.partial(jax.jit, static_argnames="bits")
+def fields_of(words: AnyArray, bits: int) -> jax.Array:
+    """The unsigned numbers that are packed into each word along the last axis, from the lowest bits up."""
+    shifts = jnp.arange(0, 8 * words.dtype.itemsize, bits, dtype=words.dtype)
+    return ((words[..., None] >> shifts) & (2**bits - 1)).astype(jnp.uint8).reshape(*words.shape[:-1], -1)

@@ -1,0 +1,23 @@
+"""`specjax convert`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from specjax.cli import common
+
+
+def convert(
+    source: common.Model,
+    out: Annotated[Path, typer.Argument(help="The folder to write: new, empty, or an earlier conversion.")],
+    dtype: Annotated[
+        str | None, typer.Option(help="float32, bfloat16 or float16.", show_default="as stored in the source")
+    ] = None,
+    quantize: Annotated[str | None, typer.Option(help="Pack the matrices: int8, fp8 or int4.")] = None,
+    revision: common.Revision = None,
+) -> None:
+    """Write a checkpoint as an Orbax folder, with its config, tokenizer and chat template."""
+    from specjax.model import loading as checkpoint  # imports JAX, which `--help` should not wait for
+
+    typer.echo(checkpoint.convert(source, out, dtype, quantization=quantize, revision=revision, progress=True))

@@ -1,0 +1,1 @@
+"""What a drafter is, and the parts that drafters are built from."""

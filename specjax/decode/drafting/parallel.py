@@ -1,0 +1,78 @@
+"""Trees for drafters that predict every depth at once, so that a node's children do not depend on the node."""
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from specjax.decode.drafting.drafter import Context
+from specjax.decode.drafting.shapes import DynamicTree, StaticTree, TreeShape
+from specjax.decode.sampling.select import top_k
+from specjax.decode.sampling.vocabulary import Vocabulary
+from specjax.decode.tree import Tree, take
+
+
+def tree_from_depths(
+    shape: TreeShape, context: Context, logits: Float[Array, "B depth V"], vocabulary: Vocabulary
+) -> Tree:
+    """`logits[:, d]` are for the nodes at depth `d + 1`."""
+    # Past the first depth, the logits serve many nodes, and so have no one state.
+    states = jnp.where(jnp.arange(shape.depth) == 0, context.guide.root_states(len(logits)), -1)
+    logits = context.guide(logits, states, vocabulary.token_ids)
+    noisy = context.noisy(logits, jnp.arange(1, shape.depth + 1), vocabulary.token_ids)
+    noisy = jnp.where(jnp.isfinite(noisy), noisy, jnp.finfo(noisy.dtype).min)
+    best, tokens = vocabulary.top(noisy, shape.branching)
+
+    if isinstance(shape, DynamicTree) and shape.top_k > 1:
+        log_probs = jnp.minimum(best - vocabulary.logsumexp(noisy), 0)
+        return best_first(context.rows.newest, tokens, log_probs, shape.size)
+
+    shape = shape if isinstance(shape, StaticTree) else StaticTree.chain(shape.depth)
+    tree = _static(shape, context.rows.newest, tokens)
+    if not shape.draws_in_order:
+        return tree
+    logits = vocabulary.whole(logits, context.target.config.vocab_size)
+    # The deepest nodes have no children, so any logits will do for them.
+    depths = np.minimum([0, *map(len, shape.choices)], shape.depth - 1)
+    return tree.replace(drawn_from=logits[:, depths])
+
+
+def _static(shape: StaticTree, root: Int[Array, " B"], tokens: Int[Array, "B depth K"]) -> Tree:
+    if shape.branching == 1:
+        return Tree.chain(root, tokens[..., 0])
+    paths = [(), *shape.choices]
+    levels, ranks = np.transpose([(len(path) - 1, path[-1]) for path in shape.choices])
+    return Tree(
+        tokens=jnp.concatenate([root[:, None], tokens[:, levels, ranks]], axis=1),
+        parents=jnp.tile(jnp.array([paths.index(path[:-1]) for path in paths]), (len(root), 1)),
+        live=jnp.full(len(root), shape.size),
+        max_depth=shape.depth,
+    )
+
+
+def best_first(
+    root: Int[Array, " B"], tokens: Int[Array, "B depth K"], log_probs: Float[Array, "B depth K"], size: int
+) -> Tree:
+    """The `size` likeliest of all the paths through `tokens`, which are best first at each depth.
+
+    The child of rank j of the i-th best node of a level is no likelier than `(i + 1) * (j + 1)` nodes of its own level,
+    itself included, or than its ancestors. So only a few pairs, known beforehand, can have a place in the tree.
+    """
+    batch, depth, branching = tokens.shape
+    scores, start, levels = jnp.zeros((batch, 1)), -1, []
+    for level in range(depth):
+        room, width = size - 1 - level, scores.shape[1]
+        nodes, ranks = np.nonzero(np.outer(np.arange(1, width + 1), np.arange(1, branching + 1)) <= room)
+        scores, pairs = top_k(scores[:, nodes] + log_probs[:, level, ranks], min(room, len(nodes)))
+        levels.append((scores, take(tokens[:, level], jnp.asarray(ranks)[pairs]), start + jnp.asarray(nodes)[pairs]))
+        start += width
+    scores, drafts, parents = (jnp.concatenate(part, axis=1) for part in zip(*levels, strict=True))
+
+    # No child outscores its parent, and ties go to the lower index, so parents are kept, and ahead of their children.
+    _, kept = top_k(scores, size - 1)
+    is_parent = take(parents, kept)[..., None] == kept[:, None]
+    return Tree(
+        tokens=jnp.concatenate([root[:, None], take(drafts, kept)], axis=1),
+        parents=jnp.pad(jnp.sum(is_parent * jnp.arange(1, size), axis=-1), [(0, 0), (1, 0)]),
+        live=jnp.full(batch, size),
+        max_depth=depth,
+    )

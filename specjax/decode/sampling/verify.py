@@ -1,0 +1,82 @@
+"""From the target's logits to a path: the controls, then the acceptance rule, then stops and logprobs."""
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Int
+
+from specjax.decode.controls.grammar import Arena
+from specjax.decode.controls.pipeline import Controls
+from specjax.decode.rows import Rows
+from specjax.decode.sampling.accept import Rule
+from specjax.decode.sampling.cutoffs import Logits
+from specjax.decode.sampling.logprobs import Logprobs, Scoring
+from specjax.decode.sampling.vocabulary import Scores
+from specjax.decode.tree import Path, Tree, take
+from specjax.pytree import Struct
+
+
+class Verdict(Struct):
+    """A path, and what holds at each of its tokens."""
+
+    path: Path
+    finite: Bool[Array, "B D"]
+    stops: Bool[Array, "B D"]
+    grammar_states: Int[Array, "B D"]
+    logprobs: Logprobs | None
+
+    def apply(self, rows: Rows, tree: Tree) -> tuple[Rows, Path]:
+        """The rows with the path appended, and as much of the path as they took."""
+        rows, path = rows.emit(tree, self.path, self.finite, self.stops)
+        if (controls := rows.controls) and (grammar := controls.grammar):
+            state = jnp.where(path.length > 0, take(self.grammar_states, path.length - 1), grammar.state)
+            rows = rows.replace(controls=controls.replace(grammar=grammar.replace(state=state)))
+        return rows, path
+
+
+def judge(rule: Rule, tree: Tree, scores: Scores, rows: Rows, arena: Arena | None) -> Verdict:
+    """Controls and cut-offs need all the logits, which a round that uses neither does not gather from its devices."""
+    if (controls := rows.controls) is None and not scores.is_split:
+        return _bare(rule, tree, scores, rows)
+
+    def in_full() -> Verdict:
+        if controls is None:
+            return _bare(rule, tree, scores, rows)
+        return _controlled(rule, tree, scores.whole(), rows, controls, arena)
+
+    return lax.cond(
+        (rows.running & (rows.sampling.cuts | (controls.used if controls else False))).any(),
+        in_full,
+        lambda: _bare(rule, tree, scores, rows.replace(sampling=rows.sampling.replace(cutoffs=None))),
+    )
+
+
+def _bare(rule: Rule, tree: Tree, scores: Scores, rows: Rows) -> Verdict:
+    path = rule(tree, scores.whole(), rows) if rows.sampling.cutoffs else rule.without_cutoffs(tree, scores, rows)
+    finite = jnp.isfinite(scores.vocabulary.top(take(scores.logits, path.nodes), 1)[0][..., 0])
+    scoring = rows.controls and rows.controls.scoring
+    logprobs = Logprobs.zeros(len(finite), finite.shape[1], scoring.top) if scoring else None
+    return Verdict(path, finite, jnp.zeros_like(finite), jnp.full_like(path.tokens, -1), logprobs)
+
+
+def _controlled(rule: Rule, tree: Tree, raw: Logits, rows: Rows, controls: Controls, arena: Arena | None) -> Verdict:
+    history = rows.history.through(tree)
+    logits = controls.shape(raw, history, arena)
+    if controls.decay and rows.sampling.cutoffs:
+        rows = rows.replace(sampling=rows.sampling.replace(cutoffs=controls.decay(rows.sampling.cutoffs, history)))
+    verdict = _bare(rule, tree, Scores.of(logits), rows)
+
+    emitted = rows.history.along(verdict.path)
+    verdict = verdict.replace(stops=controls.stops(emitted))
+    if controls.grammar and arena is not None:
+        verdict = verdict.replace(grammar_states=controls.grammar.states(arena, emitted))
+    if scoring := controls.scoring:
+        wanted, path = (rows.running & scoring.wanted).any(), verdict.path
+        logprobs = lax.cond(wanted, lambda: _logprobs(scoring, path, raw, logits, rows), lambda: verdict.logprobs)
+        verdict = verdict.replace(logprobs=logprobs)
+    return verdict
+
+
+def _logprobs(scoring: Scoring, path: Path, raw: Logits, logits: Logits, rows: Rows) -> Logprobs:
+    processed = rows.sampling.at(path.nodes).shaped(take(logits, path.nodes), rows.running & scoring.processed)
+    logits = jnp.where(scoring.processed[:, None, None], processed, take(raw, path.nodes))
+    return Logprobs.of(logits, path.tokens, scoring.top)

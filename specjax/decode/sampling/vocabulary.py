@@ -1,0 +1,81 @@
+"""Which of the target's tokens a row of logits is for: all, a drafter's reduced set, or one device's share."""
+
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from specjax.decode.sampling.cutoffs import Logits
+from specjax.decode.sampling.select import top_k
+from specjax.model.families.llama import Llama
+from specjax.model.parallel.mesh import AXIS
+from specjax.model.parallel.sharded import OwnTokens, ShardedLlama, gather_logits
+from specjax.pytree import Struct, static
+
+
+class Vocabulary(Struct):
+    token_ids: Int[Array, " D"] | None = None  # None if the logits are in the target's order
+
+    @classmethod
+    def of(cls, model: Llama) -> tuple[Llama, "Vocabulary"]:
+        """The model to take logits from, and what they are for."""
+        if not isinstance(model, ShardedLlama):
+            return model, cls()
+        own = OwnTokens(model)
+        return own, _Share(jnp.minimum(own.token_ids(), model.config.vocab_size - 1))
+
+    @classmethod
+    def of_head(cls, target: Llama, token_ids: Int[Array, " D"] | None, *, own: bool) -> tuple[Llama, "Vocabulary"]:
+        """For a drafter's network, which has an output head of its `own` or uses the target's."""
+        return (target, cls(token_ids)) if own else cls.of(target)
+
+    def top(self, scores: Float[Array, "... D"], k: int) -> tuple[Float[Array, "... k"], Int[Array, "... k"]]:
+        """The k best scores, best first, and their tokens."""
+        best, index = top_k(scores, k)
+        return best, index if self.token_ids is None else self.token_ids[index]
+
+    def logsumexp(self, scores: Float[Array, "... D"]) -> Float[Array, "... 1"]:
+        return jax.nn.logsumexp(scores, axis=-1, keepdims=True)
+
+    def whole(self, logits: Float[Array, "B N D"], size: int) -> Logits:
+        """Under the target's ids, with -inf for the tokens that they lack."""
+        if self.token_ids is None:
+            return jnp.pad(logits, [(0, 0), (0, 0), (0, size - logits.shape[-1])], constant_values=-jnp.inf)
+        return jnp.full((*logits.shape[:2], size), -jnp.inf, logits.dtype).at[..., self.token_ids].set(logits)
+
+
+class _Share(Vocabulary):
+    """Devices trade their few best, and gather all logits only for `whole`."""
+
+    def top(self, scores: Float[Array, "... D"], k: int) -> tuple[Float[Array, "... k"], Int[Array, "... k"]]:
+        own = super().top(scores, min(k, scores.shape[-1]))
+        finalists, tokens = lax.all_gather(own, AXIS, axis=scores.ndim - 1, tiled=True)
+        best, index = top_k(finalists, k)
+        return best, jnp.take_along_axis(tokens, index, axis=-1, mode="promise_in_bounds")
+
+    def logsumexp(self, scores: Float[Array, "... D"]) -> Float[Array, "... 1"]:
+        return super().logsumexp(lax.all_gather(super().logsumexp(scores), AXIS, axis=scores.ndim - 1, tiled=True))
+
+    def whole(self, logits: Float[Array, "B N D"], size: int) -> Logits:
+        return gather_logits(logits, size)
+
+
+class Scores(Struct):
+    """The target's logits for the nodes of a tree."""
+
+    logits: Float[Array, "B N D"]
+    vocabulary: Vocabulary
+    size: int = static()  # of the whole vocabulary
+
+    @classmethod
+    def of(cls, logits: Logits) -> Self:
+        return cls(logits, Vocabulary(), logits.shape[-1])
+
+    @property
+    def is_split(self) -> bool:
+        return isinstance(self.vocabulary, _Share)
+
+    def whole(self) -> Logits:
+        return self.vocabulary.whole(self.logits, self.size)

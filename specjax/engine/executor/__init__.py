@@ -1,0 +1,1 @@
+"""The device's state, and the programs that change it."""

@@ -1,0 +1,94 @@
+"""How the engine's programs are compiled: for one device, or as the same program on every device of a mesh."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+from jax.sharding import Mesh
+from jaxtyping import Array, Float, Int
+
+from specjax.decode.drafting.drafter import Memory
+from specjax.decode.loop import COMPILER_OPTIONS
+from specjax.decode.state import Decoder
+from specjax.model.adapters.lora import Adapters
+from specjax.model.adapters.prompt_vectors import with_vectors
+from specjax.model.parallel.mesh import REPLICATED, STACKED, is_stacked, mesh_of
+from specjax.paged_attention.pool import Pool
+from specjax.pytree import Struct, static
+
+_OPTIONS = COMPILER_OPTIONS | {
+    # Hosts that shared the tuning would wait for one that has found the program in its cache.
+    "xla_gpu_shard_autotuning": False,
+    # This pass counts a donated pool twice. With a large one it sees a shortage that is not there, and warns.
+    "xla_disable_hlo_passes": "rematerialization",
+}
+
+
+class _Stacked(Struct):
+    """Marks a weight that is split, as a tracer does not show it."""
+
+    array: Array
+
+
+class Flat(Struct):
+    """A decoder taken apart once. Walking a model's modules on every call would cost milliseconds."""
+
+    leaves: list[Array | _Stacked]
+    structure: Any = static()
+    mesh: Mesh | None = static()
+    adapters: Adapters | None = None
+    vectors: Float[Array, "N H"] | None = None
+
+    @classmethod
+    def of(cls, decoder: Decoder) -> Self:
+        leaves, structure = jax.tree.flatten(decoder)
+        return cls([_Stacked(leaf) if is_stacked(leaf) else leaf for leaf in leaves], structure, mesh_of(leaves))
+
+    def whole(self, adapter: Int[Array, " B"] | None = None) -> Decoder:
+        """The decoder for rows with these adapters."""
+        decoder = jax.tree.unflatten(self.structure, jax.tree.leaves(self.leaves))
+        target = decoder.target if self.vectors is None else with_vectors(decoder.target, self.vectors)
+        return decoder.replace(
+            target=self.adapters.apply(target, adapter) if self.adapters and adapter is not None else target
+        )
+
+
+def program(*settings: str, donate: str | tuple[()] = "state") -> Callable[[Callable[..., Any]], Any]:
+    """`jax.jit` for a function of a `Flat`, then arrays, then the static `settings`, all given by position."""
+
+    def compiled(function: Callable[..., Any]) -> Any:
+        @functools.wraps(function)
+        def run(*arguments: Any) -> Any:
+            count = len(arguments) - len(settings)
+            return on_each_device(lambda *arrays: function(*arrays, *arguments[count:]), *arguments[:count])
+
+        # A program that reads no weights still takes its device from them.
+        options: dict[str, Any] = {"keep_unused": not donate, "compiler_options": _OPTIONS}
+        return jax.jit(run, static_argnames=settings, donate_argnames=donate, **options)
+
+    return compiled
+
+
+def on_each_device(function: Callable[..., Any], flat: Flat, *arguments: Any) -> Any:
+    """Split weights, pools and drafters' memories are each device's own. All else is computed alike on every one."""
+    if flat.mesh is None:
+        return function(flat, *arguments)
+    shapes = []
+
+    def sorted_results(*arguments: Any) -> tuple[dict[int, Any], dict[int, Any]]:
+        parts, shape = jax.tree.flatten(function(*arguments), is_leaf=_is_own)
+        shapes.append(shape)
+        own = {index: part for index, part in enumerate(parts) if _is_own(part)}
+        return own, {index: part for index, part in enumerate(parts) if index not in own}
+
+    specs = jax.tree.map(lambda part: STACKED if _is_own(part) else REPLICATED, (flat, *arguments), is_leaf=_is_own)
+    mapped = jax.shard_map(
+        sorted_results, mesh=flat.mesh, in_specs=specs, out_specs=(STACKED, REPLICATED), check_vma=False
+    )
+    own, shared = mapped(flat, *arguments)
+    return jax.tree.unflatten(shapes[0], [part for _, part in sorted((own | shared).items())])
+
+
+def _is_own(part: object) -> bool:
+    return isinstance(part, _Stacked | Adapters | Pool | Memory)

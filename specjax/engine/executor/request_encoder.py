@@ -1,0 +1,157 @@
+"""A request as a row of the device's arrays. Every row has every control, so all rows have one shape."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.typing import DTypeLike
+
+from specjax.decode.controls.bans import BadWords, MinTokens, NoRepeat
+from specjax.decode.controls.bias import Bias
+from specjax.decode.controls.custom import Criterion, LogitsProcessor, Processor, StoppingCriterion
+from specjax.decode.controls.decay import TopPDecay
+from specjax.decode.controls.grammar import Grammar
+from specjax.decode.controls.penalties import Penalties
+from specjax.decode.controls.pipeline import Controls
+from specjax.decode.controls.stops import StopSequences
+from specjax.decode.rows import Rows
+from specjax.decode.sampling.cutoffs import Cutoffs
+from specjax.decode.sampling.logprobs import Scoring
+from specjax.decode.sampling.sampler import Sampling, seed_words
+from specjax.engine.params import limits
+from specjax.engine.params.sampling import SamplingParams
+from specjax.engine.requests.output import Output
+from specjax.engine.requests.request import Request
+from specjax.errors import ConfigError, brief
+from specjax.model.adapters.lora import NO_ADAPTER
+
+
+@dataclasses.dataclass(frozen=True)
+class RowFormat:
+    max_model_len: int
+    vocab_size: int
+    num_eos: int
+    processors: tuple[LogitsProcessor, ...] = ()
+    criteria: tuple[StoppingCriterion, ...] = ()
+
+    @property
+    def top_logprobs(self) -> int:
+        return min(limits.MAX_LOGPROBS, self.vocab_size)
+
+    @property
+    def has_functions(self) -> bool:
+        return bool(self.processors or self.criteria)
+
+    def check_functions(self) -> None:
+        """Trace the user's functions, so that a fault in one shows at load and not in the first request."""
+
+        def trace(row: dict[str, Any]) -> None:
+            history = Rows.create(**row).history
+            row["controls"].shape(jnp.zeros((1, 1, self.vocab_size)), history, None)
+            row["controls"].stops(history)
+
+        if self.has_functions:
+            try:
+                jax.eval_shape(trace, self.blank())
+            except TypeError as error:
+                raise ConfigError(
+                    "logits_processors and stopping_criteria must be pure JAX functions, (logits, seen) -> logits "
+                    f"and (seen) -> bool: {brief(error)}"
+                ) from error
+
+    def blank(self, params: SamplingParams | None = None) -> dict[str, Any]:
+        """A row of no tokens."""
+        params = params or SamplingParams()
+        return self.row(Request(prompt=[], params=params, seed=0, limit=0, output=Output(params, (), None)), 0)
+
+    def row(self, request: Request, arena_offset: int, vector_offset: int = 0) -> dict[str, Any]:
+        """The arguments of `Rows.create`, as host arrays. The offsets are where its automaton and its vectors lie."""
+        params, stop_tokens = request.params, _padded(request.stop_tokens, self.num_eos + limits.MAX_STOPS, -1)
+        cutoffs = Cutoffs(_int(min(params.top_k, self.vocab_size)), _float([params.top_p]), _float(params.min_p))
+        seed = _one(np.stack(seed_words(request.seed)), np.uint32)
+        tokens = _padded(request.tokens, self.max_model_len, 0)
+        if vectors := request.vectors:
+            tokens[0, vectors.positions] = self.vocab_size + vector_offset + np.arange(len(vectors.positions))
+        return {
+            "tokens": tokens,
+            "lengths": _int(request.length),
+            "prompt_lengths": _int(len(request.prompt)),
+            # A request with no room to grow is cached too, to be scored or pinned. It never joins a burst.
+            "limits": _int(max(request.limit, request.length + 1)),
+            "stop_tokens": stop_tokens,
+            "sampling": Sampling(_float(params.temperature), cutoffs, seed, _int(request.index)),
+            "controls": self._controls(request, stop_tokens, arena_offset),
+            "tickets": _int(0),
+            "speculate": _one(params.speculate, bool),
+            "adapter": _int(request.adapter.slot if request.adapter else NO_ADAPTER),
+        }
+
+    def _controls(self, request: Request, stop_tokens: Any, arena_offset: int) -> Controls:
+        """The pipeline, in its order."""
+        params = request.params
+        args = _padded(params.processor_args or (), limits.MAX_PROCESSOR_ARGS, 0, np.float32)
+        penalties = params.repetition_penalty, params.presence_penalty, params.frequency_penalty
+        reset_token = -1 if params.top_p_reset_token_id is None else params.top_p_reset_token_id
+        return Controls(
+            used=_one(self.has_functions or request.uses_controls, bool),
+            shapers=(
+                self._bias(params),
+                Penalties(*map(_float, penalties)),
+                NoRepeat(_int(params.no_repeat_ngram_size), limits.MAX_NGRAM_SIZE),
+                BadWords(_sequences(request.bad_words, limits.MAX_BAD_WORDS)),
+                MinTokens(_int(params.min_tokens), stop_tokens),
+                *(Processor(args, function) for function in self.processors),
+            ),
+            grammar=self._grammar(request, arena_offset),
+            decay=TopPDecay(_float(params.top_p_decay), _float(params.top_p_min), _int(reset_token)),
+            stoppers=(
+                StopSequences(_sequences(params.stop_token_sequences or (), limits.MAX_STOPS), _int(params.min_tokens)),
+                *(Criterion(args, function) for function in self.criteria),
+            ),
+            scoring=Scoring(
+                _one(params.logprobs is not None, bool),
+                _one(params.logprobs_mode == "processed_logprobs", bool),
+                self.top_logprobs,
+            ),
+        )
+
+    def _bias(self, params: SamplingParams) -> Bias:
+        bias, room = params.logit_bias or {}, limits.MAX_LOGIT_BIASES
+        allowed = np.full(self.vocab_size + -self.vocab_size % 32, params.allowed_token_ids is None)
+        allowed[list(params.allowed_token_ids or ())] = True
+        words = _one(np.packbits(allowed, bitorder="little").view("<u4"), np.uint32)
+        return Bias(_padded(list(bias), room, 0), _padded(list(bias.values()), room, 0, np.float32), words)
+
+    def _grammar(self, request: Request, offset: int) -> Grammar:
+        if (automaton := request.automaton) is None:
+            return Grammar(*map(_int, (0, 0, 0, -1)))
+        state = automaton.state_after(request.output.tokens)
+        return Grammar(*map(_int, (offset, offset + self.vocab_size, automaton.table.shape[1] + 1, state)))
+
+
+def _one(value: Any, dtype: DTypeLike) -> Any:
+    return np.array([value], dtype)
+
+
+def _int(value: int) -> Any:
+    return _one(value, np.int32)
+
+
+def _float(value: Any) -> Any:
+    return _one(value, np.float32)
+
+
+def _padded(values: Sequence[float], width: int, fill: int, dtype: DTypeLike = np.int32) -> Any:
+    padded = np.full((1, width), fill, dtype)
+    padded[0, : len(values)] = values
+    return padded
+
+
+def _sequences(sequences: Iterable[Sequence[int]], room: int) -> Any:
+    padded = np.full((1, room, limits.MAX_SEQUENCE_TOKENS), -1, np.int32)
+    for row, sequence in zip(padded[0], sequences, strict=False):
+        row[: len(sequence)] = sequence[::-1]
+    return padded

@@ -1,0 +1,239 @@
+"""The engine's state on the device. Calls only queue work there, and return before it is done."""
+
+import dataclasses
+import functools
+import os
+import traceback
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Concatenate
+
+import jax
+import numpy as np
+from jaxtyping import Array
+
+from specjax.decode.controls.grammar import Arena
+from specjax.decode.sampling.logprobs import Logprobs
+from specjax.decode.state import Decoder, State
+from specjax.engine.executor import beams, programs
+from specjax.engine.executor.broadcast import Relay
+from specjax.engine.executor.dispatch import Flat
+from specjax.engine.executor.extras import Extras
+from specjax.engine.executor.programs import Report, Shelf
+from specjax.engine.executor.request_encoder import RowFormat
+from specjax.engine.executor.speculation_levels import Gears
+from specjax.engine.executor.transfer import to_words
+from specjax.engine.params.beam import BeamSearchParams
+from specjax.engine.scheduler.buffer_allocator import BLOCK, arena_cells
+from specjax.engine.scheduler.prefix_cache import NO_PLACE
+from specjax.engine.setup.capacity import Capacity, chunk_widths
+from specjax.errors import GenerationError
+from specjax.kernels.device import device_profile
+from specjax.model.adapters.lora import Lora
+from specjax.model.parallel.mesh import mesh_of
+
+
+@dataclasses.dataclass
+class _Device:
+    state: State
+    shelf: Shelf
+    arena: Arena
+
+
+def _relayed[**P, T](method: Callable[Concatenate["Runner", P], T]) -> Callable[Concatenate["Runner", P], T]:
+    """Every host of a mesh has to make this call. Its arguments are plain data, given by position."""
+
+    @functools.wraps(method)
+    def call(runner: "Runner", /, *arguments: P.args, **named: P.kwargs) -> T:
+        assert not named
+        if runner.relay:
+            runner.relay.send(method.__name__, *arguments)
+        return method(runner, *arguments, **named)
+
+    return call
+
+
+class Runner:
+    """Rows live in numbered slots."""
+
+    def __init__(
+        self, decoder: Decoder, capacity: Capacity, row_format: RowFormat, gears: Gears, extras: Extras
+    ) -> None:
+        self.capacity, self.row_format, self.gears, self.extras = capacity, row_format, gears, extras
+        self.relay = Relay() if (mesh := mesh_of(decoder)) and mesh.is_multi_process else None
+        if self.relay:
+            weakref.finalize(self, self.relay.close)
+        profile = device_profile()
+        self.chunk_widths = chunk_widths(capacity.max_model_len)
+        self.brief_prefill = profile.prefill_between_bursts
+        self.group_size = profile.prefill_batch if capacity.max_num_seqs >= profile.prefill_batch else 1
+        self.last_chunk: Array | None = None  # ready when the last prefill or catch-up is done
+        memory = jax.eval_shape(lambda: decoder.drafter.create_memory(decoder.target, 1))
+        self.drafter_has_pool = jax.eval_shape(lambda: decoder.drafter.create_pool(decoder.target, 1, 1)) is not None
+        self.drafter_remembers = self.drafter_has_pool or bool(jax.tree.leaves(memory))
+        self._device: _Device | None = None
+        self.use(decoder)
+
+    def use(self, decoder: Decoder) -> None:
+        self.decoder = decoder
+        self._flats = [Flat.of(decoder.replace(drafter=drafter)) for drafter in self.gears.drafters]
+
+    @property
+    def device(self) -> _Device:
+        if self._device is None:
+            cells = arena_cells(self.row_format.vocab_size)
+            self._device = _Device(*programs.create(self._weights(), self.row_format.blank(), self.capacity, cells))
+        return self._device
+
+    def follow(self) -> None:
+        """Repeat the leading host's calls."""
+        assert self.relay is not None
+        try:
+            for name, arguments in self.relay.calls():
+                getattr(self, name)(*arguments)
+        except Exception:
+            # An orderly exit would wait for the leader, while that waits for this host. A sudden one ends both.
+            traceback.print_exc()
+            os._exit(1)
+
+    @_relayed
+    def reset(self) -> None:
+        """Forget every row, and give the pools' memory back until they are needed again."""
+        self._device = self.last_chunk = None
+
+    def admit(self, slot: int, row: dict[str, Any], places: Sequence[int]) -> None:
+        self._admit(slot, to_words(row), places)
+
+    @_relayed
+    def _admit(self, slot: int, words: np.ndarray, places: Sequence[int]) -> None:
+        device, row = self.device, (_ints(slot), words, self._wide(places), self.row_format)
+        device.state = programs.admit(self._weights(), device.state, device.shelf, *row)
+
+    def chunk_width(self, tokens: int, most: int) -> int:
+        """The widest chunk that is at least half full, or else the narrowest."""
+        return max(
+            (width for width in self.chunk_widths if width <= min(2 * tokens, most)), default=self.chunk_widths[0]
+        )
+
+    @_relayed
+    def prefill(self, slots: Sequence[int], width: int) -> None:
+        """A chunk of one row, or the narrowest chunk of up to `group_size`."""
+        self.device.state, self.last_chunk = programs.prefill(*self._prefill_arguments(slots, width))
+
+    @_relayed
+    def catch_up(self, slot: int) -> None:
+        """Hand the drafter the tokens that it has not seen."""
+        if self.drafter_remembers:
+            self.device.state, self.last_chunk = programs.catch_up(self._weights(), self.device.state, _ints(slot))
+
+    @_relayed
+    def burst(self, slots: Sequence[int], bucket: int, gear: int, rounds: int) -> tuple[Report, Logprobs]:
+        arguments = self._burst_arguments(slots, bucket, gear, rounds)
+        self.device.state, report, logprobs = programs.burst(*arguments)
+        return report, logprobs
+
+    @_relayed
+    def score(self, slot: int, start: int) -> tuple[Array, Logprobs]:
+        return programs.score(*self._score_arguments(slot, start))
+
+    @_relayed
+    def shelve(self, slot: int, places: Sequence[int]) -> None:
+        device = self.device
+        pages, device.shelf = programs.shelve(device.state.pages, device.shelf, _ints(slot), self._wide(places))
+        device.state = device.state.replace(pages=pages)
+
+    @_relayed
+    def release(self, spans: Sequence[tuple[int, int, int]], places: Sequence[int]) -> None:
+        """A span is a slot, and the columns at which its pages to let go begin and end."""
+        device, columns = self.device, np.zeros((self.capacity.max_num_seqs, 2), np.int32)
+        for slot, *span in spans:
+            columns[slot] = span
+        pages = programs.release(device.state.pages, device.shelf, columns, _mask(places, len(device.shelf)))
+        device.state = device.state.replace(pages=pages)
+
+    @_relayed
+    def write_arena(self, start: int, block: np.ndarray) -> None:
+        self.device.arena = programs.write_arena(self.device.arena, np.int32(start), block)
+
+    @_relayed
+    def write_vectors(self, start: int, block: np.ndarray) -> None:
+        self.extras.write_vectors(start, block)
+
+    @_relayed
+    def write_adapter(self, slot: int, lora: Lora) -> None:
+        self.extras.write_adapter(slot, lora)
+
+    @_relayed
+    def search(self, prompt: list[int], params: dict[str, Any], eos_ids: Sequence[int]) -> beams.Found:
+        """A beam search with these `BeamSearchParams`. Every page must be free."""
+        arguments = prompt, BeamSearchParams(**params), eos_ids, self.capacity.max_model_len
+        found, pool = beams.search(self._weights(), self.device.state.pool, *arguments)
+        self.device.state = self.device.state.replace(pool=pool)
+        return found
+
+    def lowerings(self, bursts: Iterable[tuple[int, int]], rows: int) -> list[Callable[[], jax.stages.Lowered]]:
+        """The large programs, so that they can be compiled side by side. A burst is a bucket and a gear."""
+        start = self._weights(), self.device.state, _ints(0)
+        calls: list[tuple[Any, ...]] = [
+            *((programs.burst, *self._burst_arguments((), *form, 0)) for form in bursts),
+            *((programs.prefill, *self._prefill_arguments(*shape)) for shape in self._prefill_shapes(rows)),
+            (programs.score, *self._score_arguments(0, 0)),
+            *([(programs.catch_up, *start)] if self.drafter_remembers else []),
+        ]
+        return [functools.partial(program.lower, *arguments) for program, *arguments in calls]
+
+    def rehearse(self, rows: int) -> None:
+        """Run every program but the bursts once, on an empty row. No slot may be in use."""
+        self.admit(0, self.row_format.blank(), ())
+        for shape in self._prefill_shapes(rows):
+            self.prefill(*shape)
+        self.catch_up(0)
+        self.score(0, 0)
+        self.shelve(0, ())
+        self.release((), ())
+        self.write_arena(0, np.zeros(BLOCK, np.int32))
+
+    def _prefill_shapes(self, rows: int) -> list[tuple[range, int]]:
+        """Those that this many requests at once can need."""
+        group = [(range(self.group_size), self.chunk_widths[0])] if 1 < self.group_size <= 2 * rows else []
+        return [*((range(1), width) for width in self.chunk_widths), *group]
+
+    def _prefill_arguments(self, slots: Sequence[int], width: int) -> tuple[Any, ...]:
+        padded = self._padded(slots, 1 if len(slots) == 1 else self.group_size)
+        return self._weights(), self.device.state, _ints(*padded), width
+
+    def _padded(self, slots: Sequence[int], size: int) -> list[int]:
+        return [*slots, *[self.capacity.max_num_seqs] * (size - len(slots))]
+
+    def _burst_arguments(self, slots: Sequence[int], bucket: int, gear: int, rounds: int) -> tuple[Any, ...]:
+        resting = self.gears.rests(gear)
+        weights, device = self._weights(0 if resting else gear), self.device
+        return weights, device.state, device.arena, _ints(rounds, *self._padded(slots, bucket)), resting
+
+    def _score_arguments(self, slot: int, start: int) -> tuple[Any, ...]:
+        sizes = self.chunk_widths[0], self.row_format.top_logprobs
+        return self._weights(), self.device.state, _ints(slot), _ints(start), *sizes
+
+    def _weights(self, gear: int = 0) -> Flat:
+        if any(leaf.is_deleted() for leaf in jax.tree.leaves(self._flats[gear])):
+            raise GenerationError(
+                "The model's arrays have been deleted, as a training step that donates them does. "
+                "Call update_weights with the new ones."
+            )
+        return self.extras.add_to(self._flats[gear])
+
+    def _wide(self, places: Sequence[int]) -> np.ndarray:
+        """As long as a row of the page table."""
+        wide = np.full(self.device.state.pages.table.shape[1], NO_PLACE, np.int32)
+        wide[: len(places)] = places
+        return wide
+
+
+def _ints(*values: int) -> np.ndarray:
+    return np.array(values, np.int32)
+
+
+def _mask(chosen: Sequence[int], size: int) -> np.ndarray:
+    mask = np.zeros(size, bool)
+    mask[list(chosen)] = True
+    return mask

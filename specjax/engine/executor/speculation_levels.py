@@ -1,0 +1,44 @@
+"""The ways to run a round: the whole drafter, its smaller forms, and last of all no drafts. Each is a program."""
+
+from specjax.decode.drafting.drafter import Drafter
+
+_BATCH_BUCKETS = (1, 4, 16, 32, 64, 128, 256)
+_FORMS = 3
+_FORMS_PER_BUCKET = 2
+# In the trees of a batch. Well before this a pass is bound by arithmetic, and drafts cost their share.
+_MOST_NODES = 1024
+
+
+class Gears:
+    def __init__(self, drafter: Drafter, max_num_seqs: int, *, adaptive: bool) -> None:
+        self._adaptive = adaptive
+        self.max_num_seqs = max_num_seqs
+        self.drafters = [drafter]
+        while adaptive and len(self.drafters) < _FORMS and (smaller := self.drafters[-1].smaller()):
+            self.drafters.append(smaller)
+        self.plain = len(self.drafters) if drafter.size > 1 else 0
+
+    def rests(self, gear: int) -> bool:
+        """Whether there is a drafter, and this gear does not use it."""
+        return gear == len(self.drafters)
+
+    def depth(self, gear: int) -> int:
+        return 0 if self.rests(gear) else self.drafters[gear].depth
+
+    def bucket(self, rows: int) -> int:
+        """The batch size of the program that runs this many rows."""
+        return min(size for size in (*_BATCH_BUCKETS, self.max_num_seqs) if size >= rows)
+
+    def choices(self, bucket: int) -> tuple[int, ...]:
+        """The gears worth having at this batch size, largest first."""
+        if not self._adaptive:
+            return (0,)
+        fitting = [gear for gear in range(self.plain) if bucket * self.drafters[gear].size <= _MOST_NODES]
+        return (*fitting[:_FORMS_PER_BUCKET], self.plain)
+
+    @property
+    def most_nodes(self) -> int:
+        """In any one round."""
+        buckets = {self.bucket(rows) for rows in range(1, self.max_num_seqs + 1)}
+        sizes = [drafter.size for drafter in self.drafters] + [1]
+        return max(bucket * sizes[self.choices(bucket)[0]] for bucket in buckets)

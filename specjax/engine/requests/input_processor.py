@@ -1,0 +1,177 @@
+"""From a prompt and its parameters to requests. Whatever cannot be served is refused here, in the caller's thread."""
+
+import functools
+import itertools
+import secrets
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from specjax.decode.state import slots_per_round
+from specjax.engine.executor.runner import Runner
+from specjax.engine.params import limits
+from specjax.engine.params.sampling import SamplingParams
+from specjax.engine.requests.conflicts import Bans
+from specjax.engine.requests.loras import Adapter, Loras
+from specjax.engine.requests.output import Output
+from specjax.engine.requests.prompts import VECTOR, Prompt, Vectors, ids_and_vectors
+from specjax.engine.requests.request import Request
+from specjax.engine.setup.loaded_model import Source
+from specjax.errors import RequestError
+from specjax.grammar import Automaton, GrammarCompiler
+from specjax.paged_attention.pages import PAGE_SIZE
+from specjax.text import prompt_length
+from specjax.text.messages import Message
+from specjax.text.output_text import Text
+from specjax.text.tokenizer import Tokenizer
+
+
+class Intake:
+    def __init__(self, source: Source, runner: Runner, loras: Loras, *, prefix_caching: bool) -> None:
+        self.prefix_caching, self._tokenizer, self._eos = prefix_caching, source.tokenizer, source.eos
+        self._runner, self._loras, self._width = runner, loras, source.abstract.config.hidden_size
+        self._vocab_size, self._max_model_len = runner.row_format.vocab_size, runner.capacity.max_model_len
+        self._token_map = None if source.token_map is None else np.isin(np.arange(self._vocab_size), source.token_map)
+
+    def requests(self, prompt: Prompt, params: SamplingParams) -> list[Request]:
+        """One for each sample."""
+        ids, vectors = self._read(prompt)
+        self._check(params)
+        if vectors and params.prompt_logprobs is not None:
+            raise RequestError("A vector has no logprob, so prompt_logprobs needs a prompt of tokens alone")
+        adapter = None if params.lora is None else self._loras.find(params.lora)
+        stop_tokens = (*(() if params.ignore_eos else self._eos), *(params.stop_token_ids or ()))
+        limit = min(len(ids) + (params.max_tokens or self._max_model_len), self._max_model_len)
+        bad_words = self._bad_words(params.bad_words or ())
+        bans = Bans(
+            params=params,
+            prompt=ids,
+            room=limit - len(ids),
+            eos=self._eos,
+            stop_tokens=stop_tokens,
+            bad_words=bad_words,
+            token_map=self._token_map,
+            vocab_size=self._vocab_size,
+            has_criteria=bool(self._runner.row_format.criteria),
+        )
+        bans.check()
+        automaton = self._automaton(params, bans)
+        shared: dict[str, Any] = {
+            "prompt": ids,
+            "params": params,
+            "seed": secrets.randbits(53)
+            if params.seed is None
+            else int(params.seed),  # 53 bits survive any JSON reader
+            "limit": limit,
+            "stop_tokens": stop_tokens,
+            "bad_words": bad_words,
+            "automaton": automaton,
+            "dead_end": functools.partial(bans.dead_end, automaton),
+            "salt": self._salt(params, adapter),
+            "vectors": vectors,
+            "adapter": adapter,
+        }
+        requests = [
+            Request(index=index, output=Output(params, stop_tokens, self._text(ids, params)), **shared)
+            for index in range(params.n)
+        ]
+        self.check_room(requests[0])
+        return requests
+
+    def token_ids(self, prompt: Prompt) -> list[int]:
+        ids, vectors = self._read(prompt)
+        if vectors:
+            raise RequestError("Beam search takes a prompt of tokens alone, without vectors")
+        return ids
+
+    def check_room(self, request: Request) -> None:
+        """With a sliding window, the context can be longer than the cache."""
+        room = self._runner.capacity.pages * PAGE_SIZE - slots_per_round(self._runner.decoder.drafter)
+        if request.keeps_every_page and request.limit > room:
+            raise RequestError(
+                f"Prompt logprobs, raw logits and pinning keep all {request.limit} tokens in the cache, "
+                f"which holds {room}; lower max_tokens, or raise kv_cache_tokens"
+            )
+
+    def need_tokenizer(self, otherwise: str) -> Tokenizer:
+        if self._tokenizer is None:
+            raise RequestError(f"This model has no tokenizer. Pass tokenizer= to LLM, or {otherwise}.")
+        return self._tokenizer
+
+    def chat_ids(self, messages: Sequence[Message], tools: Any, template_kwargs: dict[str, Any]) -> list[int]:
+        tokenizer = self.need_tokenizer("give prompts as ids")
+        return tokenizer.chat_ids(messages, tools, template_kwargs, limit=self._max_model_len)
+
+    def _read(self, prompt: Prompt) -> tuple[list[int], Vectors | None]:
+        if isinstance(prompt, str):
+            ids, vectors = self.need_tokenizer("give prompts as ids").encode(prompt, limit=self._max_model_len), None
+        else:
+            if isinstance(prompt, list | tuple) or getattr(prompt, "shape", None):
+                prompt_length.check_count(len(prompt), "tokens", self._max_model_len)  # type: ignore[arg-type]
+            ids, vectors = ids_and_vectors(prompt, self._width)
+        if not ids:
+            raise RequestError("The prompt is empty")
+        prompt_length.check_count(len(ids), "tokens", self._max_model_len)
+        if vectors and len(vectors.values) > (most := self._runner.extras.max_vectors):
+            raise RequestError(f"The prompt has {len(vectors.values)} vectors, and max_prompt_vectors is {most}")
+        self._check_ids("the prompt", np.delete(np.array(ids, object), vectors.positions) if vectors else ids)
+        return ids, vectors
+
+    def _check(self, params: SamplingParams) -> None:
+        for name in ("logit_bias", "allowed_token_ids", "stop_token_ids"):
+            self._check_ids(name, getattr(params, name) or ())
+        self._check_ids("stop_token_sequences", itertools.chain(*params.stop_token_sequences or ()))
+        self._check_ids("top_p_reset_token_id", [params.top_p_reset_token_id or 0])
+        if params.stop_strings:
+            self.need_tokenizer("use stop_token_ids in place of stop")
+        if params.processor_args and not self._runner.row_format.has_functions:
+            raise RequestError("processor_args are for logits_processors and stopping_criteria, and this LLM has none")
+
+    def _check_ids(self, where: str, ids: Iterable[int]) -> None:
+        if (bad := next((token for token in ids if not 0 <= token < self._vocab_size), None)) is not None:
+            raise RequestError(
+                f"In {where}, the token id {bad} is outside the vocabulary of 0 to {self._vocab_size - 1}"
+            )
+
+    def _bad_words(self, words: Sequence[str | Sequence[int]]) -> tuple[tuple[int, ...], ...]:
+        found = []
+        for word in words:
+            if not isinstance(word, str):
+                found.append(tuple(word))
+                continue
+            tokenizer = self.need_tokenizer("give bad_words as ids")
+            usable = word.strip() and not prompt_length.exceeds(tokenizer.backend, word, limits.MAX_SEQUENCE_TOKENS)
+            texts = (word.lstrip(), " " + word.lstrip()) if usable else ()
+            forms = [tokenizer.encode(text, add_special_tokens=False) for text in texts]
+            if not forms or max(map(len, forms)) > limits.MAX_SEQUENCE_TOKENS:
+                raise RequestError(
+                    f"A bad word must be 1 to {limits.MAX_SEQUENCE_TOKENS} tokens of text, not {word!r:.60}"
+                )
+            found += map(tuple, forms)
+        if len(distinct := tuple(dict.fromkeys(found))) > limits.MAX_BAD_WORDS:
+            raise RequestError(f"bad_words come to {len(distinct)} forms, and the most is {limits.MAX_BAD_WORDS}")
+        self._check_ids("bad_words", itertools.chain(*distinct))
+        return distinct
+
+    def _automaton(self, params: SamplingParams, bans: Bans) -> Automaton | None:
+        kind = params.grammar_kind
+        if kind is None:
+            return None
+        return bans.narrowed(getattr(self._grammars, kind)(getattr(params, kind), params.cache_salt), self._grammars)
+
+    @functools.cached_property
+    def _grammars(self) -> GrammarCompiler:
+        return GrammarCompiler(self.need_tokenizer("leave out the grammar").backend, self._vocab_size, self._eos)
+
+    def _salt(self, params: SamplingParams, adapter: Adapter | None) -> bytes | None:
+        """With prefix caching off, samples still share their prompt, under a salt that nothing else has."""
+        if self.prefix_caching:
+            return (adapter.salt if adapter else bytes(16)) + (params.cache_salt or "").encode(errors="surrogatepass")
+        return secrets.token_bytes(16) if params.n > 1 else None
+
+    def _text(self, prompt: list[int], params: SamplingParams) -> Text | None:
+        if self._tokenizer is None:
+            return None
+        detokenizer = self._tokenizer.detokenizer([token for token in prompt if token != VECTOR])
+        return Text(detokenizer, params.stop_strings, include_stop=params.include_stop_str_in_output)

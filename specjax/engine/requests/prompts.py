@@ -1,0 +1,63 @@
+"""A prompt that is not text: token ids, with vectors in place of some or all of them."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+from jaxtyping import Float, Int
+
+from specjax.engine.params.fields import is_integer
+from specjax.errors import RequestError
+
+type Prompt = str | Sequence[int | ArrayLike] | ArrayLike
+
+VECTOR = -1  # a vector's place among a prompt's ids
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Vectors:
+    positions: Int[np.ndarray, " n"]  # rising
+    values: Float[np.ndarray, "n H"]
+
+    def between(self, start: int, stop: int) -> Float[np.ndarray, "m H"]:
+        return self.values[slice(*np.searchsorted(self.positions, [start, stop]))]
+
+
+def ids_and_vectors(prompt: Any, width: int) -> tuple[list[int], Vectors | None]:
+    """A float array `[n, width]`, alone or in a list of ids, stands for n tokens."""
+    if _is_array(prompt):
+        prompt = prompt.tolist() if prompt.ndim < 2 else [prompt]
+    if not isinstance(prompt, list | tuple):
+        raise _not_a_prompt(prompt)
+    ids: list[int] = []
+    positions, blocks = [], []
+    for part in prompt:
+        if type(part) is int or is_integer(part):
+            ids.append(int(part))
+        elif _is_array(part) and jnp.issubdtype(part.dtype, jnp.floating):
+            blocks.append(_checked(part, width))
+            positions.append(len(ids) + np.arange(len(part)))
+            ids += [VECTOR] * len(part)
+        else:
+            raise _not_a_prompt(prompt)
+    return ids, Vectors(np.concatenate(positions), np.concatenate(blocks)) if blocks else None
+
+
+def _checked(block: Any, width: int) -> Float[np.ndarray, "n H"]:
+    if block.ndim != 2 or block.shape[1] != width or not len(block):
+        raise RequestError(f"A prompt's vectors must have the shape [n, {width}], not {list(block.shape)}")
+    if not np.isfinite(values := np.asarray(block, np.float32)).all():
+        raise RequestError("A prompt's vectors hold NaN or infinity")
+    return values
+
+
+def _is_array(value: object) -> bool:
+    return isinstance(value, np.ndarray | jax.Array)
+
+
+def _not_a_prompt(prompt: object) -> RequestError:
+    return RequestError(f"A prompt is a string or a list of token ids and float arrays, not {prompt!r:.60}")

@@ -1,0 +1,131 @@
+"""One sample of one prompt, on its way through the engine."""
+
+import dataclasses
+from collections.abc import Callable, Hashable
+
+import numpy as np
+
+from specjax.decode.sampling.logprobs import Logprobs
+from specjax.engine.params.sampling import SamplingParams
+from specjax.engine.requests.loras import Adapter
+from specjax.engine.requests.output import Output, token_logprobs
+from specjax.engine.requests.prompts import Vectors
+from specjax.engine.requests.results import Result, TokenLogprob
+from specjax.engine.scheduler.prefix_cache import PINNED_SALT, page_keys
+from specjax.errors import GenerationError
+from specjax.grammar import Automaton
+
+
+@dataclasses.dataclass(eq=False, kw_only=True)
+class Request:
+    prompt: list[int]
+    params: SamplingParams
+    seed: int
+    limit: int  # prompt and output together end at this length
+    output: Output
+    index: int = 0
+    stop_tokens: tuple[int, ...] = ()
+    bad_words: tuple[tuple[int, ...], ...] = ()
+    automaton: Automaton | None = None
+    # Why the controls allow no token after this output, if they are the cause.
+    dead_end: Callable[[list[int]], GenerationError | None] = lambda tokens: None
+    salt: bytes | None = None  # what its prefix is cached under, if it is cached
+    vectors: Vectors | None = None
+    adapter: Adapter | None = None
+    pin: bool = False
+    group: tuple[Hashable, ...] = ()  # whose share of the batch it runs on, the widest first
+
+    streaming: bool = False
+    notify: Callable[["Request"], None] = lambda request: None  # called when it has news, and when it is done
+    done: bool = False
+    error: GenerationError | None = None
+    cached_tokens: int | None = None  # known once it has started
+    waiting_keys: list[bytes] | None = None  # of its pages, from when they are first needed until it has a seat
+
+    _scored: int = 0
+    _prompt_logprobs: list[TokenLogprob] = dataclasses.field(default_factory=list)
+    _logits: list[np.ndarray] = dataclasses.field(default_factory=list)
+
+    @property
+    def length(self) -> int:
+        return len(self.prompt) + len(self.output.tokens)
+
+    @property
+    def tokens(self) -> list[int]:
+        return self.prompt + self.output.tokens
+
+    @property
+    def uses_controls(self) -> bool:
+        params = self.params
+        lists = params.logit_bias, params.allowed_token_ids, params.stop_token_sequences, self.bad_words
+        numbers = params.presence_penalty, params.frequency_penalty, params.no_repeat_ngram_size, params.min_tokens
+        ratios = params.repetition_penalty != 1, params.top_p_decay != 1
+        return any((*lists, *numbers, *ratios, params.logprobs is not None, self.automaton))
+
+    @property
+    def keeps_every_page(self) -> bool:
+        """Even behind a sliding window."""
+        return self.pin or self.wants_logits or self.params.prompt_logprobs is not None
+
+    def page_keys(self, length: int) -> list[bytes]:
+        """For the prefix cache, of its first `length` tokens."""
+        if self.pin:
+            return self.pinned_keys(length)
+        return [] if self.salt is None else page_keys(self.tokens[:length], self.salt, self.vectors)
+
+    def pinned_keys(self, length: int) -> list[bytes]:
+        """What those pages are cached under if they are pinned, whatever its salt. No pin has an adapter."""
+        if self.salt is None or self.adapter:
+            return []
+        return page_keys(self.tokens[:length], PINNED_SALT, self.vectors)
+
+    @property
+    def wants_logits(self) -> bool:
+        return self.params.return_prompt_logits or self.params.return_generation_logits
+
+    @property
+    def unscored(self) -> range:
+        """The positions whose logits it still needs from `rescore`, once its output has ended."""
+        params = self.params
+        of_prompt = params.prompt_logprobs is not None or params.return_prompt_logits
+        first = 0 if of_prompt else len(self.prompt) - 1
+        end = self.length - 1 if params.return_generation_logits else min(len(self.prompt), self.length - 1) * of_prompt
+        return range(first + self._scored, end)
+
+    def add_scores(self, logits: np.ndarray | None, logprobs: Logprobs) -> None:
+        """For the first positions of `unscored`."""
+        positions = self.unscored[: len(logprobs.chosen)]
+        if self.params.prompt_logprobs is not None:
+            tokens = self.prompt[positions.start + 1 : positions.stop + 1]
+            self._prompt_logprobs += token_logprobs(tokens, logprobs, self.params.prompt_logprobs)
+        if logits is not None:
+            self._logits.append(logits[: len(positions)])
+        self._scored += len(positions)
+
+    def result(self, backend: str, fidelity: str) -> Result:
+        output, params = self.output, self.params
+        assert output.finish_reason is not None
+        scored = not self.unscored  # a cancelled request is not
+        logits = np.concatenate(self._logits) if scored and self._logits else None
+        return Result(
+            text=output.text.whole if output.text else None,
+            token_ids=output.tokens,
+            prompt_token_ids=self.prompt,
+            finish_reason=output.finish_reason,
+            stop_reason=output.stop_reason,
+            index=self.index,
+            logprobs=output.logprobs,
+            cumulative_logprob=None if output.logprobs is None else sum(each.logprob for each in output.logprobs),
+            prompt_logprobs=[None, *self._prompt_logprobs] if scored and params.prompt_logprobs is not None else None,
+            prompt_logits=logits[: len(self.prompt)] if logits is not None and params.return_prompt_logits else None,
+            generation_logits=(
+                logits[len(logits) - len(output.tokens) :]
+                if logits is not None and params.return_generation_logits
+                else None
+            ),
+            cached_tokens=self.cached_tokens or 0,
+            stats=output.stats,
+            seed=self.seed,
+            backend=backend,
+            fidelity=fidelity,
+        )

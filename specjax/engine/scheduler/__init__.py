@@ -1,0 +1,1 @@
+"""Which requests run when, and who holds which pages."""

@@ -1,0 +1,71 @@
+"""Where on the device each grammar's automaton, or each prompt's vectors, lie. Idle ones stay while there is room."""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from specjax.grammar import MAX_CELLS, Automaton
+
+BLOCK = 2**17  # cells are placed and sent in whole blocks, so that sending them is one program
+VECTOR_BLOCK = 64
+
+
+def arena_cells(vocab_size: int) -> int:
+    """Room for two of the largest grammars, or for dozens of usual ones."""
+    return 2 * BLOCK * math.ceil((MAX_CELLS + vocab_size) / BLOCK)
+
+
+def cells_of(automaton: Automaton) -> np.ndarray:
+    """In the layout that `decode/controls/grammar.py` reads."""
+    return np.concatenate([automaton.classes, np.column_stack([automaton.table, automaton.forced]).ravel()])
+
+
+@dataclasses.dataclass
+class _Place:
+    start: int
+    size: int
+    users: int = 0
+
+
+class ArenaMap[T]:
+    """`contents` gives an item's cells along the first axis, and `write` sends one block of them."""
+
+    def __init__(
+        self, cells: int, block: int, contents: Callable[[T], np.ndarray], write: Callable[[int, np.ndarray], None]
+    ) -> None:
+        self._cells, self._block, self._contents, self._write = cells, block, contents, write
+        self._places = collections.OrderedDict[T, _Place]()  # least recently used first
+
+    def enter(self, item: T | None) -> int | None:
+        """Its offset, until `leave`; or None if the items in use leave no room."""
+        if item is None:
+            return 0
+        if item not in self._places:
+            cells = self._contents(item)
+            size = len(cells) + -len(cells) % self._block
+            if self._gap(size, [place for place in self._places.values() if place.users]) is None:
+                return None
+            while (start := self._gap(size, list(self._places.values()))) is None:
+                del self._places[next(each for each, place in self._places.items() if not place.users)]
+            padded = np.concatenate([cells, np.zeros_like(cells, shape=(size - len(cells), *cells.shape[1:]))])
+            for first in range(0, size, self._block):
+                self._write(start + first, padded[first : first + self._block])
+            self._places[item] = _Place(start, size)
+        self._places.move_to_end(item)
+        self._places[item].users += 1
+        return self._places[item].start
+
+    def leave(self, item: T | None) -> None:
+        if item is not None:
+            self._places[item].users -= 1
+
+    def _gap(self, size: int, places: list[_Place]) -> int | None:
+        start = 0
+        for place in sorted(places, key=lambda place: place.start):
+            if place.start - start >= size:
+                break
+            start = place.start + place.size
+        return start if start + size <= self._cells else None

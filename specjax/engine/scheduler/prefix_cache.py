@@ -1,0 +1,110 @@
+"""Which full pages are kept for later requests, and under what text.
+
+The host never learns page ids, and so never waits for them. It names places on a shelf, which the device maps to pages.
+"""
+
+import collections
+import dataclasses
+import hashlib
+import itertools
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from specjax.engine.requests.prompts import Vectors
+from specjax.paged_attention.pages import PAGE_SIZE
+
+NO_PLACE = 0  # always holds the spare page
+PINNED_SALT = b"pinned"  # no request has it, as their salts are longer
+
+
+def page_keys(tokens: Sequence[int], salt: bytes, vectors: Vectors | None = None) -> list[bytes]:
+    """A key for each page that a token follows. It covers that token too, which EAGLE's last slot has taken in."""
+    ids, digest, keys = np.array(tokens, np.int32), hashlib.sha256(hashlib.sha256(salt).digest()), []
+    for end in range(PAGE_SIZE, len(ids), PAGE_SIZE):
+        digest.update(ids[end - PAGE_SIZE : end + 1].tobytes())
+        if vectors:
+            digest.update(vectors.between(end - PAGE_SIZE, end + 1).tobytes())
+        keys.append(digest.digest())
+    return keys
+
+
+@dataclasses.dataclass(eq=False)
+class Entry:
+    key: bytes
+    place: int
+    users: int = 0
+    pinned: bool = False
+
+
+class PrefixCache:
+    def __init__(self, pages: int) -> None:
+        self._entries: dict[bytes, Entry] = {}
+        self._idle = collections.OrderedDict[Entry, None]()  # unused and not pinned, least recently used first
+        self._places = list(range(pages, NO_PLACE, -1))
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    @property
+    def evictable(self) -> int:
+        return len(self._idle)
+
+    @property
+    def in_use(self) -> int:
+        return sum(entry.users > 0 for entry in list(self._entries.values()))
+
+    def match(self, keys: Iterable[bytes]) -> list[Entry]:
+        """The entries for the first keys, up to one that is missing."""
+        found = []
+        for key in keys:
+            if key not in self._entries:
+                break
+            found.append(self._entries[key])
+        return found
+
+    def with_pinned(self, keys: list[bytes], pinned_keys: list[bytes]) -> list[bytes]:
+        """A request's keys, with those of the pinned pages that it begins with in place of its own."""
+        count = len(list(itertools.takewhile(lambda entry: entry.pinned, self.match(pinned_keys))))
+        return pinned_keys[:count] + keys[count:]
+
+    def add(self, key: bytes) -> Entry | None:
+        """A new entry, which the caller uses; or None if there is one already."""
+        if key in self._entries:
+            return None
+        self._entries[key] = Entry(key, self._places.pop(), users=1)
+        return self._entries[key]
+
+    def use(self, entries: Iterable[Entry]) -> None:
+        for entry in entries:
+            entry.users += 1
+            self._idle.pop(entry, None)
+
+    def leave(self, entries: Sequence[Entry]) -> None:
+        # Later pages go first, since a page is of no use without those before it.
+        for entry in reversed(entries):
+            entry.users -= 1
+            if not entry.users and not entry.pinned:
+                self._idle[entry] = None
+
+    def touch(self, keys: Iterable[bytes]) -> None:
+        self.use(entries := self.match(keys))
+        self.leave(entries)
+
+    def pin(self, keys: Iterable[bytes]) -> None:
+        for entry in self.match(keys):
+            entry.pinned = True
+            self._idle.pop(entry, None)
+
+    def unpin_all(self) -> None:
+        pinned = [entry for entry in self._entries.values() if entry.pinned]
+        self.use(pinned)
+        for entry in pinned:
+            entry.pinned = False
+        self.leave(pinned)
+
+    def evict(self, count: int) -> list[int]:
+        """Drop this many idle entries, and return their places."""
+        places = [self._entries.pop(self._idle.popitem(last=False)[0].key).place for _ in range(count)]
+        self._places += places
+        return places

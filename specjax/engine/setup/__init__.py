@@ -1,0 +1,1 @@
+"""From an `LLM`'s arguments to a model, a drafter and a cache size."""

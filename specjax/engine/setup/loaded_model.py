@@ -1,0 +1,152 @@
+"""The target as the user named it, and what came with it."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import jax
+import numpy as np
+from flax import nnx
+from jax.sharding import Mesh
+from jax.typing import DTypeLike
+
+from specjax.checkpoint.folder import Checkpoint
+from specjax.checkpoint.tensor import float_dtype
+from specjax.checkpoint.token_map import read_token_map
+from specjax.engine.setup.weights import cast, snapshot, with_values
+from specjax.errors import ConfigError
+from specjax.kernels.device import device_profile
+from specjax.kernels.matmul.rounding import scheme_named
+from specjax.model.adapters.reduced_head import reduce_vocabulary
+from specjax.model.config import LlamaConfig, cache_settings
+from specjax.model.families.llama import Llama
+from specjax.model.layers.block import Linear
+from specjax.model.loading.kinds import find_target, target_config, target_layout
+from specjax.model.loading.layout import Layout
+from specjax.model.loading.memory import check_fits_in_memory
+from specjax.model.parallel.mesh import make_mesh
+from specjax.model.parallel.sharding import Split, shard, shard_linear
+from specjax.model.quantize import quantize, replace_linear
+from specjax.text.end_of_turn import end_of_turn_ids
+from specjax.text.tokenizer import Tokenizer
+
+
+@dataclasses.dataclass(frozen=True)
+class Form:
+    """How the target is to be held and run. These are `LLM`'s arguments."""
+
+    dtype: DTypeLike = "auto"
+    quantization: str | None = None
+    kv_cache_dtype: str = "auto"
+    tensor_parallel_size: int = 1
+    sliding_window: int | Sequence[int | None] | None = None
+    attention_sinks: int = 0
+    token_map: str | Path | Sequence[int] | None = None
+
+    @property
+    def mesh(self) -> Mesh | None:
+        return None if self.tensor_parallel_size == 1 else make_mesh(self.tensor_parallel_size)
+
+    @property
+    def chosen_dtype(self) -> np.dtype | None:
+        return None if isinstance(self.dtype, str) and self.dtype == "auto" else float_dtype(self.dtype)
+
+    def settings(self, config: LlamaConfig) -> dict[str, Any]:
+        return cache_settings(config, self.kv_cache_dtype, self.sliding_window, self.attention_sinks)
+
+    def check(self, config: LlamaConfig) -> None:
+        """Raise if the settings do not fit each other, or a model of this shape."""
+        dataclasses.replace(config, **self.settings(config))
+        if self.quantization is not None:
+            scheme_named(self.quantization)
+        if (mesh := self.mesh) is None:
+            return
+        if self.token_map is not None:
+            raise ConfigError("token_map shrinks the head for one small device, and cannot go with several")
+        Split(config, mesh.size)
+
+
+@dataclasses.dataclass(frozen=True)
+class FoundTarget:
+    """What is known of the target before any weights are fetched or read, to refuse a mistake by."""
+
+    model: Checkpoint | Llama
+    config: LlamaConfig
+    tokenizer: Tokenizer | None
+    generation_config: Mapping[str, Any]
+
+    @classmethod
+    def of(cls, model: str | Path | Llama, revision: str | None, tokenizer: Any) -> Self:
+        tokenizer = None if tokenizer is None else Tokenizer.of(tokenizer)
+        if isinstance(model, Llama):
+            if revision is not None:
+                raise ConfigError("A revision is for a hub id, and this model is in memory; leave the revision out")
+            return cls(model, model.config, tokenizer, {})
+        if not isinstance(model, str | Path):
+            raise ConfigError(f"A model is a hub id, a folder or a specjax.Llama, not {type(model).__name__}")
+        checkpoint = find_target(model, revision)
+        tokenizer = tokenizer or Tokenizer.from_folder(checkpoint.folder)
+        return cls(checkpoint, target_config(checkpoint), tokenizer, checkpoint.generation_config)
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    abstract: Llama  # the whole model's shapes
+    tokenizer: Tokenizer | None
+    eos: tuple[int, ...]
+    token_map: list[int] | None
+    mesh: Mesh | None
+
+    @classmethod
+    def load(cls, found: FoundTarget, form: Form, *, progress: bool) -> tuple[Self, Llama]:
+        dtype: DTypeLike | None = form.chosen_dtype
+        mesh = form.mesh
+        tokenizer = found.tokenizer
+        kept = None if form.token_map is None else read_token_map(form.token_map)
+        if isinstance(found.model, Llama):
+            target = cast(found.model, dtype)
+            target = target if form.quantization is None else quantize(target, form.quantization)
+            abstract = _shapes(target)
+        else:
+            dtype = device_profile().fastest_dtype if dtype is None else dtype
+            layout = target_layout(found.model.with_weights(), dtype, form.quantization)
+            if mesh:
+                target, abstract = _load_split(layout, mesh, progress)
+            else:
+                abstract = _shapes(target := layout.load(progress=progress))
+
+        eos = end_of_turn_ids(target.config, tokenizer)
+        abstract = abstract.configured(**form.settings(abstract.config))
+        source = cls(abstract, tokenizer, eos, None if kept is None else [*kept, *eos], mesh)
+        return source, source._ready(target.configured(**form.settings(target.config)))
+
+    def with_values(self, weights: Llama | nnx.State) -> Llama:
+        return self._ready(with_values(self.abstract, weights, self.abstract.dtype))
+
+    def _ready(self, model: Llama) -> Llama:
+        if self.mesh:
+            return shard(self.mesh, model)
+        return snapshot(model if self.token_map is None else reduce_vocabulary(model, self.token_map))
+
+
+def _load_split(layout: Layout[Llama], mesh: Mesh, progress: bool) -> tuple[Llama, Llama]:
+    """Each matrix goes to its devices as soon as it has been read. The second model has the shapes before that."""
+    config, devices = Split(layout.abstract.config, mesh.size).config, mesh.local_devices
+    layout.check()
+    check_fits_in_memory(layout.checkpoint.name, layout.loaded_bytes() * len(devices) // mesh.size, devices)
+    whole: dict[str, Linear] = {}
+
+    def place(path: str, linear: Linear) -> Linear:
+        whole[path] = _shapes(linear)
+        return shard_linear(mesh, config, path, linear)
+
+    target = layout.load(place=place, progress=progress)
+    abstract = _shapes(target)
+    for path, linear in whole.items():
+        replace_linear(abstract, path, linear)
+    return target, abstract
+
+
+def _shapes[M](module: M) -> M:
+    return jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), module)

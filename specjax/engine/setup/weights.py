@@ -1,0 +1,71 @@
+"""Weights that the caller already holds on the device."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.typing import DTypeLike
+
+from specjax.errors import ConfigError
+from specjax.kernels.matmul.quantized import Packed
+from specjax.kernels.matmul.rounding import pack
+from specjax.model.families.llama import Llama
+from specjax.model.quantize import is_packed
+
+type Weight = jax.Array | Packed
+
+
+def snapshot[T](module: T, dtype: DTypeLike | None = None) -> T:
+    """A new module over the same arrays, which later changes to the caller's module do not reach.
+
+    An array is copied only to cast it or to bring it to the default device. None is ever donated or written.
+    """
+    # Naming the device also pins an array to it, so that programs see new values as the same kind of argument.
+    return jax.device_put(cast(module, dtype), jax.local_devices()[0])
+
+
+def cast[T](module: T, dtype: DTypeLike | None) -> T:
+    """Its arrays stay where they are. Packed matrices are never cast."""
+
+    def one(weight: Weight) -> Weight:
+        is_float = isinstance(weight, jax.Array | np.ndarray) and jnp.issubdtype(weight.dtype, jnp.floating)
+        return weight.astype(dtype) if dtype is not None and is_float else weight  # type: ignore[union-attr]
+
+    return jax.tree.map(one, module, is_leaf=is_packed)
+
+
+def with_values[M: nnx.Module](module: M, values: M | nnx.State, dtype: DTypeLike) -> M:
+    """`module` with the arrays of `values`, which must match it name for name and shape for shape.
+
+    Where `module` is quantized and `values` are not, they are quantized as it is.
+    """
+    if not isinstance(values, nnx.Module | nnx.State):
+        raise ConfigError(f"New weights must be an NNX model or its nnx.State, not {type(values).__name__}")
+    graph, state = nnx.split(module)
+    old, new = _by_name(state), _by_name(nnx.state(values) if isinstance(values, nnx.Module) else values)
+    if isinstance(module, Llama) and module.config.tie_embeddings and "head.weight" in old:
+        new.setdefault("head.weight", new.get("embedding.weight"))
+    for name in sorted(old.keys() | new.keys()):
+        have, want = new.get(name), old.get(name)
+        if isinstance(want, Packed) and have is not None and not is_packed(have) and have.shape == want.shape:
+            have = new[name] = jax.block_until_ready(pack(have, want.kind))
+        if _form(have) != _form(want):
+            raise ConfigError(
+                f"The new weights do not fit the model: {name} is {_form(have)}, and should be {_form(want)}"
+            )
+    filled = jax.tree.unflatten(jax.tree.structure(state, is_leaf=is_packed), [new[name] for name in old])
+    return cast(nnx.merge(graph, filled), dtype)
+
+
+def _by_name(state: nnx.State) -> dict[str, Any]:
+    leaves = jax.tree.leaves_with_path(nnx.to_pure_dict(state), is_leaf=is_packed)
+    return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}
+
+
+def _form(weight: Weight | None) -> str:
+    if isinstance(weight, Packed):
+        scales = jax.eval_shape(Packed.unpack, weight)[1]
+        return f"{list(weight.shape)} in {weight.kind} with {list(scales.shape)} scales"
+    return "absent" if weight is None else str(list(weight.shape))

@@ -1,0 +1,102 @@
+"""Grammars in, cached automata out."""
+
+import functools
+import hashlib
+import threading
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tokenizers
+from jaxtyping import Bool
+
+from specjax.errors import RequestError
+from specjax.grammar.automaton import Automaton, check_length
+from specjax.grammar.narrow import narrowed, usable_classes
+from specjax.grammar.patterns import either, escape
+from specjax.grammar.schema import schema_text
+from specjax.grammar.worker import Kind, Worker
+
+CACHE_ENTRIES = 256
+CACHE_BYTES = 2**28
+_NARROWED_ENTRIES = 4  # so that the prompts of one call share theirs
+
+type _Key = tuple[bytes, bytes]  # digests of a grammar and of a scope
+
+
+class GrammarCompiler:
+    """Compiles grammars for one model. Any thread may call; a grammar that is not cached waits its turn.
+
+    Each `scope` pays for its own compiling, so that the time tells nobody what others have asked for.
+    """
+
+    def __init__(self, tokenizer: tokenizers.Tokenizer, vocab_size: int, eos_ids: Sequence[int]) -> None:
+        self._eos_ids = [int(token) for token in eos_ids if 0 <= token < vocab_size]
+        self._worker = Worker(tokenizer, vocab_size, self._eos_ids)
+        self._worker_lock = threading.Lock()
+        self._cache: OrderedDict[_Key, Automaton] = OrderedDict()
+        self._cache_lock = threading.Lock()
+        self._narrowed = functools.lru_cache(_NARROWED_ENTRIES)(lambda scope, *arguments: narrowed(*arguments))
+
+    def json_schema(self, schema: Mapping[str, Any] | str, scope: str | None = None) -> Automaton:
+        return self._compile("schema", schema_text(schema), scope)
+
+    def regex(self, pattern: str, scope: str | None = None) -> Automaton:
+        """The whole text must match `pattern`, which is in Python's syntax."""
+        if not isinstance(pattern, str):
+            raise RequestError(f"regex must be a string, not {type(pattern).__name__}.")
+        check_length(pattern, "its regex")
+        return self._compile("regex", pattern, scope)
+
+    def choice(self, options: Sequence[str], scope: str | None = None) -> Automaton:
+        is_list = isinstance(options, Sequence) and not isinstance(options, str)
+        if not is_list or not options or not all(isinstance(option, str) for option in options):
+            raise RequestError("choice must be a list of at least one string.")
+        check_length("|".join(options), "its regex")
+        return self.regex(either(map(escape, options)), scope)
+
+    def narrowed(
+        self,
+        automaton: Automaton,
+        usable: Bool[np.ndarray, " V"],
+        early: Bool[np.ndarray, " V"],
+        min_tokens: int,
+        room: int,
+        scope: str | None = None,
+    ) -> Automaton | None:
+        """See `narrow.narrowed`. These masks are of tokens."""
+        room = min(room, min_tokens + len(automaton.table) + 1)  # a path that is any longer can go on for ever
+        classes = usable_classes(automaton, usable), usable_classes(automaton, early)
+        return self._narrowed(scope, automaton, *classes, min_tokens, room)
+
+    def _compile(self, kind: Kind, text: str, scope: str | None) -> Automaton:
+        if not self._eos_ids:
+            raise RequestError("A grammar needs an EOS token to end on, and the model has none.")
+        key = _digest(f"{kind} {text}"), _digest(scope or "")
+        if automaton := self._cached(key):
+            return automaton
+        with self._worker_lock:
+            # Another thread may have compiled it during the wait.
+            return self._cached(key) or self._store(key, self._worker.compile(kind, text))
+
+    def _cached(self, key: _Key) -> Automaton | None:
+        with self._cache_lock:
+            if key in self._cache:
+                self._cache.move_to_end(key)
+            return self._cache.get(key)
+
+    def _store(self, key: _Key, automaton: Automaton) -> Automaton:
+        """Scopes share one object for one grammar, and so one place on the device."""
+        with self._cache_lock:
+            automaton = next((kept for (grammar, _), kept in self._cache.items() if grammar == key[0]), automaton)
+            self._cache[key] = automaton
+            while (
+                len(self._cache) > CACHE_ENTRIES or sum(kept.nbytes for kept in {*self._cache.values()}) > CACHE_BYTES
+            ):
+                self._cache.popitem(last=False)
+        return automaton
+
+
+def _digest(text: str) -> bytes:
+    return hashlib.sha256(text.encode(errors="surrogatepass")).digest()

@@ -1,0 +1,1 @@
+"""The fused matmul: its XLA form, its Hopper kernels, and quantized matrices."""

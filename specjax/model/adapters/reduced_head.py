@@ -1,0 +1,56 @@
+"""A target that can say only some of its tokens, and reads only their rows of the output head."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+from specjax.errors import ConfigError
+from specjax.kernels.choice import Backend
+from specjax.kernels.matmul.quantized import Packed
+from specjax.model.families.llama import Llama
+from specjax.model.layers.block import Linear
+from specjax.pytree import rebuilt
+
+
+class ReducedHead(Linear):
+    """Its logits have the whole vocabulary's width, with -inf for the tokens that it lacks."""
+
+    def __init__(self, matrix: Float[Array, "R H"] | Packed, rows: Int[Array, " V"]) -> None:
+        self.weight = nnx.Param(matrix)  # type: ignore[arg-type]
+        self.bias = None
+        self.rows = nnx.Variable(rows)  # each token's row, or one past the last
+
+    def matrix(self) -> Float[Array, "R H"] | Packed:
+        return self.weight.get_value()
+
+    def __call__(self, x: Float[Array, "... H"], backend: Backend, **options: Any) -> Float[Array, "... V"]:
+        logits = super().__call__(x, backend, **options)
+        return logits.at[..., self.rows[...]].get(mode="fill", fill_value=-jnp.inf)
+
+
+def reduce_vocabulary(model: Llama, token_ids: Sequence[int]) -> Llama:
+    """A model over the same arrays whose head has only these tokens and the EOS. It still reads every token."""
+    if isinstance(model.head, ReducedHead):
+        raise ConfigError("This model's vocabulary is reduced already; apply the token map to the full model")
+    vocab_size = model.config.vocab_size
+    if bad := [token for token in token_ids if not 0 <= token < vocab_size]:
+        raise ConfigError(f"The token map holds {bad[0]}, outside the model's vocabulary of 0 to {vocab_size - 1}")
+    kept = np.unique([*token_ids, *(token for token in model.config.eos_token_ids if token < vocab_size)])
+    rows = np.full(vocab_size, len(kept), np.int32)
+    rows[kept] = np.arange(len(kept))
+    full = (model.embedding if model.head is None else model.head).matrix()
+    reduced = rebuilt(model)
+    reduced.head = nnx.data(ReducedHead(_chosen_rows(full, kept), jnp.asarray(rows)))
+    return reduced
+
+
+@jax.jit
+def _chosen_rows(matrix: Float[Array, "V H"] | Packed, rows: Int[Array, " R"]) -> Float[Array, "R H"] | Packed:
+    if isinstance(matrix, Packed):
+        return Packed.of(*jax.tree.map(lambda array: array[rows], matrix.unpack()))
+    return matrix[rows]

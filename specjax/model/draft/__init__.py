@@ -1,0 +1,1 @@
+"""The drafters' networks, each beside its loader."""

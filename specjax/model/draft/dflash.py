@@ -1,0 +1,175 @@
+"""DFlash's network: a few layers that fill in a block of masked tokens, attending to the target's states."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+from jaxtyping import Array, Bool, Float, Int
+
+from specjax.errors import DrafterError
+from specjax.kernels.choice import Backend
+from specjax.kernels.norm import Norm
+from specjax.model.config import LlamaConfig
+from specjax.model.families.llama import Llama
+from specjax.model.layers.block import Block, Linear, RMSNorm
+from specjax.model.layers.rope import RopeConfig, Rotation
+from specjax.model.presets import fill_random
+from specjax.paged_attention.attention import PagedCache
+from specjax.paged_attention.masks import View
+from specjax.paged_attention.pool import Pool
+
+
+@dataclasses.dataclass(frozen=True)
+class Sight:
+    """What the queries of one layer see. By default that is the whole context and the whole block."""
+
+    causal: bool = False
+    window: int | None = None
+    anchored: bool = False  # the window is the context that precedes the block, and does not slide with the query
+
+    def visible(self, queries: Int[Array, "..."], keys: Int[Array, "..."]) -> Bool[Array, "..."]:
+        """Positions count from the start of the block, so those of the context are negative."""
+        seen = (keys <= queries) | (not self.causal)
+        if self.window is None:
+            return seen
+        return seen & (keys >= -self.window if self.anchored else abs(queries - keys) < self.window)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DFlashConfig:
+    layers: LlamaConfig  # its width and vocabulary are also the target's
+    sights: tuple[Sight, ...]  # one for each layer
+    taps: tuple[int, ...]  # as `Llama.__call__` counts them
+    target_layers: int | None  # not every layout records it
+    block_size: int
+    mask_token_id: int
+    first_slot_drafts: bool = False  # each slot predicts the token after its own, and so the first one drafts too
+    draft_vocab_size: int | None = None  # set if it has an output head of its own, over only some tokens
+    embedding_scale: float = 1.0
+    logit_scale: float = 1.0
+    logit_cap: float | None = None
+
+    @property
+    def max_drafts(self) -> int:
+        return self.block_size if self.first_slot_drafts else self.block_size - 1
+
+
+class DFlashNetwork(nnx.Module):
+    """The embedding is the target's, and so is the output head unless the vocabulary is reduced."""
+
+    def __init__(self, config: DFlashConfig, *, dtype: DTypeLike = jnp.float32, rngs: nnx.Rngs) -> None:
+        self.config, shape, reduced = config, config.layers, config.draft_vocab_size
+        self.fc = Linear(len(config.taps) * shape.hidden_size, shape.hidden_size, dtype, rngs)
+        self.context_norm = RMSNorm(shape.hidden_size, shape.norm_eps, dtype)
+        # A second copy of every layer's key and value weights. All layers project the same context, so one product
+        # does for them all, and it reads no query weights.
+        entries = shape.num_layers * 2 * shape.num_kv_heads * shape.head_dim
+        self.context_kv = Linear(shape.hidden_size, entries, dtype, rngs, bias=shape.qkv_bias)
+        self.layers = nnx.List([Block(shape, dtype, rngs) for _ in range(shape.num_layers)])
+        self.norm = RMSNorm(shape.hidden_size, shape.norm_eps, dtype)
+        self.head = Linear(shape.hidden_size, reduced, dtype, rngs) if reduced else None
+        self.id_offsets = nnx.Variable(jnp.zeros(reduced, jnp.int32)) if reduced else None
+
+    @property
+    def dtype(self) -> jnp.dtype:
+        return self.norm.weight.dtype
+
+    @property
+    def token_ids(self) -> Int[Array, " V"] | None:
+        """The target's id for each logit, if the vocabulary is reduced."""
+        return None if self.id_offsets is None else self.id_offsets[...] + jnp.arange(self.id_offsets.shape[0])
+
+    def context_entries(
+        self, states: Float[Array, "B Q taps H"], positions: Int[Array, "B Q"], backend: Backend
+    ) -> Float[Array, "layers B Q 2 Hkv D"]:
+        """Every layer's keys and values for the target's states, as `Pool.fill` takes them."""
+        shape = self.config.layers
+        context = self.fc(states.reshape(*positions.shape, -1).astype(self.dtype), backend)
+        entries = self.context_kv(context, backend, norm=self.context_norm)
+        entries = jnp.moveaxis(entries.reshape(*positions.shape, -1, 2, shape.num_kv_heads, shape.head_dim), 2, 0)
+        norms = [layer.attention.k_norm for layer in self.layers]
+        scales = jnp.stack([norm.weight[...] for norm in norms if norm is not None])[:, None, None, None]
+        keys = self._rotation(positions)(Norm(scales, shape.norm_eps)(entries[..., 0, :, :]))
+        return jnp.stack([keys, entries[..., 1, :, :]], axis=-3)
+
+    def __call__(
+        self,
+        newest: Int[Array, " B"],
+        position: Int[Array, " B"],
+        target: Llama,
+        cache: PagedCache,
+        views: Sequence[View],
+    ) -> tuple[Float[Array, "B max_drafts H"], PagedCache]:
+        """The states that predict the tokens after `newest`, which is at `position`. Each layer has its own view."""
+        config, slots = self.config, jnp.arange(self.config.block_size)
+        tokens = jnp.where(slots == 0, newest[:, None], config.mask_token_id)
+        x = target.embedding.lookup(tokens).astype(self.dtype) * config.embedding_scale
+        rotation = self._rotation(position[:, None] + slots)
+        for index, (layer, view) in enumerate(zip(self.layers, views, strict=True)):
+            x, cache = layer(x, rotation, cache.replace(view=view), index)
+        return self.norm(x[:, -config.max_drafts :]), cache
+
+    def logits(self, final: Float[Array, "... H"], target: Llama, backend: Backend) -> Float[Array, "... V"]:
+        if self.head is None:
+            logits = target.logits(final.astype(target.dtype), backend)
+        else:
+            logits = self.head(final, backend, dtype=jnp.float32)
+        logits, cap = logits * self.config.logit_scale, self.config.logit_cap
+        return logits if cap is None else cap * jnp.tanh(logits / cap)
+
+    def create_pool(self, num_pages: int, page_size: int) -> Pool:
+        shape = self.config.layers
+        return Pool.create(shape.num_layers, num_pages, shape.num_kv_heads, page_size, shape.head_dim, self.dtype)
+
+    def check_fits(self, target: LlamaConfig) -> None:
+        config, advice = self.config, "use one that was trained for it"
+        for name, own, theirs in [
+            ("hidden size", config.layers.hidden_size, target.hidden_size),
+            ("vocabulary size", config.layers.vocab_size, target.vocab_size),
+            ("layer count", config.target_layers, target.num_layers),
+        ]:
+            if own not in (None, theirs):
+                raise DrafterError(
+                    f"This DFlash drafter was made for a target whose {name} is {own}, and this one's is {theirs}; "
+                    + advice
+                )
+        if max(config.taps) > target.num_layers:
+            raise DrafterError(
+                f"This DFlash drafter reads the state after {max(config.taps)} layers, "
+                f"and the target has {target.num_layers}; {advice}"
+            )
+
+    def _rotation(self, positions: Int[Array, "B Q"]) -> Rotation:
+        return Rotation.at(positions, self.config.layers.rope, self.config.layers.head_dim)
+
+
+def default_layer_ids(target_layers: int, count: int) -> list[int]:
+    """The target layers whose outputs a drafter of `count` layers reads, unless it names others."""
+    if count == 1:
+        return [target_layers // 2]
+    return [round(1 + index * (target_layers - 4) / (count - 1)) for index in range(count)]
+
+
+def random_dflash(target: LlamaConfig, dtype: DTypeLike, seed: int = 0) -> DFlashNetwork:
+    """The drafter published for Llama-3.1-8B, scaled to the target's width and heads, with random weights."""
+    count = 5
+    layers = dataclasses.replace(
+        target,
+        num_layers=count,
+        intermediate_size=3 * target.hidden_size,
+        rope=RopeConfig(1e6),
+        qk_norm=True,
+        windows=(),
+        sinks=0,
+    )
+    config = DFlashConfig(
+        layers=layers,
+        sights=(Sight(),) * count,
+        taps=tuple(min(max(layer + 1, 0), target.num_layers) for layer in default_layer_ids(target.num_layers, count)),
+        target_layers=target.num_layers,
+        block_size=10,
+        mask_token_id=target.vocab_size - 1,
+    )
+    return fill_random(nnx.eval_shape(lambda: DFlashNetwork(config, dtype=dtype, rngs=nnx.Rngs(0))), seed)

@@ -1,0 +1,180 @@
+"""Filling any NNX module from a checkpoint's tensors."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Self
+
+import jax
+import numpy as np
+from flax import nnx
+
+from specjax.checkpoint.folder import Checkpoint
+from specjax.checkpoint.progress import byte_progress
+from specjax.checkpoint.quantized.tensor import QuantizedTensor, describe, read_linear, rounded
+from specjax.checkpoint.tensor import FLOATS, Tensor
+from specjax.errors import CheckpointError, ConfigError
+from specjax.kernels.matmul.quantized import Scheme
+from specjax.model.layers.block import Embedding, Linear
+from specjax.model.loading.memory import check_fits_in_memory
+from specjax.model.quantize import coarsest, linears, replace_linear, scheme_at
+
+type Names = Mapping[str, tuple[str, ...]]
+# Given a layer's dotted path and the layer, with NumPy arrays unless they are packed, it returns the layer to use.
+type Place = Callable[[str, Linear], Linear]
+
+# Older releases of transformers saved these tables, which follow from the configuration.
+_INERT = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
+_ALIGNMENT = 64
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout[M: nnx.Module]:
+    """Which tensors of a checkpoint make up each variable of a module.
+
+    `abstract` comes from `nnx.eval_shape`, and decides shapes and dtypes. `names` maps a variable's dotted path to the
+    tensors that are joined along their first axis to make it; paths that the module lacks are passed over. Every
+    variable must be filled, and every tensor used unless its name starts with one of `ignore`. A `Linear` whose tensors
+    are quantized is loaded as a `QuantizedLinear`.
+    """
+
+    checkpoint: Checkpoint
+    abstract: M
+    names: Names
+    ignore: tuple[str, ...] = ()
+
+    def check(self) -> None:
+        """Raise if `load` would refuse the checkpoint. Only headers are read."""
+        source, tensors = self.checkpoint.name, self.checkpoint.tensors
+        variables = self._variables(nnx.state(self.abstract))
+        needed = {name for path in variables for name in self.names[path]}
+        if missing := needed - tensors.keys():
+            raise CheckpointError(f"{source} lacks {_some(missing)}, which its config.json calls for")
+        if spare := {name for name in tensors.keys() - needed if not self._is_inert(name)}:
+            raise CheckpointError(f"{source} holds {_some(spare)}, for which its config.json has no place")
+        matrices = {f"{path}.weight" for path in self._products()}
+        for path, variable in variables.items():
+            self._check_variable(self.names[path], variable.get_value())
+            self._check_quantization(self.names[path], allowed=path in matrices)
+
+    def quantized(self, scheme: Scheme) -> Self:
+        """The layout with every product's tensors rounded as they are read, unless they are quantized already."""
+        self.check()
+        tensors = dict(self.checkpoint.tensors)
+        names = {name: path for path in self._products() for name in self.names[f"{path}.weight"]}
+        stored = coarsest(tensor.scheme for name in names if isinstance(tensor := tensors[name], QuantizedTensor))
+        if stored not in (None, scheme):
+            raise ConfigError(f"{self.checkpoint.name} is quantized as {stored} already, and cannot be made {scheme}")
+        tensors |= {name: rounded(tensors[name], scheme_at(path, scheme)) for name, path in names.items()}
+        return dataclasses.replace(self, checkpoint=dataclasses.replace(self.checkpoint, tensors=tensors))
+
+    def load(self, *, place: Place | None = None, progress: bool = False) -> M:
+        """A new module on the default device, or where `place` puts its layers. The host holds one at a time."""
+        self.check()
+        if place is None:
+            check_fits_in_memory(self.checkpoint.name, self.loaded_bytes())
+        module = nnx.clone(self.abstract)
+        variables = self._variables(nnx.state(module))
+        sizes = {path: sum(self.checkpoint.tensors[name].nbytes for name in self.names[path]) for path in variables}
+        with byte_progress("Loading", sum(sizes.values()), show=progress) as advance:
+            for path, linear in linears(module):
+                placed = jax.block_until_ready((place or _on_default_device)(path, self._read_linear(path, linear)))
+                replace_linear(module, path, placed)
+                advance(sizes.pop(f"{path}.weight") + sizes.pop(f"{path}.bias", 0))
+            for path, size in sizes.items():
+                variables[path].set_value(jax.device_put(self._read(path, variables[path]), may_alias=True))
+                advance(size)
+        return module
+
+    def loaded_bytes(self) -> int:
+        """Of a layout that has passed `check`."""
+        return sum(
+            tensor.nbytes if isinstance(tensor, QuantizedTensor) else math.prod(tensor.shape) * variable.dtype.itemsize
+            for path, variable in self._variables(nnx.state(self.abstract)).items()
+            for tensor in (self.checkpoint.tensors[name] for name in self.names[path])
+        )
+
+    def _products(self) -> list[str]:
+        return [path for path, linear in linears(self.abstract) if not isinstance(linear, Embedding)]
+
+    def _is_inert(self, name: str) -> bool:
+        tensors = self.checkpoint.tensors
+        if name.endswith(".bias") and isinstance(tensors.get(name.removesuffix("bias") + "weight"), QuantizedTensor):
+            return name.startswith(self.ignore) or not tensors[name].read().any()  # AutoGPTQ gave every layer one
+        return name.startswith(self.ignore) or name.endswith(_INERT)
+
+    @staticmethod
+    def _variables(state: nnx.State) -> dict[str, nnx.Variable]:
+        return {".".join(map(str, path)): variable for path, variable in nnx.to_flat_state(state)}
+
+    def _check_variable(self, names: Sequence[str], wanted: jax.ShapeDtypeStruct) -> None:
+        parts = [self.checkpoint.tensors[name] for name in names]
+        if _joined_shape(parts) != wanted.shape:
+            found = " + ".join(f"{name} {list(part.shape)}" for name, part in zip(names, parts, strict=True))
+            raise CheckpointError(
+                f"{self.checkpoint.name} has {found} where config.json calls for {list(wanted.shape)}"
+            )
+        for name, part in zip(names, parts, strict=True):
+            if _kind(part.dtype) != _kind(wanted.dtype):
+                raise CheckpointError(
+                    f"{self.checkpoint.name} stores {name} as {part.dtype}, which cannot be loaded as {wanted.dtype}"
+                )
+
+    def _check_quantization(self, names: Sequence[str], *, allowed: bool) -> None:
+        source, parts = self.checkpoint.name, {name: self.checkpoint.tensors[name] for name in names}
+        if not allowed and any(isinstance(part, QuantizedTensor) for part in parts.values()):
+            raise CheckpointError(f"{source} has {names[0]} quantized, which only the matrix of a product may be")
+        if len(set(map(describe, parts.values()))) > 1:
+            found = ", ".join(f"{name} {describe(part)}" for name, part in parts.items())
+            raise CheckpointError(f"{source} has {found}; they are one product here, and must be alike")
+
+    def _read_linear(self, path: str, abstract: Linear) -> Linear:
+        names = self.names[f"{path}.weight"]
+        bias = None if abstract.bias is None else self._read(f"{path}.bias", abstract.bias)
+        if parts := [part for name in names if isinstance(part := self.checkpoint.tensors[name], QuantizedTensor)]:
+            return read_linear(parts, bias, f"{' and '.join(names)} in {self.checkpoint.name}")
+        linear = nnx.clone(abstract)
+        arrays = {"weight": self._read(f"{path}.weight", abstract.weight), "bias": bias}
+        for name, variable in self._variables(nnx.state(linear)).items():
+            variable.set_value(arrays[name])
+        return linear
+
+    def _read(self, path: str, like: nnx.Variable) -> np.ndarray:
+        names, dtype = self.names[path], like.dtype
+        joined = _aligned_empty(like.shape, dtype)
+        ends = np.cumsum([self.checkpoint.tensors[name].shape[0] for name in names[:-1]])
+        for name, part in zip(names, np.split(joined, ends) if ends.size else [joined], strict=True):
+            tensor = self.checkpoint.tensors[name]
+            for rows in tensor.blocks():
+                part[rows] = stored = tensor.read_rows(rows)
+                if _kind(dtype) == "integer" and not np.array_equal(part[rows], stored):
+                    raise CheckpointError(f"{self.checkpoint.name} has values in {name} that do not fit {dtype}")
+        return joined
+
+
+def _on_default_device(path: str, linear: Linear) -> Linear:
+    return jax.device_put(linear, may_alias=True)
+
+
+def _aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """On a CPU, XLA adopts a buffer that is aligned, and copies one that is not."""
+    buffer = np.empty(math.prod(shape) * dtype.itemsize + _ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, buffer.data, offset=-buffer.ctypes.data % _ALIGNMENT)
+
+
+def _joined_shape(parts: Sequence[Tensor]) -> tuple[int, ...] | None:
+    if len(parts) == 1:
+        return parts[0].shape
+    if not all(part.shape and part.shape[1:] == parts[0].shape[1:] for part in parts):
+        return None
+    return (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
+
+
+def _kind(dtype: np.dtype) -> str:
+    """A cast keeps a tensor's meaning only within a kind: 8-bit weights, for one, mean nothing without their scales."""
+    return "float" if dtype in FLOATS else "integer" if dtype.kind in "iu" else dtype.name
+
+
+def _some(names: set[str]) -> str:
+    shown = ", ".join(map(repr, sorted(names)[:3]))
+    return shown if len(names) <= 3 else f"{shown} and {len(names) - 3} more tensors"

@@ -1,0 +1,1 @@
+"""The attention kernels for Hopper GPUs, in Pallas Mosaic GPU."""

@@ -1,0 +1,1 @@
+"""Text on the host: tokenizing, chat templates, stop strings and input files."""

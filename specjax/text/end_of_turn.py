@@ -1,0 +1,30 @@
+"""Which tokens end the model's turn. A checkpoint's files often disagree, and each of them counts."""
+
+from specjax.errors import RequestError
+from specjax.model.config import LlamaConfig
+from specjax.text.tokenizer import Tokenizer
+
+_REPLY = "Quite so"
+_CHAT = ({"role": "user", "content": "Hello"}, {"role": "assistant", "content": _REPLY})
+
+
+def end_of_turn_ids(config: LlamaConfig, tokenizer: Tokenizer | None) -> tuple[int, ...]:
+    """Those of config.json and generation_config.json, then of the tokenizer's settings and of its chat template."""
+    more = [] if tokenizer is None else [*tokenizer.end_token_ids, *_after_a_reply(tokenizer)]
+    writable = [token for token in more if token < config.vocab_size]
+    return tuple(dict.fromkeys([*config.eos_token_ids, *writable]))
+
+
+def _after_a_reply(tokenizer: Tokenizer) -> list[int]:
+    """The special token, if any, with which the template closes an assistant's message."""
+    try:
+        ids = tokenizer.encode_chat(_CHAT, add_generation_prompt=False)
+    except RequestError:  # there is no template, or it wants other inputs
+        return []
+    detokenizer = tokenizer.detokenizer([])
+    text = ""
+    for token in ids:
+        if text.rstrip().endswith(_REPLY) and tokenizer.is_marker(token):
+            return [token]
+        text += detokenizer.push([token])
+    return []

@@ -1,0 +1,1 @@
+"""Training examples, and the target's answers and states for them."""

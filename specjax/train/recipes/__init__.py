@@ -1,0 +1,1 @@
+"""How each kind of drafter is made, run on whole sequences, and saved."""
