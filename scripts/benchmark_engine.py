@@ -116,7 +116,7 @@ def http(target: Llama, batches: list[int], *, drafted: bool) -> None:
     llm = engine(target, eagle_for(target) if drafted else None, on_the_way, _STREAM_TOKENS, **options)
     with Compiler() as compiler:
         prompts = [np.ones((batch, _STREAM_TOKENS // 2), np.int32) for batch in batches]  # a stream's mean context
-        loops = [Loop(compiler, llm._runner.decoder, each, real_prefill=False, traced=False) for each in prompts]
+        loops = [Loop(compiler, llm._runner.speculator, each, real_prefill=False, traced=False) for each in prompts]
     stream(llm, loops)
 
 
@@ -129,7 +129,7 @@ def stream(llm: LLM, loops: list[Loop]) -> None:
 
 
 def compare(engines: dict[str, LLM], batches: list[int]) -> None:
-    """Prefill is left out. Each engine starts with no idea of which gear is best, so its trials count."""
+    """Prefill is left out. Each engine starts with no idea of which level is best, so its trials count."""
     plain: dict[int, float] = {}
     for name, llm in engines.items():
         decode(llm, max(batches), _PROMPT_TOKENS, 1)  # takes the cache's memory

@@ -35,13 +35,13 @@ def score(model: Llama, kv_dtype: DTypeLike | None, passages: Int[np.ndarray, "B
     for tokens in passages:
         # Not jitted as a whole, so that one layer is compiled and not all.
         final, _, _ = model(tokens[None, :-1], jnp.arange(length)[None], cache)
-        results.append(jax.device_get(judge(model, final[0], tokens[1:])))
+        results.append(jax.device_get(sample_and_accept(model, final[0], tokens[1:])))
     losses, choices = zip(*results, strict=True)
     return np.concatenate(losses), np.concatenate(choices)
 
 
 @jax.jit
-def judge(model: Llama, final: Float[Array, "T H"], wanted: Int[Array, " T"]) -> tuple[Array, Array]:
+def sample_and_accept(model: Llama, final: Float[Array, "T H"], wanted: Int[Array, " T"]) -> tuple[Array, Array]:
     logprobs = jax.nn.log_softmax(model.logits(final))
     return -jnp.take_along_axis(logprobs, wanted[:, None], axis=1)[:, 0], logprobs.argmax(axis=1)
 

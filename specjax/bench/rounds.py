@@ -24,7 +24,7 @@ from specjax.bench.results.recommend import ACCEPTANCE_MODEL, SIMULATED, modelle
 from specjax.bench.results.report import Report, Row
 from specjax.bench.settings import RoundsSettings
 from specjax.bench.workloads.contexts import make_prompts, read_documents
-from specjax.bench.workloads.controls import CONTROLS, arena_for
+from specjax.bench.workloads.controls import CONTROLS, fsm_table_for
 from specjax.bench.workloads.models import (
     PLAIN,
     Entrant,
@@ -35,7 +35,7 @@ from specjax.bench.workloads.models import (
     tokenizer_of,
 )
 from specjax.decode.sampling.accept import Simulated
-from specjax.decode.state import Decoder, Pools
+from specjax.decode.state import Pools, Speculator
 from specjax.engine.setup.weights import snapshot
 from specjax.errors import ConfigError
 from specjax.model.families.llama import Llama
@@ -110,21 +110,31 @@ def _compile(
     target = load_target(settings.model, settings.dtype, settings.quantization, settings.kv_cache_dtype)
     report.machine["dtype"] = str(target.dtype)
     entrants = build_entrants(settings.drafters, settings.tree_sizes, target, tokenizer)
-    decoders = [
-        (entrant, _decoder(target, entrant, backend, settings)) for backend in settings.backends for entrant in entrants
+    speculators = [
+        (entrant, _speculator(target, entrant, backend, settings))
+        for backend in settings.backends
+        for entrant in entrants
     ]
-    cases, engines, arena = [], [], arena_for(target.config.vocab_size)
+    cases, engines, fsm_table = [], [], fsm_table_for(target.config.vocab_size)
     with Compiler() as compiler:
-        for entrant, decoder in decoders if settings.first_token else ():
+        for entrant, speculator in speculators if settings.first_token else ():
             ids = {length: prompts(1, length)[0].tolist() for length in settings.contexts}
-            engine = compiler.submit(FirstToken, decoder, ids)
-            engines += [(entrant.columns | {"backend": decoder.backend, "context": length}, engine) for length in ids]
-        for batch, context, (entrant, decoder) in itertools.product(settings.batches, settings.contexts, decoders):
-            row = entrant.columns | {"backend": decoder.backend, "batch": batch, "context": context}
+            engine = compiler.submit(FirstToken, speculator, ids)
+            engines += [
+                (entrant.columns | {"backend": speculator.backend, "context": length}, engine) for length in ids
+            ]
+        for batch, context, (entrant, speculator) in itertools.product(
+            settings.batches, settings.contexts, speculators
+        ):
+            row = entrant.columns | {"backend": speculator.backend, "batch": batch, "context": context}
             with noting_failure(row):
                 batch_ids = prompts(batch, context)
                 loop = Loop(
-                    compiler, decoder.replace(arena=arena), batch_ids, real_prefill=bool(settings.texts), traced=True
+                    compiler,
+                    speculator.replace(fsm_table=fsm_table),
+                    batch_ids,
+                    real_prefill=bool(settings.texts),
+                    traced=True,
                 )
                 for temperature, controls in itertools.product(
                     settings.temperatures, sorted({False, settings.controls})
@@ -137,24 +147,24 @@ def _compile(
     return cases, engines
 
 
-def _decoder(target: Llama, entrant: Entrant, backend: str, settings: RoundsSettings) -> Decoder:
+def _speculator(target: Llama, entrant: Entrant, backend: str, settings: RoundsSettings) -> Speculator:
     pools = jax.eval_shape(lambda: Pools.create(target, entrant.drafter, num_pages=1))
-    decoder = Decoder(target, entrant.drafter, pools.backend(backend, target))
+    speculator = Speculator(target, entrant.drafter, pools.backend(backend, target))
     if entrant.name == PLAIN:
-        return decoder
+        return speculator
     if settings.accept is not None:
-        return decoder.replace(rule=snapshot(Simulated(settings.accept)))
+        return speculator.replace(rule=snapshot(Simulated(settings.accept)))
     if settings.texts and not is_random(settings.drafters[entrant.name].source):
-        return decoder
-    return decoder.replace(rule=snapshot(Simulated(modelled_tokens(entrant.drafter))))
+        return speculator
+    return speculator.replace(rule=snapshot(Simulated(modelled_tokens(entrant.drafter))))
 
 
 def _time(case: _Case, bandwidth: float) -> None:
-    row, loop, decoder = case.row, case.loop, case.loop.decoder
-    simulated = isinstance(decoder.rule, Simulated)
+    row, loop, speculator = case.row, case.loop, case.loop.speculator
+    simulated = isinstance(speculator.rule, Simulated)
     measured = not simulated and row["drafter"] != PLAIN
     timing, tokens, context = loop.time(case.sampled, _ROUNDS_TO_MEASURE_ACCEPTANCE if measured else 1)
-    least_seconds = round_bytes(decoder.target, decoder.drafter, row["batch"], context) / bandwidth
+    least_seconds = round_bytes(speculator.target, speculator.drafter, row["batch"], context) / bandwidth
     row |= {
         "acceptance": "simulated" if simulated else "measured" if measured else None,
         "tokens_per_round": tokens,
@@ -169,7 +179,7 @@ def _time(case: _Case, bandwidth: float) -> None:
         "compile_s": loop.compile_seconds,
     }
     if simulated:
-        row["modelled_tokens"] = modelled_tokens(decoder.drafter)
+        row["modelled_tokens"] = modelled_tokens(speculator.drafter)
 
 
 def _compare(row: Row, earlier: list[Row]) -> None:

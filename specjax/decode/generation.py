@@ -13,8 +13,8 @@ from specjax.decode.rows import Counts, Rows, Status
 from specjax.decode.sampling.accept import Rule, SharedNoise
 from specjax.decode.sampling.logprobs import Logprobs, Scoring
 from specjax.decode.sampling.sampler import Sampling
-from specjax.decode.state import Decoder, Pools, State, pages_per_row
-from specjax.decode.token_log import Journal
+from specjax.decode.state import Pools, Speculator, State, pages_per_row
+from specjax.decode.token_log import TokenLog
 from specjax.errors import RequestError
 from specjax.kernels.choice import Backend
 from specjax.model.families.llama import Llama
@@ -67,7 +67,7 @@ def generate(
     is `[E]` or `[B, E]`. Traced values cannot raise, so a bad prompt shows in `Generation.status`. `logprobs` and
     `prompt_logprobs` ask for that many rivals beside each token. Entries past a row's tokens mean nothing.
     """
-    decoder, state = begin(
+    speculator, state = begin(
         model,
         prompts,
         prompt_lengths,
@@ -85,8 +85,8 @@ def generate(
         everyone = jnp.ones(batch, bool)
         scoring = Scoring(everyone, everyone & (logprobs_mode == "processed_logprobs"), logprobs)
         rows = state.rows.replace(controls=Controls(everyone, scoring=scoring))
-        state = state.replace(rows=rows, journal=Journal.open(rows, max_tokens))
-    state = run_rounds(decoder, prefill(decoder, state, min(width, _PREFILL_WIDTH)), max_rounds=max_tokens)
+        state = state.replace(rows=rows, token_log=TokenLog.open(rows, max_tokens))
+    state = run_rounds(speculator, prefill(speculator, state, min(width, _PREFILL_WIDTH)), max_rounds=max_tokens)
 
     rows, count = state.rows, state.rows.lengths - start
     return Generation(
@@ -95,10 +95,12 @@ def generate(
         status=rows.status,
         counts=rows.counts,
         pools=Pools(state.pool, state.memory.pool),
-        backend=decoder.backend,
-        logprobs=state.journal.logprobs if state.journal else None,
-        prompt_logprobs=None if prompt_logprobs is None else rescore_all(decoder, state, width - 1, prompt_logprobs)[1],
-        logits=rescore_all(decoder, state, width + max_tokens - 1, 0)[0] if return_logits else None,
+        backend=speculator.backend,
+        logprobs=state.token_log.logprobs if state.token_log else None,
+        prompt_logprobs=None
+        if prompt_logprobs is None
+        else rescore_all(speculator, state, width - 1, prompt_logprobs)[1],
+        logits=rescore_all(speculator, state, width + max_tokens - 1, 0)[0] if return_logits else None,
     )
 
 
@@ -123,13 +125,13 @@ def begin(
     stop_tokens: ArrayLike | None = None,
     pools: Pools | None = None,
     backend: str = "auto",
-) -> tuple[Decoder, State]:
+) -> tuple[Speculator, State]:
     """The state that `generate` starts from."""
     _check_shapes(prompts, prompt_lengths, max_tokens, sampling)
     batch, width = prompts.shape
     drafter = drafter or Plain()
     pools = pools or create_pools(model, drafter, batch=batch, max_length=width + max_tokens)
-    decoder = Decoder(model, drafter, pools.backend(backend, model), acceptance or SharedNoise())
+    speculator = Speculator(model, drafter, pools.backend(backend, model), acceptance or SharedNoise())
 
     lengths = jnp.asarray(prompt_lengths, jnp.int32)
     stops = jnp.atleast_2d(jnp.asarray(model.config.eos_token_ids if stop_tokens is None else stop_tokens, jnp.int32))
@@ -139,12 +141,12 @@ def begin(
         limits=jnp.minimum(lengths + max_tokens, model.config.max_positions),
         stop_tokens=jnp.broadcast_to(stops, (batch, stops.shape[1])),
         sampling=sampling or Sampling.create(batch),
-        tickets=jnp.arange(batch),
+        priorities=jnp.arange(batch),
     )
     unknown = ((prompts < 0) | (prompts >= model.config.vocab_size)) & (jnp.arange(width) < lengths[:, None])
     bad = unknown.any(axis=1) | (lengths < 1) | (lengths > min(width, model.config.max_positions))
 
-    return decoder, State.create(decoder, rows.mark(bad, Status.BAD_PROMPT), pools)
+    return speculator, State.create(speculator, rows.mark(bad, Status.BAD_PROMPT), pools)
 
 
 def _check_shapes(prompts: Array, prompt_lengths: Array, max_tokens: int, sampling: Sampling | None) -> None:

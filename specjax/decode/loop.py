@@ -7,7 +7,7 @@ from jaxtyping import Array, Bool, Int
 from specjax.decode.prefill import prefill_chunk
 from specjax.decode.round import speculative_round
 from specjax.decode.rows import Status
-from specjax.decode.state import Decoder, State
+from specjax.decode.state import Speculator, State
 
 # By default XLA runs a GPU loop from the host, which waits for the condition on every pass. These options record the
 # whole loop as one CUDA graph. Only an outermost `jax.jit` accepts them, and other devices ignore them.
@@ -22,17 +22,17 @@ COMPILER_OPTIONS = {
 }
 
 
-def prefill(decoder: Decoder, state: State, width: int) -> State:
+def prefill(speculator: Speculator, state: State, width: int) -> State:
     """Run chunks until no row is prefilling."""
     return lax.while_loop(
         lambda state: jnp.any(state.rows.status == Status.PREFILLING),
-        lambda state: prefill_chunk(decoder, state, width),
+        lambda state: prefill_chunk(speculator, state, width),
         state,
     )
 
 
 def run_rounds(
-    decoder: Decoder, state: State, max_rounds: Int[Array, ""] | int, min_running: Int[Array, ""] | int = 1
+    speculator: Speculator, state: State, max_rounds: Int[Array, ""] | int, min_running: Int[Array, ""] | int = 1
 ) -> State:
     """Run rounds until `max_rounds` have passed, or fewer than `min_running` rows are running."""
 
@@ -42,6 +42,6 @@ def run_rounds(
 
     def one_round(carry: tuple[State, Int[Array, ""]]) -> tuple[State, Int[Array, ""]]:
         state, rounds = carry
-        return speculative_round(decoder, state)[0], rounds + 1
+        return speculative_round(speculator, state)[0], rounds + 1
 
     return lax.while_loop(unfinished, one_round, (state, jnp.int32(0)))[0]

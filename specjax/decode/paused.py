@@ -7,11 +7,11 @@ from jaxtyping import Array, Bool, Float, Int
 from specjax.decode.drafting.drafter import Chunk, Context, InPlace, Memory, Plain
 from specjax.decode.loop import run_rounds
 from specjax.decode.rows import Status
-from specjax.decode.state import Decoder, State
+from specjax.decode.state import Speculator, State
 from specjax.decode.tree import take
 from specjax.pytree import static
 
-MAX_RESTING_ROUNDS = 64
+MAX_PAUSED_ROUNDS = 64
 _CATCH_UP_WIDTH = 64
 RECORDED_WIDTH = 8  # narrow, since even a short burst pays for one whole chunk
 
@@ -37,33 +37,33 @@ class _Recorder(Plain):
         return Memory(_Recording(memory.rows.states.at[index].set(chunk.states[:, 0], mode="drop")))
 
 
-def run_resting(
-    decoder: Decoder, state: State, max_rounds: Int[Array, ""] | int, min_running: Int[Array, ""] | int = 1
+def run_paused(
+    speculator: Speculator, state: State, max_rounds: Int[Array, ""] | int, min_running: Int[Array, ""] | int = 1
 ) -> State:
-    """`run_rounds` with no drafts, for at most `MAX_RESTING_ROUNDS`.
+    """`run_rounds` with no drafts, for at most `MAX_PAUSED_ROUNDS`.
 
     A drafter that reads only tokens falls behind, at no cost. One that reads the target's states is handed them
     at the end, as they could not be had again.
     """
-    start, taps = state.rows.cached, decoder.drafter.taps
-    recording = Memory(_Recording(_blank_states(decoder, len(start), MAX_RESTING_ROUNDS)))
-    rested = run_rounds(
-        decoder.replace(drafter=_Recorder(start, taps)),
+    start, taps = state.rows.cached, speculator.drafter.taps
+    recording = Memory(_Recording(_blank_states(speculator, len(start), MAX_PAUSED_ROUNDS)))
+    after = run_rounds(
+        speculator.replace(drafter=_Recorder(start, taps)),
         state.replace(memory=recording),
-        jnp.minimum(max_rounds, MAX_RESTING_ROUNDS),
+        jnp.minimum(max_rounds, MAX_PAUSED_ROUNDS),
         min_running,
     )
-    state = rested.replace(memory=state.memory, rows=rested.rows.replace(drafter_cached=state.rows.drafter_cached))
-    return _feed(decoder, state, rested.memory.rows.states, start, RECORDED_WIDTH) if taps else state
+    state = after.replace(memory=state.memory, rows=after.rows.replace(drafter_cached=state.rows.drafter_cached))
+    return _feed(speculator, state, after.memory.rows.states, start, RECORDED_WIDTH) if taps else state
 
 
-def catch_up(decoder: Decoder, state: State) -> State:
-    """Hand the drafter the tokens that it missed while it rested."""
-    nothing = _blank_states(decoder, len(state.rows.cached), 1)
-    return _feed(decoder, state, nothing, state.rows.cached, _CATCH_UP_WIDTH)
+def catch_up(speculator: Speculator, state: State) -> State:
+    """Hand the drafter the tokens that it missed while it after."""
+    nothing = _blank_states(speculator, len(state.rows.cached), 1)
+    return _feed(speculator, state, nothing, state.rows.cached, _CATCH_UP_WIDTH)
 
 
-def _feed(decoder: Decoder, state: State, states: Array, first: Int[Array, " B"], width: int) -> State:
+def _feed(speculator: Speculator, state: State, states: Array, first: Int[Array, " B"], width: int) -> State:
     """Hand over chunks until no row is behind. `states` are the target's, from the position `first` on."""
 
     def behind(state: State) -> Bool[Array, " B"]:
@@ -73,12 +73,12 @@ def _feed(decoder: Decoder, state: State, states: Array, first: Int[Array, " B"]
         start, active = state.rows.drafter_cached, behind(state)
         count, tokens = jnp.minimum(state.rows.cached - start, width), state.rows.window(start, width + 1)
         chunk = Chunk(start, count, tokens, take(states, (start - first)[:, None] + jnp.arange(width)))
-        memory = decoder.drafter.prefill(state.context(decoder, active), state.memory, chunk)
+        memory = speculator.drafter.prefill(state.context(speculator, active), state.memory, chunk)
         return state.hand_over(memory, active, chunk)
 
     return lax.while_loop(lambda state: behind(state).any(), one_chunk, state)
 
 
-def _blank_states(decoder: Decoder, batch: int, width: int) -> Array:
-    target = decoder.target
-    return jnp.zeros((batch, width, len(decoder.drafter.taps), target.config.hidden_size), target.dtype)
+def _blank_states(speculator: Speculator, batch: int, width: int) -> Array:
+    target = speculator.target
+    return jnp.zeros((batch, width, len(speculator.drafter.taps), target.config.hidden_size), target.dtype)

@@ -5,11 +5,11 @@ import jax.numpy as jnp
 
 from specjax.decode.drafting.drafter import Chunk
 from specjax.decode.rows import Status
-from specjax.decode.state import Decoder, State
+from specjax.decode.state import Speculator, State
 
 
 @jax.named_scope("prefill")
-def prefill_chunk(decoder: Decoder, state: State, width: int) -> State:
+def prefill_chunk(speculator: Speculator, state: State, width: int) -> State:
     """Cache up to `width` more tokens of each prefilling row, and set it running once only the newest is left.
 
     The newest token is the root of the first round, so the first token is sampled and drafted like any other.
@@ -20,10 +20,14 @@ def prefill_chunk(decoder: Decoder, state: State, width: int) -> State:
     active = state.rows.status == Status.PREFILLING
 
     tokens = state.rows.window(start, width + 1)
-    cache = state.context(decoder, active).cache(state.pool, prefix=start, live=count, mask=width)
-    _, taps, cache = decoder.target(tokens[:, :-1], start[:, None] + jnp.arange(width), cache, decoder.drafter.taps)
+    cache = state.context(speculator, active).cache(state.pool, prefix=start, live=count, mask=width)
+    _, taps, cache = speculator.target(
+        tokens[:, :-1], start[:, None] + jnp.arange(width), cache, speculator.drafter.taps
+    )
     rows = state.rows.replace(cached=jnp.where(active, start + count, start))
     state = state.replace(pool=cache.pool, rows=rows.mark(active & (rows.cached == rows.lengths - 1), Status.RUNNING))
 
     chunk = Chunk(start, count, tokens, taps)
-    return state.hand_over(decoder.drafter.prefill(state.context(decoder, active), state.memory, chunk), active, chunk)
+    return state.hand_over(
+        speculator.drafter.prefill(state.context(speculator, active), state.memory, chunk), active, chunk
+    )

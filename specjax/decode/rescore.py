@@ -9,26 +9,28 @@ from jaxtyping import Array, Int
 
 from specjax.decode.sampling.cutoffs import Logits
 from specjax.decode.sampling.logprobs import Logprobs
-from specjax.decode.state import Decoder, State
+from specjax.decode.state import Speculator, State
 from specjax.paged_attention.attention import ReadOnlyCache
 
 _WIDTH = 128
 
 
-def rescore(decoder: Decoder, state: State, start: Int[Array, " B"], width: int, top: int) -> tuple[Logits, Logprobs]:
+def rescore(
+    speculator: Speculator, state: State, start: Int[Array, " B"], width: int, top: int
+) -> tuple[Logits, Logprobs]:
     """Entry i is for the token at `start + i + 1`. Entries past a row's last token mean nothing."""
     rows = state.rows
     count, tokens = jnp.clip(rows.cached - start, 0, width), rows.window(start, width + 1)
-    view = state.context(decoder, count > 0).cache(state.pool, prefix=start, live=count, mask=width).view
-    cache = ReadOnlyCache(state.pool, view, decoder.backend)
-    final, _, _ = decoder.target(tokens[:, :-1], start[:, None] + jnp.arange(width), cache)
-    logits = decoder.target.logits(final, decoder.backend)
+    view = state.context(speculator, count > 0).cache(state.pool, prefix=start, live=count, mask=width).view
+    cache = ReadOnlyCache(state.pool, view, speculator.backend)
+    final, _, _ = speculator.target(tokens[:, :-1], start[:, None] + jnp.arange(width), cache)
+    logits = speculator.target.logits(final, speculator.backend)
     return logits, Logprobs.of(logits, tokens[:, 1:], top)
 
 
-def rescore_all(decoder: Decoder, state: State, count: int, top: int) -> tuple[Logits, Logprobs]:
+def rescore_all(speculator: Speculator, state: State, count: int, top: int) -> tuple[Logits, Logprobs]:
     """The first `count` entries, a chunk at a time. A caller that drops the logits never holds more than a chunk."""
     width, batch = max(min(count, _WIDTH), 1), len(state.rows.lengths)
     starts = jnp.arange(0, max(count, 1), width)
-    chunks = jax.lax.map(lambda start: rescore(decoder, state, jnp.full(batch, start), width, top), starts)
+    chunks = jax.lax.map(lambda start: rescore(speculator, state, jnp.full(batch, start), width, top), starts)
     return jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(batch, len(starts) * width, *x.shape[3:])[:, :count], chunks)

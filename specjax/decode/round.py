@@ -6,9 +6,9 @@ from jaxtyping import Array, Bool, Float
 
 from specjax.decode.drafting.drafter import Chunk
 from specjax.decode.drafting.guide import Guide
-from specjax.decode.sampling.verify import judge
+from specjax.decode.sampling.verify import sample_and_accept
 from specjax.decode.sampling.vocabulary import Scores, Vocabulary
-from specjax.decode.state import Decoder, State, slots_per_round
+from specjax.decode.state import Speculator, State, slots_per_round
 from specjax.decode.tree import Path, Tree, take
 from specjax.pytree import Struct
 
@@ -31,49 +31,57 @@ class RoundInfo(Struct):
         return self.path.tokens[row, : self.path.length[row]].tolist()
 
 
-def speculative_round(decoder: Decoder, state: State) -> tuple[State, RoundInfo]:
+def speculative_round(speculator: Speculator, state: State) -> tuple[State, RoundInfo]:
     """Advance each running row by one accepted path and one token of the target's own.
 
     Before and after, the target's cache holds every token of a row but the newest.
     """
     # Reserving comes first, so that a row short of pages stops before it has written anything.
-    state = state.reserve(state.rows.running, slots_per_round(decoder.drafter))
+    state = state.reserve(state.rows.running, slots_per_round(speculator.drafter))
     active = state.rows.running
     with jax.named_scope("draft"):
-        state, proposed, tree = _draft(decoder, state)
+        state, proposed, tree = _draft(speculator, state)
     with jax.named_scope("verify"):
-        state, scores, taps = _verify(decoder, state, tree)
+        state, scores, taps = _verify(speculator, state, tree)
     with jax.named_scope("accept"):
-        verdict = judge(decoder.rule, tree, scores, state.rows, decoder.arena)
-        journal = state.journal and state.journal.record(state.rows, tree, verdict.path, verdict.logprobs)
-        rows, path = verdict.apply(state.rows, tree)
+        result = sample_and_accept(speculator.rule, tree, scores, state.rows, speculator.fsm_table)
+        token_log = state.token_log and state.token_log.record(state.rows, tree, result.path, result.logprobs)
+        rows, path = result.apply(state.rows, tree)
     with jax.named_scope("commit"):
-        state = _commit(decoder, state.replace(rows=rows, journal=journal), active, tree, path, taps)
+        state = _commit(speculator, state.replace(rows=rows, token_log=token_log), active, tree, path, taps)
     return state, RoundInfo(proposed.replace(drawn_from=None), path)
 
 
-def _draft(decoder: Decoder, state: State) -> tuple[State, Tree, Tree]:
+def _draft(speculator: Speculator, state: State) -> tuple[State, Tree, Tree]:
     """The drafter's tree, and the tree to verify."""
     rows = state.rows
-    guide = Guide.of(rows, decoder.arena, decoder.target.config.vocab_size)
-    proposed, memory = decoder.drafter.propose(state.context(decoder, rows.running).replace(guide=guide), state.memory)
+    guide = Guide.of(rows, speculator.fsm_table, speculator.target.config.vocab_size)
+    proposed, memory = speculator.drafter.propose(
+        state.context(speculator, rows.running).replace(guide=guide), state.memory
+    )
     tree = proposed.rooted_at(rows.newest)
-    if not decoder.rule.needs_draws and not decoder.drafter.guided:
+    if not speculator.rule.needs_draws and not speculator.drafter.guided:
         tree = guide.with_forced_run(tree, rows)
     return state.remember(memory, rows.running), proposed, tree.replace(live=jnp.where(rows.speculate, tree.live, 1))
 
 
-def _verify(decoder: Decoder, state: State, tree: Tree) -> tuple[State, Scores, Taps]:
+def _verify(speculator: Speculator, state: State, tree: Tree) -> tuple[State, Scores, Taps]:
     """One pass of the target. Node i takes the slot `cached + i`, at the position `cached + depth`."""
     rows = state.rows
-    cache = state.context(decoder, rows.running).cache(state.pool, prefix=rows.cached, live=tree.live, mask=tree.mask())
-    final, taps, cache = decoder.target(tree.tokens, rows.cached[:, None] + tree.depths(), cache, decoder.drafter.taps)
-    head, vocabulary = Vocabulary.of(decoder.target)
-    scores = Scores(head.logits(final, decoder.backend), vocabulary, head.config.vocab_size)
+    cache = state.context(speculator, rows.running).cache(
+        state.pool, prefix=rows.cached, live=tree.live, mask=tree.mask()
+    )
+    final, taps, cache = speculator.target(
+        tree.tokens, rows.cached[:, None] + tree.depths(), cache, speculator.drafter.taps
+    )
+    head, vocabulary = Vocabulary.of(speculator.target)
+    scores = Scores(head.logits(final, speculator.backend), vocabulary, head.config.vocab_size)
     return state.replace(pool=cache.pool), scores, taps
 
 
-def _commit(decoder: Decoder, state: State, active: Bool[Array, " B"], tree: Tree, path: Path, taps: Taps) -> State:
+def _commit(
+    speculator: Speculator, state: State, active: Bool[Array, " B"], tree: Tree, path: Path, taps: Taps
+) -> State:
     """Rollback is no more than this: the rejected slots lie past the new length, and the next round overwrites them."""
     start = state.rows.cached - path.length
     steps = jnp.arange(path.nodes.shape[1])
@@ -85,4 +93,6 @@ def _commit(decoder: Decoder, state: State, active: Bool[Array, " B"], tree: Tre
         state = state.replace(pool=state.pool.fill(destinations, state.pool.read(sources)))
 
     chunk = Chunk(start, path.length, state.rows.window(start, len(steps) + 1), take(taps, path.nodes))
-    return state.hand_over(decoder.drafter.commit(state.context(decoder, active), state.memory, chunk), active, chunk)
+    return state.hand_over(
+        speculator.drafter.commit(state.context(speculator, active), state.memory, chunk), active, chunk
+    )

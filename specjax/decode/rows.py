@@ -58,7 +58,7 @@ class Rows(Struct):
     sampling: Sampling
     controls: Controls | None
     speculate: Bool[Array, " B"]  # a row that does not keeps only the root of each tree
-    tickets: Int[Array, " B"]  # when pages run short, the lowest is served first
+    priorities: Int[Array, " B"]  # when pages run short, the lowest is served first
     status: Int[Array, " B"]
     cached: Int[Array, " B"]  # tokens in the target's cache: between rounds, all but the newest
     drafter_cached: Int[Array, " B"]  # tokens handed to the drafter, which falls behind while it rests
@@ -73,7 +73,7 @@ class Rows(Struct):
         limits: Int[Array, " B"],
         stop_tokens: Int[Array, "B E"],
         sampling: Sampling,
-        tickets: Int[Array, " B"],
+        priorities: Int[Array, " B"],
         speculate: Bool[Array, " B"] | bool = True,
         controls: Controls | None = None,
         prompt_lengths: Int[Array, " B"] | None = None,
@@ -90,7 +90,7 @@ class Rows(Struct):
             sampling=sampling,
             controls=controls,
             speculate=jnp.broadcast_to(speculate, lengths.shape),
-            tickets=tickets,
+            priorities=priorities,
             status=status.astype(jnp.int32),
             cached=jnp.zeros_like(lengths),
             drafter_cached=jnp.zeros_like(lengths),

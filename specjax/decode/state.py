@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
-from specjax.decode.controls.grammar import Arena
+from specjax.decode.controls.grammar import FsmTable
 from specjax.decode.drafting.drafter import Chunk, Context, Drafter, InPlace, Memory
 from specjax.decode.drafting.shapes import check_range
 from specjax.decode.rows import Rows, Status
 from specjax.decode.sampling.accept import Rule, SharedNoise
-from specjax.decode.token_log import Journal
+from specjax.decode.token_log import TokenLog
 from specjax.decode.tree import MAX_DEPTH, MAX_TREE_SIZE
 from specjax.kernels.choice import Backend, choose_backend, refusal
 from specjax.model.families.llama import Llama
@@ -55,14 +55,14 @@ def pages_per_row(drafter: Drafter, max_length: int, page_size: int = PAGE_SIZE)
     return pages_for(max_length + slots_per_round(drafter), page_size)
 
 
-class Decoder(Struct):
+class Speculator(Struct):
     """Everything that stays fixed while tokens are generated. Weights are leaves, so new values never compile."""
 
     target: Llama
     drafter: Drafter
     backend: Backend = static()
     rule: Rule = _SHARED_NOISE
-    arena: Arena | None = None  # the automata of the rows' grammars
+    fsm_table: FsmTable | None = None  # the automata of the rows' grammars
 
 
 class State(Struct):
@@ -70,21 +70,21 @@ class State(Struct):
     pages: PageTable
     pool: Pool
     memory: Memory
-    journal: Journal | None = None  # open only during a run of rounds, so `select` and `merge` never meet it
+    token_log: TokenLog | None = None  # open only during a run of rounds, so `select` and `merge` never meet it
 
     @classmethod
-    def create(cls, decoder: Decoder, rows: Rows, pools: Pools) -> Self:
+    def create(cls, speculator: Speculator, rows: Rows, pools: Pools) -> Self:
         (batch, max_length), pool = rows.tokens.shape, pools.target
-        slots = max_length + slots_per_round(decoder.drafter)
+        slots = max_length + slots_per_round(speculator.drafter)
         pages = PageTable.create(batch, slots, pool.data.shape[1], pool.page_size)
-        return cls(rows, pages, pool, Memory(decoder.drafter.create_memory(decoder.target, batch), pools.drafter))
+        return cls(rows, pages, pool, Memory(speculator.drafter.create_memory(speculator.target, batch), pools.drafter))
 
-    def context(self, decoder: Decoder, active: Bool[Array, " B"]) -> Context:
-        return Context(decoder.target, self.pool, self.pages.table, self.rows, active, decoder.backend)
+    def context(self, speculator: Speculator, active: Bool[Array, " B"]) -> Context:
+        return Context(speculator.target, self.pool, self.pages.table, self.rows, active, speculator.backend)
 
     def reserve(self, which: Bool[Array, " B"], slots: Int[Array, " B"] | int) -> Self:
         """Hold `slots` slots past the cached tokens of the chosen rows. A row that cannot have them stops."""
-        pages, granted = self.pages.reserve(jnp.where(which, self.rows.cached + slots, 0), self.rows.tickets)
+        pages, granted = self.pages.reserve(jnp.where(which, self.rows.cached + slots, 0), self.rows.priorities)
         return self.replace(pages=pages, rows=self.rows.mark(~granted, Status.OUT_OF_PAGES))
 
     def remember(self, memory: Memory, active: Bool[Array, " B"]) -> Self:

@@ -11,12 +11,12 @@ from specjax.decode.loop import prefill
 from specjax.decode.round import RoundInfo, speculative_round
 from specjax.decode.rows import Status
 from specjax.decode.sampling.sampler import Sampling
-from specjax.decode.state import Decoder, State
+from specjax.decode.state import Speculator, State
 from specjax.model.families.llama import Llama
 
 _PREFILL_WIDTH = 16
 
-jit_prefill = jax.jit(lambda decoder, state: prefill(decoder, state, _PREFILL_WIDTH))
+jit_prefill = jax.jit(lambda speculator, state: prefill(speculator, state, _PREFILL_WIDTH))
 jit_round = jax.jit(speculative_round)
 _begin = jax.jit(begin, static_argnames=("max_tokens", "backend"))
 
@@ -39,12 +39,12 @@ def step_rounds(
     sampling: Sampling | None = None,
 ) -> Iterator[RoundInfo]:
     """Yield each round's tree and accepted path, as NumPy arrays, until every row has ended."""
-    decoder, state = _begin(model, *pad_prompts(prompts), max_tokens=max_tokens, drafter=drafter, sampling=sampling)
-    for _, info in rounds_from(decoder, jit_prefill(decoder, state)):
+    speculator, state = _begin(model, *pad_prompts(prompts), max_tokens=max_tokens, drafter=drafter, sampling=sampling)
+    for _, info in rounds_from(speculator, jit_prefill(speculator, state)):
         yield info
 
 
-def rounds_from(decoder: Decoder, state: State) -> Iterator[tuple[State, RoundInfo]]:
+def rounds_from(speculator: Speculator, state: State) -> Iterator[tuple[State, RoundInfo]]:
     while np.any(np.asarray(state.rows.status) == Status.RUNNING):
-        state, info = jit_round(decoder, state)
+        state, info = jit_round(speculator, state)
         yield state, jax.device_get(info)

@@ -11,11 +11,11 @@ from specjax.decode.sampling.logprobs import Logprobs
 from specjax.decode.tree import Path, Tree
 from specjax.pytree import Struct
 
-# The columns of `Journal.origins`. The last two describe the round's tree at its first token, and are -1 at the others.
+# The columns of `TokenLog.origins`. The last two describe the round's tree at its first token, and are -1 elsewhere.
 WAS_DRAFTED, TREE_DRAFTS, TREE_HEIGHT = range(3)
 
 
-class Journal(Struct):
+class TokenLog(Struct):
     start: Int[Array, " B"]  # the position of the first entry
     origins: Int[Array, "B W 3"]
     logprobs: Logprobs | None

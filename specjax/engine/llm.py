@@ -15,17 +15,17 @@ from jax.typing import DTypeLike
 from specjax.decode.controls.custom import LogitsProcessor, StoppingCriterion
 from specjax.decode.drafting.drafter import Drafter
 from specjax.decode.sampling.accept import Rule
-from specjax.decode.state import Decoder, Pools
+from specjax.decode.state import Pools, Speculator
 from specjax.engine.executor import beams
 from specjax.engine.executor.extras import Extras
-from specjax.engine.executor.request_encoder import RowFormat
+from specjax.engine.executor.request_encoder import RequestEncoder
 from specjax.engine.executor.runner import Runner
-from specjax.engine.executor.speculation_levels import Gears
+from specjax.engine.executor.speculation_levels import SpeculationLevels
 from specjax.engine.params.beam import Beam, BeamSearchParams
 from specjax.engine.params.defaults import generation_defaults
 from specjax.engine.params.fields import check_count, is_integer
 from specjax.engine.params.sampling import SamplingParams
-from specjax.engine.requests.input_processor import Intake
+from specjax.engine.requests.input_processor import InputProcessor
 from specjax.engine.requests.job import Job, Listener, stream
 from specjax.engine.requests.loras import Loras
 from specjax.engine.requests.prompts import Prompt
@@ -36,7 +36,7 @@ from specjax.engine.scheduler.warm_up import warm_up
 from specjax.engine.scheduler.worker import Worker
 from specjax.engine.setup.capacity import check_capacity_settings, most_rows, plan_capacity
 from specjax.engine.setup.drafters import DrafterLike, build_drafter, screen_drafter
-from specjax.engine.setup.loaded_model import Form, FoundTarget, Source
+from specjax.engine.setup.loaded_model import FoundTarget, LoadConfig, LoadedModel
 from specjax.engine.setup.rules import build_rule, check_rule_fits, may_adapt
 from specjax.errors import ConfigError, RequestError
 from specjax.kernels.choice import check_backend_name
@@ -116,28 +116,34 @@ class LLM:
         sizes = {"max_loras": max_loras, "max_lora_rank": max_lora_rank, "max_prompt_vectors": max_prompt_vectors}
         for name, size in sizes.items():
             check_count(name, size, least=1 if name == "max_lora_rank" else 0)
-        form = Form(
+        load_config = LoadConfig(
             dtype, quantization, kv_cache_dtype, tensor_parallel_size, sliding_window, attention_sinks, token_map
         )
         found = FoundTarget.of(model, revision, tokenizer)
-        form.check(found.config)
+        load_config.check(found.config)
         check_capacity_settings(found.config, max_model_len, kv_cache_tokens, gpu_memory_utilization)
         check_backend_name(backend)
         self._model_defaults = functools.cache(functools.partial(generation_defaults, found.generation_config))
         self._defaults = self.generation_defaults if generation_config == "auto" else {}
         screen_drafter(drafter, found.config, found.tokenizer)
-        self._source, target = Source.load(found, form, progress=progress)
+        self._model, target = LoadedModel.load(found, load_config, progress=progress)
 
-        decoder = _decoder(target, build_drafter(drafter, target, self.tokenizer, progress=progress), rule, backend)
+        speculator = _speculator(
+            target, build_drafter(drafter, target, self.tokenizer, progress=progress), rule, backend
+        )
         functions = tuple(logits_processors), tuple(stopping_criteria)
-        gears = Gears(decoder.drafter, rows, adaptive=adaptive)
-        extras = Extras(target, self._source.abstract.config, **sizes)
-        capacity = plan_capacity(target, gears, max_model_len, kv_cache_tokens, gpu_memory_utilization)
+        levels = SpeculationLevels(speculator.drafter, rows, adaptive=adaptive)
+        extras = Extras(target, self._model.abstract.config, **sizes)
+        capacity = plan_capacity(target, levels, max_model_len, kv_cache_tokens, gpu_memory_utilization)
 
-        row_format = RowFormat(capacity.max_model_len, target.config.vocab_size, len(self._source.eos), *functions)
-        row_format.check_functions()
-        self._runner, self._loras = Runner(decoder, capacity, row_format, gears, extras), Loras(max_loras)
-        self._intake = Intake(self._source, self._runner, self._loras, prefix_caching=enable_prefix_caching)
+        request_encoder = RequestEncoder(
+            capacity.max_model_len, target.config.vocab_size, len(self._model.eos), *functions
+        )
+        request_encoder.check_functions()
+        self._runner, self._loras = Runner(speculator, capacity, request_encoder, levels, extras), Loras(max_loras)
+        self._input_processor = InputProcessor(
+            self._model, self._runner, self._loras, prefix_caching=enable_prefix_caching
+        )
         self._scheduler = Scheduler(self._runner)
         self._thread = Worker(self._scheduler)
         self._progress = progress
@@ -146,7 +152,7 @@ class LLM:
 
     @property
     def backend(self) -> str:
-        return self._runner.decoder.backend
+        return self._runner.speculator.backend
 
     @property
     def max_model_len(self) -> int:
@@ -154,7 +160,7 @@ class LLM:
 
     @property
     def tokenizer(self) -> Tokenizer | None:
-        return self._source.tokenizer
+        return self._model.tokenizer
 
     @property
     def generation_defaults(self) -> dict[str, Any]:
@@ -187,7 +193,7 @@ class LLM:
 
     def apply_chat_template(self, messages: Sequence[Message], tools: Any = None, **template_kwargs: Any) -> list[int]:
         """A conversation as a prompt, for streaming it or for generating many at once."""
-        return self._intake.chat_ids(messages, tools, template_kwargs)
+        return self._input_processor.chat_ids(messages, tools, template_kwargs)
 
     def submit(
         self,
@@ -214,39 +220,35 @@ class LLM:
             raise RequestError(f"params must be a BeamSearchParams, not {type(params).__name__}")
 
         def checked(prompt: Prompt) -> list[int]:
-            ids = self._intake.token_ids(prompt)
+            ids = self._input_processor.token_ids(prompt)
             beams.check_fits(len(ids), params, max_model_len=self.max_model_len, pages=self._runner.capacity.pages)
             return ids
 
         def search(ids: list[int]) -> beams.Found:
             self._scheduler.clear()
-            return self._runner.search(ids, dataclasses.asdict(params), self._source.eos)
+            return self._runner.search(ids, dataclasses.asdict(params), self._model.eos)
 
         each = _numbered(checked, [prompts] if isinstance(prompts, str) else prompts)
-        if self._runner.decoder.drafter.size > 1:
+        if self._runner.speculator.drafter.size > 1:
             _log.warning("Beam search runs without the drafter.")
         found = [self._worker.post(functools.partial(search, ids)).result() for ids in each]
         self._pin_again()
-        return [
-            beams.results(*pair, params, self._source.eos, self.tokenizer) for pair in zip(found, each, strict=True)
-        ]
+        return [beams.results(*pair, params, self._model.eos, self.tokenizer) for pair in zip(found, each, strict=True)]
 
     def pin_prefix(self, prompt: Prompt) -> None:
         """Cache the whole pages of a prompt now, and keep them until the cache is emptied."""
-        if not self._intake.prefix_caching:
+        if not self._input_processor.prefix_caching:
             raise ConfigError("pin_prefix needs enable_prefix_caching=True")
-        [request] = self._intake.requests(prompt, SamplingParams())
+        [request] = self._input_processor.requests(prompt, SamplingParams())
         request.limit, request.pin = len(request.prompt), True
-        self._intake.check_room(request)
+        self._input_processor.check_room(request)
         self._run([request])
         self._pins.append(copy.deepcopy(prompt))
 
     def load_lora(self, name: str, source: str | Path, *, revision: str | None = None) -> None:
         """Make a PEFT adapter, a folder or a hub id, available as `SamplingParams(lora=name)`. Nothing compiles."""
         self._loras.check_new(name)
-        lora = read_lora(
-            source, self._source.abstract.config, self._max_lora_rank, self._source.abstract.dtype, revision
-        )
+        lora = read_lora(source, self._model.abstract.config, self._max_lora_rank, self._model.abstract.dtype, revision)
 
         def write() -> ConfigError | None:
             in_use = [request.adapter for request in self._scheduler.requests]
@@ -268,7 +270,7 @@ class LLM:
 
         A failure ends this process, and with it the other hosts'.
         """
-        if not self._runner.relay or self._runner.relay.leads:
+        if not self._runner.broadcaster or self._runner.broadcaster.leads:
             raise ConfigError("follow is for the hosts after the first, when tensor_parallel_size spans several")
         self._runner.follow()
 
@@ -279,13 +281,13 @@ class LLM:
 
     def update_weights(self, weights: Llama | nnx.State) -> None:
         """Use these values for the target from now on. Nothing compiles, and the caller's arrays are only read."""
-        if self._runner.relay:
+        if self._runner.broadcaster:
             raise ConfigError("update_weights cannot reach the other hosts; build a new LLM on each")
-        decoder, self._pins = self._runner.decoder.replace(target=self._source.with_values(weights)), []
+        speculator, self._pins = self._runner.speculator.replace(target=self._model.with_values(weights)), []
 
         def swap() -> None:
             self._scheduler.clear()
-            self._runner.use(decoder)
+            self._runner.use(speculator)
 
         self._worker.post(swap).result()
 
@@ -303,7 +305,7 @@ class LLM:
 
     @property
     def _worker(self) -> Worker:
-        if self._runner.relay and not self._runner.relay.leads:
+        if self._runner.broadcaster and not self._runner.broadcaster.leads:
             raise ConfigError("Only the first host takes requests; on the others, call follow")
         return self._thread
 
@@ -311,7 +313,9 @@ class LLM:
         params = SamplingParams() if params is None else params
         if not isinstance(params, SamplingParams):
             raise RequestError(f"params must be a SamplingParams, not {type(params).__name__}")
-        return self._intake.requests(prompt, params.with_defaults(self._defaults) if self._defaults else params)
+        return self._input_processor.requests(
+            prompt, params.with_defaults(self._defaults) if self._defaults else params
+        )
 
     def _run(self, requests: list[Request]) -> list[Result]:
         job = Job(self._worker, requests)
@@ -326,11 +330,11 @@ class LLM:
             self.pin_prefix(prompt)
 
 
-def _decoder(target: Llama, drafter: Drafter, rule: Rule, backend: str) -> Decoder:
+def _speculator(target: Llama, drafter: Drafter, rule: Rule, backend: str) -> Speculator:
     pools = jax.eval_shape(lambda: Pools.create(target, drafter, num_pages=1))
-    decoder = Decoder(target, drafter, pools.backend(backend, target), replicate(mesh_of(target), rule))
-    check_rule_fits(decoder)
-    return decoder
+    speculator = Speculator(target, drafter, pools.backend(backend, target), replicate(mesh_of(target), rule))
+    check_rule_fits(speculator)
+    return speculator
 
 
 def _numbered[T](check: Callable[..., T], prompts: Sequence[Prompt], *others: Sequence[Any]) -> list[T]:

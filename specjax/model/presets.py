@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Key
 
 from specjax.errors import ConfigError
-from specjax.kernels.matmul.quantized import Packed
+from specjax.kernels.matmul.quantized import QuantizedMatrix
 from specjax.kernels.matmul.rounding import pack
 from specjax.model.config import LlamaConfig
 from specjax.model.families.llama import Llama
@@ -93,7 +93,7 @@ def fill_random[M: nnx.Module](abstract: M, seed: int = 0) -> M:
     key = jax.random.key(seed, impl="rbg")
     for index, (path, variable) in enumerate(nnx.to_flat_state(state)):
         like, own_key = variable.get_value(), jax.random.fold_in(key, index)
-        if isinstance(like, Packed):
+        if isinstance(like, QuantizedMatrix):
             packed = pack(_normal(own_key, like.shape, jnp.bfloat16), like.kind)
             variable.set_value(jax.block_until_ready(packed))  # or many could wait unpacked at once
         elif path[:-1] in norms:

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 
 from specjax.errors import ConfigError
 from specjax.kernels.choice import Backend
-from specjax.kernels.matmul.quantized import Packed, Scheme
+from specjax.kernels.matmul.quantized import QuantizedMatrix, Scheme
 from specjax.kernels.matmul.rounding import SCHEMES, pack, scheme_named
 from specjax.model.adapters.reduced_head import ReducedHead
 from specjax.model.families.llama import Llama
@@ -23,20 +23,20 @@ _HEADS = {"head", "outputs"}  # what the networks call their output heads
 
 
 class QuantizedLinear(Linear):
-    """Its `weight` holds a `Packed`, and is no `Param`, so that no optimiser touches it."""
+    """Its `weight` holds a `QuantizedMatrix`, and is no `Param`, so that no optimiser touches it."""
 
-    def __init__(self, packed: Packed, bias: Bias = None) -> None:
+    def __init__(self, packed: QuantizedMatrix, bias: Bias = None) -> None:
         self.weight = nnx.Variable(packed)  # type: ignore[assignment]
         self.bias = None if bias is None else nnx.Param(cast(Array, bias))
 
-    def matrix(self) -> Packed:
-        return cast(Packed, self.weight.get_value())
+    def matrix(self) -> QuantizedMatrix:
+        return cast(QuantizedMatrix, self.weight.get_value())
 
 
 class ReorderedLinear(QuantizedLinear):
     """Column k of its matrix belongs to the input `order[k]`: GPTQ's act-order groups inputs that lie apart."""
 
-    def __init__(self, packed: Packed, bias: Bias, order: Int[Array, " K"]) -> None:
+    def __init__(self, packed: QuantizedMatrix, bias: Bias, order: Int[Array, " K"]) -> None:
         super().__init__(packed, bias)
         self.order = nnx.Variable(order)
 
@@ -67,7 +67,7 @@ def quantize[M: nnx.Module](module: M, scheme: str) -> M:
 
 def quantize_linear(linear: Linear, scheme: Scheme) -> Linear:
     matrix = linear.weight.get_value()
-    if isinstance(matrix, Packed) and (scheme != "int4" or matrix.kind == "int4"):
+    if isinstance(matrix, QuantizedMatrix) and (scheme != "int4" or matrix.kind == "int4"):
         return linear
     if isinstance(jax.tree.leaves(matrix)[0], jax.ShapeDtypeStruct):
         packed = pack.eval_shape(matrix, scheme)
@@ -91,8 +91,8 @@ def is_head(path: str) -> bool:
 
 
 def quantization_of(module: nnx.Module) -> Scheme | None:
-    leaves = jax.tree.leaves(module, is_leaf=is_packed)
-    return coarsest(leaf.kind for leaf in leaves if is_packed(leaf))
+    leaves = jax.tree.leaves(module, is_leaf=is_quantized)
+    return coarsest(leaf.kind for leaf in leaves if is_quantized(leaf))
 
 
 def coarsest(schemes: Iterable[Scheme]) -> Scheme | None:
@@ -100,8 +100,8 @@ def coarsest(schemes: Iterable[Scheme]) -> Scheme | None:
     return min(schemes, key=SCHEMES.index, default=None)
 
 
-def is_packed(leaf: object) -> bool:
-    return isinstance(leaf, Packed)
+def is_quantized(leaf: object) -> bool:
+    return isinstance(leaf, QuantizedMatrix)
 
 
 def untie(model: Llama) -> None:

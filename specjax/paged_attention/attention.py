@@ -31,9 +31,9 @@ def attend(
     """Softmax attention over the slots that `view` shows. Query head h reads key head `h // (H / Hkv)`."""
     scale = score_scale(scale, queries.shape[-1])
     if choose_attention(backend, pool).backend == "mosaic":
-        from specjax.paged_attention.sm90 import attention as mosaic  # Pallas takes a second to import
+        from specjax.paged_attention.sm90 import attention as sm90_attention  # Pallas takes a second to import
 
-        return mosaic.attend(queries, pool, jnp.asarray(layer), view, scale=scale)
+        return sm90_attention.attend(queries, pool, jnp.asarray(layer), view, scale=scale)
     return xla.attend(queries, pool, jnp.asarray(layer), view, scale)
 
 
@@ -42,9 +42,9 @@ def store(
 ) -> tuple[Float[Array, "B Q H D"], Pool]:
     """The rotated queries, and the pool with the keys and values at these addresses."""
     if choose_cache_write(backend, pool, 2 * heads.cos.shape[-1]).backend == "mosaic":
-        from specjax.paged_attention.sm90 import store as mosaic_store
+        from specjax.paged_attention.sm90 import store as sm90_store
 
-        queries, data = mosaic_store.store(heads, pool.data, layer, addresses)
+        queries, data = sm90_store.store(heads, pool.data, layer, addresses)
         return queries, pool.replace(data=data)
     queries, keys, values = heads.rotated()
     return queries, pool.write(layer, addresses, keys, values)

@@ -59,10 +59,10 @@ class PageTable(Struct):
     def num_pages(self) -> int:
         return len(self.allocator.references)
 
-    def reserve(self, slots: Int[Array, " B"], tickets: Int[Array, " B"]) -> tuple[Self, Bool[Array, " B"]]:
+    def reserve(self, slots: Int[Array, " B"], priorities: Int[Array, " B"]) -> tuple[Self, Bool[Array, " B"]]:
         """Grow each row to hold `slots` slots, and say which rows now do. A row gets all that it lacks or nothing.
 
-        Rows are served in order of `tickets`, lowest first, and none overtakes a row that has to wait.
+        Rows are served in order of `priorities`, lowest first, and none overtakes a row that has to wait.
         """
         allocator, (batch, width) = self.allocator, self.table.shape
         held = jnp.max((self.table != SPARE_PAGE) * jnp.arange(1, width + 1), axis=1)
@@ -70,7 +70,7 @@ class PageTable(Struct):
         lacking = jnp.where(wanted <= width, jnp.maximum(wanted - held, 0), 0)
 
         row = jnp.arange(batch)
-        earlier = jnp.where(tickets == tickets[:, None], row < row[:, None], tickets < tickets[:, None])
+        earlier = jnp.where(priorities == priorities[:, None], row < row[:, None], priorities < priorities[:, None])
         ahead = jnp.sum(earlier * lacking, axis=1)
         granted = jnp.where(ahead + lacking <= allocator.available, lacking, 0)
 

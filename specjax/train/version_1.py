@@ -17,7 +17,7 @@ import numpy as np
 from specjax.checkpoint.folder import Checkpoint
 from specjax.checkpoint.quantized.published import with_quantized_tensors
 from specjax.checkpoint.quantized.tensor import QuantizedTensor
-from specjax.kernels.matmul.quantized import Packed
+from specjax.kernels.matmul.quantized import QuantizedMatrix
 from specjax.model.loading.kinds import target_config
 from specjax.train.data.examples import Example, digest
 from specjax.train.data.fingerprint import last_row
@@ -145,7 +145,7 @@ def _packed_rows(parts: Sequence[QuantizedTensor]) -> Iterator[np.ndarray]:
     if orders[0] is not None:
         yield orders[0].astype(np.int32)
     joined: list[Any] = [None if each[0] is None else np.concatenate(each) for each in zip(*unpacked, strict=True)]
-    packed = Packed.of(*joined)
+    packed = QuantizedMatrix.of(*joined)
     yield from (np.array(array[-1]) for array in (packed.codes, packed.scales, packed.zeros) if array is not None)
 
 

@@ -13,7 +13,7 @@ from specjax.bench.results.report import Report
 from specjax.bench.workloads import models
 from specjax.bench.workloads.arrays import random_array
 from specjax.decode.drafting.drafter import Plain
-from specjax.decode.state import Decoder
+from specjax.decode.state import Speculator
 from tests.tiny_models import tiny_model
 
 ROUNDS = ("rounds", "tiny", "--context", 40)
@@ -73,8 +73,8 @@ def test_on_a_gpu_the_stages_come_from_a_program_whose_loops_are_not_graphs(benc
 
 def test_a_context_that_was_not_prefilled_is_whole_and_never_zero():
     with Compiler() as compiler:
-        decoder = Decoder(tiny_model(), Plain(), "xla")
-        timed = loop.Loop(compiler, decoder, np.ones((2, 130), np.int32), real_prefill=False, traced=False)
+        speculator = Speculator(tiny_model(), Plain(), "xla")
+        timed = loop.Loop(compiler, speculator, np.ones((2, 130), np.int32), real_prefill=False, traced=False)
     state = jax.device_get(timed.start(loop.Sampled()))
     assert state.rows.cached.tolist() == [129, 129] and len(np.unique(state.pages.table[:, :3])) == 6
     assert state.pool.data.all() and np.std(random_array((3000, 4), "float32")) == pytest.approx(1, abs=0.1)

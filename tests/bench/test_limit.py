@@ -5,10 +5,10 @@ import pytest
 from flax import nnx
 
 from specjax.bench.measure.limit import round_bytes
+from specjax.decode.drafters.combined import Combined
 from specjax.decode.drafters.dflash import DFlash
 from specjax.decode.drafters.draft_model import DraftModel
 from specjax.decode.drafters.eagle import Eagle
-from specjax.decode.drafters.hybrid import Hybrid
 from specjax.decode.drafters.medusa import Medusa
 from specjax.decode.drafters.ngram import NGram
 from specjax.decode.drafters.sparse import Sparse
@@ -43,7 +43,7 @@ def test_the_bytes_of_a_round_match_a_count_by_hand(monkeypatch):
         (Plain(), 0),
         (NGram(), 0),
         (DraftModel(chain, tied), 4 * STEP),
-        (Hybrid(NGram(), DraftModel(chain, target)), 4 * STEP),
+        (Combined(NGram(), DraftModel(chain, target)), 4 * STEP),
         (Sparse(chain, budget=512), 4 * (2 * LAYER + HEAD + 2 * KV * BATCH * 512)),
         (Eagle(chain, eagle_1, 2048), 4 * (LAYER + 4 * H * H + HEAD + window)),
         (Eagle(DynamicTree(8, 10, 32), eagle_3, 2048), 6 * H * H + 8 * (LAYER + 2 * H * 6144 + draft_head + window)),

@@ -128,7 +128,7 @@ def test_a_bad_checkpoint(run, folder, tmp_path, name, damage, cause):
 
 
 @pytest.mark.parametrize(
-    "where", ["specjax.engine.setup.loaded_model.Source.load", "specjax.engine.scheduler.scheduler.Scheduler.step"]
+    "where", ["specjax.engine.setup.loaded_model.LoadedModel.load", "specjax.engine.scheduler.scheduler.Scheduler.step"]
 )
 def test_running_out_of_memory_in_either_thread(run, monkeypatch, where):
     monkeypatch.setattr(where, lambda *_, **__: jnp.empty(2**50, jnp.int8).block_until_ready())
@@ -151,7 +151,7 @@ def test_a_library_that_is_broken_or_meets_a_full_disk(error, line):
 
 
 def test_a_bug_keeps_its_traceback(run, monkeypatch):
-    monkeypatch.setattr("specjax.engine.setup.loaded_model.Source.load", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr("specjax.engine.setup.loaded_model.LoadedModel.load", lambda *_, **__: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         run("hi")
 

@@ -1,4 +1,4 @@
-"""Slow and obvious versions of what the decoder computes."""
+"""Slow and obvious versions of what the speculator computes."""
 
 import jax
 import jax.numpy as jnp

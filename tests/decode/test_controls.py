@@ -11,7 +11,7 @@ import pytest
 from specjax import SamplingParams
 from specjax.decode import Sampling, Tree
 from specjax.decode.rows import Rows
-from specjax.engine.executor.request_encoder import RowFormat
+from specjax.engine.executor.request_encoder import RequestEncoder
 from specjax.engine.requests.output import Output
 from specjax.engine.requests.request import Request
 
@@ -30,7 +30,7 @@ def row(prompt, output, **settings):
     words, tokens = tuple(params.bad_words or ()), Output(params, EOS, None)
     tokens.tokens = output
     request = Request(prompt=prompt, params=params, seed=0, limit=600, output=tokens, stop_tokens=EOS, bad_words=words)
-    return RowFormat(600, VOCAB, len(EOS)).row(request, 0)
+    return RequestEncoder(600, VOCAB, len(EOS)).row(request, 0)
 
 
 @jax.jit

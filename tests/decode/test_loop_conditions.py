@@ -11,10 +11,10 @@ from specjax import BeamSearchParams
 from specjax.decode import StaticTree
 from specjax.decode.beam.search import beam_search
 from specjax.decode.drafters.sparse import Sparse
-from specjax.decode.state import Decoder
+from specjax.decode.state import Speculator
 from specjax.engine.executor import beams, programs
 from specjax.engine.executor.dispatch import Flat
-from specjax.engine.executor.request_encoder import RowFormat
+from specjax.engine.executor.request_encoder import RequestEncoder
 from specjax.engine.setup.capacity import Capacity
 from tests.tiny_models import tiny_model
 
@@ -42,11 +42,11 @@ def test_the_check_can_fail():
 
 def test_every_loops_condition_compares_something():
     target, one = tiny_model(), np.zeros(1, np.int32)
-    flat = Flat.of(Decoder(target, Sparse(StaticTree.chain(2), budget=64, selection="snapkv"), "xla"))
-    state, _, arena = programs.create.eval_shape(flat, RowFormat(192, 32, 1).blank(), Capacity(192, 1, 4), 8)
+    flat = Flat.of(Speculator(target, Sparse(StaticTree.chain(2), budget=64, selection="snapkv"), "xla"))
+    state, _, fsm_table = programs.create.eval_shape(flat, RequestEncoder(192, 32, 1).blank(), Capacity(192, 1, 4), 8)
     settings = beams._settings(BeamSearchParams(beam_width=1), 4, [0], 32)
     for traced in (
-        programs.burst.trace(flat, state, arena, np.zeros(2, np.int32), False, False),
+        programs.burst.trace(flat, state, fsm_table, np.zeros(2, np.int32), False, False),
         programs.catch_up.trace(flat, state, one),
         jax.jit(beam_search, static_argnames="backend").trace(
             target, state.pool, np.zeros(8, np.int32), 2, settings, "xla"

@@ -9,7 +9,7 @@ import pytest
 
 from specjax.decode import DraftModel, NGram, Sampling, StaticTree, Status, create_pools, pad_prompts
 from specjax.decode.generation import begin
-from specjax.decode.paused import catch_up, run_resting
+from specjax.decode.paused import catch_up, run_paused
 from specjax.decode.stepper import jit_prefill, jit_round, rounds_from
 from tests.decode.reference import logits_of
 from tests.tiny_models import tiny_model
@@ -30,9 +30,9 @@ def start(prompts=PROMPTS, temperature=1.0, seed=range(BATCH), drafter=SELF):
     return jit_begin(TARGET, *pad_prompts(prompts, WIDTH), max_tokens=TOKENS, pools=pools, **options)
 
 
-def finish(decoder, state):
-    state = jit_prefill(decoder, state)
-    for state, _ in rounds_from(decoder, state):  # noqa: B020
+def finish(speculator, state):
+    state = jit_prefill(speculator, state)
+    for state, _ in rounds_from(speculator, state):  # noqa: B020
         holders = np.bincount(np.ravel(state.pages.table), minlength=state.pages.num_pages)
         assert (holders[1:] <= np.asarray(state.pages.allocator.references)[1:]).all() and holders[1:].max() == 1
     return state
@@ -62,14 +62,14 @@ def test_a_target_drafting_for_itself_at_temperature_one_has_all_accepted():
 
 def test_a_stop_at_every_offset_against_every_limit():
     prompts, seed = [PROMPTS[0]] * BATCH, [0] * BATCH
-    decoder, fresh = start(prompts, temperature=30, seed=seed)
-    whole = outputs(finish(decoder, fresh), prompts)[0]
+    speculator, fresh = start(prompts, temperature=30, seed=seed)
+    whole = outputs(finish(speculator, fresh), prompts)[0]
     offsets = [offset for offset in range(11) if whole.index(whole[offset]) == offset]
     assert {offset % 5 for offset in offsets} == set(range(5))
 
     for group in itertools.batched(itertools.product(offsets, range(1, 13)), BATCH):
         stops, limits = [[-1, whole[offset]] for offset, _ in group], [3 + limit for _, limit in group]
-        state = finish(decoder, with_rows(fresh, stop_tokens=stops, limits=limits))
+        state = finish(speculator, with_rows(fresh, stop_tokens=stops, limits=limits))
         for row, (offset, limit) in enumerate(group):
             count = min(offset + 1, limit)
             assert outputs(state, prompts)[row] == whole[:count]
@@ -79,21 +79,21 @@ def test_a_stop_at_every_offset_against_every_limit():
 
 
 def test_a_row_that_has_stopped_is_left_alone_while_its_neighbours_run():
-    decoder, state = start()
-    state, _ = jit_round(decoder, jit_prefill(decoder, with_rows(state, limits=[4, 17, 33, 24])))
+    speculator, state = start()
+    state, _ = jit_round(speculator, jit_prefill(speculator, with_rows(state, limits=[4, 17, 33, 24])))
     assert state.rows.status[0] == Status.LENGTH
-    pages, after = np.trim_zeros(np.asarray(state.pages.table[0])), finish(decoder, state)
+    pages, after = np.trim_zeros(np.asarray(state.pages.table[0])), finish(speculator, state)
     for old, new in ((state.pool, after.pool), (state.memory.pool, after.memory.pool)):
         np.testing.assert_array_equal(old.data[:, pages], new.data[:, pages])
 
 
 def test_rows_out_of_pages_write_nothing_and_resume_oldest_first():
-    decoder, state = start()
-    expected = outputs(finish(decoder, state))
+    speculator, state = start()
+    expected = outputs(finish(speculator, state))
     held = jnp.arange(12, state.pages.num_pages)
     state = state.replace(pages=state.pages.replace(allocator=state.pages.allocator.retain(held)))
 
-    state = finish(decoder, with_rows(state, tickets=[3, 0, 2, 1]))
+    state = finish(speculator, with_rows(state, priorities=[3, 0, 2, 1]))
     assert Status.OUT_OF_PAGES in state.rows.status.tolist()
     assert max(range(BATCH), key=lambda row: len(outputs(state)[row])) == 1
     pages = state.pages.replace(allocator=state.pages.allocator.release(held))
@@ -101,15 +101,15 @@ def test_rows_out_of_pages_write_nothing_and_resume_oldest_first():
     rows = rows.mark(waiting, Status.PREFILLING).mark(
         waiting & (rows.cached > 0) & (rows.cached == rows.lengths - 1), Status.RUNNING
     )
-    assert outputs(finish(decoder, state.replace(pages=pages, rows=rows))) == expected
+    assert outputs(finish(speculator, state.replace(pages=pages, rows=rows))) == expected
 
 
 def test_a_drafter_that_rested_catches_up_and_drafts_as_well_as_ever():
-    decoder, state = start()
-    expected = outputs(finish(decoder, state))
-    state = jax.jit(run_resting)(decoder, jit_prefill(decoder, state), 6)
+    speculator, state = start()
+    expected = outputs(finish(speculator, state))
+    state = jax.jit(run_paused)(speculator, jit_prefill(speculator, state), 6)
     assert (state.rows.cached - state.rows.drafter_cached).tolist() == [6] * BATCH
-    state = finish(decoder, jax.jit(catch_up)(decoder, state))
+    state = finish(speculator, jax.jit(catch_up)(speculator, state))
     assert outputs(state) == expected
     assert state.rows.counts.run_lengths[:, :5].tolist() == [[6, 0, 0, 0, 2]] * BATCH
 
@@ -129,8 +129,8 @@ class Listener(NGram):
 
 
 def test_a_drafter_that_reads_states_misses_none_while_it_rests():
-    decoder, state = start(drafter=Listener())
-    state = jax.jit(run_resting)(decoder, jit_prefill(decoder, state), 9)
+    speculator, state = start(drafter=Listener())
+    state = jax.jit(run_paused)(speculator, jit_prefill(speculator, state), 9)
     logits = logits_of(TARGET, state.rows.tokens)
     for row, cached in enumerate(state.rows.cached.tolist()):
         assert cached == len(PROMPTS[row]) + 8 == state.rows.drafter_cached[row]

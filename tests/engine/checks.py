@@ -12,11 +12,13 @@ def assert_pool_is_whole(llm):
     """With nothing running, the prefix cache holds one reference to each of its pages, and nothing else holds any."""
 
     def read():
-        device, cache = llm._runner.device, llm._scheduler.seats.cache
-        return jax.device_get((device.state.pages, device.shelf)), [entry.place for entry in cache._entries.values()]
+        device, cache = llm._runner.device, llm._scheduler.kv_manager.cache
+        return jax.device_get((device.state.pages, device.cached_pages)), [
+            entry.handle for entry in cache._entries.values()
+        ]
 
-    (pages, shelf), places = llm._worker.post(read).result()
-    holders = np.bincount([0, *shelf[places]], minlength=pages.num_pages)
+    (pages, cached_pages), handles = llm._worker.post(read).result()
+    holders = np.bincount([0, *cached_pages[handles]], minlength=pages.num_pages)
     assert pages.allocator.references.tolist() == holders.tolist() and holders.max() == 1
     assert sorted(pages.allocator.free[: pages.allocator.available]) == np.flatnonzero(holders == 0).tolist()
     assert not pages.table.any()

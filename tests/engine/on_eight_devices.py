@@ -12,10 +12,10 @@ from flax import nnx
 from specjax import LLM, BeamSearchParams, DrafterConfig, Llama, SamplingParams, SpecjaxError
 from specjax.decode import DynamicTree
 from specjax.decode.drafters.eagle import Eagle
-from specjax.decode.state import Decoder
+from specjax.decode.state import Speculator
 from specjax.engine.executor import programs
 from specjax.engine.executor.dispatch import Flat
-from specjax.engine.executor.request_encoder import RowFormat
+from specjax.engine.executor.request_encoder import RequestEncoder
 from specjax.engine.setup.capacity import Capacity
 from specjax.model.draft.eagle import random_eagle
 from specjax.model.draft.export import export_llama
@@ -64,11 +64,11 @@ def test_four_devices_load_a_checkpoint_and_agree_with_a_dense_pass_in_two_sums_
     llm = LLM(tmp_path / "model", "ngram", tensor_parallel_size=4, **SMALL)
     [found] = ids(llm, [GREEDY])
     assert found == logits_of(target, np.array([PROMPT + found]))[0, len(PROMPT) - 1 : -1].argmax(axis=-1).tolist()
-    down = llm._runner.decoder.target.layers[0].mlp.down.weight[...]
+    down = llm._runner.speculator.target.layers[0].mlp.down.weight[...]
     assert [shard.data.shape for shard in down.addressable_shards] == [(32, 16)] * 4
 
     greedy, controlled = collectives(llm)
-    nodes = llm._runner.decoder.drafter.size
+    nodes = llm._runner.speculator.drafter.size
     assert [sizes for kind, sizes, _ in greedy if kind == "all-reduce"] == [[nodes * 32]] * (2 * 2 + 1)  # and a lookup
     assert {kind for kind, _, _ in greedy} == {"all-reduce", "all-gather"}
     assert max(max(sizes) for kind, sizes, _ in greedy if kind == "all-gather") == nodes * 4
@@ -141,12 +141,12 @@ def test_llama_70b_compiles_for_eight_devices(scheme):
     target = nnx.eval_shape(lambda: Llama(config, dtype=jnp.bfloat16, rngs=nnx.Rngs(0)))
     drafter = Eagle(DynamicTree(8, 10, 32), jax.eval_shape(lambda: random_eagle(config, jnp.bfloat16)))
     target = shard(mesh, quantize(target, scheme) if scheme else target)
-    row, capacity = RowFormat(8192, config.vocab_size, 1).blank(), Capacity(8192, 1, 129)
+    row, capacity = RequestEncoder(8192, config.vocab_size, 1).blank(), Capacity(8192, 1, 129)
 
     def traced(backend):
-        flat = Flat.of(replicate(mesh, Decoder(target, drafter, backend)))
-        state, _, arena = programs.create.eval_shape(flat, row, capacity, 8)
-        return programs.burst.trace(flat, state, arena, np.zeros(2, np.int32), False, False)
+        flat = Flat.of(replicate(mesh, Speculator(target, drafter, backend)))
+        state, _, fsm_table = programs.create.eval_shape(flat, row, capacity, 8)
+        return programs.burst.trace(flat, state, fsm_table, np.zeros(2, np.int32), False, False)
 
     assert "mosaic_gpu" in traced("mosaic").lower(lowering_platforms=("cuda",)).as_text()
     held = traced("xla").lower().compile().memory_analysis().argument_size_in_bytes

@@ -14,7 +14,7 @@ import pytest
 from specjax import load_model
 from specjax.decode.beam.pages import pages_needed
 from specjax.decode.drafting.drafter import Plain
-from specjax.decode.state import Decoder
+from specjax.decode.state import Speculator
 from specjax.engine.executor import beams
 from specjax.engine.executor.dispatch import Flat
 from specjax.engine.params.beam import BeamSearchParams
@@ -49,7 +49,7 @@ def search(target, prompt, params, eos_ids=(), pool=None, context=CONTEXT, token
 
 
 def flat(target):
-    return Flat.of(Decoder(target, Plain(), "xla"))
+    return Flat.of(Speculator(target, Plain(), "xla"))
 
 
 def check(target, record, **options):

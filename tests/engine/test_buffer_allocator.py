@@ -1,6 +1,6 @@
 import numpy as np
 
-from specjax.engine.scheduler.buffer_allocator import BLOCK, ArenaMap, cells_of
+from specjax.engine.scheduler.buffer_allocator import BLOCK, BufferAllocator, cells_of
 from specjax.grammar import Automaton
 
 
@@ -14,17 +14,17 @@ def test_automata_in_use_stay_whole_while_others_come_and_go():
     def automaton(blocks):
         return Automaton(*(random.integers(9, size=size) for size in (50, (100, blocks * BLOCK // 101), 100)))
 
-    arena, automata = (
-        ArenaMap(len(cells), BLOCK, cells_of, write),
+    fsm_table, automata = (
+        BufferAllocator(len(cells), BLOCK, cells_of, write),
         [automaton(blocks) for blocks in (1, 1, 1, 2, 2, 3, 4)],
     )
     used, refused, reused = [], 0, 0
     for _ in range(200):
         if used and random.random() < 0.5:
-            arena.leave(used.pop(random.integers(len(used)))[0])
+            fsm_table.leave(used.pop(random.integers(len(used)))[0])
             continue
         chosen, before = automata[random.integers(len(automata))], len(writes)
-        if (offset := arena.enter(chosen)) is None:
+        if (offset := fsm_table.enter(chosen)) is None:
             refused += 1
             assert used and len(writes) == before
         else:

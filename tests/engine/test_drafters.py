@@ -39,7 +39,7 @@ def build(text, target=None):
         (f"{LLAMA}", "DraftModel", 5, 4),
         (f"{LLAMA},tree-size=12", "DraftModel", 12, 4),
         (f"{LLAMA},budget=64", "Sparse", 5, 4),
-        (f"{LLAMA},depth=2,lookup=ngram,min_match=3", "Hybrid", 11, 8),
+        (f"{LLAMA},depth=2,lookup=ngram,min_match=3", "Combined", 11, 8),
         ("examples.bigram_drafter:create", "Bigram", 4, 3),
     ],
 )
@@ -83,7 +83,7 @@ def test_each_head_is_recognised_and_refuses_another_target(folder):
 def test_a_target_and_its_head_load_from_one_checkpoint_and_a_head_alone_is_no_model(kind):
     folders = {"model.norm.weight" in open_checkpoint(f).tensors: f for f in HEADS if f.parent.name == kind}
     llm = LLM(folders[True], folders[True], max_model_len=32)
-    assert type(llm._runner.decoder.drafter).__name__.lower() == kind
+    assert type(llm._runner.speculator.drafter).__name__.lower() == kind
     with pytest.raises(SpecjaxError, match="pass it as the drafter"):
         LLM(folders[False])
 

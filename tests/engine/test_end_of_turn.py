@@ -46,7 +46,7 @@ def test_no_other_token_of_the_template_does(ends, text):
 
 def test_a_request_stops_at_all_of_them(make_llm, model):
     llm = make_llm(None, target=model.configured(eos_token_ids=(0,)))
-    [request] = llm._intake.requests("hi", SamplingParams())
+    [request] = llm._input_processor.requests("hi", SamplingParams())
     assert request.stop_tokens == (0, EOS)
 
 

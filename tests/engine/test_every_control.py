@@ -30,12 +30,12 @@ def engine(name):
     model, drafter = BY_NAME[name].build()
     table = dict(zip(["</s>", *LETTERS[1:]], range(model.config.vocab_size), strict=False))
     letters = Tokenizer(models.BPE(table, []))
-    letters.pre_tokenizer, letters.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    letters.pre_tokenizer, letters.speculator = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=letters, eos_token="</s>")
     sizes = {"max_model_len": LENGTH, "max_num_seqs": 4, "kv_cache_tokens": 384}
     llm = LLM(model, drafter, tokenizer=tokenizer, adaptive=False, **sizes)
     llm._runner.group_size = 3  # as on a GPU, short prompts share a pass
-    llm._runner.gears.bucket = lambda rows: 4  # one program in place of two
+    llm._runner.levels.bucket = lambda rows: 4  # one program in place of two
     llm.warm_up()
     return model, llm
 
@@ -91,7 +91,7 @@ def draw(random, vocab_size):
 def is_taken(llm, prompt, params):
     """Controls that are sure to conflict are refused; test_conflicts.py checks which."""
     try:
-        return bool(llm._intake.requests(prompt, params))
+        return bool(llm._input_processor.requests(prompt, params))
     except RequestError:
         return False
 
@@ -138,7 +138,10 @@ def test_any_mix_of_controls_gives_plain_decoding_and_compiles_nothing(name):
 
     samples = [(prompt, params, sample) for prompt, params in drawn for sample in range(params.n)]
     for result, (prompt, params, sample) in zip(results, samples, strict=True):
-        automaton, guess = llm._intake.requests(prompt, params)[0].automaton, result.token_ids if result else []
+        automaton, guess = (
+            llm._input_processor.requests(prompt, params)[0].automaton,
+            result.token_ids if result else [],
+        )
         expected = decode(model, LETTERS, prompt, params, sample, automaton, guess)
         assert (result is None) == (expected is None), params
         if result:

@@ -7,7 +7,7 @@ import pytest
 
 from specjax import GenerationError
 from specjax.engine.requests.loras import Adapter
-from specjax.engine.scheduler.adaptive_controller import Pacer
+from specjax.engine.scheduler.adaptive_controller import AdaptiveController
 from specjax.engine.scheduler.fairness import FairQueue, Shares
 from specjax.engine.scheduler.scheduler import Scheduler
 from specjax.engine.setup.capacity import Capacity
@@ -19,8 +19,8 @@ SOON = 6  # steps
 
 @pytest.fixture(autouse=True)
 def bursts_of_four_rounds(monkeypatch):
-    """The pacer goes by the clock."""
-    monkeypatch.setattr(Pacer, "choose", lambda *_, **__: (0, 4))
+    """The controller goes by the clock."""
+    monkeypatch.setattr(AdaptiveController, "choose", lambda *_, **__: (0, 4))
 
 
 def engine(pages=1000, seed=0):
@@ -47,7 +47,7 @@ def steps_until_done(scheduler, requests):
 
 
 def seated(scheduler, depth=1):
-    return collections.Counter(each.group[depth - 1] for each in scheduler.seats.taken)
+    return collections.Counter(each.group[depth - 1] for each in scheduler.kv_manager.running)
 
 
 @pytest.mark.parametrize("new", [1, 2000])
@@ -111,7 +111,7 @@ def test_when_pages_run_out_the_request_with_most_pays_and_not_the_newest():
     [late] = submit(scheduler, ("late",), 1, 600)
     step(scheduler, 1)
     while not late.done:
-        assert late in scheduler.seats.taken
+        assert late in scheduler.kv_manager.running
         scheduler.step()
     assert scheduler.metrics().preemptions > 0
 
@@ -129,8 +129,8 @@ def test_one_list_keeps_the_batch_full_starts_in_order_and_is_never_preempted():
     requests = [request([number], chance.choice([1, 20, 300]), group=("list",)) for number in range(200)]
     scheduler.add(requests)
     started = {}
-    take = scheduler.seats.take
-    scheduler.seats.take = lambda each, keys: started.setdefault(each, take(each, keys))
+    take = scheduler.kv_manager.take
+    scheduler.kv_manager.take = lambda each, keys: started.setdefault(each, take(each, keys))
     while not scheduler.idle:
         before = sum(each.done for each in requests)
         scheduler.step()
@@ -156,7 +156,7 @@ def test_any_crowd_ends_with_the_pool_whole_and_few_preemptions(seed):
     steps_until_done(scheduler, requests)
     device = scheduler.runner
     assert all(each.length == each.limit for each in requests)
-    assert device.references == collections.Counter(device.shelf.values())
+    assert device.references == collections.Counter(device.cached_pages.values())
     assert scheduler.metrics().preemptions <= len(requests)
 
 
@@ -216,7 +216,7 @@ def test_every_salt_hits_a_pin_and_what_follows_it_stays_apart():
     secret = pinned + [2] * 130
     assert [cached(secret, salt) for salt in (b"", b"a", b"b", b"a", b"")] == [128, 128, 128, 256, 256]
     assert cached(secret, b"adapter", adapter=Adapter(0)) == 0
-    scheduler.seats.cache.unpin_all()
+    scheduler.kv_manager.cache.unpin_all()
     assert cached(secret, b"c") == 0
 
 
@@ -225,4 +225,4 @@ def test_nobody_waits_for_the_pages_of_another_salt():
     same, other = (request([1] * 2000, 1, salt, group=(salt,)) for salt in (b"a", b"b"))
     scheduler.add([request([1] * 2000, 1, b"a"), same, other])
     scheduler.step()
-    assert other in scheduler.seats.taken and same not in scheduler.seats.taken
+    assert other in scheduler.kv_manager.running and same not in scheduler.kv_manager.running

@@ -10,7 +10,7 @@ import pytest
 from flax import nnx
 
 from specjax import LLM, SamplingParams, SpecjaxError
-from specjax.engine.scheduler import adaptive_controller as pacer
+from specjax.engine.scheduler import adaptive_controller as controller
 from specjax.engine.setup.weights import with_values
 from specjax.errors import GenerationError
 from tests.engine.checks import assert_pool_is_whole, no_compiling, outputs
@@ -134,20 +134,20 @@ def test_ctrl_c_cancels_its_own_call_and_the_engine_goes_on(make_llm, plain, req
 
 
 @pytest.mark.slow
-def test_changing_gear_at_every_burst_changes_no_text_and_compiles_nothing(make_llm, plain, monkeypatch):
+def test_changing_level_at_every_burst_changes_no_text_and_compiles_nothing(make_llm, plain, monkeypatch):
     llm = make_llm(adaptive=True)
     llm.warm_up([1])
-    gears, random = [], np.random.default_rng(0)
+    levels, random = [], np.random.default_rng(0)
 
-    def any_gear(self, burst_seconds, may_try):
-        gears.append(int(random.choice(list(self._speeds))))
-        return gears[-1], 3
+    def any_level(self, burst_seconds, may_try):
+        levels.append(int(random.choice(list(self._speeds))))
+        return levels[-1], 3
 
-    monkeypatch.setattr(pacer.Pacer, "choose", any_gear)
+    monkeypatch.setattr(controller.AdaptiveController, "choose", any_level)
     with no_compiling():
         results = [llm.generate([prompt], params)[0] for prompt, params in zip(PROMPTS, PARAMS, strict=True)]
     assert outputs(results) == outputs(plain)
-    assert set(gears) == {0, 1, 3}
+    assert set(levels) == {0, 1, 3}
 
 
 def test_update_weights_swaps_values_with_no_compile_and_no_transfer(make_llm, model, plain):
@@ -169,7 +169,7 @@ def test_the_callers_module_is_not_tracked_and_deleted_arrays_are_named(make_llm
     array = own.norm.weight[...]
     own.norm.weight[...] = -array
     assert outputs(llm.generate(PROMPTS[:1], PARAMS[0])) == outputs(plain[:1])
-    jax.jit(lambda x: x + 1, donate_argnums=0)(llm._runner.decoder.target.norm.weight.get_value())
+    jax.jit(lambda x: x + 1, donate_argnums=0)(llm._runner.speculator.target.norm.weight.get_value())
     with pytest.raises(GenerationError, match="update_weights"):
         llm.generate(PROMPTS[:1], PARAMS[0])
     llm.update_weights(model)

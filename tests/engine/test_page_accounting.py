@@ -12,7 +12,7 @@ from specjax import SamplingParams
 from specjax.decode import NGram, Status
 from specjax.engine.executor.programs import Report
 from specjax.engine.executor.runner import Runner
-from specjax.engine.executor.speculation_levels import Gears
+from specjax.engine.executor.speculation_levels import SpeculationLevels
 from specjax.engine.requests.output import Output
 from specjax.engine.requests.request import Request
 from specjax.engine.scheduler.scheduler import Scheduler
@@ -24,22 +24,25 @@ WIDTHS, MARGIN = (32, 128), 5
 
 class Device:
     chunk_width, chunk_widths, brief_prefill = Runner.chunk_width, WIDTHS, WIDTHS[-1]
-    write_arena = write_vectors = last_chunk = None
+    write_fsm_table = write_vectors = last_chunk = None
     drafter_has_pool, extras = True, SimpleNamespace(vector_rows=0)
-    row_format = SimpleNamespace(vocab_size=32, row=lambda request, *offsets: request)
+    request_encoder = SimpleNamespace(vocab_size=32, row=lambda request, *offsets: request)
 
     def __init__(self, chance, horizon, sink_pages, spare_pages):
-        self.chance, self.decoder = chance, SimpleNamespace(drafter=NGram(length=3))
+        self.chance, self.speculator = chance, SimpleNamespace(drafter=NGram(length=3))
         self.window = Window(sink_pages, horizon, sink_pages + pages_for(horizon + WIDTHS[-1] + MARGIN, PAGE_SIZE) + 1)
         self.capacity = Capacity(4096, 4, self.window.most_pages + spare_pages, self.window)
-        self.gears, self.group_size = (
-            Gears(self.decoder.drafter, 4, adaptive=chance.random() < 0.5),
+        self.levels, self.group_size = (
+            SpeculationLevels(self.speculator.drafter, 4, adaptive=chance.random() < 0.5),
             chance.choice([1, 4]),
         )
-        self.references, self.rows, self.shelf = collections.Counter(), {}, {}
+        self.references, self.rows, self.cached_pages = collections.Counter(), {}, {}
 
     def admit(self, slot, request, places):
-        table, cached = {column: self.shelf[place] for column, place in enumerate(places)}, PAGE_SIZE * len(places)
+        table, cached = (
+            {column: self.cached_pages[place] for column, place in enumerate(places)},
+            PAGE_SIZE * len(places),
+        )
         lengths = {"length": request.length, "limit": max(request.limit, request.length + 1)}
         self.rows[slot] = SimpleNamespace(table=table, cached=cached, drafted=cached, **lengths)
         self.references.update(table.values())
@@ -55,16 +58,16 @@ class Device:
         self._read(row, row.drafted)
         row.drafted = row.cached
 
-    def burst(self, slots, bucket, gear, rounds):
-        report, resting = np.zeros((bucket, 3), np.int32), self.gears.rests(gear)
+    def burst(self, slots, bucket, level, rounds):
+        report, is_paused = np.zeros((bucket, 3), np.int32), self.levels.pauses(level)
         for index, row in enumerate(map(self.rows.get, slots)):
             before = row.length
             for _ in range(rounds):
                 if row.length < row.limit:
                     self._run(row, MARGIN)
-                    count = min(self.chance.choice([1, self.gears.depth(gear) + 1]), row.limit - row.length)
+                    count = min(self.chance.choice([1, self.levels.depth(level) + 1]), row.limit - row.length)
                     row.length, row.cached = row.length + count, row.cached + count
-                    row.drafted = row.drafted if resting else row.cached
+                    row.drafted = row.drafted if is_paused else row.cached
             report[index] = (
                 Status.RUNNING if row.length < row.limit else Status.LENGTH,
                 row.length - before,
@@ -72,13 +75,13 @@ class Device:
             )
         return Report(jnp.asarray(report), jnp.asarray(np.zeros((bucket, 256, 4), np.int32))), None
 
-    def shelve(self, slot, places):
+    def cache_pages(self, slot, places):
         kept = {place: self.rows[slot].table[column] for column, place in enumerate(places) if place}
-        self.shelf |= kept
+        self.cached_pages |= kept
         self.references.update(kept.values())
 
     def release(self, spans, places):
-        pages = [self.shelf.pop(place) for place in places]
+        pages = [self.cached_pages.pop(place) for place in places]
         for slot, start, stop in spans:
             table = self.rows[slot].table
             pages += [table.pop(column) for column in list(table) if start <= column < stop]
@@ -128,8 +131,8 @@ def test_windows_never_overrun_the_pool_read_a_freed_page_or_leak_one(seed):
             scheduler.cancel([chance.choice(requests)])
     step(scheduler, 5000)
     assert all(each.length == each.limit or each.output.finish_reason == "cancelled" for each in requests)
-    assert device.references == collections.Counter(device.shelf.values()) and len(device.shelf) == len(
-        scheduler.seats.cache
+    assert device.references == collections.Counter(device.cached_pages.values()) and len(device.cached_pages) == len(
+        scheduler.kv_manager.cache
     )
 
 

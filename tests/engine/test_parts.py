@@ -30,7 +30,7 @@ def build(target, drafter):
         for module in (capacity, runner):
             patch.setattr(module, "chunk_widths", lambda _: (32,))
         llm = LLM(target, drafter, sliding_window=WINDOWS, attention_sinks=SINKS, max_lora_rank=3, **options)
-    llm._runner.gears.bucket = lambda rows: 4
+    llm._runner.levels.bucket = lambda rows: 4
     return llm
 
 

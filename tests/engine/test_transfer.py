@@ -1,7 +1,7 @@
 import jax
 import numpy as np
 
-from specjax.engine.executor.request_encoder import RowFormat
+from specjax.engine.executor.request_encoder import RequestEncoder
 from specjax.engine.executor.transfer import from_words, to_words
 
 
@@ -12,7 +12,7 @@ def test_any_bits_in_a_row_come_back_the_same():
         bits = random.integers(2**32, size=leaf.shape, dtype=np.uint32)
         return bits % 2 == 1 if leaf.dtype == bool else bits.view(leaf.dtype)
 
-    blank = RowFormat(50, 70, 2).blank()
+    blank = RequestEncoder(50, 70, 2).blank()
     row = jax.tree.map(scrambled, blank)
     found = jax.jit(lambda words: from_words(words, blank))(to_words(row))
     assert jax.tree.structure(found) == jax.tree.structure(row)

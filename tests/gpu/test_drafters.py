@@ -12,7 +12,7 @@ import pytest
 from specjax import LLM, DrafterConfig, SamplingParams
 from specjax.decode import Sampling
 from specjax.engine.executor import programs
-from specjax.engine.setup.loaded_model import Form
+from specjax.engine.setup.loaded_model import LoadConfig
 from specjax.model.draft.dflash import random_dflash
 from specjax.model.draft.eagle import random_eagle
 from specjax.model.draft.medusa import random_medusa
@@ -56,7 +56,7 @@ def test_through_sliding_windows():
 
 
 def test_under_shard_map(monkeypatch):
-    monkeypatch.setattr(Form, "mesh", property(lambda _: make_mesh(min(jax.device_count(), 2))))
+    monkeypatch.setattr(LoadConfig, "mesh", property(lambda _: make_mesh(min(jax.device_count(), 2))))
     check("eagle1,window=100", rounded_model())
 
 
@@ -96,7 +96,7 @@ def check(text, target, *, expected=None, lora=None, margin=0.3, exact=0.93, **o
         config = dataclasses.replace(config, source=NETWORKS[config.source](target))
     options |= {"dtype": "bfloat16", "backend": "mosaic", "adaptive": False, "max_num_seqs": 3, "max_model_len": 512}
     llm = LLM(target, config, **options)
-    llm._runner.gears.bucket = lambda rows: 3  # one program in place of two
+    llm._runner.levels.bucket = lambda rows: 3  # one program in place of two
     if lora:
         llm.load_lora("a", lora)
 

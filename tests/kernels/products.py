@@ -1,4 +1,4 @@
-"""What `project` should give, in NumPy, whatever form its weight has."""
+"""What `matmul` should give, in NumPy, whatever form its weight has."""
 
 import numpy as np
 

@@ -4,9 +4,8 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from specjax.kernels import lowering_cache as lowered
-from specjax.kernels.matmul import sm90_dense as projection_kernel
-from specjax.kernels.matmul import sm90_quantized as packed_kernel
+from specjax.kernels import lowering_cache
+from specjax.kernels.matmul import sm90_dense, sm90_quantized
 from specjax.kernels.matmul.rounding import pack
 from specjax.paged_attention.attention import PagedCache
 from specjax.paged_attention.heads import Heads
@@ -19,13 +18,13 @@ def kept(tmp_path, monkeypatch):
     pretend_device(monkeypatch, platform="gpu")
     before = jax.config.jax_compilation_cache_dir
     jax.config.update("jax_compilation_cache_dir", str(tmp_path))
-    lowered._exported.cache_clear()
+    lowering_cache._exported.cache_clear()
     yield tmp_path / "specjax-kernels"
     jax.config.update("jax_compilation_cache_dir", before)
 
 
 def as_a_new_process(function, *arrays, **settings):
-    lowered._exported.cache_clear()
+    lowering_cache._exported.cache_clear()
     function.clear_cache()
     return function.trace(*arrays, **settings).lower(lowering_platforms=("cuda",)).as_text()
 
@@ -33,7 +32,7 @@ def as_a_new_process(function, *arrays, **settings):
 def test_a_function_is_traced_again_only_if_something_changed_or_its_file_is_damaged(kept, monkeypatch):
     traced = []
 
-    @lowered.lowered_once("factor")
+    @lowering_cache.lowered_once("factor")
     def scale(x, *, factor):
         traced.append(factor)
         return x * factor
@@ -49,12 +48,12 @@ def test_a_function_is_traced_again_only_if_something_changed_or_its_file_is_dam
     assert (program(), program(), len(traced)) == (first, first, 2)
 
     assert len({first, program(size=4), program(dtype=jnp.int32), program(factor=3)}) == 4
-    monkeypatch.setattr(lowered, "_code_digest", lambda: b"an upgrade")
+    monkeypatch.setattr(lowering_cache, "_code_digest", lambda: b"an upgrade")
     assert (program(), len(traced)) == (first, 6)
 
 
 def test_pools_that_differ_only_in_a_static_field_are_kept_apart(kept):
-    read = lowered.lowered_once()(lambda pool: pool.tiles(jnp.arange(2)))
+    read = lowering_cache.lowered_once()(lambda pool: pool.tiles(jnp.arange(2)))
     texts = {as_a_new_process(read, Pool.create(1, 1, 1, 4, 8, code)) for code in LARGEST_CODE}
     assert len(texts) == len(list(kept.iterdir())) == 2
 
@@ -62,10 +61,10 @@ def test_pools_that_differ_only_in_a_static_field_are_kept_apart(kept):
 @pytest.mark.parametrize("packed", [False, True])
 def test_a_kept_kernel_gives_the_same_program(kept, packed):
     x, weight = jax.ShapeDtypeStruct((3, 256), jnp.bfloat16), jax.ShapeDtypeStruct((192, 256), jnp.bfloat16)
-    module, settings = (packed_kernel, {"dtype": x.dtype}) if packed else (projection_kernel, {})
+    module, settings = (sm90_quantized, {"dtype": x.dtype}) if packed else (sm90_dense, {})
     weight = jax.eval_shape(lambda matrix: pack(matrix, "int4"), weight) if packed else weight
     first, second = (
-        as_a_new_process(module.project, x, weight, None, None, None, gate=None, **settings) for _ in range(2)
+        as_a_new_process(module.matmul, x, weight, None, None, None, gate=None, **settings) for _ in range(2)
     )
     assert "mosaic_gpu" in first and first == second and len(list(kept.iterdir())) == 1
     assert not jax.config.jax_export_ignore_forward_compatibility

@@ -1,4 +1,4 @@
-"""`project` on both back ends against float64. Without a Hopper GPU the kernel runs in the interpreter."""
+"""`matmul` on both back ends against float64. Without a Hopper GPU the kernel runs in the interpreter."""
 
 import dataclasses
 import functools
@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from specjax.kernels.device import device_profile
-from specjax.kernels.matmul.fused import project
+from specjax.kernels.matmul.fused import matmul
 from tests.kernels.products import assert_is_product, options_of
 from tests.parameters import named
 
@@ -45,7 +45,7 @@ class Case:
     def jit(self, backend):
         @jax.jit
         def run(x, weight, scale, bias, residual):
-            return project(x, weight, backend, **options_of(self, scale, bias, residual))
+            return matmul(x, weight, backend, **options_of(self, scale, bias, residual))
 
         return run
 

@@ -1,4 +1,4 @@
-"""`project` with a packed weight, on both back ends, against a plain product.
+"""`matmul` with a packed weight, on both back ends, against a plain product.
 
 Without a Hopper GPU the kernel is lowered for CUDA, and small cases run in the interpreter. That has neither PTX nor
 clusters, so `move_bits` and the sum over two blocks run only on the GPU.
@@ -15,10 +15,9 @@ import pytest
 from jax import lax
 
 from specjax.kernels.device import device_profile
-from specjax.kernels.matmul import sm90_quantized_codes as packed_codes
-from specjax.kernels.matmul import sm90_quantized_plan as packed_plan
-from specjax.kernels.matmul.fused import project
-from specjax.kernels.matmul.quantized import Packed
+from specjax.kernels.matmul import sm90_quantized_codes, sm90_quantized_plan
+from specjax.kernels.matmul.fused import matmul
+from specjax.kernels.matmul.quantized import QuantizedMatrix
 from tests.devices import pretend_device
 from tests.kernels.products import assert_is_product, options_of
 from tests.parameters import named
@@ -73,7 +72,7 @@ class Case:
     def jit(self, backend):
         @jax.jit
         def run(weight, x, scale, bias, residual):
-            return project(x, Packed.of(*weight), backend, **options_of(self, scale, bias, residual))
+            return matmul(x, QuantizedMatrix.of(*weight), backend, **options_of(self, scale, bias, residual))
 
         return run
 
@@ -151,7 +150,7 @@ def move_bits(words, left, mask, ones):
 )
 def test_packing_loses_nothing(kind, inputs, group):
     weight = unpacked(kind, 5, inputs, group)
-    packed, again, dense = jax.jit(lambda: ((p := Packed.of(*weight)), p.unpack(), p.dense(jnp.float32)))()
+    packed, again, dense = jax.jit(lambda: ((p := QuantizedMatrix.of(*weight)), p.unpack(), p.dense(jnp.float32)))()
     assert (packed.kind, packed.shape) == (kind, (5, inputs))
     assert packed.codes.nbytes == 5 * inputs // (2 if kind == "int4" else 1)
     for got, want in zip(jax.tree.leaves(again), jax.tree.leaves(weight), strict=True):
@@ -172,15 +171,15 @@ def test_kernel_matches_reference(case, monkeypatch):
         return case.check("mosaic")
     if jax.__version_info__ < (0, 12):
         pytest.skip("the interpreter runs this kernel from JAX 0.12 on")
-    choose = packed_plan.choose
+    choose = sm90_quantized_plan.choose
 
     def small_plan(*arguments):
         # The interpreter needs a core for each warpgroup. Few stages make a small case reuse them.
         plan = choose(*arguments)
         return plan._replace(blocks=1, threads=min(plan.threads, 2), stages=min(plan.stages, 2))
 
-    monkeypatch.setattr(packed_plan, "choose", small_plan)
-    monkeypatch.setattr(packed_codes, "move_bits", move_bits)
+    monkeypatch.setattr(sm90_quantized_plan, "choose", small_plan)
+    monkeypatch.setattr(sm90_quantized_codes, "move_bits", move_bits)
     with plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)):
         case.check("mosaic")
 
@@ -198,9 +197,11 @@ def test_every_product_that_the_kernel_takes_has_a_plan():
         if halves * inputs // group <= 512:
             like = jax.ShapeDtypeStruct
             groups = (inputs // group, rows)
-            weight = Packed(like((rows, inputs // 4), jnp.uint16), like(groups, jnp.float16), like(groups, jnp.uint16))
+            weight = QuantizedMatrix(
+                like((rows, inputs // 4), jnp.uint16), like(groups, jnp.float16), like(groups, jnp.uint16)
+            )
             x = like((tokens, inputs), jnp.bfloat16)
-            plan = packed_plan.choose(x, weight, tokens <= 16, True, halves, jnp.float32)
+            plan = sm90_quantized_plan.choose(x, weight, tokens <= 16, True, halves, jnp.float32)
             assert plan.blocks * plan.threads <= steps
             assert plan.groups(weight) <= 256  # the most that one copy takes
 
@@ -213,12 +214,12 @@ def test_a_loop_keeps_its_weights_packed(tokens, width, matrices):
     def loop(x, weights, rounds):
         def layers(_, x):
             for weight in weights:
-                x = project(x, weight, "xla")
+                x = matmul(x, weight, "xla")
             return x
 
         return lax.fori_loop(0, rounds, layers, x)
 
-    weight = jax.eval_shape(Packed.of, *unpacked("int8", width, width, None))
+    weight = jax.eval_shape(QuantizedMatrix.of, *unpacked("int8", width, width, None))
     x = np.zeros((tokens, width), np.float32)
     extra = jax.jit(loop).lower(x, [weight] * 3, 2).compile().memory_analysis().temp_size_in_bytes
     assert extra <= 1.1 * matrices * 4 * width**2 + 3 * x.nbytes

@@ -6,7 +6,7 @@ from flax import nnx
 
 from specjax.engine.setup.weights import snapshot, with_values
 from specjax.errors import ConfigError
-from specjax.kernels.matmul.quantized import Packed
+from specjax.kernels.matmul.quantized import QuantizedMatrix
 from specjax.kernels.matmul.rounding import SCHEMES, group_count, pack
 from specjax.model.adapters.reduced_head import reduce_vocabulary
 from specjax.model.draft.dflash import random_dflash
@@ -108,7 +108,7 @@ def test_reducing_the_vocabulary_and_quantizing_commute():
     small = quantize(model, "int8")
     expected = np.where(np.isin(np.arange(TINY.vocab_size), kept), logits(small, STATES), -np.inf)
     for reduced in (reduce_vocabulary(small, kept), quantize(reduce_vocabulary(model, kept), "int8")):
-        assert isinstance(reduced.head.matrix(), Packed)
+        assert isinstance(reduced.head.matrix(), QuantizedMatrix)
         np.testing.assert_allclose(logits(reduced, STATES), expected, atol=1e-5)
 
 

@@ -24,14 +24,14 @@ def test_references_equal_holders_through_random_use(seed):
     for _ in range(200):
         before, action = held(pages), random.choice(["reserve", "release", "share"])
         if action == "reserve":
-            slots, tickets = random.integers(25, size=ROWS), random.integers(3, size=ROWS)
+            slots, priorities = random.integers(25, size=ROWS), random.integers(3, size=ROWS)
             available, expected, blocked = int(pages.allocator.available), before.copy(), False
-            for row in np.argsort(tickets, kind="stable"):
+            for row in np.argsort(priorities, kind="stable"):
                 lacking = max(-(-slots[row] // PAGE) - before[row], 0)
                 blocked |= lacking > available
                 if not blocked:
                     expected[row], available = before[row] + lacking, available - lacking
-            pages, granted = reserve(pages, slots, tickets)
+            pages, granted = reserve(pages, slots, priorities)
             assert held(pages).tolist() == expected.tolist()
             assert granted.tolist() == (expected * PAGE >= slots).tolist()
             seen["refused"] += blocked

@@ -93,7 +93,7 @@ def test_a_useless_drafter_is_an_error_and_the_same_folder_takes_a_better_try(
     trained, target, options, tmp_path, monkeypatch, capsys
 ):
     monkeypatch.setattr("specjax.cli.common.keep_compiled_programs", lambda: None)
-    monkeypatch.setattr(writing.Writer, "write", lambda *_: pytest.fail("The answers were written again"))
+    monkeypatch.setattr(writing.DataGenerator, "write", lambda *_: pytest.fail("The answers were written again"))
     with pytest.raises(TrainingError, match=r"too little .* 1\.\d\d tokens a round.* more data or --epochs"):
         train_command(str(target), tmp_path, **options | {"trials": 4, "epochs": 1, "learning_rate": 1e-9})
     assert "Use it" not in capsys.readouterr().out

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Mapping
 
 from specjax.bench.measure.timing import Timing, seconds_of
-from specjax.decode.state import Decoder
+from specjax.decode.state import Speculator
 from specjax.engine.llm import LLM
 from specjax.engine.params.sampling import SamplingParams
 
@@ -15,12 +15,12 @@ _ONE_TOKEN = SamplingParams(temperature=0, max_tokens=1)
 class FirstToken:
     """Making one compiles all that these prompts need, which are given by their lengths."""
 
-    def __init__(self, decoder: Decoder, prompts: Mapping[int, list[int]]) -> None:
+    def __init__(self, speculator: Speculator, prompts: Mapping[int, list[int]]) -> None:
         llm = LLM(
-            decoder.target,
-            decoder.drafter,
+            speculator.target,
+            speculator.drafter,
             adaptive=False,
-            backend=decoder.backend,
+            backend=speculator.backend,
             max_model_len=max(prompts) + 1,
             max_num_seqs=1,
             enable_prefix_caching=False,

@@ -2,10 +2,10 @@
 
 import jax
 
+from specjax.decode.drafters.combined import Combined
 from specjax.decode.drafters.dflash import DFlash
 from specjax.decode.drafters.draft_model import DraftModel
 from specjax.decode.drafters.eagle import Eagle
-from specjax.decode.drafters.hybrid import Hybrid
 from specjax.decode.drafters.medusa import Medusa
 from specjax.decode.drafters.sparse import Sparse
 from specjax.decode.drafting.drafter import Drafter
@@ -32,7 +32,7 @@ def _pass(model: Llama, tokens: float) -> float:
 def _drafting(target: Llama, drafter: Drafter, batch: int, context: float) -> float:
     target_head, itemsize = size_of(target.embedding if target.head is None else target.head), target.dtype.itemsize
     match drafter:
-        case Hybrid():
+        case Combined():
             return _drafting(target, drafter.model, batch, context)
         case DraftModel():
             return drafter.depth * _pass(drafter.model, batch * context)

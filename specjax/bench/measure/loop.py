@@ -18,8 +18,8 @@ from specjax.decode.generation import begin
 from specjax.decode.loop import COMPILER_OPTIONS, prefill, run_rounds
 from specjax.decode.rows import Status
 from specjax.decode.sampling.sampler import Sampling
-from specjax.decode.state import Decoder, State
-from specjax.decode.token_log import Journal
+from specjax.decode.state import Speculator, State
+from specjax.decode.token_log import TokenLog
 from specjax.errors import GenerationError
 from specjax.kernels.device import device_profile
 from specjax.pytree import size_of
@@ -52,15 +52,15 @@ class Loop:
     """
 
     def __init__(
-        self, compiler: Compiler, decoder: Decoder, prompts: np.ndarray, *, real_prefill: bool, traced: bool
+        self, compiler: Compiler, speculator: Speculator, prompts: np.ndarray, *, real_prefill: bool, traced: bool
     ) -> None:
-        self.decoder = decoder
+        self.speculator = speculator
         self.prompts = prompts
-        self._leaves, structure = jax.tree.flatten(decoder)
+        self._leaves, structure = jax.tree.flatten(speculator)
         start = _start.lower(self._leaves, structure, prompts, *self._settings(Sampled()), real_prefill)
         self._start = compiler.compile(start)
         state = start.out_info
-        self.resident_bytes = size_of((decoder, state.pool, state.memory))
+        self.resident_bytes = size_of((speculator, state.pool, state.memory))
 
         began = time.perf_counter()
         rounds = _rounds.lower(self._leaves, structure, state, np.int32(0))
@@ -98,7 +98,7 @@ class Loop:
             state = self.run(state, rounds, profiled=profiled)
             return state.rows.status
 
-        most = ((HEADROOM - 1) // (self.decoder.drafter.depth + 1) - 3) // REPEATS
+        most = ((HEADROOM - 1) // (self.speculator.drafter.depth + 1) - 3) // REPEATS
         timing = time_passes(run, least=least_rounds, most=most)
         rows, context = jax.device_get(state.rows), self.prompts.shape[1]
         if ended := set(rows.status.tolist()) - {Status.RUNNING}:
@@ -109,7 +109,7 @@ class Loop:
     def _settings(self, sampled: Sampled) -> tuple[Sampling, Controls]:
         batch = len(self.prompts)
         sampling = Sampling.create(batch, temperature=sampled.temperature, top_p=sampled.top_p, seed=np.arange(batch))
-        return sampling, controls_for(self.decoder.target.config.vocab_size, batch, used=sampled.controls)
+        return sampling, controls_for(self.speculator.target.config.vocab_size, batch, used=sampled.controls)
 
 
 @functools.partial(jax.jit, static_argnames=("structure", "real_prefill"))
@@ -121,21 +121,21 @@ def _start(
     controls: Controls,
     real_prefill: bool,
 ) -> State:
-    decoder, (batch, context) = jax.tree.unflatten(structure, leaves), prompts.shape
+    speculator, (batch, context) = jax.tree.unflatten(structure, leaves), prompts.shape
     _, state = begin(
-        decoder.target,
+        speculator.target,
         prompts,
         jnp.full(batch, context),
         max_tokens=HEADROOM,
-        drafter=decoder.drafter,
+        drafter=speculator.drafter,
         sampling=sampling,
         stop_tokens=jnp.full(1, -1),
-        backend=decoder.backend,
+        backend=speculator.backend,
     )
     rows = state.rows.replace(controls=controls)
-    state = state.replace(rows=rows, journal=Journal.open(rows, HEADROOM))
+    state = state.replace(rows=rows, token_log=TokenLog.open(rows, HEADROOM))
     if real_prefill:
-        return prefill(decoder, state, min(context, max(_PREFILL_TOKENS // batch, 128)))
+        return prefill(speculator, state, min(context, max(_PREFILL_TOKENS // batch, 128)))
 
     def fill(array: Array) -> Array:
         return random_array(array.shape, array.dtype) if jnp.issubdtype(array.dtype, jnp.floating) else array

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 
 from specjax.decode.controls.pipeline import Controls
-from specjax.engine.executor.request_encoder import RowFormat
+from specjax.engine.executor.request_encoder import RequestEncoder
 from specjax.engine.params.sampling import SamplingParams
 from specjax.engine.requests.output import Output
 from specjax.engine.requests.request import Request
@@ -29,12 +29,12 @@ def random_automaton(vocab_size: int) -> Automaton:
     return Automaton(classes, table, np.zeros(_STATES, np.int32))
 
 
-def arena_for(vocab_size: int) -> jax.Array:
+def fsm_table_for(vocab_size: int) -> jax.Array:
     return jax.device_put(cells_of(random_automaton(vocab_size)), jax.devices()[0])
 
 
 def controls_for(vocab_size: int, batch: int, *, used: bool) -> Controls:
     params, automaton = (_ALL, random_automaton(vocab_size)) if used else (SamplingParams(), None)
     request = Request(prompt=[], params=params, seed=0, limit=0, output=Output(params, (), None), automaton=automaton)
-    row = RowFormat(max_model_len=1, vocab_size=vocab_size, num_eos=0).row(request, arena_offset=0)
+    row = RequestEncoder(max_model_len=1, vocab_size=vocab_size, num_eos=0).row(request, fsm_table_offset=0)
     return jax.tree.map(lambda x: np.repeat(x, batch, axis=0), row["controls"])

@@ -12,16 +12,14 @@ from jaxtyping import Int
 
 from specjax.checkpoint.tensor import Rows, Tensor
 from specjax.errors import CheckpointError
-from specjax.kernels.matmul.quantized import Packed, Scheme, Unpacked
+from specjax.kernels.matmul.quantized import QuantizedMatrix, Scheme, Unpacked
 from specjax.kernels.matmul.rounding import group_count, round_matrix
-from specjax.model.layers.block import Linear
-from specjax.model.quantize import QuantizedLinear, ReorderedLinear
 
 type AnyArray = jax.Array | np.ndarray
 
 
 class Codes(NamedTuple):
-    unpacked: tuple[AnyArray, AnyArray, AnyArray | None]  # as `Packed.of` takes them
+    unpacked: tuple[AnyArray, AnyArray, AnyArray | None]  # as `QuantizedMatrix.of` takes them
     order: Int[np.ndarray, " K"] | None = None  # the input that each column belongs to, if they are out of order
 
 
@@ -62,18 +60,17 @@ def describe(tensor: Tensor) -> str:
     return f"{tensor.scheme} in {tensor.groups} groups" if isinstance(tensor, QuantizedTensor) else "unquantized"
 
 
-def read_linear(parts: Sequence[QuantizedTensor], bias: np.ndarray | None, label: str) -> Linear:
-    """The layer whose matrix has the rows of all the parts. `label` names them in an error."""
+def read_joined(parts: Sequence[QuantizedTensor], label: str) -> tuple[QuantizedMatrix, Int[np.ndarray, " K"] | None]:
+    """The matrix that has the rows of all the parts, and the order of its inputs. `label` names them in an error."""
     unpacked, orders = zip(*(part.read_codes() for part in parts), strict=True)
     if not all(np.array_equal(order, orders[0]) for order in orders):
         raise CheckpointError(f"{label} differ in their g_idx, and so cannot be one product")
-    packed = jax.block_until_ready(_join(unpacked))
-    return QuantizedLinear(packed, bias) if orders[0] is None else ReorderedLinear(packed, bias, orders[0])
+    return jax.block_until_ready(_join(unpacked)), orders[0]
 
 
 @jax.jit
-def _join(parts: Sequence[Unpacked]) -> Packed:
-    return Packed.of(*jax.tree.map(lambda *arrays: jnp.concatenate(arrays), *parts))
+def _join(parts: Sequence[Unpacked]) -> QuantizedMatrix:
+    return QuantizedMatrix.of(*jax.tree.map(lambda *arrays: jnp.concatenate(arrays), *parts))
 
 
 @functools.partial(jax.jit, static_argnames="bits")

@@ -12,7 +12,7 @@ from specjax.decode.drafting.drafter import Drafter, Plain
 from specjax.decode.generation import begin, create_pools
 from specjax.decode.round import RoundInfo
 from specjax.decode.sampling.sampler import Sampling
-from specjax.decode.state import Decoder, State
+from specjax.decode.state import Speculator, State
 from specjax.decode.stepper import jit_prefill, pad_prompts, rounds_from
 from specjax.decode.tree import Tree
 from specjax.errors import DrafterError
@@ -75,8 +75,10 @@ def check_drafter(
     width = max(map(len, prompts)) + max_tokens
 
     def run(drafter: Drafter, prompts: Sequence[Sequence[int]], sampling: Sampling, rounds: int) -> _Run:
-        decoder, state = _poisoned(target, *pad_prompts(prompts, width), drafter, sampling, max_tokens)
-        return _Run([info for _, info in itertools.islice(rounds_from(decoder, jit_prefill(decoder, state)), rounds)])
+        speculator, state = _poisoned(target, *pad_prompts(prompts, width), drafter, sampling, max_tokens)
+        return _Run(
+            [info for _, info in itertools.islice(rounds_from(speculator, jit_prefill(speculator, state)), rounds)]
+        )
 
     _check_declared_shape(*_poisoned(target, *pad_prompts(prompts, width), drafter, sampling, max_tokens))
     plain, together = run(Plain(), prompts, sampling, max_tokens), run(drafter, prompts, sampling, max_tokens)
@@ -108,7 +110,7 @@ def check_drafter(
 
 def _poison(
     target: Llama, prompts: jax.Array, lengths: jax.Array, drafter: Drafter, sampling: Sampling, max_tokens: int
-) -> tuple[Decoder, State]:
+) -> tuple[Speculator, State]:
     batch, width = prompts.shape
     pools = create_pools(target, drafter, batch=batch, max_length=width + max_tokens, page_size=_PAGE_SIZE)
     pools = jax.tree.map(lambda data: jnp.full_like(data, jnp.nan), pools)
@@ -118,11 +120,11 @@ def _poison(
 _poisoned = jax.jit(_poison, static_argnames="max_tokens")
 
 
-def _check_declared_shape(decoder: Decoder, state: State) -> None:
-    def propose(decoder: Decoder, state: State) -> Tree:
-        return decoder.drafter.propose(state.context(decoder, state.rows.running), state.memory)[0]
+def _check_declared_shape(speculator: Speculator, state: State) -> None:
+    def propose(speculator: Speculator, state: State) -> Tree:
+        return speculator.drafter.propose(state.context(speculator, state.rows.running), state.memory)[0]
 
-    tree, drafter = jax.eval_shape(propose, decoder, state), decoder.drafter
+    tree, drafter = jax.eval_shape(propose, speculator, state), speculator.drafter
     if (tree.size, tree.max_depth) != (drafter.size, drafter.depth):
         raise DrafterError(
             f"The drafter declares {drafter.size} nodes and depth {drafter.depth}, "

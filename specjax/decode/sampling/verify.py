@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int
 
-from specjax.decode.controls.grammar import Arena
+from specjax.decode.controls.grammar import FsmTable
 from specjax.decode.controls.pipeline import Controls
 from specjax.decode.rows import Rows
 from specjax.decode.sampling.accept import Rule
@@ -15,7 +15,7 @@ from specjax.decode.tree import Path, Tree, take
 from specjax.pytree import Struct
 
 
-class Verdict(Struct):
+class VerifyResult(Struct):
     """A path, and what holds at each of its tokens."""
 
     path: Path
@@ -33,15 +33,15 @@ class Verdict(Struct):
         return rows, path
 
 
-def judge(rule: Rule, tree: Tree, scores: Scores, rows: Rows, arena: Arena | None) -> Verdict:
+def sample_and_accept(rule: Rule, tree: Tree, scores: Scores, rows: Rows, fsm_table: FsmTable | None) -> VerifyResult:
     """Controls and cut-offs need all the logits, which a round that uses neither does not gather from its devices."""
     if (controls := rows.controls) is None and not scores.is_split:
         return _bare(rule, tree, scores, rows)
 
-    def in_full() -> Verdict:
+    def in_full() -> VerifyResult:
         if controls is None:
             return _bare(rule, tree, scores, rows)
-        return _controlled(rule, tree, scores.whole(), rows, controls, arena)
+        return _controlled(rule, tree, scores.whole(), rows, controls, fsm_table)
 
     return lax.cond(
         (rows.running & (rows.sampling.cuts | (controls.used if controls else False))).any(),
@@ -50,30 +50,32 @@ def judge(rule: Rule, tree: Tree, scores: Scores, rows: Rows, arena: Arena | Non
     )
 
 
-def _bare(rule: Rule, tree: Tree, scores: Scores, rows: Rows) -> Verdict:
+def _bare(rule: Rule, tree: Tree, scores: Scores, rows: Rows) -> VerifyResult:
     path = rule(tree, scores.whole(), rows) if rows.sampling.cutoffs else rule.without_cutoffs(tree, scores, rows)
     finite = jnp.isfinite(scores.vocabulary.top(take(scores.logits, path.nodes), 1)[0][..., 0])
     scoring = rows.controls and rows.controls.scoring
     logprobs = Logprobs.zeros(len(finite), finite.shape[1], scoring.top) if scoring else None
-    return Verdict(path, finite, jnp.zeros_like(finite), jnp.full_like(path.tokens, -1), logprobs)
+    return VerifyResult(path, finite, jnp.zeros_like(finite), jnp.full_like(path.tokens, -1), logprobs)
 
 
-def _controlled(rule: Rule, tree: Tree, raw: Logits, rows: Rows, controls: Controls, arena: Arena | None) -> Verdict:
+def _controlled(
+    rule: Rule, tree: Tree, raw: Logits, rows: Rows, controls: Controls, fsm_table: FsmTable | None
+) -> VerifyResult:
     history = rows.history.through(tree)
-    logits = controls.shape(raw, history, arena)
+    logits = controls.shape(raw, history, fsm_table)
     if controls.decay and rows.sampling.cutoffs:
         rows = rows.replace(sampling=rows.sampling.replace(cutoffs=controls.decay(rows.sampling.cutoffs, history)))
-    verdict = _bare(rule, tree, Scores.of(logits), rows)
+    result = _bare(rule, tree, Scores.of(logits), rows)
 
-    emitted = rows.history.along(verdict.path)
-    verdict = verdict.replace(stops=controls.stops(emitted))
-    if controls.grammar and arena is not None:
-        verdict = verdict.replace(grammar_states=controls.grammar.states(arena, emitted))
+    emitted = rows.history.along(result.path)
+    result = result.replace(stops=controls.stops(emitted))
+    if controls.grammar and fsm_table is not None:
+        result = result.replace(grammar_states=controls.grammar.states(fsm_table, emitted))
     if scoring := controls.scoring:
-        wanted, path = (rows.running & scoring.wanted).any(), verdict.path
-        logprobs = lax.cond(wanted, lambda: _logprobs(scoring, path, raw, logits, rows), lambda: verdict.logprobs)
-        verdict = verdict.replace(logprobs=logprobs)
-    return verdict
+        wanted, path = (rows.running & scoring.wanted).any(), result.path
+        logprobs = lax.cond(wanted, lambda: _logprobs(scoring, path, raw, logits, rows), lambda: result.logprobs)
+        result = result.replace(logprobs=logprobs)
+    return result
 
 
 def _logprobs(scoring: Scoring, path: Path, raw: Logits, logits: Logits, rows: Rows) -> Logprobs:

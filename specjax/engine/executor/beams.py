@@ -23,16 +23,16 @@ type Found = tuple[Beams, Bool[Array, ""]]  # and whether the logits were finite
 
 @program("chunk", donate="pool")
 def _prefill(flat: Flat, pool: Pool, prompt: Int[Array, " T"], length: Int[Array, ""], chunk: int) -> Pool:
-    decoder = flat.whole()
-    return prefill_prompt(decoder.target, pool, prompt, length, decoder.backend, chunk)
+    speculator = flat.whole()
+    return prefill_prompt(speculator.target, pool, prompt, length, speculator.backend, chunk)
 
 
 @program(donate="pool")
 def _search(
     flat: Flat, pool: Pool, prompt: Int[Array, " T"], length: Int[Array, ""], settings: BeamSettings
 ) -> tuple[Beams, Bool[Array, ""], Pool]:
-    decoder = flat.whole()
-    return beam_search(decoder.target, pool, prompt, length, settings, decoder.backend)
+    speculator = flat.whole()
+    return beam_search(speculator.target, pool, prompt, length, settings, speculator.backend)
 
 
 def check_fits(

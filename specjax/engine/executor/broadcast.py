@@ -22,7 +22,7 @@ _WAIT_MILLISECONDS = 60_000
 _PIECE = 2**21  # bytes; gRPC limits the size of a message
 
 
-class Relay:
+class Broadcaster:
     """Every host must make one at the same point."""
 
     def __init__(self) -> None:

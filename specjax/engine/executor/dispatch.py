@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 
 from specjax.decode.drafting.drafter import Memory
 from specjax.decode.loop import COMPILER_OPTIONS
-from specjax.decode.state import Decoder
+from specjax.decode.state import Speculator
 from specjax.model.adapters.lora import Adapters
 from specjax.model.adapters.prompt_vectors import with_vectors
 from specjax.model.parallel.mesh import REPLICATED, STACKED, is_stacked, mesh_of
@@ -32,7 +32,7 @@ class _Stacked(Struct):
 
 
 class Flat(Struct):
-    """A decoder taken apart once. Walking a model's modules on every call would cost milliseconds."""
+    """A speculator taken apart once. Walking a model's modules on every call would cost milliseconds."""
 
     leaves: list[Array | _Stacked]
     structure: Any = static()
@@ -41,15 +41,15 @@ class Flat(Struct):
     vectors: Float[Array, "N H"] | None = None
 
     @classmethod
-    def of(cls, decoder: Decoder) -> Self:
-        leaves, structure = jax.tree.flatten(decoder)
+    def of(cls, speculator: Speculator) -> Self:
+        leaves, structure = jax.tree.flatten(speculator)
         return cls([_Stacked(leaf) if is_stacked(leaf) else leaf for leaf in leaves], structure, mesh_of(leaves))
 
-    def whole(self, adapter: Int[Array, " B"] | None = None) -> Decoder:
-        """The decoder for rows with these adapters."""
-        decoder = jax.tree.unflatten(self.structure, jax.tree.leaves(self.leaves))
-        target = decoder.target if self.vectors is None else with_vectors(decoder.target, self.vectors)
-        return decoder.replace(
+    def whole(self, adapter: Int[Array, " B"] | None = None) -> Speculator:
+        """The speculator for rows with these adapters."""
+        speculator = jax.tree.unflatten(self.structure, jax.tree.leaves(self.leaves))
+        target = speculator.target if self.vectors is None else with_vectors(speculator.target, self.vectors)
+        return speculator.replace(
             target=self.adapters.apply(target, adapter) if self.adapters and adapter is not None else target
         )
 

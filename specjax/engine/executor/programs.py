@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
-from specjax.decode import paused as rest
-from specjax.decode.controls.grammar import Arena
+from specjax.decode import paused
+from specjax.decode.controls.grammar import FsmTable
 from specjax.decode.loop import run_rounds
 from specjax.decode.prefill import prefill_chunk
 from specjax.decode.rescore import rescore
@@ -16,16 +16,16 @@ from specjax.decode.rows import Rows, Status
 from specjax.decode.sampling.cutoffs import Logits
 from specjax.decode.sampling.logprobs import Logprobs
 from specjax.decode.state import Pools, State
-from specjax.decode.token_log import Journal
+from specjax.decode.token_log import TokenLog
 from specjax.engine.executor.dispatch import Flat, program
-from specjax.engine.executor.request_encoder import RowFormat
+from specjax.engine.executor.request_encoder import RequestEncoder
 from specjax.engine.executor.transfer import from_words
 from specjax.engine.setup.capacity import Capacity
 from specjax.paged_attention.pages import PAGE_SIZE, SPARE_PAGE, PageTable
 from specjax.pytree import Struct
 
 type Slot = Int[Array, " 1"]
-type Shelf = Int[Array, " places"]  # the page at each place of the prefix cache
+type CachedPages = Int[Array, " handles"]  # the page at each handle of the prefix cache
 
 _BURST_TOKENS = 256
 
@@ -34,38 +34,38 @@ class Report(Struct):
     """What a burst did to each of its rows. It is two arrays, as each costs a transfer."""
 
     rows: Int[Array, "n 3"]  # status, tokens emitted, and the drafter's length
-    tokens: Int[Array, "n W 4"]  # the id, then `Journal.origins`
+    tokens: Int[Array, "n W 4"]  # the id, then `TokenLog.origins`
 
 
 def most_rounds(depth: int) -> int:
     """In a burst with trees this deep."""
-    return min(_BURST_TOKENS // (depth + 1), rest.MAX_RESTING_ROUNDS)
+    return min(_BURST_TOKENS // (depth + 1), paused.MAX_PAUSED_ROUNDS)
 
 
 @program("capacity", "cells", donate=())
-def create(flat: Flat, blank: dict[str, Any], capacity: Capacity, cells: int) -> tuple[State, Shelf, Arena]:
-    decoder = flat.whole()
+def create(flat: Flat, blank: dict[str, Any], capacity: Capacity, cells: int) -> tuple[State, CachedPages, FsmTable]:
+    speculator = flat.whole()
     rows = Rows.create(**jax.tree.map(lambda x: jnp.repeat(x, capacity.max_num_seqs, axis=0), blank))
-    state = State.create(decoder, rows, Pools.create(decoder.target, decoder.drafter, capacity.pages + 1))
+    state = State.create(speculator, rows, Pools.create(speculator.target, speculator.drafter, capacity.pages + 1))
     return state, jnp.full(capacity.pages + 1, SPARE_PAGE, jnp.int32), jnp.zeros(cells, jnp.int32)
 
 
-@program("row_format")
+@program("request_encoder")
 def admit(
     flat: Flat,
     state: State,
-    shelf: Shelf,
+    cached_pages: CachedPages,
     slot: Slot,
     words: Int[Array, " n"],
-    places: Int[Array, " P"],
-    row_format: RowFormat,
+    handles: Int[Array, " P"],
+    request_encoder: RequestEncoder,
 ) -> State:
-    """Begin a row with the pages at these places cached already."""
-    decoder, part, row = flat.whole(), state.select(slot), from_words(words, row_format.blank())
-    pages = part.pages.share(shelf[places][None])
+    """Begin a row with the pages at these handles cached already."""
+    speculator, part, row = flat.whole(), state.select(slot), from_words(words, request_encoder.blank())
+    pages = part.pages.share(cached_pages[handles][None])
     cached = PAGE_SIZE * jnp.sum(pages.table != SPARE_PAGE, axis=1)
-    rows = Rows.create(**row).replace(cached=cached, drafter_cached=cached * (not decoder.drafter.replays_prefixes))
-    memory = part.memory.replace(rows=decoder.drafter.create_memory(decoder.target, 1))
+    rows = Rows.create(**row).replace(cached=cached, drafter_cached=cached * (not speculator.drafter.replays_prefixes))
+    memory = part.memory.replace(rows=speculator.drafter.create_memory(speculator.target, 1))
     return state.merge(slot, part.replace(rows=rows, pages=pages, memory=memory))
 
 
@@ -80,30 +80,30 @@ def prefill(flat: Flat, state: State, slots: Int[Array, " n"], width: int) -> tu
 @program()
 def catch_up(flat: Flat, state: State, slot: Slot) -> tuple[State, Array]:
     part = state.select(slot)
-    part = rest.catch_up(flat.whole(part.rows.adapter), part)
+    part = paused.catch_up(flat.whole(part.rows.adapter), part)
     return state.merge(slot, part), part.rows.status
 
 
-@program("resting")
+@program("is_paused")
 def burst(
-    flat: Flat, state: State, arena: Arena, plan: Int[Array, " 1+n"], resting: bool
+    flat: Flat, state: State, fsm_table: FsmTable, plan: Int[Array, " 1+n"], is_paused: bool
 ) -> tuple[State, Report, Logprobs | None]:
     """`plan` is the most rounds, then the slots."""
     slots = plan[1:]
     part = _select(state, slots)
-    decoder, before = flat.whole(part.rows.adapter).replace(arena=arena), part.rows
-    depth = 0 if resting else decoder.drafter.depth
+    speculator, before = flat.whole(part.rows.adapter).replace(fsm_table=fsm_table), part.rows
+    depth = 0 if is_paused else speculator.drafter.depth
     width = most_rounds(depth) * (depth + 1)
-    part = part.replace(journal=Journal.open(before, width))
-    part = (rest.run_resting if resting else run_rounds)(decoder, part, plan[0])
+    part = part.replace(token_log=TokenLog.open(before, width))
+    part = (paused.run_paused if is_paused else run_rounds)(speculator, part, plan[0])
 
-    rows, journal = part.rows, part.journal
-    assert journal is not None
+    rows, token_log = part.rows, part.token_log
+    assert token_log is not None
     report = Report(
         jnp.stack([rows.status, rows.lengths - before.lengths, rows.drafter_cached], axis=1),
-        jnp.concatenate([rows.window(before.lengths, width)[..., None], journal.origins], axis=-1),
+        jnp.concatenate([rows.window(before.lengths, width)[..., None], token_log.origins], axis=-1),
     )
-    return state.merge(slots, part.replace(journal=None)), report, journal.logprobs
+    return state.merge(slots, part.replace(token_log=None)), report, token_log.logprobs
 
 
 @program("width", "top", donate=())
@@ -114,24 +114,28 @@ def score(
     return jax.tree.map(lambda x: x[0], rescore(flat.whole(part.rows.adapter), part, start, width, top))
 
 
-@functools.partial(jax.jit, donate_argnames=("pages", "shelf"))
-def shelve(pages: PageTable, shelf: Shelf, slot: Slot, places: Int[Array, " P"]) -> tuple[PageTable, Shelf]:
-    """Keep a row's pages at these places, which are 0 for those that are not to be kept."""
-    kept = jnp.where(places > 0, pages.table[slot[0]], SPARE_PAGE)
-    return pages.replace(allocator=pages.allocator.retain(kept)), shelf.at[places].set(kept)
+@functools.partial(jax.jit, donate_argnames=("pages", "cached_pages"))
+def cache_pages(
+    pages: PageTable, cached_pages: CachedPages, slot: Slot, handles: Int[Array, " P"]
+) -> tuple[PageTable, CachedPages]:
+    """Keep a row's pages at these handles, which are 0 for those that are not to be kept."""
+    kept = jnp.where(handles > 0, pages.table[slot[0]], SPARE_PAGE)
+    return pages.replace(allocator=pages.allocator.retain(kept)), cached_pages.at[handles].set(kept)
 
 
 @functools.partial(jax.jit, donate_argnames="pages")
-def release(pages: PageTable, shelf: Shelf, spans: Int[Array, "B 2"], places: Bool[Array, " places"]) -> PageTable:
-    """Let go of each slot's pages from one column up to another, and of the pages at these places."""
+def release(
+    pages: PageTable, cached_pages: CachedPages, spans: Int[Array, "B 2"], handles: Bool[Array, " handles"]
+) -> PageTable:
+    """Let go of each slot's pages from one column up to another, and of the pages at these handles."""
     columns = jnp.arange(pages.table.shape[1])
     pages = pages.release((columns >= spans[:, :1]) & (columns < spans[:, 1:]))
-    return pages.replace(allocator=pages.allocator.release(jnp.where(places, shelf, SPARE_PAGE)))
+    return pages.replace(allocator=pages.allocator.release(jnp.where(handles, cached_pages, SPARE_PAGE)))
 
 
-@functools.partial(jax.jit, donate_argnames="arena")
-def write_arena(arena: Arena, start: Int[Array, ""], block: Int[Array, " cells"]) -> Arena:
-    return jax.lax.dynamic_update_slice(arena, block, (start,))
+@functools.partial(jax.jit, donate_argnames="fsm_table")
+def write_fsm_table(fsm_table: FsmTable, start: Int[Array, ""], block: Int[Array, " cells"]) -> FsmTable:
+    return jax.lax.dynamic_update_slice(fsm_table, block, (start,))
 
 
 def _select(state: State, slots: Int[Array, " n"]) -> State:

@@ -30,7 +30,7 @@ from specjax.model.adapters.lora import NO_ADAPTER
 
 
 @dataclasses.dataclass(frozen=True)
-class RowFormat:
+class RequestEncoder:
     max_model_len: int
     vocab_size: int
     num_eos: int
@@ -67,7 +67,7 @@ class RowFormat:
         params = params or SamplingParams()
         return self.row(Request(prompt=[], params=params, seed=0, limit=0, output=Output(params, (), None)), 0)
 
-    def row(self, request: Request, arena_offset: int, vector_offset: int = 0) -> dict[str, Any]:
+    def row(self, request: Request, fsm_table_offset: int, vector_offset: int = 0) -> dict[str, Any]:
         """The arguments of `Rows.create`, as host arrays. The offsets are where its automaton and its vectors lie."""
         params, stop_tokens = request.params, _padded(request.stop_tokens, self.num_eos + limits.MAX_STOPS, -1)
         cutoffs = Cutoffs(_int(min(params.top_k, self.vocab_size)), _float([params.top_p]), _float(params.min_p))
@@ -83,13 +83,13 @@ class RowFormat:
             "limits": _int(max(request.limit, request.length + 1)),
             "stop_tokens": stop_tokens,
             "sampling": Sampling(_float(params.temperature), cutoffs, seed, _int(request.index)),
-            "controls": self._controls(request, stop_tokens, arena_offset),
-            "tickets": _int(0),
+            "controls": self._controls(request, stop_tokens, fsm_table_offset),
+            "priorities": _int(0),
             "speculate": _one(params.speculate, bool),
             "adapter": _int(request.adapter.slot if request.adapter else NO_ADAPTER),
         }
 
-    def _controls(self, request: Request, stop_tokens: Any, arena_offset: int) -> Controls:
+    def _controls(self, request: Request, stop_tokens: Any, fsm_table_offset: int) -> Controls:
         """The pipeline, in its order."""
         params = request.params
         args = _padded(params.processor_args or (), limits.MAX_PROCESSOR_ARGS, 0, np.float32)
@@ -105,7 +105,7 @@ class RowFormat:
                 MinTokens(_int(params.min_tokens), stop_tokens),
                 *(Processor(args, function) for function in self.processors),
             ),
-            grammar=self._grammar(request, arena_offset),
+            grammar=self._grammar(request, fsm_table_offset),
             decay=TopPDecay(_float(params.top_p_decay), _float(params.top_p_min), _int(reset_token)),
             stoppers=(
                 StopSequences(_sequences(params.stop_token_sequences or (), limits.MAX_STOPS), _int(params.min_tokens)),

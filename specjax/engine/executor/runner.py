@@ -12,20 +12,20 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from specjax.decode.controls.grammar import Arena
+from specjax.decode.controls.grammar import FsmTable
 from specjax.decode.sampling.logprobs import Logprobs
-from specjax.decode.state import Decoder, State
+from specjax.decode.state import Speculator, State
 from specjax.engine.executor import beams, programs
-from specjax.engine.executor.broadcast import Relay
+from specjax.engine.executor.broadcast import Broadcaster
 from specjax.engine.executor.dispatch import Flat
 from specjax.engine.executor.extras import Extras
-from specjax.engine.executor.programs import Report, Shelf
-from specjax.engine.executor.request_encoder import RowFormat
-from specjax.engine.executor.speculation_levels import Gears
+from specjax.engine.executor.programs import CachedPages, Report
+from specjax.engine.executor.request_encoder import RequestEncoder
+from specjax.engine.executor.speculation_levels import SpeculationLevels
 from specjax.engine.executor.transfer import to_words
 from specjax.engine.params.beam import BeamSearchParams
-from specjax.engine.scheduler.buffer_allocator import BLOCK, arena_cells
-from specjax.engine.scheduler.prefix_cache import NO_PLACE
+from specjax.engine.scheduler.buffer_allocator import BLOCK, fsm_table_cells
+from specjax.engine.scheduler.prefix_cache import NO_HANDLE
 from specjax.engine.setup.capacity import Capacity, chunk_widths
 from specjax.errors import GenerationError
 from specjax.kernels.device import device_profile
@@ -36,18 +36,18 @@ from specjax.model.parallel.mesh import mesh_of
 @dataclasses.dataclass
 class _Device:
     state: State
-    shelf: Shelf
-    arena: Arena
+    cached_pages: CachedPages
+    fsm_table: FsmTable
 
 
-def _relayed[**P, T](method: Callable[Concatenate["Runner", P], T]) -> Callable[Concatenate["Runner", P], T]:
+def _broadcast[**P, T](method: Callable[Concatenate["Runner", P], T]) -> Callable[Concatenate["Runner", P], T]:
     """Every host of a mesh has to make this call. Its arguments are plain data, given by position."""
 
     @functools.wraps(method)
     def call(runner: "Runner", /, *arguments: P.args, **named: P.kwargs) -> T:
         assert not named
-        if runner.relay:
-            runner.relay.send(method.__name__, *arguments)
+        if runner.broadcaster:
+            runner.broadcaster.send(method.__name__, *arguments)
         return method(runner, *arguments, **named)
 
     return call
@@ -57,57 +57,66 @@ class Runner:
     """Rows live in numbered slots."""
 
     def __init__(
-        self, decoder: Decoder, capacity: Capacity, row_format: RowFormat, gears: Gears, extras: Extras
+        self,
+        speculator: Speculator,
+        capacity: Capacity,
+        request_encoder: RequestEncoder,
+        levels: SpeculationLevels,
+        extras: Extras,
     ) -> None:
-        self.capacity, self.row_format, self.gears, self.extras = capacity, row_format, gears, extras
-        self.relay = Relay() if (mesh := mesh_of(decoder)) and mesh.is_multi_process else None
-        if self.relay:
-            weakref.finalize(self, self.relay.close)
+        self.capacity, self.request_encoder, self.levels, self.extras = capacity, request_encoder, levels, extras
+        self.broadcaster = Broadcaster() if (mesh := mesh_of(speculator)) and mesh.is_multi_process else None
+        if self.broadcaster:
+            weakref.finalize(self, self.broadcaster.close)
         profile = device_profile()
         self.chunk_widths = chunk_widths(capacity.max_model_len)
         self.brief_prefill = profile.prefill_between_bursts
         self.group_size = profile.prefill_batch if capacity.max_num_seqs >= profile.prefill_batch else 1
         self.last_chunk: Array | None = None  # ready when the last prefill or catch-up is done
-        memory = jax.eval_shape(lambda: decoder.drafter.create_memory(decoder.target, 1))
-        self.drafter_has_pool = jax.eval_shape(lambda: decoder.drafter.create_pool(decoder.target, 1, 1)) is not None
+        memory = jax.eval_shape(lambda: speculator.drafter.create_memory(speculator.target, 1))
+        self.drafter_has_pool = (
+            jax.eval_shape(lambda: speculator.drafter.create_pool(speculator.target, 1, 1)) is not None
+        )
         self.drafter_remembers = self.drafter_has_pool or bool(jax.tree.leaves(memory))
         self._device: _Device | None = None
-        self.use(decoder)
+        self.use(speculator)
 
-    def use(self, decoder: Decoder) -> None:
-        self.decoder = decoder
-        self._flats = [Flat.of(decoder.replace(drafter=drafter)) for drafter in self.gears.drafters]
+    def use(self, speculator: Speculator) -> None:
+        self.speculator = speculator
+        self._flats = [Flat.of(speculator.replace(drafter=drafter)) for drafter in self.levels.drafters]
 
     @property
     def device(self) -> _Device:
         if self._device is None:
-            cells = arena_cells(self.row_format.vocab_size)
-            self._device = _Device(*programs.create(self._weights(), self.row_format.blank(), self.capacity, cells))
+            cells = fsm_table_cells(self.request_encoder.vocab_size)
+            self._device = _Device(
+                *programs.create(self._weights(), self.request_encoder.blank(), self.capacity, cells)
+            )
         return self._device
 
     def follow(self) -> None:
         """Repeat the leading host's calls."""
-        assert self.relay is not None
+        assert self.broadcaster is not None
         try:
-            for name, arguments in self.relay.calls():
+            for name, arguments in self.broadcaster.calls():
                 getattr(self, name)(*arguments)
         except Exception:
             # An orderly exit would wait for the leader, while that waits for this host. A sudden one ends both.
             traceback.print_exc()
             os._exit(1)
 
-    @_relayed
+    @_broadcast
     def reset(self) -> None:
         """Forget every row, and give the pools' memory back until they are needed again."""
         self._device = self.last_chunk = None
 
-    def admit(self, slot: int, row: dict[str, Any], places: Sequence[int]) -> None:
-        self._admit(slot, to_words(row), places)
+    def admit(self, slot: int, row: dict[str, Any], handles: Sequence[int]) -> None:
+        self._admit(slot, to_words(row), handles)
 
-    @_relayed
-    def _admit(self, slot: int, words: np.ndarray, places: Sequence[int]) -> None:
-        device, row = self.device, (_ints(slot), words, self._wide(places), self.row_format)
-        device.state = programs.admit(self._weights(), device.state, device.shelf, *row)
+    @_broadcast
+    def _admit(self, slot: int, words: np.ndarray, handles: Sequence[int]) -> None:
+        device, row = self.device, (_ints(slot), words, self._wide(handles), self.request_encoder)
+        device.state = programs.admit(self._weights(), device.state, device.cached_pages, *row)
 
     def chunk_width(self, tokens: int, most: int) -> int:
         """The widest chunk that is at least half full, or else the narrowest."""
@@ -115,55 +124,59 @@ class Runner:
             (width for width in self.chunk_widths if width <= min(2 * tokens, most)), default=self.chunk_widths[0]
         )
 
-    @_relayed
+    @_broadcast
     def prefill(self, slots: Sequence[int], width: int) -> None:
         """A chunk of one row, or the narrowest chunk of up to `group_size`."""
         self.device.state, self.last_chunk = programs.prefill(*self._prefill_arguments(slots, width))
 
-    @_relayed
+    @_broadcast
     def catch_up(self, slot: int) -> None:
         """Hand the drafter the tokens that it has not seen."""
         if self.drafter_remembers:
             self.device.state, self.last_chunk = programs.catch_up(self._weights(), self.device.state, _ints(slot))
 
-    @_relayed
-    def burst(self, slots: Sequence[int], bucket: int, gear: int, rounds: int) -> tuple[Report, Logprobs]:
-        arguments = self._burst_arguments(slots, bucket, gear, rounds)
+    @_broadcast
+    def burst(self, slots: Sequence[int], bucket: int, level: int, rounds: int) -> tuple[Report, Logprobs]:
+        arguments = self._burst_arguments(slots, bucket, level, rounds)
         self.device.state, report, logprobs = programs.burst(*arguments)
         return report, logprobs
 
-    @_relayed
+    @_broadcast
     def score(self, slot: int, start: int) -> tuple[Array, Logprobs]:
         return programs.score(*self._score_arguments(slot, start))
 
-    @_relayed
-    def shelve(self, slot: int, places: Sequence[int]) -> None:
+    @_broadcast
+    def cache_pages(self, slot: int, handles: Sequence[int]) -> None:
         device = self.device
-        pages, device.shelf = programs.shelve(device.state.pages, device.shelf, _ints(slot), self._wide(places))
+        pages, device.cached_pages = programs.cache_pages(
+            device.state.pages, device.cached_pages, _ints(slot), self._wide(handles)
+        )
         device.state = device.state.replace(pages=pages)
 
-    @_relayed
-    def release(self, spans: Sequence[tuple[int, int, int]], places: Sequence[int]) -> None:
+    @_broadcast
+    def release(self, spans: Sequence[tuple[int, int, int]], handles: Sequence[int]) -> None:
         """A span is a slot, and the columns at which its pages to let go begin and end."""
         device, columns = self.device, np.zeros((self.capacity.max_num_seqs, 2), np.int32)
         for slot, *span in spans:
             columns[slot] = span
-        pages = programs.release(device.state.pages, device.shelf, columns, _mask(places, len(device.shelf)))
+        pages = programs.release(
+            device.state.pages, device.cached_pages, columns, _mask(handles, len(device.cached_pages))
+        )
         device.state = device.state.replace(pages=pages)
 
-    @_relayed
-    def write_arena(self, start: int, block: np.ndarray) -> None:
-        self.device.arena = programs.write_arena(self.device.arena, np.int32(start), block)
+    @_broadcast
+    def write_fsm_table(self, start: int, block: np.ndarray) -> None:
+        self.device.fsm_table = programs.write_fsm_table(self.device.fsm_table, np.int32(start), block)
 
-    @_relayed
+    @_broadcast
     def write_vectors(self, start: int, block: np.ndarray) -> None:
         self.extras.write_vectors(start, block)
 
-    @_relayed
+    @_broadcast
     def write_adapter(self, slot: int, lora: Lora) -> None:
         self.extras.write_adapter(slot, lora)
 
-    @_relayed
+    @_broadcast
     def search(self, prompt: list[int], params: dict[str, Any], eos_ids: Sequence[int]) -> beams.Found:
         """A beam search with these `BeamSearchParams`. Every page must be free."""
         arguments = prompt, BeamSearchParams(**params), eos_ids, self.capacity.max_model_len
@@ -172,7 +185,7 @@ class Runner:
         return found
 
     def lowerings(self, bursts: Iterable[tuple[int, int]], rows: int) -> list[Callable[[], jax.stages.Lowered]]:
-        """The large programs, so that they can be compiled side by side. A burst is a bucket and a gear."""
+        """The large programs, so that they can be compiled side by side. A burst is a bucket and a level."""
         start = self._weights(), self.device.state, _ints(0)
         calls: list[tuple[Any, ...]] = [
             *((programs.burst, *self._burst_arguments((), *form, 0)) for form in bursts),
@@ -182,16 +195,16 @@ class Runner:
         ]
         return [functools.partial(program.lower, *arguments) for program, *arguments in calls]
 
-    def rehearse(self, rows: int) -> None:
+    def run_each_once(self, rows: int) -> None:
         """Run every program but the bursts once, on an empty row. No slot may be in use."""
-        self.admit(0, self.row_format.blank(), ())
+        self.admit(0, self.request_encoder.blank(), ())
         for shape in self._prefill_shapes(rows):
             self.prefill(*shape)
         self.catch_up(0)
         self.score(0, 0)
-        self.shelve(0, ())
+        self.cache_pages(0, ())
         self.release((), ())
-        self.write_arena(0, np.zeros(BLOCK, np.int32))
+        self.write_fsm_table(0, np.zeros(BLOCK, np.int32))
 
     def _prefill_shapes(self, rows: int) -> list[tuple[range, int]]:
         """Those that this many requests at once can need."""
@@ -205,27 +218,27 @@ class Runner:
     def _padded(self, slots: Sequence[int], size: int) -> list[int]:
         return [*slots, *[self.capacity.max_num_seqs] * (size - len(slots))]
 
-    def _burst_arguments(self, slots: Sequence[int], bucket: int, gear: int, rounds: int) -> tuple[Any, ...]:
-        resting = self.gears.rests(gear)
-        weights, device = self._weights(0 if resting else gear), self.device
-        return weights, device.state, device.arena, _ints(rounds, *self._padded(slots, bucket)), resting
+    def _burst_arguments(self, slots: Sequence[int], bucket: int, level: int, rounds: int) -> tuple[Any, ...]:
+        is_paused = self.levels.pauses(level)
+        weights, device = self._weights(0 if is_paused else level), self.device
+        return weights, device.state, device.fsm_table, _ints(rounds, *self._padded(slots, bucket)), is_paused
 
     def _score_arguments(self, slot: int, start: int) -> tuple[Any, ...]:
-        sizes = self.chunk_widths[0], self.row_format.top_logprobs
+        sizes = self.chunk_widths[0], self.request_encoder.top_logprobs
         return self._weights(), self.device.state, _ints(slot), _ints(start), *sizes
 
-    def _weights(self, gear: int = 0) -> Flat:
-        if any(leaf.is_deleted() for leaf in jax.tree.leaves(self._flats[gear])):
+    def _weights(self, level: int = 0) -> Flat:
+        if any(leaf.is_deleted() for leaf in jax.tree.leaves(self._flats[level])):
             raise GenerationError(
                 "The model's arrays have been deleted, as a training step that donates them does. "
                 "Call update_weights with the new ones."
             )
-        return self.extras.add_to(self._flats[gear])
+        return self.extras.add_to(self._flats[level])
 
-    def _wide(self, places: Sequence[int]) -> np.ndarray:
+    def _wide(self, handles: Sequence[int]) -> np.ndarray:
         """As long as a row of the page table."""
-        wide = np.full(self.device.state.pages.table.shape[1], NO_PLACE, np.int32)
-        wide[: len(places)] = places
+        wide = np.full(self.device.state.pages.table.shape[1], NO_HANDLE, np.int32)
+        wide[: len(handles)] = handles
         return wide
 
 

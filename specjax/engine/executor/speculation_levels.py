@@ -9,7 +9,7 @@ _FORMS_PER_BUCKET = 2
 _MOST_NODES = 1024
 
 
-class Gears:
+class SpeculationLevels:
     def __init__(self, drafter: Drafter, max_num_seqs: int, *, adaptive: bool) -> None:
         self._adaptive = adaptive
         self.max_num_seqs = max_num_seqs
@@ -18,22 +18,22 @@ class Gears:
             self.drafters.append(smaller)
         self.plain = len(self.drafters) if drafter.size > 1 else 0
 
-    def rests(self, gear: int) -> bool:
-        """Whether there is a drafter, and this gear does not use it."""
-        return gear == len(self.drafters)
+    def pauses(self, level: int) -> bool:
+        """Whether there is a drafter, and this level does not use it."""
+        return level == len(self.drafters)
 
-    def depth(self, gear: int) -> int:
-        return 0 if self.rests(gear) else self.drafters[gear].depth
+    def depth(self, level: int) -> int:
+        return 0 if self.pauses(level) else self.drafters[level].depth
 
     def bucket(self, rows: int) -> int:
         """The batch size of the program that runs this many rows."""
         return min(size for size in (*_BATCH_BUCKETS, self.max_num_seqs) if size >= rows)
 
     def choices(self, bucket: int) -> tuple[int, ...]:
-        """The gears worth having at this batch size, largest first."""
+        """The levels worth having at this batch size, largest first."""
         if not self._adaptive:
             return (0,)
-        fitting = [gear for gear in range(self.plain) if bucket * self.drafters[gear].size <= _MOST_NODES]
+        fitting = [level for level in range(self.plain) if bucket * self.drafters[level].size <= _MOST_NODES]
         return (*fitting[:_FORMS_PER_BUCKET], self.plain)
 
     @property

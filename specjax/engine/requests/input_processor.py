@@ -17,7 +17,7 @@ from specjax.engine.requests.loras import Adapter, Loras
 from specjax.engine.requests.output import Output
 from specjax.engine.requests.prompts import VECTOR, Prompt, Vectors, ids_and_vectors
 from specjax.engine.requests.request import Request
-from specjax.engine.setup.loaded_model import Source
+from specjax.engine.setup.loaded_model import LoadedModel
 from specjax.errors import RequestError
 from specjax.grammar import Automaton, GrammarCompiler
 from specjax.paged_attention.pages import PAGE_SIZE
@@ -27,12 +27,12 @@ from specjax.text.output_text import Text
 from specjax.text.tokenizer import Tokenizer
 
 
-class Intake:
-    def __init__(self, source: Source, runner: Runner, loras: Loras, *, prefix_caching: bool) -> None:
-        self.prefix_caching, self._tokenizer, self._eos = prefix_caching, source.tokenizer, source.eos
-        self._runner, self._loras, self._width = runner, loras, source.abstract.config.hidden_size
-        self._vocab_size, self._max_model_len = runner.row_format.vocab_size, runner.capacity.max_model_len
-        self._token_map = None if source.token_map is None else np.isin(np.arange(self._vocab_size), source.token_map)
+class InputProcessor:
+    def __init__(self, model: LoadedModel, runner: Runner, loras: Loras, *, prefix_caching: bool) -> None:
+        self.prefix_caching, self._tokenizer, self._eos = prefix_caching, model.tokenizer, model.eos
+        self._runner, self._loras, self._width = runner, loras, model.abstract.config.hidden_size
+        self._vocab_size, self._max_model_len = runner.request_encoder.vocab_size, runner.capacity.max_model_len
+        self._token_map = None if model.token_map is None else np.isin(np.arange(self._vocab_size), model.token_map)
 
     def requests(self, prompt: Prompt, params: SamplingParams) -> list[Request]:
         """One for each sample."""
@@ -53,7 +53,7 @@ class Intake:
             bad_words=bad_words,
             token_map=self._token_map,
             vocab_size=self._vocab_size,
-            has_criteria=bool(self._runner.row_format.criteria),
+            has_criteria=bool(self._runner.request_encoder.criteria),
         )
         bans.check()
         automaton = self._automaton(params, bans)
@@ -87,7 +87,7 @@ class Intake:
 
     def check_room(self, request: Request) -> None:
         """With a sliding window, the context can be longer than the cache."""
-        room = self._runner.capacity.pages * PAGE_SIZE - slots_per_round(self._runner.decoder.drafter)
+        room = self._runner.capacity.pages * PAGE_SIZE - slots_per_round(self._runner.speculator.drafter)
         if request.keeps_every_page and request.limit > room:
             raise RequestError(
                 f"Prompt logprobs, raw logits and pinning keep all {request.limit} tokens in the cache, "
@@ -125,7 +125,7 @@ class Intake:
         self._check_ids("top_p_reset_token_id", [params.top_p_reset_token_id or 0])
         if params.stop_strings:
             self.need_tokenizer("use stop_token_ids in place of stop")
-        if params.processor_args and not self._runner.row_format.has_functions:
+        if params.processor_args and not self._runner.request_encoder.has_functions:
             raise RequestError("processor_args are for logits_processors and stopping_criteria, and this LLM has none")
 
     def _check_ids(self, where: str, ids: Iterable[int]) -> None:

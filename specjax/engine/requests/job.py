@@ -62,9 +62,9 @@ class Job:
         return results
 
     def _notify(self, request: Request) -> None:
-        decoder, result = self._worker.scheduler.runner.decoder, None
+        speculator, result = self._worker.scheduler.runner.speculator, None
         if request.done and not request.error:
-            result = request.result(decoder.backend, decoder.rule.fidelity.value)
+            result = request.result(speculator.backend, speculator.rule.fidelity.value)
         if self._listener and not self._listener_error:
             try:
                 self._listener(request.error or request.output.take(request.index, result))

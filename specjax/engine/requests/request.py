@@ -40,7 +40,7 @@ class Request:
     done: bool = False
     error: GenerationError | None = None
     cached_tokens: int | None = None  # known once it has started
-    waiting_keys: list[bytes] | None = None  # of its pages, from when they are first needed until it has a seat
+    waiting_keys: list[bytes] | None = None  # of its pages, from when they are first needed until it has a sequence
 
     _scored: int = 0
     _prompt_logprobs: list[TokenLogprob] = dataclasses.field(default_factory=list)

@@ -11,8 +11,8 @@ from specjax.decode.sampling.logprobs import Logprobs
 from specjax.decode.token_log import TREE_DRAFTS
 from specjax.engine.executor.programs import Report, most_rounds
 from specjax.engine.executor.runner import Runner
-from specjax.engine.scheduler.adaptive_controller import Pacer
-from specjax.engine.scheduler.kv_cache_manager import Seat
+from specjax.engine.scheduler.adaptive_controller import AdaptiveController
+from specjax.engine.scheduler.kv_cache_manager import RunningSequence
 
 # A burst lasts about this long. The short one is for when somebody waits for a token or for a slot. It still has
 # to cover queueing the next, which takes a GPU's host over 10 ms whenever the graph's buffers have moved.
@@ -22,18 +22,18 @@ _LARGE_BUCKET = 16
 
 @dataclasses.dataclass
 class Plan:
-    pacer: Pacer
+    controller: AdaptiveController
     bucket: int
-    gear: int
+    level: int
     rounds: int
     run: int  # the most tokens that a round adds to a row
 
 
 @dataclasses.dataclass
-class Flight:
+class InFlightBurst:
     """A burst that has been queued. Its arrays are on the host once it has landed."""
 
-    seats: Sequence[Seat]
+    sequences: Sequence[RunningSequence]
     plan: Plan
     report: Report
     logprobs: Logprobs | None
@@ -43,90 +43,96 @@ class Flight:
 
 class Bursts:
     def __init__(self, runner: Runner) -> None:
-        self._runner, self._gears = runner, runner.gears
-        self._pacers: dict[tuple[int, tuple[int, ...]], Pacer] = {}
-        self._compiled: set[tuple[Pacer, int]] = set()
-        self.flight: Flight | None = None
+        self._runner, self._levels = runner, runner.levels
+        self._controllers: dict[tuple[int, tuple[int, ...]], AdaptiveController] = {}
+        self._compiled: set[tuple[AdaptiveController, int]] = set()
+        self.in_flight: InFlightBurst | None = None
 
-    def plan(self, seats: Sequence[Seat], *, hurried: bool) -> Plan:
-        bucket, speculating = self._gears.bucket(len(seats)), any(seat.request.params.speculate for seat in seats)
-        pacer = self._pacer(bucket, self._gears.choices(bucket) if speculating else (self._gears.plain,))
-        trying = self.flight is not None and self.flight.plan.pacer.is_trial(self.flight.plan.gear)
-        gear, rounds = pacer.choose(_SHORT_SECONDS if hurried or trying else _LONG_SECONDS, may_try=not trying)
-        if self._gears.rests(gear) and self._runner.decoder.drafter.taps and bucket >= _LARGE_BUCKET:
+    def plan(self, sequences: Sequence[RunningSequence], *, hurried: bool) -> Plan:
+        bucket, speculating = (
+            self._levels.bucket(len(sequences)),
+            any(sequence.request.params.speculate for sequence in sequences),
+        )
+        controller = self._controller(bucket, self._levels.choices(bucket) if speculating else (self._levels.plain,))
+        trying = self.in_flight is not None and self.in_flight.plan.controller.is_trial(self.in_flight.plan.level)
+        level, rounds = controller.choose(_SHORT_SECONDS if hurried or trying else _LONG_SECONDS, may_try=not trying)
+        if self._levels.pauses(level) and self._runner.speculator.drafter.taps and bucket >= _LARGE_BUCKET:
             rounds += -rounds % RECORDED_WIDTH  # the drafter is fed whole chunks, and with many rows they are dear
-        if any(seat.request.streaming and not seat.ahead and not seat.request.output.tokens for seat in seats):
+        if any(
+            sequence.request.streaming and not sequence.ahead and not sequence.request.output.tokens
+            for sequence in sequences
+        ):
             rounds = 1  # a reader is waiting for a first token
-        depth = self._gears.depth(gear)
-        return Plan(pacer, bucket, gear, min(rounds, most_rounds(depth)), depth + 1)
+        depth = self._levels.depth(level)
+        return Plan(controller, bucket, level, min(rounds, most_rounds(depth)), depth + 1)
 
     def is_compiled(self, plan: Plan) -> bool:
-        return (plan.pacer, plan.gear) in self._compiled
+        return (plan.controller, plan.level) in self._compiled
 
-    def prepare(self, pacer: Pacer, bucket: int, gear: int) -> None:
+    def prepare(self, controller: AdaptiveController, bucket: int, level: int) -> None:
         """Compile a burst, by running it for no rounds. Nothing may be in flight."""
         began = time.perf_counter()
-        jax.device_get(self._runner.burst((), bucket, gear, 0))
-        self._compiled.add((pacer, gear))
-        pacer.note_compiled(gear, seconds=time.perf_counter() - began)
+        jax.device_get(self._runner.burst((), bucket, level, 0))
+        self._compiled.add((controller, level))
+        controller.note_compiled(level, seconds=time.perf_counter() - began)
 
     def prepare_all(self, buckets: Sequence[int]) -> None:
         for bucket in buckets:
-            for choices in (self._gears.choices(bucket), (self._gears.plain,)):
-                for gear in choices:
-                    self.prepare(self._pacer(bucket, choices), bucket, gear)
+            for choices in (self._levels.choices(bucket), (self._levels.plain,)):
+                for level in choices:
+                    self.prepare(self._controller(bucket, choices), bucket, level)
 
-    def launch(self, seats: Sequence[Seat], plan: Plan) -> Flight | None:
+    def launch(self, sequences: Sequence[RunningSequence], plan: Plan) -> InFlightBurst | None:
         """Queue a burst, and return the one before it, landed."""
-        resting, queued = self._gears.rests(plan.gear), time.perf_counter()
-        waking = [seat for seat in seats if seat.rested and not resting]
-        for seat in waking:
-            self._runner.catch_up(seat.slot)
-        for seat in seats:
-            seat.rested = resting and not self._runner.decoder.drafter.taps
-            seat.ahead += plan.rounds * plan.run
-        slots = [seat.slot for seat in seats]
-        report, logprobs = self._runner.burst(slots, plan.bucket, plan.gear, plan.rounds)
-        scored = any(seat.request.params.logprobs is not None for seat in seats)
-        flight = Flight(seats, plan, report, logprobs if scored else None)
-        for array in jax.tree.leaves((flight.report, flight.logprobs)):
+        is_paused, queued = self._levels.pauses(plan.level), time.perf_counter()
+        waking = [sequence for sequence in sequences if sequence.drafter_paused and not is_paused]
+        for sequence in waking:
+            self._runner.catch_up(sequence.slot)
+        for sequence in sequences:
+            sequence.drafter_paused = is_paused and not self._runner.speculator.drafter.taps
+            sequence.ahead += plan.rounds * plan.run
+        slots = [sequence.slot for sequence in sequences]
+        report, logprobs = self._runner.burst(slots, plan.bucket, plan.level, plan.rounds)
+        scored = any(sequence.request.params.logprobs is not None for sequence in sequences)
+        burst = InFlightBurst(sequences, plan, report, logprobs if scored else None)
+        for array in jax.tree.leaves((burst.report, burst.logprobs)):
             array.copy_to_host_async()
 
         # Its clock starts when it is on the device, and all that was queued before it has ended.
-        landed = self.land()
-        flight.began = time.perf_counter()
-        flight.setup_seconds = 0 if landed else flight.began - queued
+        landed = self.wait()
+        burst.began = time.perf_counter()
+        burst.setup_seconds = 0 if landed else burst.began - queued
         if self._runner.last_chunk is not None:
             self._runner.last_chunk.block_until_ready()
             self._runner.last_chunk, now = None, time.perf_counter()
-            flight.began, flight.setup_seconds = now, flight.setup_seconds + (now - flight.began) * bool(waking)
-        # If the host came too late to tell, it must not take the gear for a fast one.
+            burst.began, burst.setup_seconds = now, burst.setup_seconds + (now - burst.began) * bool(waking)
+        # If the host came too late to tell, it must not take the level for a fast one.
         if report.rows.is_ready():  # type: ignore[attr-defined]
-            flight.began = queued
-        self.flight = flight
+            burst.began = queued
+        self.in_flight = burst
         return landed
 
-    def land(self) -> Flight | None:
+    def wait(self) -> InFlightBurst | None:
         """Wait for the burst in flight, if there is one."""
-        flight, self.flight = self.flight, None
-        if flight is None:
+        burst, self.in_flight = self.in_flight, None
+        if burst is None:
             return None
-        flight.report, flight.logprobs = jax.device_get((flight.report, flight.logprobs))
-        seconds, plan = time.perf_counter() - flight.began, flight.plan
-        for seat in flight.seats:
-            seat.ahead -= plan.rounds * plan.run
+        burst.report, burst.logprobs = jax.device_get((burst.report, burst.logprobs))
+        seconds, plan = time.perf_counter() - burst.began, burst.plan
+        for sequence in flight.sequences:
+            sequence.ahead -= plan.rounds * plan.run
 
-        # A row that ended on the way would make its gear look slow.
-        emitted, firsts = flight.report.rows[:, 1], flight.report.tokens[..., 1 + TREE_DRAFTS] >= 0
+        # A row that ended on the way would make its level look slow.
+        emitted, firsts = burst.report.rows[:, 1], burst.report.tokens[..., 1 + TREE_DRAFTS] >= 0
         rounds = (firsts * (emitted[:, None] > range(firsts.shape[1]))).sum(axis=1)  # type: ignore[operator]
         if most := int(rounds.max()):
             tokens = most * float(emitted.sum() / rounds.sum())
-            plan.pacer.record(
-                plan.gear, rounds=most, tokens_per_row=tokens, seconds=seconds, setup_seconds=flight.setup_seconds
+            plan.controller.record(
+                plan.level, rounds=most, tokens_per_row=tokens, seconds=seconds, setup_seconds=burst.setup_seconds
             )
-        return flight
+        return burst
 
-    def _pacer(self, bucket: int, choices: tuple[int, ...]) -> Pacer:
-        if (bucket, choices) not in self._pacers:
-            self._pacers[bucket, choices] = Pacer(choices, bucket)
-        return self._pacers[bucket, choices]
+    def _controller(self, bucket: int, choices: tuple[int, ...]) -> AdaptiveController:
+        if (bucket, choices) not in self._controllers:
+            self._controllers[bucket, choices] = AdaptiveController(choices, bucket)
+        return self._controllers[bucket, choices]

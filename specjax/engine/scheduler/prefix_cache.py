@@ -1,6 +1,7 @@
 """Which full pages are kept for later requests, and under what text.
 
-The host never learns page ids, and so never waits for them. It names places on a shelf, which the device maps to pages.
+The host never learns page ids, and so never waits for them. It refers to cached pages by handle, and a table on the
+device maps handles to page ids.
 """
 
 import collections
@@ -14,7 +15,7 @@ import numpy as np
 from specjax.engine.requests.prompts import Vectors
 from specjax.paged_attention.pages import PAGE_SIZE
 
-NO_PLACE = 0  # always holds the spare page
+NO_HANDLE = 0  # always holds the spare page
 PINNED_SALT = b"pinned"  # no request has it, as their salts are longer
 
 
@@ -32,7 +33,7 @@ def page_keys(tokens: Sequence[int], salt: bytes, vectors: Vectors | None = None
 @dataclasses.dataclass(eq=False)
 class Entry:
     key: bytes
-    place: int
+    handle: int
     users: int = 0
     pinned: bool = False
 
@@ -41,7 +42,7 @@ class PrefixCache:
     def __init__(self, pages: int) -> None:
         self._entries: dict[bytes, Entry] = {}
         self._idle = collections.OrderedDict[Entry, None]()  # unused and not pinned, least recently used first
-        self._places = list(range(pages, NO_PLACE, -1))
+        self._handles = list(range(pages, NO_HANDLE, -1))
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -64,7 +65,7 @@ class PrefixCache:
         return found
 
     def with_pinned(self, keys: list[bytes], pinned_keys: list[bytes]) -> list[bytes]:
-        """A request's keys, with those of the pinned pages that it begins with in place of its own."""
+        """A request's keys, with those of the pinned pages that it begins with in handle of its own."""
         count = len(list(itertools.takewhile(lambda entry: entry.pinned, self.match(pinned_keys))))
         return pinned_keys[:count] + keys[count:]
 
@@ -72,7 +73,7 @@ class PrefixCache:
         """A new entry, which the caller uses; or None if there is one already."""
         if key in self._entries:
             return None
-        self._entries[key] = Entry(key, self._places.pop(), users=1)
+        self._entries[key] = Entry(key, self._handles.pop(), users=1)
         return self._entries[key]
 
     def use(self, entries: Iterable[Entry]) -> None:
@@ -104,7 +105,7 @@ class PrefixCache:
         self.leave(pinned)
 
     def evict(self, count: int) -> list[int]:
-        """Drop this many idle entries, and return their places."""
-        places = [self._entries.pop(self._idle.popitem(last=False)[0].key).place for _ in range(count)]
-        self._places += places
-        return places
+        """Drop this many idle entries, and return their handles."""
+        handles = [self._entries.pop(self._idle.popitem(last=False)[0].key).handle for _ in range(count)]
+        self._handles += handles
+        return handles

@@ -13,13 +13,13 @@ from specjax.engine.scheduler.scheduler import Scheduler
 
 def warm_up(scheduler: Scheduler, batch_sizes: Iterable[int], *, progress: bool) -> None:
     scheduler.clear()
-    scheduler.restart()  # the rehearsal overwrites the arena
-    runner, gears = scheduler.runner, scheduler.runner.gears
-    buckets = sorted({gears.bucket(rows) for rows in batch_sizes})
-    bursts = [(bucket, gear) for bucket in buckets for gear in {*gears.choices(bucket), gears.plain}]
+    scheduler.restart()  # running each program once overwrites the fsm_table
+    runner, levels = scheduler.runner, scheduler.runner.levels
+    buckets = sorted({levels.bucket(rows) for rows in batch_sizes})
+    bursts = [(bucket, level) for bucket in buckets for level in {*levels.choices(bucket), levels.plain}]
     rows = max(buckets, default=1)
     # Every host has to compile a program at the same point, which is when it first runs.
-    lowerings = [] if runner.relay else runner.lowerings(bursts, rows)
+    lowerings = [] if runner.broadcaster else runner.lowerings(bursts, rows)
 
     columns = "Compiling", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
     with Progress(*columns, console=Console(stderr=True), disable=not progress) as bar:
@@ -30,7 +30,7 @@ def warm_up(scheduler: Scheduler, batch_sizes: Iterable[int], *, progress: bool)
             for future in compiling:
                 future.result()
                 bar.advance(task)
-        runner.rehearse(rows)
+        runner.run_each_once(rows)
         scheduler.bursts.prepare_all(buckets)
         bar.advance(task)
     gc.collect()  # tracing leaves so many objects that a full collection is due, and that takes seconds

@@ -11,10 +11,10 @@ from jax.experimental import multihost_utils
 
 from specjax.decode.drafting.drafter import Drafter
 from specjax.decode.state import Pools, pages_per_row, slots_per_round
-from specjax.engine.executor.speculation_levels import Gears
+from specjax.engine.executor.speculation_levels import SpeculationLevels
 from specjax.engine.params.fields import check_count, is_integer, is_number
 from specjax.engine.params.limits import MAX_NUM_SEQS
-from specjax.engine.scheduler.buffer_allocator import arena_cells
+from specjax.engine.scheduler.buffer_allocator import fsm_table_cells
 from specjax.errors import ConfigError
 from specjax.kernels.device import device_profile
 from specjax.model.config import LlamaConfig
@@ -75,13 +75,17 @@ def check_capacity_settings(
 
 
 def plan_capacity(
-    target: Llama, gears: Gears, max_model_len: int | None, kv_cache_tokens: int | None, utilization: float | None
+    target: Llama,
+    levels: SpeculationLevels,
+    max_model_len: int | None,
+    kv_cache_tokens: int | None,
+    utilization: float | None,
 ) -> Capacity:
     """Fill in the settings that are None. Only a context that was not asked for is shortened to what fits."""
     length = max_model_len or target.config.max_positions
-    drafter, rows = gears.drafters[0], gears.max_num_seqs
+    drafter, rows = levels.drafters[0], levels.max_num_seqs
     per_row, page_bytes = pages_per_row(drafter, length), _bytes_of(lambda: Pools.create(target, drafter, num_pages=1))
-    free = max(_free_bytes(target, utilization or 1) - _working_bytes(target, gears, length), 0)
+    free = max(_free_bytes(target, utilization or 1) - _working_bytes(target, levels, length), 0)
     if kv_cache_tokens is None:
         pages = (
             free // page_bytes if utilization else min(rows * per_row, int(free * _SHARE_OF_FREE_MEMORY) // page_bytes)
@@ -115,10 +119,10 @@ def _bytes_of(create: Callable[[], object]) -> int:
     return size_of(jax.eval_shape(create))
 
 
-def _working_bytes(target: Llama, gears: Gears, length: int) -> int:
+def _working_bytes(target: Llama, levels: SpeculationLevels, length: int) -> int:
     """A generous estimate of what the engine needs beside its pools."""
-    config, rows = target.config, gears.max_num_seqs
-    logits = 4 * config.vocab_size * (_COPIES_OF_LOGITS * gears.most_nodes + 4 * rows)
+    config, rows = target.config, levels.max_num_seqs
+    logits = 4 * config.vocab_size * (_COPIES_OF_LOGITS * levels.most_nodes + 4 * rows)
     chunk = (
         min(length, chunk_widths(length)[-1])
         * (config.intermediate_size + 2 * config.hidden_size)
@@ -126,8 +130,8 @@ def _working_bytes(target: Llama, gears: Gears, length: int) -> int:
         * target.dtype.itemsize
     )
     # A burst works on a copy of its rows.
-    per_row = 2 * (4 * rows * length + _bytes_of(lambda: gears.drafters[0].create_memory(target, rows)))
-    return max(logits, chunk) + per_row + 4 * arena_cells(config.vocab_size)
+    per_row = 2 * (4 * rows * length + _bytes_of(lambda: levels.drafters[0].create_memory(target, rows)))
+    return max(logits, chunk) + per_row + 4 * fsm_table_cells(config.vocab_size)
 
 
 def _free_bytes(target: Llama, utilization: float) -> int:

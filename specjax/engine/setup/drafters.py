@@ -10,10 +10,10 @@ from typing import Any
 from flax import nnx
 
 from specjax.checkpoint.folder import Checkpoint, find_checkpoint
+from specjax.decode.drafters.combined import Combined
 from specjax.decode.drafters.dflash import DFlash
 from specjax.decode.drafters.draft_model import DraftModel
 from specjax.decode.drafters.eagle import EAGLE_CHOICES, Eagle
-from specjax.decode.drafters.hybrid import Hybrid
 from specjax.decode.drafters.medusa import Medusa
 from specjax.decode.drafters.ngram import NGram
 from specjax.decode.drafters.sparse import Sparse
@@ -115,7 +115,7 @@ def build_drafter(spec: DrafterLike, target: Llama, tokenizer: Tokenizer | None,
         else:
             drafter = _around(source, target, settings)
         if (lookup := settings.take("lookup")) is not None:
-            drafter = Hybrid(_lookup(lookup, settings, depth=8), drafter)
+            drafter = Combined(_lookup(lookup, settings, depth=8), drafter)
 
     if settings.unused:
         kind, unused = type(drafter).__name__, " or ".join(settings.unused)

@@ -33,7 +33,7 @@ from specjax.text.tokenizer import Tokenizer
 
 
 @dataclasses.dataclass(frozen=True)
-class Form:
+class LoadConfig:
     """How the target is to be held and run. These are `LLM`'s arguments."""
 
     dtype: DTypeLike = "auto"
@@ -91,7 +91,7 @@ class FoundTarget:
 
 
 @dataclasses.dataclass(frozen=True)
-class Source:
+class LoadedModel:
     abstract: Llama  # the whole model's shapes
     tokenizer: Tokenizer | None
     eos: tuple[int, ...]
@@ -99,27 +99,27 @@ class Source:
     mesh: Mesh | None
 
     @classmethod
-    def load(cls, found: FoundTarget, form: Form, *, progress: bool) -> tuple[Self, Llama]:
-        dtype: DTypeLike | None = form.chosen_dtype
-        mesh = form.mesh
+    def load(cls, found: FoundTarget, load_config: LoadConfig, *, progress: bool) -> tuple[Self, Llama]:
+        dtype: DTypeLike | None = load_config.chosen_dtype
+        mesh = load_config.mesh
         tokenizer = found.tokenizer
-        kept = None if form.token_map is None else read_token_map(form.token_map)
+        kept = None if load_config.token_map is None else read_token_map(load_config.token_map)
         if isinstance(found.model, Llama):
             target = cast(found.model, dtype)
-            target = target if form.quantization is None else quantize(target, form.quantization)
+            target = target if load_config.quantization is None else quantize(target, load_config.quantization)
             abstract = _shapes(target)
         else:
             dtype = device_profile().fastest_dtype if dtype is None else dtype
-            layout = target_layout(found.model.with_weights(), dtype, form.quantization)
+            layout = target_layout(found.model.with_weights(), dtype, load_config.quantization)
             if mesh:
                 target, abstract = _load_split(layout, mesh, progress)
             else:
                 abstract = _shapes(target := layout.load(progress=progress))
 
         eos = end_of_turn_ids(target.config, tokenizer)
-        abstract = abstract.configured(**form.settings(abstract.config))
+        abstract = abstract.configured(**load_config.settings(abstract.config))
         source = cls(abstract, tokenizer, eos, None if kept is None else [*kept, *eos], mesh)
-        return source, source._ready(target.configured(**form.settings(target.config)))
+        return source, source._ready(target.configured(**load_config.settings(target.config)))
 
     def with_values(self, weights: Llama | nnx.State) -> Llama:
         return self._ready(with_values(self.abstract, weights, self.abstract.dtype))

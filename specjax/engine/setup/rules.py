@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from specjax.decode.generation import begin
 from specjax.decode.sampling.accept import Fidelity, Rejection, Rule, SharedNoise, Threshold, Typical
-from specjax.decode.state import Decoder
+from specjax.decode.state import Speculator
 from specjax.engine.executor.dispatch import Flat, on_each_device
 from specjax.errors import ConfigError
 
@@ -45,15 +45,15 @@ def may_adapt(rule: Rule, wanted: bool | None) -> bool:
     return harmless if wanted is None else wanted
 
 
-def check_rule_fits(decoder: Decoder) -> None:
+def check_rule_fits(speculator: Speculator) -> None:
     """Trace the rule on one of the drafter's trees, so that it can refuse them at load and not at the first request."""
 
     def trace(flat: Flat) -> None:
-        decoder = flat.whole()
+        speculator = flat.whole()
         ones = jnp.ones((1, 1), jnp.int32)
-        _, state = begin(decoder.target, ones, ones[0], max_tokens=1, drafter=decoder.drafter)
-        tree, _ = decoder.drafter.propose(state.context(decoder, state.rows.running), state.memory)
-        decoder.rule(tree, jnp.zeros((1, tree.size, decoder.target.config.vocab_size)), state.rows)
+        _, state = begin(speculator.target, ones, ones[0], max_tokens=1, drafter=speculator.drafter)
+        tree, _ = speculator.drafter.propose(state.context(speculator, state.rows.running), state.memory)
+        speculator.rule(tree, jnp.zeros((1, tree.size, speculator.target.config.vocab_size)), state.rows)
 
-    if decoder.rule.needs_draws:
-        jax.eval_shape(functools.partial(on_each_device, trace), Flat.of(decoder))
+    if speculator.rule.needs_draws:
+        jax.eval_shape(functools.partial(on_each_device, trace), Flat.of(speculator))

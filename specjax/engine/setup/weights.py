@@ -9,12 +9,12 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from specjax.errors import ConfigError
-from specjax.kernels.matmul.quantized import Packed
+from specjax.kernels.matmul.quantized import QuantizedMatrix
 from specjax.kernels.matmul.rounding import pack
 from specjax.model.families.llama import Llama
-from specjax.model.quantize import is_packed
+from specjax.model.quantize import is_quantized
 
-type Weight = jax.Array | Packed
+type Weight = jax.Array | QuantizedMatrix
 
 
 def snapshot[T](module: T, dtype: DTypeLike | None = None) -> T:
@@ -27,13 +27,13 @@ def snapshot[T](module: T, dtype: DTypeLike | None = None) -> T:
 
 
 def cast[T](module: T, dtype: DTypeLike | None) -> T:
-    """Its arrays stay where they are. Packed matrices are never cast."""
+    """Its arrays stay where they are. QuantizedMatrix matrices are never cast."""
 
     def one(weight: Weight) -> Weight:
         is_float = isinstance(weight, jax.Array | np.ndarray) and jnp.issubdtype(weight.dtype, jnp.floating)
         return weight.astype(dtype) if dtype is not None and is_float else weight  # type: ignore[union-attr]
 
-    return jax.tree.map(one, module, is_leaf=is_packed)
+    return jax.tree.map(one, module, is_leaf=is_quantized)
 
 
 def with_values[M: nnx.Module](module: M, values: M | nnx.State, dtype: DTypeLike) -> M:
@@ -49,23 +49,28 @@ def with_values[M: nnx.Module](module: M, values: M | nnx.State, dtype: DTypeLik
         new.setdefault("head.weight", new.get("embedding.weight"))
     for name in sorted(old.keys() | new.keys()):
         have, want = new.get(name), old.get(name)
-        if isinstance(want, Packed) and have is not None and not is_packed(have) and have.shape == want.shape:
+        if (
+            isinstance(want, QuantizedMatrix)
+            and have is not None
+            and not is_quantized(have)
+            and have.shape == want.shape
+        ):
             have = new[name] = jax.block_until_ready(pack(have, want.kind))
         if _form(have) != _form(want):
             raise ConfigError(
                 f"The new weights do not fit the model: {name} is {_form(have)}, and should be {_form(want)}"
             )
-    filled = jax.tree.unflatten(jax.tree.structure(state, is_leaf=is_packed), [new[name] for name in old])
+    filled = jax.tree.unflatten(jax.tree.structure(state, is_leaf=is_quantized), [new[name] for name in old])
     return cast(nnx.merge(graph, filled), dtype)
 
 
 def _by_name(state: nnx.State) -> dict[str, Any]:
-    leaves = jax.tree.leaves_with_path(nnx.to_pure_dict(state), is_leaf=is_packed)
+    leaves = jax.tree.leaves_with_path(nnx.to_pure_dict(state), is_leaf=is_quantized)
     return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}
 
 
 def _form(weight: Weight | None) -> str:
-    if isinstance(weight, Packed):
-        scales = jax.eval_shape(Packed.unpack, weight)[1]
+    if isinstance(weight, QuantizedMatrix):
+        scales = jax.eval_shape(QuantizedMatrix.unpack, weight)[1]
         return f"{list(weight.shape)} in {weight.kind} with {list(scales.shape)} scales"
     return "absent" if weight is None else str(list(weight.shape))

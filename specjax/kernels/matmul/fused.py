@@ -11,10 +11,10 @@ from jaxtyping import Array, Float
 from specjax.kernels.activations import Activation, activate
 from specjax.kernels.choice import Backend, Choice, choose_kernel, dtype_objection
 from specjax.kernels.device import device_profile
-from specjax.kernels.matmul.quantized import Packed
+from specjax.kernels.matmul.quantized import QuantizedMatrix
 from specjax.kernels.norm import Norm
 
-type Weight = Float[Array, "N K"] | Packed
+type Weight = Float[Array, "N K"] | QuantizedMatrix
 
 FEW_TOKENS = 64  # up to here, a matmul is bound by reading its weight
 _MOST_NORMED = 16  # tokens that each block of the quantized kernel can afford to norm for itself
@@ -23,7 +23,7 @@ _MOST_SUMMED = 2  # tokens for which a GPU does better to sum products than to u
 _CPU_BAND = 128  # rows that are still in a CPU's cache when they have been unpacked
 
 
-def project(
+def matmul(
     x: Float[Array, "... K"],
     weight: Weight,
     backend: Backend,
@@ -39,11 +39,15 @@ def project(
     choice = choose_matmul(backend, math.prod(x.shape[:-1]), x.dtype, weight, gated=gate is not None, result=dtype)
     if choice.backend == "xla":
         x = x if norm is None else norm(x)
-        y = _multiply_packed(x, weight, dtype) if isinstance(weight, Packed) else _multiply(x, weight, dtype)
+        y = (
+            _multiply_quantized(x, weight, dtype)
+            if isinstance(weight, QuantizedMatrix)
+            else _multiply(x, weight, dtype)
+        )
     elif bias is None or bias.ndim == 1:
-        return _project_in_kernel(x, weight, norm, bias, gate, residual, dtype)
+        return _matmul_in_kernel(x, weight, norm, bias, gate, residual, dtype)
     else:  # the kernels have room for only one bias
-        y = _project_in_kernel(x, weight, norm, None, None, None, dtype)
+        y = _matmul_in_kernel(x, weight, norm, None, None, None, dtype)
     if bias is not None:
         y = y + bias
     if gate is not None:
@@ -66,7 +70,7 @@ def _objection(tokens: int, dtype: DTypeLike, weight: Weight, halves: int, resul
         return f"it takes up to {FEW_TOKENS} tokens, not {tokens}"
     if inputs % 64:
         return f"it needs a multiple of 64 inputs, not {inputs}"
-    if not isinstance(weight, Packed):
+    if not isinstance(weight, QuantizedMatrix):
         if weight.dtype != dtype or result != dtype:
             return f"it needs weights and results in {jnp.dtype(dtype)}"
         return f"it needs a multiple of 64 outputs, not {outputs}" if outputs % 64 else None
@@ -91,7 +95,7 @@ def _multiply(x: Float[Array, "... K"], weight: Float[Array, "N K"], dtype: DTyp
     return jnp.tensordot(x, weight, (-1, 1), precision=precision, preferred_element_type=dtype)
 
 
-def _multiply_packed(x: Float[Array, "... K"], weight: Packed, dtype: DTypeLike) -> Float[Array, "... N"]:
+def _multiply_quantized(x: Float[Array, "... K"], weight: QuantizedMatrix, dtype: DTypeLike) -> Float[Array, "... N"]:
     # Unless the weight seems to depend on the tokens, XLA unpacks every layer before the decode loop starts.
     x, weight = lax.optimization_barrier((x, weight))
     if not device_profile().is_cpu and math.prod(x.shape[:-1]) <= _MOST_SUMMED and (runs := weight.runs(x)):
@@ -109,7 +113,7 @@ def _is_few_on_cpu(x: Float[Array, "... K"]) -> bool:
     return device_profile().is_cpu and math.prod(x.shape[:-1]) <= FEW_TOKENS
 
 
-def _project_in_kernel(
+def _matmul_in_kernel(
     x: Float[Array, "... K"],
     weight: Weight,
     norm: Norm | None,
@@ -118,17 +122,17 @@ def _project_in_kernel(
     residual: Float[Array, "... M"] | None,
     dtype: jnp.dtype,
 ) -> Float[Array, "... M"]:
-    from specjax.kernels.matmul import sm90_dense as projection_kernel  # Pallas takes a second to import
-    from specjax.kernels.matmul import sm90_quantized as packed_kernel
+    from specjax.kernels.matmul import sm90_dense as sm90_dense  # Pallas takes a second to import
+    from specjax.kernels.matmul import sm90_quantized
 
     # The kernels divide by the norm last, and float16 lacks the range for what comes before.
-    too_many = isinstance(weight, Packed) and math.prod(x.shape[:-1]) > _MOST_NORMED
+    too_many = isinstance(weight, QuantizedMatrix) and math.prod(x.shape[:-1]) > _MOST_NORMED
     if norm is not None and (x.dtype == jnp.float16 or too_many):
         x = norm(x)
         norm = None
     flat, added = jax.tree.map(lambda array: array.reshape(-1, array.shape[-1]), (x, residual))
-    if isinstance(weight, Packed):
-        y = packed_kernel.project(flat, weight, norm, bias, added, gate=gate, dtype=dtype)
+    if isinstance(weight, QuantizedMatrix):
+        y = sm90_quantized.matmul(flat, weight, norm, bias, added, gate=gate, dtype=dtype)
     else:
-        y = projection_kernel.project(flat, weight, norm, bias, added, gate=gate)
+        y = sm90_dense.matmul(flat, weight, norm, bias, added, gate=gate)
     return y.reshape(*x.shape[:-1], -1)

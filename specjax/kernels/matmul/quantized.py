@@ -17,7 +17,7 @@ Scheme = Literal["int4", "fp8", "int8"]  # the coarsest first
 SPAN = 128  # neighbouring inputs whose codes share words, or the largest power of two that divides a row
 
 
-class Packed(Struct):
+class QuantizedMatrix(Struct):
     """Entry `[n, k]` is `(code[n, k] - zero[n, g]) * scale[n, g]`, where g is the group of K / G inputs that k is in.
 
     Codes are int8 or float8_e4m3fn with no zeros, or 0 to 15 with whole zeros from 0 to 127 and scales that are rounded

@@ -10,7 +10,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from specjax.errors import ConfigError
-from specjax.kernels.matmul.quantized import Packed, Scheme, Unpacked
+from specjax.kernels.matmul.quantized import QuantizedMatrix, Scheme, Unpacked
 
 SCHEMES: tuple[Scheme, ...] = get_args(Scheme)
 
@@ -37,8 +37,10 @@ def group_count(inputs: int, scheme: Scheme) -> int:
 
 
 @functools.partial(jax.jit, static_argnames="scheme")
-def pack(matrix: Float[Array, "N K"] | Packed, scheme: Scheme) -> Packed:
-    return Packed.of(*round_matrix(matrix.dense(jnp.float32) if isinstance(matrix, Packed) else matrix, scheme))
+def pack(matrix: Float[Array, "N K"] | QuantizedMatrix, scheme: Scheme) -> QuantizedMatrix:
+    return QuantizedMatrix.of(
+        *round_matrix(matrix.dense(jnp.float32) if isinstance(matrix, QuantizedMatrix) else matrix, scheme)
+    )
 
 
 @functools.partial(jax.jit, static_argnames="scheme")

@@ -1,4 +1,4 @@
-"""`project` for a few tokens as one Mosaic GPU kernel. Such a product takes as long as reading the weight.
+"""`matmul` for a few tokens as one Mosaic GPU kernel. Such a product takes as long as reading the weight.
 
 A block streams a band of the weight's rows through shared memory. The tokens are the left operand, whose size is
 fixed, so that a band can be as narrow as it takes to give every SM one. Rows past the last token hold garbage, which
@@ -60,7 +60,7 @@ def _plan(tokens: int, inputs: int, outputs: int, halves: int, normed: bool) -> 
 
 
 @lowered_once("gate")
-def project(
+def matmul(
     x: Float[Array, "T K"],
     weight: Float[Array, "N K"],
     norm: Norm | None,
@@ -95,7 +95,7 @@ def project(
         scratch_types=scratch,
         grid=(pl.cdiv(outputs, band),),
         grid_names=("band",),
-        kernel_name=f"project_{len(weight)}x{inputs}",
+        kernel_name=f"matmul_{len(weight)}x{inputs}",
         compiler_params=COMPILER_PARAMS,
     )(x, weight, norm, bias, residual)
 

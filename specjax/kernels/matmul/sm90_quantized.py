@@ -1,4 +1,4 @@
-"""`project` for a few tokens and a packed weight as one Mosaic GPU kernel.
+"""`matmul` for a few tokens and a packed weight as one Mosaic GPU kernel.
 
 The weight is the left operand, which a matrix instruction can take from registers, and the tokens are the narrow right
 one. A band is then always 64 rows, too few bands to fill the card, so several warpgroups (the workers) share a band's
@@ -18,9 +18,8 @@ from jaxtyping import Array, Float
 
 from specjax.kernels.activations import Activation, activate
 from specjax.kernels.lowering_cache import lowered_once
-from specjax.kernels.matmul import sm90_quantized_codes as packed_codes
-from specjax.kernels.matmul import sm90_quantized_plan as packed_plan
-from specjax.kernels.matmul.quantized import Packed
+from specjax.kernels.matmul import sm90_quantized_codes, sm90_quantized_plan
+from specjax.kernels.matmul.quantized import QuantizedMatrix
 from specjax.kernels.matmul.sm90_quantized_plan import Buffers, Plan
 from specjax.kernels.norm import Norm
 from specjax.kernels.sm90 import BY_ROW, COMPILER_PARAMS, EIGHT_ROWS, ROWS, Ref, store_anyhow
@@ -31,9 +30,9 @@ _MATRIX = plgpu.Layout.WGMMA
 
 
 @lowered_once("gate", "dtype")
-def project(
+def matmul(
     x: Float[Array, "T K"],
-    weight: Packed,
+    weight: QuantizedMatrix,
     norm: Norm | None,
     bias: Float[Array, " N"] | None,
     residual: Float[Array, "T M"] | None,
@@ -44,12 +43,12 @@ def project(
     tokens, inputs = x.shape
     halves = 1 if gate is None else 2
     normed, biased = norm is not None, bias is not None
-    plan = packed_plan.choose(x, weight, normed, biased, halves, dtype)
+    plan = sm90_quantized_plan.choose(x, weight, normed, biased, halves, dtype)
     blocks, threads, _, stages = plan
     outputs = weight.shape[0] // halves
     meeting = functools.partial(plgpu.ClusterBarrier, collective_axes=("block",)) if blocks > 1 else plgpu.Barrier
     scratch: dict[str, Any] = {
-        "buffers": packed_plan.buffers(plan, x, weight, normed, biased, halves, dtype),
+        "buffers": sm90_quantized_plan.buffers(plan, x, weight, normed, biased, halves, dtype),
         "stage_ready": plgpu.Barrier(num_barriers=threads * stages, num_arrivals=halves + 1 + normed),
         "scales_ready": plgpu.Barrier(
             num_barriers=threads, num_arrivals=halves * (1 + (weight.zeros is not None) + biased)
@@ -67,14 +66,14 @@ def project(
         cluster_names=("block",) if blocks > 1 else (),
         num_threads=threads,
         thread_name="thread",
-        kernel_name=f"project_{weight.kind}_{weight.shape[0]}x{inputs}",
+        kernel_name=f"matmul_{weight.kind}_{weight.shape[0]}x{inputs}",
         compiler_params=_COMPILER_PARAMS,
     )(x, weight, norm, bias, residual)
 
 
 def _kernel(
     x: Ref,
-    weight: Any,  # a `Packed` of references
+    weight: Any,  # a `QuantizedMatrix` of references
     norm: Any,  # a `Norm` whose weight is a reference, or None
     bias: Ref | None,
     residual: Ref | None,
@@ -126,13 +125,13 @@ def _kernel(
 
     def operand(words: Array, half: int, column: Array) -> Array:
         """A span of the weight, which starts at this column of the worker's share. A whole row's scale comes later."""
-        codes = packed_codes.decode(words, weight.kind, x.dtype)
+        codes = sm90_quantized_codes.decode(words, weight.kind, x.dtype)
         size = min(group, span)
         pieces = []
         for start in range(0, span, size):
             piece = codes[:, start : start + size]
             if own.zeros is not None:
-                zeros = packed_codes.biased(by_row(own.zeros, half, column + start), x.dtype)
+                zeros = sm90_quantized_codes.biased(by_row(own.zeros, half, column + start), x.dtype)
                 piece -= _spread(zeros, piece.shape, 0, _MATRIX)
             if group < inputs:
                 scales = by_row(own.scales, half, column + start).astype(jnp.float32).astype(x.dtype)

@@ -1,4 +1,4 @@
-"""Turning a `Packed`'s words into half-precision floats in a kernel's registers.
+"""Turning a `QuantizedMatrix`'s words into half-precision floats in a kernel's registers.
 
 A GPU's conversion instructions are too slow to keep up with its memory. So a code is masked into the bits of a float
 instead, two at a time, and an exact subtraction or multiplication gives its value.

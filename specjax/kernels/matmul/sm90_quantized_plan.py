@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from specjax.kernels.device import device_profile
-from specjax.kernels.matmul.quantized import Packed
+from specjax.kernels.matmul.quantized import QuantizedMatrix
 from specjax.kernels.sm90 import ROWS, Ref, step_depth, swizzled
 
 _RESERVED_KIB = 1  # of an SM's shared memory, which CUDA takes for each block
@@ -26,7 +26,7 @@ class Plan(NamedTuple):
     depth: int  # inputs of a step
     stages: int  # steps that a warpgroup has in flight
 
-    def groups(self, weight: Packed) -> int:
+    def groups(self, weight: QuantizedMatrix) -> int:
         """The most groups that one warpgroup meets."""
         inputs = weight.shape[1]
         steps = pl.cdiv(inputs // self.depth, self.blocks * self.threads)
@@ -48,7 +48,9 @@ class Buffers(NamedTuple):
     result: Ref  # [8, ROWS]
 
 
-def choose(x: Float[Array, "T K"], weight: Packed, normed: bool, biased: bool, halves: int, dtype: DTypeLike) -> Plan:
+def choose(
+    x: Float[Array, "T K"], weight: QuantizedMatrix, normed: bool, biased: bool, halves: int, dtype: DTypeLike
+) -> Plan:
     """Of the plans that fit in shared memory, the one that best hides the wait for the next step."""
     tokens, inputs = x.shape
     device = device_profile()
@@ -81,7 +83,13 @@ def choose(x: Float[Array, "T K"], weight: Packed, normed: bool, biased: bool, h
 
 
 def buffers(
-    plan: Plan, x: Float[Array, "T K"], weight: Packed, normed: bool, biased: bool, halves: int, dtype: DTypeLike
+    plan: Plan,
+    x: Float[Array, "T K"],
+    weight: QuantizedMatrix,
+    normed: bool,
+    biased: bool,
+    halves: int,
+    dtype: DTypeLike,
 ) -> Buffers:
     def each(dtype: DTypeLike, *shape: int, operand: bool = False) -> Any:
         return plgpu.SMEM((plan.threads, *shape), dtype, transforms=swizzled(shape[-1]) if operand else ())

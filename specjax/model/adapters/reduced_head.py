@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from specjax.errors import ConfigError
 from specjax.kernels.choice import Backend
-from specjax.kernels.matmul.quantized import Packed
+from specjax.kernels.matmul.quantized import QuantizedMatrix
 from specjax.model.families.llama import Llama
 from specjax.model.layers.block import Linear
 from specjax.pytree import rebuilt
@@ -20,12 +20,12 @@ from specjax.pytree import rebuilt
 class ReducedHead(Linear):
     """Its logits have the whole vocabulary's width, with -inf for the tokens that it lacks."""
 
-    def __init__(self, matrix: Float[Array, "R H"] | Packed, rows: Int[Array, " V"]) -> None:
+    def __init__(self, matrix: Float[Array, "R H"] | QuantizedMatrix, rows: Int[Array, " V"]) -> None:
         self.weight = nnx.Param(matrix)  # type: ignore[arg-type]
         self.bias = None
         self.rows = nnx.Variable(rows)  # each token's row, or one past the last
 
-    def matrix(self) -> Float[Array, "R H"] | Packed:
+    def matrix(self) -> Float[Array, "R H"] | QuantizedMatrix:
         return self.weight.get_value()
 
     def __call__(self, x: Float[Array, "... H"], backend: Backend, **options: Any) -> Float[Array, "... V"]:
@@ -50,7 +50,9 @@ def reduce_vocabulary(model: Llama, token_ids: Sequence[int]) -> Llama:
 
 
 @jax.jit
-def _chosen_rows(matrix: Float[Array, "V H"] | Packed, rows: Int[Array, " R"]) -> Float[Array, "R H"] | Packed:
-    if isinstance(matrix, Packed):
-        return Packed.of(*jax.tree.map(lambda array: array[rows], matrix.unpack()))
+def _chosen_rows(
+    matrix: Float[Array, "V H"] | QuantizedMatrix, rows: Int[Array, " R"]
+) -> Float[Array, "R H"] | QuantizedMatrix:
+    if isinstance(matrix, QuantizedMatrix):
+        return QuantizedMatrix.of(*jax.tree.map(lambda array: array[rows], matrix.unpack()))
     return matrix[rows]

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from specjax.errors import DrafterError
 from specjax.kernels.choice import Backend
-from specjax.kernels.matmul.quantized import Packed
+from specjax.kernels.matmul.quantized import QuantizedMatrix
 from specjax.model.config import LlamaConfig
 from specjax.model.families.llama import Llama
 from specjax.model.layers.block import Linear
@@ -64,7 +64,7 @@ class MedusaHeads(nnx.Module):
     ) -> Float[Array, "... count V"]:
         """The logits of the first `count` heads."""
         first = self.heads[0].layers[0].matrix()
-        final = final if isinstance(first, Packed) else final.astype(first.dtype)
+        final = final if isinstance(first, QuantizedMatrix) else final.astype(first.dtype)
         states = jnp.stack([self.heads[k](final, backend) for k in range(count)], axis=-2)
         match self.config.output:
             case "own":

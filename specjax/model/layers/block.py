@@ -9,8 +9,8 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from specjax.kernels.choice import Backend
-from specjax.kernels.matmul.fused import project
-from specjax.kernels.matmul.quantized import Packed
+from specjax.kernels.matmul.fused import matmul
+from specjax.kernels.matmul.quantized import QuantizedMatrix
 from specjax.kernels.norm import Norm
 from specjax.model.config import LlamaConfig
 from specjax.model.layers.rope import Rotation
@@ -44,7 +44,7 @@ class Linear(nnx.Module):
         self.weight = nnx.Param(_INITIAL_SCALE * jax.random.normal(rngs.params(), (outputs, inputs), dtype))
         self.bias = nnx.Param(jnp.zeros(outputs, dtype)) if bias else None
 
-    def matrix(self) -> Float[Array, "N K"] | Packed:
+    def matrix(self) -> Float[Array, "N K"] | QuantizedMatrix:
         return self.weight[...]
 
     def __call__(
@@ -61,7 +61,7 @@ class Linear(nnx.Module):
         """`shift` is a further bias, for each token."""
         if self.bias is not None:
             shift = self.bias[...] if shift is None else shift + self.bias[...]
-        return project(
+        return matmul(
             x,
             self.matrix(),
             backend,

@@ -11,13 +11,13 @@ from flax import nnx
 
 from specjax.checkpoint.folder import Checkpoint
 from specjax.checkpoint.progress import byte_progress
-from specjax.checkpoint.quantized.tensor import QuantizedTensor, describe, read_linear, rounded
+from specjax.checkpoint.quantized.tensor import QuantizedTensor, describe, read_joined, rounded
 from specjax.checkpoint.tensor import FLOATS, Tensor
 from specjax.errors import CheckpointError, ConfigError
 from specjax.kernels.matmul.quantized import Scheme
 from specjax.model.layers.block import Embedding, Linear
 from specjax.model.loading.memory import check_fits_in_memory
-from specjax.model.quantize import coarsest, linears, replace_linear, scheme_at
+from specjax.model.quantize import QuantizedLinear, ReorderedLinear, coarsest, linears, replace_linear, scheme_at
 
 type Names = Mapping[str, tuple[str, ...]]
 # Given a layer's dotted path and the layer, with NumPy arrays unless they are packed, it returns the layer to use.
@@ -132,7 +132,8 @@ class Layout[M: nnx.Module]:
         names = self.names[f"{path}.weight"]
         bias = None if abstract.bias is None else self._read(f"{path}.bias", abstract.bias)
         if parts := [part for name in names if isinstance(part := self.checkpoint.tensors[name], QuantizedTensor)]:
-            return read_linear(parts, bias, f"{' and '.join(names)} in {self.checkpoint.name}")
+            matrix, order = read_joined(parts, f"{' and '.join(names)} in {self.checkpoint.name}")
+            return QuantizedLinear(matrix, bias) if order is None else ReorderedLinear(matrix, bias, order)
         linear = nnx.clone(abstract)
         arrays = {"weight": self._read(f"{path}.weight", abstract.weight), "bias": bias}
         for name, variable in self._variables(nnx.state(linear)).items():

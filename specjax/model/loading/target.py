@@ -42,11 +42,11 @@ def llama_layout(
         )
     chosen = chosen_dtype(checkpoint, dtype)
     checkpoint = with_quantized_tensors(checkpoint)
-    packed_head = isinstance(checkpoint.tensors.get(_HEAD), QuantizedTensor)
-    tied = config.tie_embeddings and not packed_head
+    quantized_head = isinstance(checkpoint.tensors.get(_HEAD), QuantizedTensor)
+    tied = config.tie_embeddings and not quantized_head
     names = llama_names(config.num_layers, _tied_embedding(checkpoint) if tied else _EMBEDDING)
     abstract = nnx.eval_shape(lambda: Llama(config, dtype=chosen, rngs=nnx.Rngs(0)))
-    if config.tie_embeddings and packed_head:
+    if config.tie_embeddings and quantized_head:
         untie(abstract)
     return Layout(checkpoint, abstract, names, drafter_prefixes + ((_HEAD,) if tied else ()))
 

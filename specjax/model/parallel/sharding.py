@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 from jaxtyping import Int
 
 from specjax.errors import ConfigError
-from specjax.kernels.matmul.quantized import Packed
+from specjax.kernels.matmul.quantized import QuantizedMatrix
 from specjax.model.config import LlamaConfig
 from specjax.model.families.llama import Llama
 from specjax.model.layers.block import Linear
@@ -96,17 +96,21 @@ def _cut(split: Split, path: str, index: int, linear: Linear) -> Linear:
     if isinstance(linear, ReorderedLinear) and columns != _ALL:
         raise ConfigError("A GPTQ checkpoint with act-order (desc_act) cannot be split; use one without, or one device")
     matrix: Any = linear.weight.get_value()
-    part.weight.set_value(_cut_packed(matrix, rows, columns) if isinstance(matrix, Packed) else matrix[rows, columns])
+    part.weight.set_value(
+        _cut_quantized(matrix, rows, columns) if isinstance(matrix, QuantizedMatrix) else matrix[rows, columns]
+    )
     if part.bias is not None:
         bias = part.bias.get_value()[rows]
         part.bias.set_value(bias if columns == _ALL or index == 0 else 0 * bias)  # the sum takes it once
     return part
 
 
-def _cut_packed(matrix: Packed, rows: Any, columns: slice) -> Any:
+def _cut_quantized(matrix: QuantizedMatrix, rows: Any, columns: slice) -> Any:
     """Groups are cut finer where a device's inputs begin inside one."""
     codes, scales, zeros = matrix.unpack()
     start, stop, _ = columns.indices(codes.shape[1])
     group = codes.shape[1] // scales.shape[1]
     groups = np.arange(start, stop, np.gcd(group, stop - start)) // group
-    return Packed.of(codes[rows, columns], scales[rows][:, groups], None if zeros is None else zeros[rows][:, groups])
+    return QuantizedMatrix.of(
+        codes[rows, columns], scales[rows][:, groups], None if zeros is None else zeros[rows][:, groups]
+    )

@@ -15,8 +15,7 @@ from specjax.kernels.sm90 import ROWS, Ref
 from specjax.paged_attention.masks import View
 from specjax.paged_attention.pages import PAGE_SIZE
 from specjax.paged_attention.pool import Pool, QuantizedPool
-from specjax.paged_attention.sm90 import narrow as mosaic_narrow
-from specjax.paged_attention.sm90 import wide as mosaic_wide
+from specjax.paged_attention.sm90 import narrow, wide
 from specjax.paged_attention.sm90.block import Block, Kernel, launch
 from specjax.paged_attention.sm90.softmax import attend_rows, fetch_queries, page_stages, tile_scratch
 
@@ -30,10 +29,10 @@ def attend(
     warpgroups = 1 if rows <= ROWS else 2
     if not isinstance(pool, QuantizedPool):
         kernel = _kernel(warpgroups, dim, queries.dtype)
-    elif rows <= mosaic_narrow.MOST_ROWS:
-        kernel = mosaic_narrow.kernel(rows, dim, queries.dtype)
+    elif rows <= narrow.MOST_ROWS:
+        kernel = narrow.kernel(rows, dim, queries.dtype)
     else:
-        kernel = mosaic_wide.kernel(warpgroups, dim, queries.dtype)
+        kernel = wide.kernel(warpgroups, dim, queries.dtype)
     return launch(kernel, queries, pool, layer, view, scale)
 
 

@@ -9,7 +9,7 @@ from specjax.model.families.llama import Llama
 from specjax.text.tokenizer import Tokenizer
 from specjax.train.data.cache import Cache
 from specjax.train.data.examples import Example, Prompt, digest
-from specjax.train.data.generator import Writer
+from specjax.train.data.generator import DataGenerator
 from specjax.train.display import Display
 from specjax.train.fitting.compiler import Compiler, wait_for
 from specjax.train.run import Run
@@ -39,8 +39,8 @@ def gather(
     if fitting or not has_files:
         # Shuffled, so that if time runs out the answers still cover the whole file.
         shuffled = [fitting[index] for index in np.random.default_rng(plan.seed).permutation(len(fitting))]
-        writer = Writer(target, tokenizer, plan, shuffled, cache)
-        examples = examples + _written(writer, run, display, compiler, meanwhile)
+        generator = DataGenerator(target, tokenizer, plan, shuffled, cache)
+        examples = examples + _written(generator, run, display, compiler, meanwhile)
 
     useful = [cut for example in examples if (cut := example.cut(plan.max_length)).is_useful]
     if skipped := len(prompts) - len(fitting) + len(examples) - len(useful):
@@ -54,30 +54,32 @@ def gather(
 
 
 def _written(
-    writer: Writer, run: Run, display: Display, compiler: Compiler, meanwhile: Callable[[], object]
+    generator: DataGenerator, run: Run, display: Display, compiler: Compiler, meanwhile: Callable[[], object]
 ) -> list[Example]:
-    plan = writer.plan
-    default = _MOST_EXAMPLES if plan.minutes or writer.prompts else 1024 if plan.on_cpu else 16_384
-    key = f"written {writer.name} {plan.examples}"  # once writing has ended, later attempts take as many again
-    wanted = run.notes.get(key) or min(plan.examples or default, len(writer.prompts) or _MOST_EXAMPLES)
-    examples = [example for batch in writer.cached() for example in batch]
+    plan = generator.plan
+    default = _MOST_EXAMPLES if plan.minutes or generator.prompts else 1024 if plan.on_cpu else 16_384
+    key = f"written {generator.name} {plan.examples}"  # once writing has ended, later attempts take as many again
+    wanted = run.notes.get(key) or min(plan.examples or default, len(generator.prompts) or _MOST_EXAMPLES)
+    examples = [example for batch in generator.cached() for example in batch]
     if examples:
-        display.say(f"Reusing {min(len(examples), wanted)} answers from {writer.cache.folder.parent}")
+        display.say(f"Reusing {min(len(examples), wanted)} answers from {generator.cache.folder.parent}")
 
     until = np.inf if key in run.notes else _WRITING_SHARE * run.budget
     if len(examples) < wanted and (not examples or run.seconds < until):
         display.say("Compiling")
         began = run.seconds
-        programs = writer.warm_up(compiler, len(examples), wanted)
+        programs = generator.warm_up(compiler, len(examples), wanted)
         meanwhile()
         wait_for(programs)
         until += (1 - _WRITING_SHARE) * (run.seconds - began)
-        _write(writer, examples, wanted, until, run, display)
+        _write(generator, examples, wanted, until, run, display)
     run.note(**{key: min(len(examples), wanted)})
     return examples[:wanted]
 
 
-def _write(writer: Writer, examples: list[Example], wanted: int, until: float, run: Run, display: Display) -> None:
+def _write(
+    generator: DataGenerator, examples: list[Example], wanted: int, until: float, run: Run, display: Display
+) -> None:
     """Add to `examples`."""
     started = run.seconds
     tokens = sum(example.taught.sum() for example in examples)
@@ -86,7 +88,7 @@ def _write(writer: Writer, examples: list[Example], wanted: int, until: float, r
         # A batch starts if at least half of it should fit.
         while len(examples) < wanted and (not examples or run.seconds + last / 2 < until):
             began = run.seconds
-            batch = writer.cache.answers(writer.name, len(examples)) or writer.write(len(examples), wanted)
+            batch = generator.cache.answers(generator.name, len(examples)) or generator.write(len(examples), wanted)
             last = run.seconds - began
             run.note()
             examples += batch

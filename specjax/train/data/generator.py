@@ -36,7 +36,7 @@ _SHARE_OF_MEMORY = 0.25
 
 
 @dataclasses.dataclass(frozen=True)
-class Writer:
+class DataGenerator:
     """It writes a batch at a time, and keeps each batch in a file named after all that decides its tokens."""
 
     target: Llama

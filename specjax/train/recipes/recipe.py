@@ -10,7 +10,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from specjax.kernels.matmul.quantized import Packed
+from specjax.kernels.matmul.quantized import QuantizedMatrix
 from specjax.model.config import LlamaConfig
 from specjax.model.families.llama import Llama
 from specjax.model.loading.layout import Names
@@ -80,7 +80,7 @@ class Recipe[N: nnx.Module](Struct, abc.ABC):
 
     def output_rows(self) -> Float[Array, "D H"]:
         matrix = (self.target.embedding if self.target.head is None else self.target.head).matrix()
-        return (matrix.dense(self.target.dtype) if isinstance(matrix, Packed) else matrix)[self.token_ids]
+        return (matrix.dense(self.target.dtype) if isinstance(matrix, QuantizedMatrix) else matrix)[self.token_ids]
 
     def loss(self, network: N, batch: Batch, states: States) -> tuple[Float[Array, ""], Tally]:
         """Summed over slots. One whose token cannot be drafted counts as a miss, and has no divergence."""

@@ -30,14 +30,16 @@ def _start(target, drafter, tokens):
     """One row, with pages for all of `tokens`, and NaN in every slot."""
     pools = create_pools(target, drafter, batch=1, max_length=len(tokens) + 1, page_size=_PAGE_SIZE)
     pools = jax.tree.map(lambda data: jnp.full_like(data, jnp.nan), pools)
-    decoder, state = begin(target, tokens[None], jnp.array([len(tokens)]), max_tokens=1, drafter=drafter, pools=pools)
-    return decoder, state.reserve(jnp.array([True]), len(tokens) + slots_per_round(decoder.drafter))
+    speculator, state = begin(
+        target, tokens[None], jnp.array([len(tokens)]), max_tokens=1, drafter=drafter, pools=pools
+    )
+    return speculator, state.reserve(jnp.array([True]), len(tokens) + slots_per_round(speculator.drafter))
 
 
 @jax.jit
 def _every_state(target, tokens):
-    decoder, state = _start(target, None, tokens)
-    context = state.context(decoder, jnp.array([True]))
+    speculator, state = _start(target, None, tokens)
+    context = state.context(speculator, jnp.array([True]))
     cache = context.cache(state.pool, prefix=state.rows.cached, live=len(tokens), mask=len(tokens))
     taps = (*range(target.config.num_layers + 1), FINAL_STATE)
     return target(tokens[None], jnp.arange(len(tokens))[None], cache, taps)[1]
@@ -45,12 +47,12 @@ def _every_state(target, tokens):
 
 @jax.jit
 def _logits_at(target, drafter, tokens, anchors, states):
-    decoder, state = _start(target, drafter, tokens)
+    speculator, state = _start(target, drafter, tokens)
 
     def one_round(memory, span):
         start, anchor = span[:1], span[1:]
         rows = state.rows.replace(lengths=anchor + 1, cached=anchor)
-        context = state.replace(rows=rows).context(decoder, jnp.array([True]))
+        context = state.replace(rows=rows).context(speculator, jnp.array([True]))
         tapped = states[:, start + jnp.arange(_CHUNK)][:, :, np.array(drafter.taps)]
         memory = drafter.commit(context, memory, Chunk(start, anchor - start, rows.window(start, _CHUNK + 1), tapped))
         tree, memory = drafter.propose(context, memory)

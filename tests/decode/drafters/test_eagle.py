@@ -115,8 +115,8 @@ def test_after_twenty_rounds_the_cache_equals_a_fresh_prefill():
     target, drafter = EAGLE_1.build()
 
     def prefilled(prompts):
-        decoder, state = _begin(target, drafter, *pad_prompts(prompts, 537))
-        return decoder, jit_prefill(decoder, state)
+        speculator, state = _begin(target, drafter, *pad_prompts(prompts, 537))
+        return speculator, jit_prefill(speculator, state)
 
     def cached(state, row):
         pages = np.asarray(state.memory.pool.data)[:, np.asarray(state.pages.table)[row]]

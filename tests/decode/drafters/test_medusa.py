@@ -47,8 +47,10 @@ def stored(values):
 
 def propose(target, drafter):
     """The tree that follows a final state of ones."""
-    decoder, state = begin(target, np.array([[7]]), np.array([1]), max_tokens=1, drafter=drafter)
-    return drafter.propose(state.context(decoder, state.rows.running), state.memory.replace(rows=np.ones((1, 16))))[0]
+    speculator, state = begin(target, np.array([[7]]), np.array([1]), max_tokens=1, drafter=drafter)
+    return drafter.propose(state.context(speculator, state.rows.running), state.memory.replace(rows=np.ones((1, 16))))[
+        0
+    ]
 
 
 @pytest.mark.parametrize("name", ["heads-only", "whole-model", "legacy", "vllm", "vllm-truncated", "vllm-shared"])

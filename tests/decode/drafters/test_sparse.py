@@ -27,8 +27,8 @@ PLANTED = 31
 @jax.jit
 def prefilled(target, drafter, prompts, lengths):
     sampling = Sampling.create(2, temperature=np.float32([0, 1]), seed=np.arange(2))
-    decoder, state = begin(target, prompts, lengths, max_tokens=MAX_TOKENS, drafter=drafter, sampling=sampling)
-    return decoder, prefill(decoder, state, 90)  # longer than the ring, and than the room after it
+    speculator, state = begin(target, prompts, lengths, max_tokens=MAX_TOKENS, drafter=drafter, sampling=sampling)
+    return speculator, prefill(speculator, state, 90)  # longer than the ring, and than the room after it
 
 
 def start(target, drafter, prompts):
@@ -99,8 +99,8 @@ def test_a_budget_that_covers_the_context_accepts_everything(snapkv):
 def test_snapkv_keeps_what_numpy_chooses_and_new_text_evicts_the_worst_first(snapkv):
     target, prompts = tiny_model(), random_prompts(150, 70)
     orders = [ranked(target, prompt) for prompt in prompts]
-    decoder, first = start(target, snapkv, prompts)
-    for state in [first, *(state for state, _ in rounds_from(decoder, first))]:
+    speculator, first = start(target, snapkv, prompts)
+    for state in [first, *(state for state, _ in rounds_from(speculator, first))]:
         for row, (prompt, order) in enumerate(zip(prompts, orders, strict=True)):
             cached = np.asarray(state.rows.cached)[row]
             recent = min(OBSERVED + cached - (len(prompt) - 1), BUDGET - SINKS)
@@ -160,11 +160,11 @@ def test_a_small_model_sees_sinks_and_window_as_one_short_text():
 
 
 def test_rows_that_are_not_running_keep_their_cache():
-    decoder, state = start(tiny_model(), SNAPKV, random_prompts(150, 70))
+    speculator, state = start(tiny_model(), SNAPKV, random_prompts(150, 70))
     state = state.replace(
         rows=state.rows.replace(status=jax.device_put(np.int32([Status.OUT_OF_PAGES, Status.RUNNING])))
     )
-    after, _ = next(rounds_from(decoder, state))
+    after, _ = next(rounds_from(speculator, state))
     old, new = (np.asarray(each.memory.rows.cache.data)[:, :, 1:] for each in (state, after))
     assert (old == new).all(axis=tuple(range(1, old.ndim))).tolist() == [True, False]
 
@@ -191,10 +191,12 @@ def abstract(drafter, context):
 
 @pytest.mark.parametrize("drafter", [SNAPKV, Sparse(CHAIN, tiny_model(), BUDGET)], ids=["target", "small model"])
 def test_the_work_of_drafting_and_committing_does_not_depend_on_the_context(drafter):
-    def draft_and_commit(decoder, state):
-        context, cached = state.context(decoder, state.rows.running), state.rows.cached
-        tree, memory = decoder.drafter.propose(context, state.memory)
-        return tree, decoder.drafter.commit(context, memory, Chunk(cached, cached, state.rows.window(cached, 6), None))
+    def draft_and_commit(speculator, state):
+        context, cached = state.context(speculator, state.rows.running), state.rows.cached
+        tree, memory = speculator.drafter.propose(context, state.memory)
+        return tree, speculator.drafter.commit(
+            context, memory, Chunk(cached, cached, state.rows.window(cached, 6), None)
+        )
 
     short, long = (
         operations(jax.make_jaxpr(draft_and_commit)(*abstract(drafter, size)).jaxpr) for size in (256, 2**15)
@@ -203,8 +205,8 @@ def test_the_work_of_drafting_and_committing_does_not_depend_on_the_context(draf
 
 
 def test_a_round_is_four_passes_and_a_verify_and_never_rewrites_the_cache():
-    decoder, state = abstract(SNAPKV, 256)
-    counts, cache = operations(jax.make_jaxpr(speculative_round)(decoder, state).jaxpr), state.memory.rows.cache.data
+    speculator, state = abstract(SNAPKV, 256)
+    counts, cache = operations(jax.make_jaxpr(speculative_round)(speculator, state).jaxpr), state.memory.rows.cache.data
     assert state.memory.pool is None
     assert sum(count for (name, _), count in counts.items() if name == "cos") == 5  # one rotation a pass
     assert {name for name, shape in counts if np.prod(shape) == cache.size} == {"scatter"}

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from specjax.decode import Drafter, DraftModel, DynamicTree, NGram, StaticTree, Tree, create_pools, step_rounds
-from specjax.decode.drafters.hybrid import Hybrid
+from specjax.decode.drafters.combined import Combined
 from specjax.decode.drafters.sparse import Sparse
 from specjax.decode.drafters.suffix import Suffix
 from specjax.decode.round import RoundInfo
@@ -44,7 +44,7 @@ def trees(draw, size, depth):
 def test_the_tree_holds_each_path_of_either_once(deep, shallow):
     for lookup, model in [(deep, shallow), (shallow, deep)]:
         expected = dict.fromkeys(RoundInfo(model, None).drafts(0) + RoundInfo(lookup, None).drafts(0))
-        assert drafts(Hybrid(Fixed(lookup), Fixed(model)), [1]) == list(expected)
+        assert drafts(Combined(Fixed(lookup), Fixed(model)), [1]) == list(expected)
 
 
 def test_copied_text_runs_long_and_new_text_still_drafts():
@@ -54,7 +54,7 @@ def test_copied_text_runs_long_and_new_text_still_drafts():
         linear.weight.set_value(np.zeros(linear.weight.shape, np.float32))
     target.embedding.weight.set_value(np.eye(32, dtype=np.float32))
     target.head.weight.set_value(np.float32(np.arange(32)[:, None] == (np.arange(32) + 1) % cycle))
-    drafter = Hybrid(NGram(length=6, min_match=1), Sparse(StaticTree.chain(1), budget=8))
+    drafter = Combined(NGram(length=6, min_match=1), Sparse(StaticTree.chain(1), budget=8))
     rounds = step_rounds(jax.device_put(target), [[0]], max_tokens=cycle + 21, drafter=drafter)
     assert [len(info.emitted(0)) for info in rounds] == [2] * 6 + [7] * 3
 
@@ -62,20 +62,20 @@ def test_copied_text_runs_long_and_new_text_still_drafts():
 def test_forwards_what_the_model_needs():
     target = tiny_model()
     model = DraftModel(DynamicTree(6, 4, 12), target)
-    hybrid = Hybrid(Suffix(), model)
+    hybrid = Combined(Suffix(), model)
     assert (hybrid.size, hybrid.depth, hybrid.scratch_slots) == (43, 16, model.scratch_slots)
-    assert Hybrid(Suffix(), Tapping()).taps == (1,)
+    assert Combined(Suffix(), Tapping()).taps == (1,)
     assert (hybrid.smaller().lookup.depth, hybrid.smaller().model.depth) == (8, 3)
-    assert Hybrid(NGram(1), model).smaller().model.depth == 3
-    assert Hybrid(NGram(1), NGram(1)).smaller() is None
+    assert Combined(NGram(1), model).smaller().model.depth == 3
+    assert Combined(NGram(1), NGram(1)).smaller() is None
 
 
 def test_refuses_what_cannot_share_a_tree():
     target = tiny_model()
     model = DraftModel(StaticTree.chain(2), target)
     with pytest.raises(DrafterError, match="Tapping reads the target's states"):
-        Hybrid(Tapping(), model)
+        Combined(Tapping(), model)
     with pytest.raises(DrafterError, match="DraftModel has a cache"):
-        jax.eval_shape(lambda: create_pools(target, Hybrid(model, model), batch=1, max_length=8))
+        jax.eval_shape(lambda: create_pools(target, Combined(model, model), batch=1, max_length=8))
     with pytest.raises(DrafterError, match=r"two trees together .* not 258"):
-        Hybrid(Suffix(32, 256), model)
+        Combined(Suffix(32, 256), model)

@@ -13,7 +13,7 @@ from specjax.model.families.llama import Llama
 from specjax.paged_attention.pool import Pool
 
 
-class Hybrid(Drafter):
+class Combined(Drafter):
     """The tree holds every draft of both, and a path that both propose only once.
 
     `model` is handed accepted paths as long as the deeper of the two allows, which may be more than its own depth.
