@@ -11,7 +11,7 @@ from specjax.bench.settings import KernelSettings, RoundsSettings
 from specjax.checkpoint.files import MAX_JSON_BYTES
 from specjax.grammar import automaton, compiler, worker
 from specjax.serve.errors import ApiError
-from specjax.serve.openai.fields import Fields
+from specjax.serve.openai.protocol import ChatRequest
 from specjax.serve.openai.tools import read_tools
 from specjax.serve.settings import ServerSettings
 from specjax.text.parsers.tool_formats import FORMATS
@@ -39,7 +39,7 @@ def drafter(source, name, **others):
 
 def tools(count):
     listed = [{"type": "function", "function": {"name": f"tool{index}"}} for index in range(count)]
-    read_tools(Fields({"tools": listed, "tool_choice": "none"}, ""), FORMATS["hermes"])
+    read_tools(ChatRequest.read({"messages": [], "tools": listed, "tool_choice": "none"}), FORMATS["hermes"])
 
 
 TRIED = {

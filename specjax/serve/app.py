@@ -19,12 +19,13 @@ from specjax.errors import CheckpointError, ConfigError, GenerationError, Reques
 from specjax.serve.access.caller import Caller, check_key
 from specjax.serve.access.origins import Origins
 from specjax.serve.errors import ApiError
-from specjax.serve.exchange import Exchange, Json
+from specjax.serve.exchange import Exchange
 from specjax.serve.gateway import Gateway, Ticket
 from specjax.serve.metrics import Monitor, Stopwatch
 from specjax.serve.openai.chat import Chat
 from specjax.serve.openai.completion import Completion
-from specjax.serve.openai.fields import Fields
+from specjax.serve.openai.json_object import Json, parse_json, refusal
+from specjax.serve.openai.protocol import LoadLoraRequest, LoraRequest
 from specjax.serve.served import Served
 from specjax.serve.settings import ServerSettings
 from specjax.terminal import printable
@@ -90,11 +91,11 @@ class Api:
             check_key(request, self._settings.api_keys)
         return await handler(request)
 
-    async def _generate(self, kind: type[Exchange], request: web.Request) -> web.StreamResponse:
+    async def _generate(self, kind: type[Chat | Completion], request: web.Request) -> web.StreamResponse:
         stopwatch = Stopwatch(self._monitor)
         with self.gateway.admit(Caller.of(request, has_key=bool(self._settings.api_keys))) as ticket:
             body = await self._read(request)
-            exchange = await self.gateway.submit(ticket, lambda: kind(Fields.parse(body), self._served), len(body))
+            exchange = await self.gateway.submit(ticket, lambda: kind(parse_json(body), self._served), len(body))
             if exchange.stream:
                 return await self._stream(request, exchange, _batches(ticket, exchange, stopwatch))
             async for _ in _batches(ticket, exchange, stopwatch):
@@ -160,26 +161,23 @@ class Api:
         return web.json_response(self._card(name))
 
     async def _load_lora(self, request: web.Request) -> web.Response:
-        name, fields = await self._lora_fields(request)
-        source = fields.need("lora_path", str)
-        fields.finish()
-        await asyncio.to_thread(self._llm.load_lora, name, source)
-        return web.json_response(self._card(name))
+        body = await self._lora_body(request, LoadLoraRequest)
+        await asyncio.to_thread(self._llm.load_lora, body.lora_name, body.lora_path)
+        return web.json_response(self._card(body.lora_name))
 
     async def _unload_lora(self, request: web.Request) -> web.Response:
-        name, fields = await self._lora_fields(request)
-        fields.finish()
-        self._served.check_name(name)
-        self._llm.unload_lora(name)
-        return web.json_response({"id": name, "object": "model", "deleted": True})
+        body = await self._lora_body(request, LoraRequest)
+        self._served.check_name(body.lora_name)
+        self._llm.unload_lora(body.lora_name)
+        return web.json_response({"id": body.lora_name, "object": "model", "deleted": True})
 
-    async def _lora_fields(self, request: web.Request) -> tuple[str, Fields]:
+    async def _lora_body[T: LoraRequest](self, request: web.Request, kind: type[T]) -> T:
         if not self._settings.allow_lora_updates:
             raise ApiError("This server was started without --allow-lora-updates.", status=403)
-        fields = Fields.parse(await self._read(request))
-        if (name := fields.need("lora_name", str)) == self._settings.served_model_name:
-            raise fields.error("lora_name", "is the name of the model itself")
-        return name, fields
+        body = kind.read(parse_json(await self._read(request)))
+        if body.lora_name == self._settings.served_model_name:
+            raise refusal("lora_name", "is the name of the model itself")
+        return body
 
     async def _health(self, _: web.Request) -> web.Response:
         self.gateway.check_health()

@@ -8,31 +8,17 @@ import secrets
 import time
 from typing import TYPE_CHECKING, Any
 
-from specjax.engine.params.sampling import SamplingParams
+from specjax.engine.params.sampling import GRAMMARS, SamplingParams
 from specjax.serve.access.caller import SCOPE_FIELDS
 from specjax.serve.openai import logprobs
-from specjax.serve.openai.controls import GRAMMARS, read_controls
-from specjax.serve.openai.fields import Fields
+from specjax.serve.openai.json_object import Json, refusal
+from specjax.serve.openai.protocol import GenerationRequest
 from specjax.serve.openai.vectors import read_vectors
 from specjax.serve.served import Served
 from specjax.text.prompt_length import check_count
 
 if TYPE_CHECKING:
     from specjax.engine.requests.results import Delta, Result
-
-type Json = dict[str, Any]
-
-INERT = (
-    *("metadata", "store", "service_tier", "request_id", "prediction"),
-    *("prompt_cache_retention", "prompt_cache_options"),
-)
-NEUTRAL = {
-    "skip_special_tokens": True,
-    "spaces_between_special_tokens": True,
-    "use_beam_search": False,
-    "length_penalty": 1,
-    "priority": 0,
-}
 
 
 class Exchange(abc.ABC):
@@ -45,25 +31,23 @@ class Exchange(abc.ABC):
     whole_object: str
     chunk_object: str
 
-    def __init__(self, fields: Fields, served: Served) -> None:
+    def __init__(self, body: GenerationRequest, served: Served) -> None:
         base = served.settings.served_model_name
-        served.check_name(name := fields.take("model", str, default=base))
+        name = base if body.model is None else body.model
         self._served = served
         self._head = {"id": f"{self.id_prefix}-{secrets.token_hex(12)}", "created": int(time.time()), "model": name}
-        self.stream = fields.take("stream", bool, default=False)
-        options = fields.inner("stream_options")
-        self._final_usage = options.take("include_usage", bool, default=False)
-        self._running_usage = options.take("continuous_usage_stats", bool, default=False)
-        options.finish(inert=("include_obfuscation",))
-        self._return_token_ids = fields.take("return_token_ids", bool, default=False)
-        self.n = fields.take("n", int, default=1)
+        self.stream = body.stream
+        self._final_usage = body.stream_options.include_usage
+        self._running_usage = body.stream_options.continuous_usage_stats
+        self._return_token_ids = body.return_token_ids
+        self.n = body.n
         if not 1 <= self.n <= served.settings.max_n:
-            raise fields.error("n", f"must be from 1 to {served.settings.max_n}")
-        self.scope = _scope(fields)
-        self._controls: Json = read_controls(fields) | {"n": self.n, "lora": None if name == base else name}
+            raise refusal("n", f"must be from 1 to {served.settings.max_n}")
+        self.scope = _scope(body)
+        self._controls: Json = body.controls() | {"n": self.n, "lora": None if name == base else name}
         self._wants_prompt_logprobs = "prompt_logprobs" in self._controls
         if self.stream and self._wants_prompt_logprobs:
-            raise fields.error("prompt_logprobs", "cannot be streamed")
+            raise refusal("prompt_logprobs", "cannot be streamed")
         self._prompts: list[list[int]] = []
         self._embeds: str | None = None  # vectors that precede each prompt
         self._vectors = 0
@@ -154,9 +138,9 @@ class Exchange(abc.ABC):
     def _whole_choice(self, index: int, result: Result) -> Json: ...
 
 
-def _scope(fields: Fields) -> Json:
+def _scope(body: GenerationRequest) -> Json:
     """The fields that keep a request's cache apart from others'. An empty one names nobody."""
-    given = {name: fields.take(name, str) if name == "cache_salt" else fields.take(name) for name in SCOPE_FIELDS}
-    if given["cache_salt"] == "":
-        raise fields.error("cache_salt", "must be a string that is not empty")
+    if body.cache_salt == "":
+        raise refusal("cache_salt", "must be a string that is not empty")
+    given = {name: getattr(body, name) for name in SCOPE_FIELDS}
     return {name: value for name, value in given.items() if value not in (None, "")}

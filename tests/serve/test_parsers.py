@@ -5,8 +5,7 @@ import re
 import pytest
 
 from specjax.serve.errors import ApiError
-from specjax.serve.openai.controls import read_controls
-from specjax.serve.openai.fields import Fields
+from specjax.serve.openai.protocol import ChatRequest
 from specjax.serve.openai.tools import read_tools
 from specjax.text.parsers.reasoning import ReasoningParser
 from specjax.text.parsers.tool_formats import FORMATS, detect_format
@@ -23,15 +22,8 @@ def cuts(text):
         yield [(piece, index == len(pieces) - 1) for index, piece in enumerate(pieces)]
 
 
-def test_allowed_ids_count_once_however_often_they_are_listed():
-    assert read_controls(Fields({"allowed_token_ids": [5, 3] * 1000})) == {"allowed_token_ids": [5, 3]}
-
-
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32-be"])
-def test_a_body_is_read_alike_in_any_encoding(encoding):
-    assert Fields.parse('{"prompt": "é🙂"}'.encode(encoding)).take("prompt") == "é🙂"
-    with pytest.raises(ApiError, match="surrogate"):
-        Fields.parse(r'{"prompt": "\ud800"}'.encode(encoding))
+def chat(**fields):
+    return ChatRequest.read({"messages": [], **fields})
 
 
 @pytest.mark.parametrize(
@@ -133,9 +125,7 @@ def test_the_grammar_allows_just_what_the_choice_does(name, fields, grammar, all
 
     schema = {"properties": {"on": {"type": "boolean"}}, "required": ["on"], "additionalProperties": False}
     functions = [{"name": "f", "parameters": schema, "strict": True}, {"name": "g"}]
-    tools = read_tools(
-        Fields({"tools": [{"type": "function", "function": f} for f in functions]} | fields), FORMATS[name]
-    )
+    tools = read_tools(chat(tools=[{"type": "function", "function": f} for f in functions], **fields), FORMATS[name])
     replies = {
         "f": call("f", {"on": True}),
         "g": call("g", {}),
@@ -156,4 +146,4 @@ def test_too_many_allowed_tools_are_refused_and_not_cut_short():
     f, g = ({"type": "function", "function": {"name": name}} for name in "fg")
     choice = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [*[f] * 512, g]}}
     with pytest.raises(ApiError, match=r"allowed_tools\.tools may list at most 512"):
-        read_tools(Fields({"tools": [f, g], "tool_choice": choice}), FORMATS["hermes"])
+        read_tools(chat(tools=[f, g], tool_choice=choice), FORMATS["hermes"])

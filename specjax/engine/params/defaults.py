@@ -4,7 +4,6 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from specjax.engine.params.fields import is_list
 from specjax.engine.params.sampling import SamplingParams
 from specjax.errors import ConfigError, RequestError, brief
 
@@ -105,7 +104,8 @@ def generation_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _logit_bias(pairs: Any) -> dict[int, float]:
-    if not is_list(pairs, lambda pair: isinstance(pair, list) and len(pair) == 2 and len(pair[0]) == 1):
+    is_list = isinstance(pairs, list)
+    if not (is_list and all(isinstance(pair, list) and len(pair) == 2 and len(pair[0]) == 1 for pair in pairs)):
         raise _refusal(f"specjax takes a sequence_bias only for single tokens, not {pairs!r:.60}")
     return {tokens[0]: bias for tokens, bias in pairs}
 

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from specjax.engine.params.sampling import SamplingParams
-from specjax.serve.exchange import INERT, NEUTRAL, Exchange, Json
+from specjax.engine.params.sampling import GRAMMARS, SamplingParams
+from specjax.serve.exchange import Exchange
 from specjax.serve.openai import logprobs
-from specjax.serve.openai.controls import GRAMMARS
-from specjax.serve.openai.fields import Fields
 from specjax.serve.openai.history import read_messages
+from specjax.serve.openai.json_object import Json, refusal
+from specjax.serve.openai.protocol import ChatRequest
 from specjax.serve.openai.tools import read_tools
 from specjax.serve.served import Served
 from specjax.text import prompt_length
@@ -21,28 +21,26 @@ from specjax.text.parsers.tool_parser import ToolCallParser
 if TYPE_CHECKING:
     from specjax.engine.requests.results import Delta, Result, TokenLogprob
 
-_NEUTRAL = NEUTRAL | {
-    "modalities": ["text"],
-    "verbosity": "medium",
-    "echo": False,
-    "include_reasoning": True,
-}
 _CLOSING = f"\n{CLOSER}\n\n"
 _TAIL = 16  # tokens: enough for an opening tag that is spelled out, and the line breaks after it
 
 
 class Chat(Exchange):
-    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
 
-    def __init__(self, fields: Fields, served: Served) -> None:
-        super().__init__(fields, served)
-        self._messages = fields.need("messages", list)
-        self._tools = read_tools(fields, served.tool_format)
-        self._template_kwargs = _template_kwargs(fields)
-        max_tokens = fields.take("max_completion_tokens", int, default=fields.take("max_tokens", int))
-        self._controls = self._controls | {"max_tokens": max_tokens, "logprobs": _top(fields)}
-        self._add_special_tokens = fields.take("add_special_tokens", bool, default=False)
-        fields.finish(INERT, _NEUTRAL)
+    def __init__(self, value: Any, served: Served) -> None:
+        body = ChatRequest.read(value, context=served)
+        super().__init__(body, served)
+        self._messages = body.messages
+        self._tools = read_tools(body, served.tool_format)
+        self._template_kwargs = _template_kwargs(body)
+        if body.top_logprobs and not body.logprobs:
+            raise refusal("top_logprobs", "needs logprobs to be true")
+        max_tokens = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
+        self._controls |= {"max_tokens": max_tokens, "logprobs": body.top_logprobs if body.logprobs else None}
+        self._add_special_tokens = body.add_special_tokens
         self._said = ""  # the start of the reply, where the prompt holds it
         self._readers: dict[int, _Reader] = {}
 
@@ -136,16 +134,9 @@ class _Reader:
         return "tool_calls" if called else result.finish_reason
 
 
-def _template_kwargs(fields: Fields) -> Json:
-    kwargs = fields.take("chat_template_kwargs", dict, default={})
-    if taken := kwargs.keys() & {"self", "messages", "tools"}:
-        raise fields.error("chat_template_kwargs", f"cannot set {min(taken)}")
-    options = {name: fields.take(name, bool) for name in ("add_generation_prompt", "continue_final_message")}
-    return kwargs | {name: value for name, value in options.items() if value is not None}
-
-
-def _top(fields: Fields) -> int | None:
-    wanted, top = fields.take("logprobs", bool), fields.take("top_logprobs", int, default=0)
-    if top and not wanted:
-        raise fields.error("top_logprobs", "needs logprobs to be true")
-    return top if wanted else None
+def _template_kwargs(body: ChatRequest) -> Json:
+    taken = body.chat_template_kwargs.keys() & {"self", "messages", "tools"}
+    if taken:
+        raise refusal("chat_template_kwargs", f"cannot set {min(taken)}")
+    options = body.model_dump(include={"add_generation_prompt", "continue_final_message"}, exclude_none=True)
+    return body.chat_template_kwargs | options

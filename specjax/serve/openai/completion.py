@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 from specjax.engine.params.sampling import SamplingParams
 from specjax.serve.errors import ApiError
-from specjax.serve.exchange import INERT, NEUTRAL, Exchange, Json
+from specjax.serve.exchange import Exchange
 from specjax.serve.openai import logprobs
-from specjax.serve.openai.fields import Fields
+from specjax.serve.openai.json_object import Json, refusal
+from specjax.serve.openai.protocol import CompletionRequest
 from specjax.serve.served import Served
 from specjax.text import prompt_length
 
@@ -20,29 +21,32 @@ if TYPE_CHECKING:
 
 
 class Completion(Exchange):
-    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+    id_prefix = "cmpl"
+    whole_object = "text_completion"
+    chunk_object = "text_completion"
 
-    def __init__(self, fields: Fields, served: Served) -> None:
-        super().__init__(fields, served)
-        self._embeds = fields.take("prompt_embeds", str)
-        prompt = (fields.take("prompt", str, list) or []) if self._embeds else fields.need("prompt", str, list)
+    def __init__(self, value: Any, served: Served) -> None:
+        body = CompletionRequest.read(value, context=served)
+        super().__init__(body, served)
+        self._embeds = body.prompt_embeds
+        prompt = body.prompt
         self._given = prompt if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int) else [prompt]
         if self.n * len(self._given) > served.settings.max_n:
-            raise fields.error("n", f"times the number of prompts must be at most {served.settings.max_n}")
-        self._echo = fields.take("echo", bool, default=False)
+            raise refusal("n", f"times the number of prompts must be at most {served.settings.max_n}")
+        self._echo = body.echo
         if self._echo and self._embeds:
-            raise fields.error("echo", "cannot go with prompt_embeds, which have no text")
-        self._top = fields.take("logprobs", int)
-        max_tokens = fields.take("max_tokens", int, default=16)
+            raise refusal("echo", "cannot go with prompt_embeds, which have no text")
+        self._top = body.logprobs
         # Evaluation tools score a text by asking for no tokens. The engine makes at least one, which is dropped.
-        self._prompt_only = max_tokens == 0
-        self._controls |= {"max_tokens": max_tokens or 1, "logprobs": self._top}
+        self._prompt_only = body.max_tokens == 0
+        self._controls |= {"max_tokens": body.max_tokens or 1, "logprobs": self._top}
         if self._echo and self._top is not None:
             self._controls.setdefault("prompt_logprobs", self._top)
         if self.stream and (self._prompt_only or "prompt_logprobs" in self._controls):
-            raise fields.error("stream", "cannot be used with max_tokens 0, or with both echo and logprobs")
-        self._add_special_tokens = fields.take("add_special_tokens", bool, default=True)
-        fields.finish(INERT, NEUTRAL | {"best_of": self.n, "suffix": ""})
+            raise refusal("stream", "cannot be used with max_tokens 0, or with both echo and logprobs")
+        if body.best_of not in (None, self.n):
+            raise refusal("best_of", f"is supported only as {self.n}", "unsupported_value")
+        self._add_special_tokens = body.add_special_tokens
         self._offsets: dict[int, _Offsets] = {}
         self._begun: set[int] = set()
         self._echoes: dict[int, str] = {}

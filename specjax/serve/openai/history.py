@@ -1,13 +1,26 @@
 """A request's messages, as the model's template takes them. Whatever the server wrote, it takes back."""
 
 import json
-from typing import Any
+from typing import Annotated, Any
 
-from specjax.serve.openai.fields import Fields
+from pydantic import field_validator
+
+from specjax.serve.openai.json_object import Json, JsonObject, one_of
 from specjax.text.messages import for_template
 from specjax.text.parsers.tool_formats import ToolFormat
 
-type Json = dict[str, Any]
+
+class _Message(JsonObject):
+    role: Annotated[str, one_of("system", "developer", "user", "assistant", "tool")]
+    audio: Any = None
+    function_call: Any = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+
+    @field_validator("audio", "function_call")
+    @classmethod
+    def _unsupported(cls, _: Any) -> None:
+        raise ValueError("is not supported by this server")
 
 
 def read_messages(given: list[Any], template: str, tool_format: ToolFormat | None) -> list[Json]:
@@ -22,13 +35,9 @@ def read_messages(given: list[Any], template: str, tool_format: ToolFormat | Non
 
 
 def _message(message: Any, where: str) -> Json:
-    fields = Fields(message, where)
-    role = fields.one_of("role", "system", "developer", "user", "assistant", "tool")
-    for name in ("audio", "function_call"):
-        if fields.take(name) is not None:
-            raise fields.error(name, "is not supported by this server")
-    reasoning = fields.take("reasoning_content", str, default=fields.take("reasoning", str))
-    return message | {"role": "system" if role == "developer" else role, "reasoning_content": reasoning}
+    read = _Message.read(message, where)
+    reasoning = read.reasoning if read.reasoning_content is None else read.reasoning_content
+    return message | {"role": "system" if read.role == "developer" else read.role, "reasoning_content": reasoning}
 
 
 def _with_calls_as_text(message: Json, tool_format: ToolFormat) -> Json:

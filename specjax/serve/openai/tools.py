@@ -3,14 +3,17 @@
 import dataclasses
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import Field, field_validator
 
 from specjax.errors import RequestError
 from specjax.grammar import escape, schema_regex
 from specjax.grammar.automaton import check_length
 from specjax.grammar.patterns import either
 from specjax.serve.errors import ApiError
-from specjax.serve.openai.fields import Fields
+from specjax.serve.openai.json_object import JsonObject, one_of, refusal
+from specjax.serve.openai.protocol import ChatRequest
 from specjax.text.parsers.tool_formats import ToolFormat
 from specjax.text.parsers.tool_parser import ToolCallParser
 
@@ -59,23 +62,49 @@ class Tools:
         return either(calls)
 
 
-def read_tools(fields: Fields, tool_format: ToolFormat | None) -> Tools | None:
+class _Function(JsonObject):
+    parameters: dict[str, Any] | None = None
+    strict: bool = False
+    name: str
+
+    @field_validator("name")
+    @classmethod
+    def _plain(cls, name: str) -> str:
+        if not _NAME.fullmatch(name):
+            raise ValueError("must be 1 to 128 letters, digits or any of _-.:/")
+        return name
+
+
+class _Tool(JsonObject):
+    type: Annotated[str, one_of("function")]
+    function: Annotated[_Function, Field(default_factory=dict, validate_default=True)]
+
+
+class _AllowedTools(JsonObject):
+    mode: Annotated[str, one_of("auto", "required")]
+    tools: list[Any]
+
+
+class _AllowedToolsChoice(JsonObject):
+    allowed_tools: Annotated[_AllowedTools, Field(default_factory=dict, validate_default=True)]
+
+
+def read_tools(body: ChatRequest, tool_format: ToolFormat | None) -> Tools | None:
     """None if the reply may call nothing."""
-    shown = fields.take("tools", list, default=[])
-    if len(shown) > _MAX_TOOLS:
-        raise fields.error("tools", f"may list at most {_MAX_TOOLS} tools")
+    shown = body.tools
+    _check_count(shown, "tools")
     functions = {_function_name(tool, f"tools[{index}]"): tool["function"] for index, tool in enumerate(shown)}
     if len(functions) < len(shown):
-        raise fields.error("tools", "lists a name twice")
-    parallel = fields.take("parallel_tool_calls", bool, default=True)
-    choice = fields.take("tool_choice", str, dict, default="auto")
+        raise refusal("tools", "lists a name twice")
+    choice = body.tool_choice
     mode, names = (choice, list(functions)) if isinstance(choice, str) else _narrow_choice(choice)
     if isinstance(choice, str) and choice not in ("none", "auto", "required"):
-        raise fields.error("tool_choice", 'must be "none", "auto", "required" or an object')
-    if unknown := [name for name in names if name not in functions]:
-        raise fields.error("tool_choice", f"names {unknown[0]}, which is not in tools")
+        raise refusal("tool_choice", 'must be "none", "auto", "required" or an object')
+    for name in names:
+        if name not in functions:
+            raise refusal("tool_choice", f"names {name}, which is not in tools")
     if mode == "required" and not names:
-        raise fields.error("tool_choice", "requires a call, and there are no tools")
+        raise refusal("tool_choice", "requires a call, and there are no tools")
     if mode == "none" or not names:
         return None
     if tool_format is None:
@@ -85,28 +114,26 @@ def read_tools(fields: Fields, tool_format: ToolFormat | None) -> Tools | None:
             param="tools",
         )
     allowed = {name: functions[name] for name in names}
-    return Tools(tool_format, shown, allowed, required=mode != "auto", parallel=parallel and mode != "named")
+    parallel = body.parallel_tool_calls and mode != "named"
+    return Tools(tool_format, shown, allowed, required=mode != "auto", parallel=parallel)
 
 
 def _narrow_choice(choice: dict[str, Any]) -> tuple[str, list[str]]:
     if choice.get("type") != "allowed_tools":
         return "named", [_function_name(choice, "tool_choice")]
-    allowed = Fields(choice, "tool_choice").inner("allowed_tools")
-    mode, tools = allowed.one_of("mode", "auto", "required"), allowed.need("tools", list)
+    allowed = _AllowedToolsChoice.read(choice, "tool_choice").allowed_tools
+    where = "tool_choice.allowed_tools.tools"
+    _check_count(allowed.tools, where)
+    return allowed.mode, [_function_name(tool, f"{where}[]") for tool in allowed.tools]
+
+
+def _check_count(tools: list[Any], where: str) -> None:
     if len(tools) > _MAX_TOOLS:
-        raise allowed.error("tools", f"may list at most {_MAX_TOOLS} tools")
-    return mode, [_function_name(tool, "tool_choice.allowed_tools.tools[]") for tool in tools]
+        raise refusal(where, f"may list at most {_MAX_TOOLS} tools")
 
 
 def _function_name(tool: Any, where: str) -> str:
-    fields = Fields(tool, where)
-    fields.one_of("type", "function")
-    function = fields.inner("function")
-    function.take("parameters", dict)
-    function.take("strict", bool)
-    if not _NAME.fullmatch(name := function.need("name", str)):
-        raise function.error("name", "must be 1 to 128 letters, digits or any of _-.:/")
-    return name
+    return _Tool.read(tool, where).function.name
 
 
 def _as_regex(grammar: Mapping[str, Any]) -> str:

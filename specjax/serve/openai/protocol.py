@@ -1,0 +1,186 @@
+"""The bodies of requests."""
+
+import dataclasses
+from collections.abc import Collection, Mapping
+from typing import Annotated, Any, ClassVar
+
+from pydantic import Field, ValidationInfo, field_validator, model_validator
+
+from specjax.engine.params.sampling import GRAMMARS, SamplingParams
+from specjax.serve.errors import ApiError
+from specjax.serve.openai.json_object import ClosedObject, Json, any_of, one_of, refusal
+
+_NOT_OVER_HTTP = ("lora", *GRAMMARS, "processor_args", "return_prompt_logits", "return_generation_logits")
+# `SamplingParams` checks these itself. A body declares only those of them that OpenAI defines otherwise.
+_SAMPLING = frozenset(field.name for field in dataclasses.fields(SamplingParams)).difference(_NOT_OVER_HTTP)
+_INERT = ("metadata", "store", "service_tier", "request_id", "prediction")
+_PROMPT_CACHE_HINTS = ("prompt_cache_retention", "prompt_cache_options")
+
+_Schema = Annotated[Json | str | None, any_of(dict, str)]
+
+
+class _StreamOptions(ClosedObject):
+    unchecked = ("include_obfuscation",)
+
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class _StructuredOutputs(ClosedObject):
+    json_object: bool = False
+    json_schema: _Schema = Field(None, alias="json")
+    regex: str | None = None
+    choice: list[Any] | None = None
+
+
+class _NamedSchema(ClosedObject):
+    unchecked = ("name", "description", "strict")
+
+    json_schema: Json = Field(alias="schema")
+
+
+class _ResponseFormat(ClosedObject):
+    type: Annotated[str, one_of("text", "json_object", "json_schema")]
+    json_schema: Any = Field(default_factory=dict)
+
+    def to_schema(self) -> Json | None:
+        where = "response_format.json_schema"
+        if self.type == "json_schema":
+            return _NamedSchema.read(self.json_schema, where).json_schema
+        if "json_schema" in self.model_fields_set:
+            raise refusal(where, "is not supported by this server", "unsupported_parameter")
+        return {"type": "object"} if self.type == "json_object" else None
+
+
+class GenerationRequest(ClosedObject):
+    """What chats and completions share. Read it with the `Served` model as the context."""
+
+    unchecked: ClassVar[Collection[str]] = _SAMPLING.union(_INERT, _PROMPT_CACHE_HINTS)
+    neutral: ClassVar[Mapping[str, Any]] = {
+        "skip_special_tokens": True,
+        "spaces_between_special_tokens": True,
+        "use_beam_search": False,
+        "length_penalty": 1,
+        "priority": 0,
+    }
+
+    model: str | None = None
+    stream: bool = False
+    stream_options: _StreamOptions = _StreamOptions()
+    return_token_ids: bool = False
+    n: int = 1
+    user: Any = None
+    safety_identifier: Any = None
+    prompt_cache_key: Any = None
+    cache_salt: str | None = None
+    seed: int | None = None
+    logit_bias: dict[Any, Any] | None = None
+    response_format: _ResponseFormat | None = None
+    structured_outputs: _StructuredOutputs = _StructuredOutputs()
+    guided_json: _Schema = None
+    guided_regex: str | None = None
+    guided_choice: list[Any] | None = None
+    allowed_token_ids: list[Any] | None = None
+
+    def controls(self) -> Json:
+        """Keywords for `SamplingParams`."""
+        given = {name: value for name, value in (self.model_extra or {}).items() if name in _SAMPLING}
+        given |= {"seed": self.seed, "logit_bias": self.logit_bias, "allowed_token_ids": self.allowed_token_ids}
+        return {name: value for name, value in given.items() if value is not None} | self._grammar()
+
+    def _grammar(self) -> Json:
+        outputs = self.structured_outputs
+        given = [
+            ("json_schema", self.response_format and self.response_format.to_schema()),
+            ("json_schema", {"type": "object"} if outputs.json_object else None),
+            *((kind, getattr(outputs, kind)) for kind in GRAMMARS),
+            ("json_schema", self.guided_json),
+            ("regex", self.guided_regex),
+            ("choice", self.guided_choice),
+        ]
+        given = [(kind, value) for kind, value in given if value is not None]
+        if len(given) > 1:
+            raise ApiError("Give only one of response_format, structured_outputs and the guided_ fields.")
+        return dict(given)
+
+    @field_validator("model")
+    @classmethod
+    def _served(cls, name: str, info: ValidationInfo) -> str:
+        """An unknown model is a 404, whatever else is wrong."""
+        info.context.check_name(name)
+        return name
+
+    @field_validator("seed")
+    @classmethod
+    def _unsigned(cls, seed: int) -> int:
+        """OpenAI's seeds are signed, and ours are not."""
+        return seed + 2**64 if -(2**63) <= seed < 0 else seed
+
+    @field_validator("logit_bias")
+    @classmethod
+    def _by_token_id(cls, biases: Json) -> dict[int, Any] | None:
+        try:
+            return {int(token): bias for token, bias in biases.items()} or None
+        except ValueError:
+            raise ValueError("must have token ids as its keys") from None
+
+    @field_validator("response_format", mode="before")
+    @classmethod
+    def _none_if_empty(cls, value: Any) -> Any:
+        return None if isinstance(value, dict) and all(item is None for item in value.values()) else value
+
+    @field_validator("allowed_token_ids")
+    @classmethod
+    def _each_once(cls, ids: list[Any]) -> list[Any]:
+        """So that the list that every sample goes through is no longer than the vocabulary."""
+        return list(dict.fromkeys(ids)) if set(map(type, ids)) == {int} else ids
+
+
+class ChatRequest(GenerationRequest):
+    neutral: ClassVar[Mapping[str, Any]] = {
+        **GenerationRequest.neutral,
+        "modalities": ["text"],
+        "verbosity": "medium",
+        "echo": False,
+        "include_reasoning": True,
+    }
+
+    messages: list[Any]  # these and the tools are counted first, and then read one by one
+    tools: list[Any] = Field(default_factory=list)
+    parallel_tool_calls: bool = True
+    tool_choice: Annotated[str | Json, any_of(str, dict)] = "auto"
+    chat_template_kwargs: Json = Field(default_factory=dict)
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    max_tokens: int | None = None
+    max_completion_tokens: int | None = None
+    logprobs: bool = False
+    top_logprobs: int = 0
+    add_special_tokens: bool = False
+
+
+class CompletionRequest(GenerationRequest):
+    neutral: ClassVar[Mapping[str, Any]] = {**GenerationRequest.neutral, "suffix": ""}
+
+    prompt_embeds: str | None = None
+    prompt: Annotated[str | list[Any], any_of(str, list)]
+    echo: bool = False
+    logprobs: int | None = None
+    max_tokens: int = 16
+    add_special_tokens: bool = True
+    best_of: Any = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _embeds_need_no_prompt(cls, value: Any) -> Any:
+        if isinstance(value, dict) and value.get("prompt_embeds") and value.get("prompt") in (None, ""):
+            return value | {"prompt": []}
+        return value
+
+
+class LoraRequest(ClosedObject):
+    lora_name: str
+
+
+class LoadLoraRequest(LoraRequest):
+    lora_path: str
