@@ -13,8 +13,8 @@ import tokenizers
 from specjax.errors import RequestError
 from specjax.grammar.automaton import Automaton, too_large
 from specjax.grammar.dfa import byte_dfa
+from specjax.grammar.json_schema.schema import schema_regex
 from specjax.grammar.lift import lift
-from specjax.grammar.schema import schema_regex
 from specjax.grammar.vocabulary import Vocabulary
 from specjax.grammar.worker import Kind
 

@@ -13,9 +13,9 @@ from jaxtyping import Bool
 
 from specjax.errors import RequestError
 from specjax.grammar.automaton import Automaton, check_length
+from specjax.grammar.json_schema.schema import schema_text
 from specjax.grammar.narrow import narrowed, usable_classes
 from specjax.grammar.patterns import either, escape
-from specjax.grammar.schema import schema_text
 from specjax.grammar.worker import Kind, Worker
 
 CACHE_ENTRIES = 256

@@ -12,12 +12,12 @@ from typing import Any
 from urllib.parse import unquote
 
 from specjax.errors import RequestError
-from specjax.grammar import keywords
 from specjax.grammar.automaton import MAX_CHARACTERS, check_length, too_large
-from specjax.grammar.keywords import Schema
-from specjax.grammar.numerals import BOUNDS, number_regex
+from specjax.grammar.json_schema import keywords
+from specjax.grammar.json_schema.keywords import Schema
+from specjax.grammar.json_schema.numerals import BOUNDS, number_regex
+from specjax.grammar.json_schema.strings import ANY_STRING, string_regex
 from specjax.grammar.patterns import either, escape, repeat
-from specjax.grammar.strings import ANY_STRING, string_regex
 
 # How deep a value may nest where the schema leaves it open. Each level makes the regex four times as long.
 _ROOT_OPEN_DEPTH = 4

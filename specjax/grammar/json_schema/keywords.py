@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from specjax.errors import RequestError
-from specjax.grammar.numerals import BOUNDS
+from specjax.grammar.json_schema.numerals import BOUNDS
 
 type Schema = dict[str, Any]
 
