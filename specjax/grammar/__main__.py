@@ -1,4 +1,4 @@
-"""The child process of `Worker`: pickled grammars in, automata out, until the parent's end of the pipe closes."""
+"""What a `CompilerProcess` runs: pickled grammars in, automata out, until the parent's end of the pipe closes."""
 
 import contextlib
 import os

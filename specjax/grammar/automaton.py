@@ -4,12 +4,15 @@ import dataclasses
 from collections.abc import Sequence
 
 import numpy as np
-from jaxtyping import Int32
+from jaxtyping import Bool, Int32
 
 from specjax.errors import RequestError
 
 MAX_CELLS = 2**23
 MAX_CHARACTERS = 500_000
+
+type Transitions = Int32[np.ndarray, "S C"]  # for each state and class of symbols, the next state or -1
+type StateMask = Bool[np.ndarray, " S"]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -16,7 +16,7 @@ from specjax.grammar.automaton import Automaton, check_length
 from specjax.grammar.json_schema.schema import schema_text
 from specjax.grammar.narrow import narrowed, usable_classes
 from specjax.grammar.patterns import either, escape
-from specjax.grammar.worker import Kind, Worker
+from specjax.grammar.worker import CompilerProcess, Kind
 
 CACHE_ENTRIES = 256
 CACHE_BYTES = 2**28
@@ -33,7 +33,7 @@ class GrammarCompiler:
 
     def __init__(self, tokenizer: tokenizers.Tokenizer, vocab_size: int, eos_ids: Sequence[int]) -> None:
         self._eos_ids = [int(token) for token in eos_ids if 0 <= token < vocab_size]
-        self._worker = Worker(tokenizer, vocab_size, self._eos_ids)
+        self._worker = CompilerProcess(tokenizer, vocab_size, self._eos_ids)
         self._worker_lock = threading.Lock()
         self._cache: OrderedDict[_Key, Automaton] = OrderedDict()
         self._cache_lock = threading.Lock()

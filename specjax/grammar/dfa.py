@@ -5,13 +5,10 @@ from collections import defaultdict
 
 import numpy as np
 import outlines_core
-from jaxtyping import Bool, Int32
+from jaxtyping import Int32
 
 from specjax.grammar import patterns
-from specjax.grammar.automaton import too_large
-
-type Table = Int32[np.ndarray, "S K"]
-type States = Bool[np.ndarray, " S"]
+from specjax.grammar.automaton import StateMask, Transitions, too_large
 
 _LEAD_IN, _END_OF_TEXT = 256, 257
 
@@ -21,7 +18,7 @@ class Dfa:
     """State 0 is the start, and every state has a way to an accepting one."""
 
     table: Int32[np.ndarray, "S 256"]  # the next state, or -1
-    accepting: States
+    accepting: StateMask
 
 
 def byte_dfa(pattern: str) -> Dfa:
@@ -32,14 +29,14 @@ def byte_dfa(pattern: str) -> Dfa:
     return Dfa(np.append(blocks, np.int32(-1))[table[firsts]], accepting[firsts])
 
 
-def distinct_columns(table: Table) -> tuple[Table, Int32[np.ndarray, " K"]]:
+def distinct_columns(table: Transitions) -> tuple[Transitions, Int32[np.ndarray, " K"]]:
     """The table without its repeated columns, and where each column went."""
     seen: dict[bytes, int] = {}
     places = np.array([seen.setdefault(column.tobytes(), len(seen)) for column in table.T], np.int32)
     return table[:, np.unique(places, return_index=True)[1]], places
 
 
-def _determinise(regex: str) -> tuple[Table, States]:
+def _determinise(regex: str) -> tuple[Transitions, StateMask]:
     r"""Run outlines-core over single bytes, on the regex inside a frame that steers it past three faults.
 
     It stops at the first alternative that matches, so `a|ab` loses "ab": \z prevents that. It refuses \z where the
@@ -65,7 +62,7 @@ def _determinise(regex: str) -> tuple[Table, States]:
     return table[:, :256], table[:, _END_OF_TEXT] >= 0
 
 
-def _equivalent_states(table: Table, accepting: States) -> Int32[np.ndarray, " S"]:
+def _equivalent_states(table: Transitions, accepting: StateMask) -> Int32[np.ndarray, " S"]:
     """A number for each state, equal where the same texts can follow, and 0 for the start. Hopcroft's algorithm."""
     # For each state, the states that lead to it, with a bit for each column by which they do.
     sources: list[dict[int, int]] = [defaultdict(int) for _ in table]

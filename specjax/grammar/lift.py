@@ -4,8 +4,8 @@ import numpy as np
 from jaxtyping import Int32
 
 from specjax.errors import RequestError
-from specjax.grammar.automaton import MAX_CELLS, Automaton, too_large
-from specjax.grammar.dfa import Dfa, States, Table, distinct_columns
+from specjax.grammar.automaton import MAX_CELLS, Automaton, StateMask, Transitions, too_large
+from specjax.grammar.dfa import Dfa, distinct_columns
 from specjax.grammar.vocabulary import Vocabulary
 
 # The beginnings of tokens have effects too, which are kept while the walk lasts.
@@ -77,7 +77,7 @@ def _token_effects(dfa: Dfa, vocabulary: Vocabulary) -> tuple[Int32[np.ndarray, 
     return classes.astype(np.int32), np.stack([np.frombuffer(effects[number], np.int32) for number in used]).T
 
 
-def _useful_states(table: Table, accepting: States) -> States:
+def _useful_states(table: Transitions, accepting: StateMask) -> StateMask:
     """The states that lie on a way from the start to an accepting state."""
     forward = [np.unique(row[row >= 0]).tolist() for row in table]
     backward: list[list[int]] = [[] for _ in forward]
@@ -87,13 +87,13 @@ def _useful_states(table: Table, accepting: States) -> States:
     return _reached(forward, [0]) & _reached(backward, np.flatnonzero(accepting).tolist())
 
 
-def _restrict(table: Table, keep: States) -> Table:
+def _restrict(table: Transitions, keep: StateMask) -> Transitions:
     """The table of the kept states, numbered afresh."""
     numbers = np.append(np.where(keep, np.cumsum(keep) - 1, -1), -1).astype(np.int32)
     return numbers[table[keep]]
 
 
-def _reached(edges: list[list[int]], starts: list[int]) -> States:
+def _reached(edges: list[list[int]], starts: list[int]) -> StateMask:
     seen, pending = set(starts), list(starts)
     while pending:
         new = set(edges[pending.pop()]) - seen

@@ -4,12 +4,9 @@ import numpy as np
 from jaxtyping import Bool, Int32
 
 from specjax.errors import RequestError
-from specjax.grammar.automaton import MAX_CELLS, Automaton
+from specjax.grammar.automaton import MAX_CELLS, Automaton, StateMask, Transitions
 
 _MOST_COUNTED = 2**14  # tokens: each takes a step on the host
-
-type Table = Int32[np.ndarray, "S C"]
-type States = Bool[np.ndarray, " S"]
 
 
 def usable_classes(automaton: Automaton, tokens: Bool[np.ndarray, " V"]) -> tuple[bool, ...]:
@@ -40,12 +37,12 @@ def narrowed(
     return _counted(pruned, [early_table] * min_tokens)
 
 
-def _never_stuck(table: Table) -> bool:
+def _never_stuck(table: Transitions) -> bool:
     entered = np.append(table[table >= 0], 0)
     return bool((table >= 0).any(axis=1)[entered].all())
 
 
-def _endless(table: Table) -> States:
+def _endless(table: Transitions) -> StateMask:
     """The states from which some path never runs out of moves."""
     alive = (table >= 0).any(axis=1)
     if alive.all():
@@ -65,7 +62,7 @@ def _endless(table: Table) -> States:
     return np.array(ways) > 0
 
 
-def _counted(automaton: Automaton, tables: list[Table]) -> Automaton | None:
+def _counted(automaton: Automaton, tables: list[Transitions]) -> Automaton | None:
     """Token t moves by `tables[t]`, among copies of the states that are its own. The last leads into `automaton`."""
     most_states = MAX_CELLS // (automaton.table.shape[1] + 1)
     layers = [np.array([0])]
@@ -93,10 +90,10 @@ def _counted(automaton: Automaton, tables: list[Table]) -> Automaton | None:
     return _with_table(automaton, np.concatenate(blocks[::-1]), forced)
 
 
-def _only_to(table: Table, states: States) -> Table:
+def _only_to(table: Transitions, states: StateMask) -> Transitions:
     return np.where(states[table], table, -1)
 
 
-def _with_table(automaton: Automaton, table: Table, forced: Int32[np.ndarray, " S"]) -> Automaton:
+def _with_table(automaton: Automaton, table: Transitions, forced: Int32[np.ndarray, " S"]) -> Automaton:
     allowed = table[np.arange(len(table)), automaton.classes[forced]] >= 0
     return Automaton(automaton.classes, table.astype(np.int32), np.where(allowed, forced, -1).astype(np.int32))

@@ -25,7 +25,7 @@ CPU_SECONDS = 5.0
 MEMORY_BYTES = 2**30
 
 
-class Worker:
+class CompilerProcess:
     """Starts on first use, and again after a grammar has ended it. It takes one call at a time."""
 
     def __init__(self, tokenizer: tokenizers.Tokenizer, vocab_size: int, eos_ids: Sequence[int]) -> None:

@@ -20,7 +20,7 @@ from specjax.serve.access.caller import Caller, check_key
 from specjax.serve.access.origins import Origins
 from specjax.serve.errors import ApiError
 from specjax.serve.exchange import Exchange
-from specjax.serve.gateway import Gateway, Ticket
+from specjax.serve.gateway import Gateway, RequestHandle
 from specjax.serve.metrics import Monitor, Stopwatch
 from specjax.serve.openai.chat import Chat
 from specjax.serve.openai.completion import Completion
@@ -46,9 +46,12 @@ class Api:
     """An aiohttp application around an `LLM`. Make it inside the event loop that will run it."""
 
     def __init__(self, llm: LLM, settings: ServerSettings) -> None:
-        self._settings, self._served, self._started = settings, Served.of(llm, settings), int(time.time())
+        self._settings = settings
+        self._served = Served.of(llm, settings)
+        self._started = int(time.time())
         self.gateway = Gateway(llm, settings.max_queue)
-        self._llm, self._monitor = llm, Monitor(llm, self.gateway)
+        self._llm = llm
+        self._monitor = Monitor(llm, self.gateway)
         self._origins = Origins(settings)
         self.app = web.Application(client_max_size=settings.max_body_bytes, middlewares=[self._guard])
         self.app.on_response_prepare.append(self._origins.add_headers)
@@ -67,7 +70,8 @@ class Api:
 
     @web.middleware
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        status, is_api = _CLIENT_LEFT, request.path not in _OPEN_PATHS
+        status = _CLIENT_LEFT
+        is_api = request.path not in _OPEN_PATHS
         try:
             response = await self._answer(request, handler)
             status = response.error.status if isinstance(response, _Stream) and response.error else response.status
@@ -93,12 +97,12 @@ class Api:
 
     async def _generate(self, kind: type[Chat | Completion], request: web.Request) -> web.StreamResponse:
         stopwatch = Stopwatch(self._monitor)
-        with self.gateway.admit(Caller.of(request, has_key=bool(self._settings.api_keys))) as ticket:
+        with self.gateway.admit(Caller.of(request, has_key=bool(self._settings.api_keys))) as handle:
             body = await self._read(request)
-            exchange = await self.gateway.submit(ticket, lambda: kind(parse_json(body), self._served), len(body))
+            exchange = await self.gateway.submit(handle, lambda: kind(parse_json(body), self._served), len(body))
             if exchange.stream:
-                return await self._stream(request, exchange, _batches(ticket, exchange, stopwatch))
-            async for _ in _batches(ticket, exchange, stopwatch):
+                return await self._stream(request, exchange, _batches(handle, exchange, stopwatch))
+            async for _ in _batches(handle, exchange, stopwatch):
                 pass
             # With logprobs a reply can be many megabytes, and `dumps` would hold the GIL for all of them.
             reply = await asyncio.to_thread(lambda: "".join(json.JSONEncoder().iterencode(exchange.whole())).encode())
@@ -157,7 +161,8 @@ class Api:
         return web.json_response({"object": "list", "data": list(map(self._card, self._served.names))})
 
     async def _model(self, request: web.Request) -> web.Response:
-        self._served.check_name(name := request.match_info["name"])
+        name = request.match_info["name"]
+        self._served.check_name(name)
         return web.json_response(self._card(name))
 
     async def _load_lora(self, request: web.Request) -> web.Response:
@@ -202,9 +207,11 @@ class _Stream(web.StreamResponse):
     error: ApiError | None = None  # a failure after the status was sent
 
 
-async def _batches(ticket: Ticket, exchange: Exchange, stopwatch: Stopwatch) -> AsyncIterator[list[tuple[int, Delta]]]:
+async def _batches(
+    handle: RequestHandle, exchange: Exchange, stopwatch: Stopwatch
+) -> AsyncIterator[list[tuple[int, Delta]]]:
     while not exchange.finished:
-        deltas = await ticket.deltas()
+        deltas = await handle.deltas()
         for index, delta in deltas:
             exchange.note(index, delta)
             stopwatch.note(index, delta)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from specjax.errors import GenerationError
-from specjax.serve.access.admission import Lane, Place, Places
+from specjax.serve.access.admission import AdmissionLimit, FairThreadPool, Permit
 from specjax.serve.access.caller import Caller
 from specjax.serve.errors import ApiError
 
@@ -20,21 +20,21 @@ if TYPE_CHECKING:
     from specjax.engine.requests.results import Delta
     from specjax.serve.exchange import Exchange
 
-type Item = Delta | GenerationError | ApiError
+type JobOutput = Delta | GenerationError | ApiError
 
 _LARGE_BODY = 2**16
 # Long enough for the engine to post a whole burst's deltas, so that it wakes the loop once and not once for each.
 _GATHER_SECONDS = 0.001
 
 
-class Ticket:
-    """A request's place in the queue: its jobs, and what they have sent."""
+class RequestHandle:
+    """An admitted request: its jobs, and what they have sent."""
 
     def __init__(self, caller: Caller) -> None:
         self.caller = caller
         self._jobs: list[Job] = []
         self._closed = False
-        self._items: list[tuple[int, Item]] = []
+        self._items: list[tuple[int, JobOutput]] = []
         self._arrived = asyncio.Event()
 
     async def deltas(self) -> list[tuple[int, Delta]]:
@@ -50,7 +50,7 @@ class Ticket:
             deltas.append((first_choice + item.index, item))
         return deltas
 
-    def put(self, first_choice: int, item: Item) -> None:
+    def put(self, first_choice: int, item: JobOutput) -> None:
         if not self._closed:
             self._items.append((first_choice, item))
             self._arrived.set()
@@ -75,21 +75,21 @@ class Ticket:
 class Gateway:
     def __init__(self, llm: LLM, max_queue: int) -> None:
         self._llm = llm
-        self._places = Places(max_queue, "requests")
+        self._admission = AdmissionLimit(max_queue, "requests")
         self._loop = asyncio.get_running_loop()
-        self._tickets: set[Ticket] = set()
+        self._requests: set[RequestHandle] = set()
         self._idle = asyncio.Event()
         self._idle.set()
         self._draining = False
-        self._mail: collections.deque[tuple[Ticket, int, Item]] = collections.deque()
+        self._undelivered: collections.deque[tuple[RequestHandle, int, JobOutput]] = collections.deque()
         self._delivery_due = False
         # Slow work has threads of its own, and only a share of the queue, so a flood of it leaves room for the rest.
-        self._ordinary = Lane("requests", max_queue)
-        self._large = Lane("large requests", max(max_queue // 4, 1))
-        self._grammars = Lane("grammars", max(max_queue // 4, 1))
+        self._ordinary = FairThreadPool("requests", max_queue)
+        self._large = FairThreadPool("large requests", max(max_queue // 4, 1))
+        self._grammars = FairThreadPool("grammars", max(max_queue // 4, 1))
 
     def __len__(self) -> int:
-        return len(self._tickets)
+        return len(self._requests)
 
     def check_health(self) -> None:
         if failure := self._llm.metrics().failure:
@@ -98,38 +98,38 @@ class Gateway:
             raise _shutting_down()
 
     @contextlib.contextmanager
-    def admit(self, caller: Caller) -> Iterator[Ticket]:
+    def admit(self, caller: Caller) -> Iterator[RequestHandle]:
         """Hold a place in the queue. Leaving it cancels whatever is still running."""
         if self._draining:
             raise _shutting_down()
-        ticket = Ticket(caller)
-        place = Place(caller.group, ticket.fail)
-        self._places.take(place)
-        self._tickets.add(ticket)
+        handle = RequestHandle(caller)
+        permit = Permit(caller.group, handle.fail)
+        self._admission.acquire(permit)
+        self._requests.add(handle)
         self._idle.clear()
         try:
-            yield ticket
+            yield handle
         finally:
-            ticket.close()
-            self._places.leave(place)
-            self._tickets.remove(ticket)
-            if not self._tickets:
+            handle.close()
+            self._admission.release(permit)
+            self._requests.remove(handle)
+            if not self._requests:
                 self._idle.set()
 
-    async def submit(self, ticket: Ticket, parse: Callable[[], Exchange], body_size: int) -> Exchange:
+    async def submit(self, handle: RequestHandle, parse: Callable[[], Exchange], body_size: int) -> Exchange:
         large = body_size > _LARGE_BODY
-        caller = ticket.caller
+        caller = handle.caller
         exchange = await self._large.run(caller.group, parse) if large else parse()
 
         def work() -> None:
             prompts, params = exchange.prepare(caller.cache_salt(exchange.scope))
             group = (*caller.group_of(exchange.scope), object())  # its prompts take one share between them
             for index, prompt in enumerate(prompts):
-                on_delta = functools.partial(self._post, ticket, index * exchange.n)
-                ticket.add(self._llm.submit(prompt, params, on_delta, group=group))
+                on_delta = functools.partial(self._post, handle, index * exchange.n)
+                handle.add(self._llm.submit(prompt, params, on_delta, group=group))
 
-        lane = self._grammars if exchange.needs_grammar else self._large if large else self._ordinary
-        await lane.run(caller.group, work)
+        threads = self._grammars if exchange.needs_grammar else self._large if large else self._ordinary
+        await threads.run(caller.group, work)
         return exchange
 
     async def drain(self) -> None:
@@ -139,14 +139,14 @@ class Gateway:
 
     def close(self) -> None:
         """End the requests that are left with an error."""
-        for ticket in self._tickets:
-            ticket.fail(_shutting_down())
-        for lane in (self._ordinary, self._large, self._grammars):
-            lane.close(_shutting_down())
+        for handle in self._requests:
+            handle.fail(_shutting_down())
+        for threads in (self._ordinary, self._large, self._grammars):
+            threads.close(_shutting_down())
 
-    def _post(self, ticket: Ticket, first_choice: int, item: Item) -> None:
+    def _post(self, handle: RequestHandle, first_choice: int, item: JobOutput) -> None:
         """Runs on the engine's thread."""
-        self._mail.append((ticket, first_choice, item))
+        self._undelivered.append((handle, first_choice, item))
         if not self._delivery_due:
             self._delivery_due = True
             with contextlib.suppress(RuntimeError):  # a cancelled job's last delta may outlive the loop
@@ -154,9 +154,9 @@ class Gateway:
 
     def _deliver(self) -> None:
         self._delivery_due = False
-        while self._mail:
-            ticket, first_choice, item = self._mail.popleft()
-            ticket.put(first_choice, item)
+        while self._undelivered:
+            handle, first_choice, item = self._undelivered.popleft()
+            handle.put(first_choice, item)
 
 
 def _shutting_down() -> ApiError:

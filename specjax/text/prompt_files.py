@@ -22,7 +22,7 @@ _SAVE_AS = "save it in UTF-8, as text, CSV or JSON"
 _MARKS_AT_LINE_START = re.compile(f"^{MARK}+", re.MULTILINE)
 _STRING_OR_MARK = re.compile(rf'"(?:[^"\\\n]++|\\.)*+"?|({MARK})')
 
-type Entry = tuple[str, Any]  # the words that tell a user where it is, and its value
+type FileEntry = tuple[str, Any]  # the words that tell a user where it is, and its value
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -59,7 +59,7 @@ def has_entries(path: Path) -> bool:
     return path.suffix.lower() in _TABLES + _JSON
 
 
-def read_entries(path: Path) -> Iterator[Entry]:
+def read_entries(path: Path) -> Iterator[FileEntry]:
     """Each row of a table, or each entry of a JSON or JSON Lines file. The names of fields are in lower case."""
     if path.suffix.lower() in _TABLES:
         yield from _rows(_read(path), path)
@@ -127,7 +127,7 @@ def _line_prompts(text: str, path: Path) -> Iterator[Question]:
             yield Question((prompt,))
 
 
-def _rows(text: str, path: Path) -> Iterator[Entry]:
+def _rows(text: str, path: Path) -> Iterator[FileEntry]:
     for line, cells in read_table(text, path, _TEXT_COLUMNS + _JSON_COLUMNS):
         parsed = {name: _parse(cells[name], path, line) for name in (*_JSON_COLUMNS, "tools") if name in cells}
         if not cells.keys() & {*_TEXT_COLUMNS, *_JSON_COLUMNS}:
@@ -159,13 +159,13 @@ def _is_json_lines(text: str) -> bool:
     return True
 
 
-def _items(text: str, path: Path, first_line: int, numbers: Iterator[int]) -> Iterator[Entry]:
+def _items(text: str, path: Path, first_line: int, numbers: Iterator[int]) -> Iterator[FileEntry]:
     value = _parse(text, path, first_line)
     for entry in value if isinstance(value, list) else [value]:
         yield f"{path}, entry {next(numbers)}", entry
 
 
-def _lines(text: str, path: Path, first_line: int) -> Iterator[Entry]:
+def _lines(text: str, path: Path, first_line: int) -> Iterator[FileEntry]:
     for number, line in enumerate(lines_of(text), first_line):
         if not line.isspace():
             yield f"{path}, line {number}", _parse(line.removesuffix("\n"), path, number)

@@ -5,7 +5,7 @@ import json
 import re
 import secrets
 from collections.abc import Collection, Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import tokenizers
 
@@ -20,6 +20,12 @@ def with_reply_tags_as_text(tokenizer: tokenizers.Tokenizer) -> tokenizers.Token
     added = tokenizer.get_added_tokens_decoder().values()
     tags = {token.content for token in added if token.special and _REPLY_TAG.fullmatch(token.content)}
     return _flagged(tokenizer, tags, special=False) if tags else tokenizer
+
+
+class _Aliased(NamedTuple):
+    tokenizer: tokenizers.Tokenizer
+    aliases: dict[str, str]  # by a control token's text
+    original_ids: dict[int, int]  # by an alias's id
 
 
 class SpecialText:
@@ -55,35 +61,36 @@ class SpecialText:
         content = self._marker_start.sub(rf"\g<1>{self._mark}", message["content"])
         return self.hide({**message, "content": ""}) | {"content": content}
 
-    def for_twin(self, text: str) -> str:
-        """A template's output, in which only the control tokens without a mark will count as such."""
-        aliases = self._twin[1]
+    def with_aliases(self, text: str) -> str:
+        """A template's output for `aliased_tokenizer`: only the control tokens without a mark will count as such."""
+        aliases = self._aliased.aliases
         return self._control.sub(lambda match: aliases[match[0]], text).replace(self._mark, "")
 
     @property
-    def twin(self) -> tokenizers.Tokenizer:
+    def aliased_tokenizer(self) -> tokenizers.Tokenizer:
         """A tokenizer that knows the control tokens only under secret aliases, which split a text just as they do."""
-        return self._twin[0]
+        return self._aliased.tokenizer
 
-    def true_ids(self, twin_ids: Iterable[int]) -> list[int]:
-        originals = self._twin[2]
-        return [originals.get(i, i) for i in twin_ids]
+    def original_ids(self, aliased_ids: Iterable[int]) -> list[int]:
+        originals = self._aliased.original_ids
+        return [originals.get(i, i) for i in aliased_ids]
 
     @functools.cached_property
-    def _twin(self) -> tuple[tokenizers.Tokenizer, dict[str, str], dict[int, int]]:
-        twin = _flagged(self._tokenizer, {token.content for token in self._tokens.values()}, special=True)
-        twin.encode_special_tokens = True
+    def _aliased(self) -> _Aliased:
+        tokenizer = _flagged(self._tokenizer, {token.content for token in self._tokens.values()}, special=True)
+        tokenizer.encode_special_tokens = True
         secret = secrets.token_hex(16)
         aliases = {token.content: f"<{secret}:{i}>" for i, token in self._tokens.items()}
-        twin.add_tokens(
+        tokenizer.add_tokens(
             [
                 tokenizers.AddedToken(aliases[t.content], lstrip=t.lstrip, rstrip=t.rstrip, normalized=t.normalized)
                 for t in self._tokens.values()
             ]
         )
         originals = {aliases[token.content]: token_id for token_id, token in self._tokens.items()}
-        added = twin.get_added_tokens_decoder().items()
-        return twin, aliases, {i: originals[token.content] for i, token in added if token.content in originals}
+        added = tokenizer.get_added_tokens_decoder().items()
+        original_ids = {i: originals[token.content] for i, token in added if token.content in originals}
+        return _Aliased(tokenizer, aliases, original_ids)
 
 
 def _frames(token: str, templates: str) -> bool:

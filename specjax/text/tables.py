@@ -14,7 +14,7 @@ _NO_DELIMITER = "\0"  # for one column, in which a spreadsheet quotes only the d
 _HEADER_WITHIN = 30  # lines
 _LINE = re.compile(r"[^\n]*\n|[^\n]+")
 
-type Row = tuple[int, list[str]]  # its first line, and its cells
+type CsvRow = tuple[int, list[str]]  # its first line, and its cells
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,11 +95,13 @@ def _find_header(text: str, first_line: int, name: object, wanted: Collection[st
     return header
 
 
-def _under_headers(rows: Iterable[Row], header: list[str], titles: list[list[str]]) -> Iterator[tuple[Row, list[str]]]:
+def _under_headers(
+    rows: Iterable[CsvRow], header: list[str], titles: list[list[str]]
+) -> Iterator[tuple[CsvRow, list[str]]]:
     """Each row that is not blank, with its columns. Files that were joined repeat their title and their header."""
     columns = _trimmed(header)
     names = sorted(columns)
-    held: list[Row] = []  # like the title, and so a title if the header follows
+    held: list[CsvRow] = []  # like the title, and so a title if the header follows
     for row in rows:
         as_header = _trimmed(_as_header(row[1]))
         if not as_header:
@@ -135,7 +137,7 @@ def _as_header(cells: list[str]) -> list[str]:
     return [cell.strip().lower() for cell in cells]
 
 
-def _split(lines: Iterable[str], first_line: int, delimiter: str, name: object) -> Iterator[Row]:
+def _split(lines: Iterable[str], first_line: int, delimiter: str, name: object) -> Iterator[CsvRow]:
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     while True:
         line = first_line + reader.line_num

@@ -168,9 +168,9 @@ class Tokenizer:
         hidden = [special.hide_in_message(message) for message in messages], special.hide(tools), special.hide(kwargs)
         if hidden == (messages, tools, kwargs):
             return _ids(self.backend, text)
-        text = special.for_twin(self._render(*hidden))
-        prompt_length.check_text(special.twin, text, limit)
-        return special.true_ids(_ids(special.twin, text))
+        text = special.with_aliases(self._render(*hidden))
+        prompt_length.check_text(special.aliased_tokenizer, text, limit)
+        return special.original_ids(_ids(special.aliased_tokenizer, text))
 
     def _framed(self, ids: list[int]) -> list[int]:
         before, after = self._frame_for(ids)

@@ -35,8 +35,8 @@ def test_a_model_with_no_eos_is_refused(tokenizer):
 
 
 def test_each_scope_pays_for_its_own_compiling_and_all_share_the_result(compiler, monkeypatch):
-    calls, compile_ = [], worker.Worker.compile
-    monkeypatch.setattr(worker.Worker, "compile", lambda *arguments: calls.append(1) or compile_(*arguments))
+    calls, compile_ = [], worker.CompilerProcess.compile
+    monkeypatch.setattr(worker.CompilerProcess, "compile", lambda *arguments: calls.append(1) or compile_(*arguments))
     first, again, other = (compiler.regex("scoped", scope) for scope in "aab")
     assert len(calls) == 2 and first is again is other
 

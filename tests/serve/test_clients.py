@@ -9,7 +9,7 @@ import aiohttp
 import pytest
 
 from specjax import ConfigError
-from specjax.serve.access.admission import Lane
+from specjax.serve.access.admission import FairThreadPool
 from specjax.serve.errors import ApiError
 from specjax.serve.settings import ServerSettings
 from tests.serve.inside import serving, until
@@ -184,10 +184,10 @@ def test_a_client_that_fills_the_queue_is_the_one_to_be_turned_away(llm):
 
 def test_a_flood_of_slow_work_neither_shuts_another_client_out_nor_goes_before_it():
     async def run():
-        lane = Lane("grammars", 8)
+        threads = FairThreadPool("grammars", 8)
         gates = [threading.Event() for _ in range(8)]
-        flood = [asyncio.create_task(lane.run(("greedy",), gate.wait)) for gate in gates]
-        other = asyncio.create_task(lane.run(("other",), lambda: "served"))
+        flood = [asyncio.create_task(threads.run(("greedy",), gate.wait)) for gate in gates]
+        other = asyncio.create_task(threads.run(("other",), lambda: "served"))
         try:
             async with asyncio.timeout(600):
                 with pytest.raises(ApiError, match="limit of 8 grammars"):

@@ -121,7 +121,7 @@ class SamplingParams:
         """These values for the fields that the caller left out."""
         given = {name: getattr(self, name) for name in vars(self)["_given"]}
         merged = {**defaults, **given}
-        most = merged.get("max_tokens", self.max_tokens)
+        most: Any = merged.get("max_tokens", self.max_tokens)
         if "min_tokens" in defaults and "min_tokens" not in given and is_integer(most):
             least = defaults["min_tokens"]
             merged["min_tokens"] = min(least, most) if is_integer(least) else least

@@ -28,7 +28,7 @@ class _StreamOptions(ClosedObject):
 
 class _StructuredOutputs(ClosedObject):
     json_object: bool = False
-    json_schema: _Schema = Field(None, alias="json")
+    json_schema: _Schema = Field(default=None, alias="json")
     regex: str | None = None
     choice: list[Any] | None = None
 
@@ -107,7 +107,8 @@ class GenerationRequest(ClosedObject):
     @classmethod
     def _served(cls, name: str, info: ValidationInfo) -> str:
         """An unknown model is a 404, whatever else is wrong."""
-        info.context.check_name(name)
+        served: Any = info.context
+        served.check_name(name)
         return name
 
     @field_validator("seed")
