@@ -18,17 +18,17 @@ from specjax.errors import ConfigError, RequestError
 _LARGEST_FLOAT32 = 3e38
 
 
-def check_fields(params: object) -> None:
+def check_fields(params: Any) -> None:
     """Refuses the first field of a dataclass that is not as declared. The values stay as they were given."""
     try:
-        _model(type(params)).model_validate(vars(params))
+        _model(params.__class__).model_validate(vars(params))
     except pydantic.ValidationError as error:
         raise field_error(params, str(error.errors()[0]["loc"][0])) from None
 
 
-def field_error(params: object, name: str, expected: str | None = None) -> RequestError:
+def field_error(params: Any, name: str, expected: str | None = None) -> RequestError:
     """By default in the words of the field's description, where `{other}` stands for another field's value."""
-    expected = expected or str(_model(type(params)).model_fields[name].description).format_map(vars(params))
+    expected = expected or str(_model(params.__class__).model_fields[name].description).format_map(vars(params))
     return RequestError(f"{name} must be {expected}, not {getattr(params, name)!r:.80}")
 
 
