@@ -74,7 +74,7 @@ def tokenise(folder: Path, pattern: str, size: Size, out: Path) -> None:
         raise RequestError(f"{folder} has too little text in files named {pattern}")
 
     tokenizer, byte_level = tokenizers.Tokenizer(tokenizers.models.BPE()), tokenizers.pre_tokenizers.ByteLevel
-    tokenizer.pre_tokenizer, tokenizer.speculator = byte_level(add_prefix_space=False), tokenizers.decoders.ByteLevel()
+    tokenizer.pre_tokenizer, tokenizer.decoder = byte_level(add_prefix_space=False), tokenizers.decoders.ByteLevel()
     trainer = tokenizers.trainers.BpeTrainer(
         vocab_size=size.vocab, initial_alphabet=byte_level.alphabet(), show_progress=False
     )

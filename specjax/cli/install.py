@@ -7,7 +7,7 @@ from importlib import metadata
 from specjax.errors import GenerationError
 
 # What the commands import only when they need it, and with it every library that specjax depends on.
-_PARTS = ("model.checkpoint.orbax_part", "engine.grammar", "serve.app", "train.job", "bench.plots")
+_PARTS = ("checkpoint.formats.orbax_part", "grammar", "serve.app", "train.job", "bench.results.plots")
 _PROMPT = [1, 2, 3, 1, 2, 3, 1, 2]
 _NEW_TOKENS = 8
 

@@ -9,6 +9,7 @@ import runpy
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import jax
 import pytest
@@ -21,6 +22,7 @@ from tests.docs.pages import PAGES, PROGRAMS, ROOT, blocks, commands, page_id
 from tests.tiny_loras import write_lora
 from tests.tiny_models import tiny_model
 from tests.tiny_tokenizers import EOS, byte_level
+from tests.train.learnable import learnable_model
 
 pytestmark = pytest.mark.slow
 
@@ -54,7 +56,7 @@ REPLACED = {
 # These are added to a command, and of two values for a flag the last counts.
 SMALLER = {
     "serve": "--port 0 --max-num-seqs 1 --no-adaptive",
-    "train": "--examples 16 --max-length 32 --depth 2 --epochs 1 --trials 0",
+    "train": "--examples 64 --max-length 128 --batch-size 4 --depth 2 --epochs 8 --trials 0",
     "bench rounds": "--context 64 --batch 1 --no-first-token",
     "bench kernel": "--context 64 --batch 1 --nodes 1",
     "bench prompts": "--max-tokens 4",
@@ -150,6 +152,8 @@ def examples(page):
 
 @pytest.mark.parametrize("page", [p for p in PAGES if p.stem not in PAGES_NOT_RUN and any(examples(p))], ids=page_id)
 def test_a_page_runs(page):
+    if "specjax train Hugging" in page.read_text():  # it fails unless the drafter learns
+        export_llama(learnable_model(max_positions=2048), Path("HuggingFaceTB/SmolLM2-135M-Instruct"))
     with contextlib.ExitStack() as stack:
         reader = Reader(stack)
         for example in examples(page):

@@ -30,7 +30,7 @@ def engine(name):
     model, drafter = BY_NAME[name].build()
     table = dict(zip(["</s>", *LETTERS[1:]], range(model.config.vocab_size), strict=False))
     letters = Tokenizer(models.BPE(table, []))
-    letters.pre_tokenizer, letters.speculator = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    letters.pre_tokenizer, letters.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=letters, eos_token="</s>")
     sizes = {"max_model_len": LENGTH, "max_num_seqs": 4, "kv_cache_tokens": 384}
     llm = LLM(model, drafter, tokenizer=tokenizer, adaptive=False, **sizes)

@@ -18,6 +18,6 @@ def convert(
     revision: common.Revision = None,
 ) -> None:
     """Write a checkpoint as an Orbax folder, with its config, tokenizer and chat template."""
-    from specjax.model import loading as checkpoint  # imports JAX, which `--help` should not wait for
+    from specjax.model.loading import conversion  # imports JAX, which `--help` should not wait for
 
-    typer.echo(checkpoint.convert(source, out, dtype, quantization=quantize, revision=revision, progress=True))
+    typer.echo(conversion.convert(source, out, dtype, quantization=quantize, revision=revision, progress=True))

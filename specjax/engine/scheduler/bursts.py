@@ -119,7 +119,7 @@ class Bursts:
             return None
         burst.report, burst.logprobs = jax.device_get((burst.report, burst.logprobs))
         seconds, plan = time.perf_counter() - burst.began, burst.plan
-        for sequence in flight.sequences:
+        for sequence in burst.sequences:
             sequence.ahead -= plan.rounds * plan.run
 
         # A row that ended on the way would make its level look slow.

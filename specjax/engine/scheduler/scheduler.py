@@ -257,7 +257,7 @@ class Scheduler:
                 request.notify(request)
         self._finish(ended)
         self.kv_manager.slide(
-            sequence for sequence in flight.sequences if self.kv_manager.running.get(sequence.request) is sequence
+            sequence for sequence in burst.sequences if self.kv_manager.running.get(sequence.request) is sequence
         )
 
     def _finish(self, requests: list[Request]) -> None:
