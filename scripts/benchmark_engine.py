@@ -28,13 +28,14 @@ import numpy as np
 from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast
 
-from specjax import LLM, Llama, SamplingParams, load_drafter
+from specjax import LLM, SamplingParams, load_drafter
 from specjax.bench.measure.loop import Loop, Sampled
 from specjax.bench.measure.machine import peak_memory_gb
 from specjax.bench.measure.timing import Compiler
 from specjax.bench.workloads.models import load_target
 from specjax.cli.common import keep_compiled_programs
 from specjax.decode import Drafter, Simulated
+from specjax.model import Target
 from specjax.model.draft.eagle import random_eagle
 from specjax.serve.server import serve
 from specjax.serve.settings import ServerSettings
@@ -51,7 +52,7 @@ def decode(llm: LLM, batch: int, prompt_tokens: int, max_tokens: int) -> float:
     return time.perf_counter() - began
 
 
-def startup(target: Llama, long_prompt: int) -> None:
+def startup(target: Target, long_prompt: int) -> None:
     misses: list[str] = []
     jax.monitoring.register_event_listener(lambda event, **_: misses.append(event) if "cache_misses" in event else None)
     head, began = random_eagle(target.config, target.dtype), time.perf_counter()
@@ -70,7 +71,7 @@ def first_tokens(llm: LLM, long_prompt: int) -> None:
     print(f"a prompt of {long_prompt} and 256 tokens: {decode(llm, 1, long_prompt, 256):.2f} s")
 
 
-def long(target: Llama) -> None:
+def long(target: Target) -> None:
     length = target.config.max_positions
     sizes: dict[str, Any] = {"max_model_len": length, "max_num_seqs": 1, "kv_cache_tokens": length + 128}
     llm = LLM(target, eagle_for(target), acceptance=Simulated(_HIGH), adaptive=False, **sizes)
@@ -79,7 +80,7 @@ def long(target: Llama) -> None:
     print(f"peak memory {peak_memory_gb() or 0:.1f} GB")
 
 
-def engine(target: Llama, drafter: Drafter | None, batches: list[int], tokens: int, **options: Any) -> LLM:
+def engine(target: Target, drafter: Drafter | None, batches: list[int], tokens: int, **options: Any) -> LLM:
     """Warm for these batches, and with its cache's memory given back."""
     length, rows = _PROMPT_TOKENS + tokens, max(batches)
     room = max(batch * (min(length, _TOKENS_IN_ALL // batch) + 3 * _PROMPT_TOKENS) for batch in batches)
@@ -89,11 +90,11 @@ def engine(target: Llama, drafter: Drafter | None, batches: list[int], tokens: i
     return llm
 
 
-def eagle_for(target: Llama) -> Drafter:
+def eagle_for(target: Target) -> Drafter:
     return load_drafter(random_eagle(target.config, target.dtype), target)
 
 
-def adaptive(target: Llama, batches: list[int]) -> None:
+def adaptive(target: Target, batches: list[int]) -> None:
     eagle, engines = eagle_for(target), {"plain": engine(target, None, batches, _ADAPTIVE_TOKENS)}
     for tokens in (_LOW, _HIGH):
         llm = engine(target, eagle, batches, _ADAPTIVE_TOKENS, acceptance=Simulated(tokens))
@@ -101,14 +102,14 @@ def adaptive(target: Llama, batches: list[int]) -> None:
     compare(engines, batches)
 
 
-def adapters(target: Llama, batches: list[int]) -> None:
+def adapters(target: Target, batches: list[int]) -> None:
     """Every slot is read in every step, so the cost does not depend on what is loaded or used."""
     plain = engine(target, None, batches, _ADAPTIVE_TOKENS)
     adapted = engine(target, None, batches, _ADAPTIVE_TOKENS, max_loras=4, max_lora_rank=16)
     compare({"plain": plain, "adapters": adapted}, batches)
 
 
-def http(target: Llama, batches: list[int], *, drafted: bool) -> None:
+def http(target: Target, batches: list[int], *, drafted: bool) -> None:
     words = Tokenizer(models.WordLevel({f"w{index}": index for index in range(target.config.vocab_size)}, "w0"))
     options: dict[str, Any] = {"acceptance": Simulated(_HIGH), "adaptive": False} if drafted else {}
     options["tokenizer"] = PreTrainedTokenizerFast(tokenizer_object=words)

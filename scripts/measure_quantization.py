@@ -11,8 +11,8 @@ from jaxtyping import Array, Float, Int
 from tokenizers import Tokenizer
 
 from specjax.checkpoint.folder import open_checkpoint
-from specjax.model.families.llama import Llama
 from specjax.model.loading.kinds import load_model
+from specjax.model.target import Target
 from specjax.paged_attention.attention import PagedCache
 from specjax.paged_attention.pages import PAGE_SIZE
 
@@ -26,7 +26,7 @@ ROWS = {
 }
 
 
-def score(model: Llama, kv_dtype: DTypeLike | None, passages: Int[np.ndarray, "B T"]) -> tuple[np.ndarray, np.ndarray]:
+def score(model: Target, kv_dtype: DTypeLike | None, passages: Int[np.ndarray, "B T"]) -> tuple[np.ndarray, np.ndarray]:
     """The loss of each token but a passage's first, and the token that the model would have put there."""
     model = model.configured(kv_dtype=kv_dtype and jnp.dtype(kv_dtype).name)
     length, results = passages.shape[1] - 1, []
@@ -41,7 +41,7 @@ def score(model: Llama, kv_dtype: DTypeLike | None, passages: Int[np.ndarray, "B
 
 
 @jax.jit
-def sample_and_accept(model: Llama, final: Float[Array, "T H"], wanted: Int[Array, " T"]) -> tuple[Array, Array]:
+def sample_and_accept(model: Target, final: Float[Array, "T H"], wanted: Int[Array, " T"]) -> tuple[Array, Array]:
     logprobs = jax.nn.log_softmax(model.logits(final))
     return -jnp.take_along_axis(logprobs, wanted[:, None], axis=1)[:, 0], logprobs.argmax(axis=1)
 

@@ -13,15 +13,13 @@ import optax
 import tokenizers
 from flax import nnx
 
+from specjax.cache.none import NoCache
 from specjax.errors import RequestError, TrainingError
-from specjax.model.config import LlamaConfig
 from specjax.model.draft.export import export_llama
-from specjax.model.families.llama import Llama
-from specjax.model.layers.block import Block
+from specjax.model.families.llama import Llama, LlamaConfig, llama_block
 from specjax.model.layers.rope import Rotation
 from specjax.text.prompt_files import read_text
 from specjax.train.fitting.optimiser import optimiser, rate_share
-from specjax.train.recipes.attention import Causal
 from specjax.train.recipes.recipe import cast
 
 MOST_CHARACTERS, TOKENIZER_CHARACTERS = 120_000_000, 10_000_000
@@ -92,7 +90,7 @@ def stacked_loss(model: Llama, tokens: jax.Array) -> jax.Array:
     model, inputs = cast(model, jnp.dtype(jnp.bfloat16)), tokens[:, :-1]
     rotation = Rotation.at(jnp.arange(inputs.shape[1])[None], model.config.rope, model.config.head_dim)
     x, _ = jax.lax.scan(
-        lambda x, layer: (layer(x, rotation, Causal(), 0)[0], None), model.embedding.lookup(inputs), model.layers[0]
+        lambda x, layer: (layer(x, rotation, NoCache(), 0)[0], None), model.embedding.lookup(inputs), model.layers[0]
     )
     return optax.softmax_cross_entropy_with_integer_labels(model.logits(model.norm(x)), tokens[:, 1:]).mean()
 
@@ -105,7 +103,7 @@ def stacked_optimiser(model: Llama) -> optax.GradientTransformation:
 def stacked_model(config: LlamaConfig) -> tuple[Llama, optax.OptState]:
     model = Llama(dataclasses.replace(config, num_layers=1), rngs=nnx.Rngs(0))
     keys = jax.random.split(jax.random.key(1), config.num_layers)
-    model.layers[0] = jax.vmap(lambda key: Block(config, jnp.float32, nnx.Rngs(key)))(keys)
+    model.layers[0] = jax.vmap(lambda key: llama_block(config, jnp.float32, nnx.Rngs(key)))(keys)
     return model, stacked_optimiser(model).init(jax.tree.leaves(model))
 
 

@@ -26,8 +26,8 @@ from specjax.bench.measure.timing import Compiler
 from specjax.cli.common import keep_compiled_programs
 from specjax.cli.failures import reported
 from specjax.decode import Drafter, Sampling, jit_generate
-from specjax.model.families.llama import Llama
 from specjax.model.loading.kinds import load_model
+from specjax.model.target import Target
 from specjax.text.tokenizer import Tokenizer
 from specjax.train.job import train
 from specjax.train.settings import Settings
@@ -61,7 +61,7 @@ def train_drafter(kind: str, training: np.ndarray, size: Size, minutes: float, o
     print(f"{kind}: held-out accuracy by depth", *(f"{share:.0%}" for share in report.held_out_accuracy))
 
 
-def arguments(target: Llama, drafter: Drafter | None, prompt: np.ndarray, temperature: float, seed: int) -> Any:
+def arguments(target: Target, drafter: Drafter | None, prompt: np.ndarray, temperature: float, seed: int) -> Any:
     sampling = Sampling.create(1, temperature=temperature, seed=seed)
     return (target, jnp.asarray(prompt[None]), jnp.array([len(prompt)])), {"drafter": drafter, "sampling": sampling}
 
@@ -72,7 +72,7 @@ def repetition(outputs: np.ndarray) -> float:
     return float(np.mean([1 - len(np.unique(row, axis=0)) / len(row) for row in grams]))
 
 
-def benchmark(target: Llama, programs: dict[str, tuple[Drafter | None, Future]], prompts: np.ndarray) -> list[dict]:
+def benchmark(target: Target, programs: dict[str, tuple[Drafter | None, Future]], prompts: np.ndarray) -> list[dict]:
     """One prompt at a time, and each call timed whole, with its prefill."""
     rows = []
     for temperature in (0.0, 0.7):

@@ -1,4 +1,4 @@
-"""Speculative decoding for Llama-family models in JAX.
+"""Speculative decoding in JAX.
 
 Names are imported on first use, so that `specjax --help` does not wait for JAX.
 """
@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from specjax.engine.check_model import check_model as check_model
     from specjax.engine.llm import LLM as LLM
     from specjax.engine.params.beam import Beam as Beam
     from specjax.engine.params.beam import BeamSearchParams as BeamSearchParams
@@ -23,12 +24,14 @@ if TYPE_CHECKING:
     from specjax.errors import ConfigError as ConfigError
     from specjax.errors import DrafterError as DrafterError
     from specjax.errors import GenerationError as GenerationError
+    from specjax.errors import ModelError as ModelError
     from specjax.errors import RequestError as RequestError
     from specjax.errors import SpecjaxError as SpecjaxError
-    from specjax.model.config import LlamaConfig as LlamaConfig
     from specjax.model.families.llama import Llama as Llama
+    from specjax.model.families.llama import LlamaConfig as LlamaConfig
     from specjax.model.loading.kinds import load_model as load_model
     from specjax.model.presets import random_model as random_model
+    from specjax.model.registry import register_model as register_model
 
 __version__ = "0.1.0"
 
@@ -44,29 +47,32 @@ _HOMES = {
     "Job": "engine.requests.job",
     "LLM": "engine.llm",
     "Llama": "model.families.llama",
-    "LlamaConfig": "model.config",
+    "LlamaConfig": "model.families.llama",
     "Metrics": "engine.requests.results",
+    "ModelError": "errors",
     "RequestError": "errors",
     "Result": "engine.requests.results",
     "SamplingParams": "engine.params.sampling",
     "SpecjaxError": "errors",
     "Stats": "engine.requests.results",
     "TokenLogprob": "engine.requests.results",
+    "check_model": "engine.check_model",
     "load_drafter": "engine.setup.drafters",
     "load_model": "model.loading.kinds",
     "random_model": "model.presets",
+    "register_model": "model.registry",
 }
 
 __all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
-    if name == "decode":
-        return importlib.import_module("specjax.decode")
+    if name in ("decode", "model"):
+        return importlib.import_module(f"specjax.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'specjax' has no attribute {name!r}")
     return getattr(importlib.import_module(f"specjax.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "decode"]
+    return [*__all__, "decode", "model"]

@@ -16,6 +16,10 @@ class ConfigError(SpecjaxError, ValueError):
     """A setting is out of range, or does not fit the model or the device."""
 
 
+class ModelError(SpecjaxError):
+    """A model that failed `check_model`."""
+
+
 class DrafterError(ConfigError):
     """A drafter does not fit its target, or cannot honour a setting."""
 

@@ -55,7 +55,9 @@ def faults(path, source):
             continue
         other = rest.partition(".")[0]
         other = other if other in HEIGHT else "__init__"
-        if other != part and HEIGHT[other] >= HEIGHT[part]:
+        if name.startswith("specjax.model.families") and part not in ("model", "__init__"):
+            yield f"{path} imports a family, and not `Target`"
+        elif other != part and HEIGHT[other] >= HEIGHT[part]:
             yield f"{path} imports {name}, which is not below it"
         elif part == "__init__" and eager:
             yield f"{path} imports {name} eagerly"
@@ -81,6 +83,7 @@ def test_the_package_keeps_to_its_layers():
         ("__init__.py", "from specjax.engine import LLM", "eagerly"),
         ("model/x.py", "try:\n import torch.nn\nexcept ImportError:\n pass", "torch"),
         ("model/x.py", "if TYPE_CHECKING:\n pass\nelse:\n from torch import nn", "torch"),
+        ("train/x.py", "from specjax.model.families.llama import Llama", "a family"),
         ("utils.py", "", "no layer"),
     ],
 )
@@ -92,7 +95,7 @@ def test_a_planted_fault_is_found(path, source, cause):
 @pytest.mark.parametrize(
     ("path", "source"),
     [
-        ("decode/drafters/x.py", "from ..tree import Tree\nfrom specjax.model import Llama"),
+        ("decode/drafters/x.py", "from ..tree import Tree\nfrom specjax.model import Target"),
         ("cli/x.py", "from specjax import LLM, serve"),
         ("__init__.py", "if TYPE_CHECKING:\n from specjax.engine import LLM"),
         ("model/x.py", "def f():\n import torch"),

@@ -6,8 +6,7 @@ import jax
 import numpy as np
 from flax import nnx
 
-from specjax.model.config import LlamaConfig
-from specjax.model.families.llama import Llama
+from specjax.model.families.llama import Llama, LlamaConfig
 
 TINY = LlamaConfig(
     vocab_size=32, hidden_size=32, intermediate_size=48, num_layers=2, num_heads=4, num_kv_heads=2, head_dim=8

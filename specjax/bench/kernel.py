@@ -24,7 +24,7 @@ from specjax.bench.workloads.models import config_of, dtype_of
 from specjax.decode.loop import COMPILER_OPTIONS
 from specjax.errors import ConfigError
 from specjax.kernels.choice import Backend, choose_backend, refusal
-from specjax.model.config import LlamaConfig, cache_settings
+from specjax.model.config import ModelConfig, cache_settings
 from specjax.paged_attention.attention import attend
 from specjax.paged_attention.choice import choose_attention
 from specjax.paged_attention.masks import View, causal
@@ -41,7 +41,7 @@ type Queries = Float[Array, "B Q H D"]
 
 @dataclasses.dataclass(frozen=True)
 class _Problem:
-    config: LlamaConfig
+    config: ModelConfig
     dtype: jnp.dtype
     batch: int
     context: int  # with the nodes
@@ -118,7 +118,7 @@ def _attention_backend(requested: str, pool: Pool) -> Backend:
     return choice.backend
 
 
-def _page(config: LlamaConfig, dtype: jnp.dtype) -> Pool:
+def _page(config: ModelConfig, dtype: jnp.dtype) -> Pool:
     """An abstract pool of one page and one layer."""
     return jax.eval_shape(lambda: Pool.create(1, 1, config.num_kv_heads, PAGE_SIZE, config.head_dim, dtype))
 

@@ -10,13 +10,13 @@ from typing import Any
 
 from specjax.bench.results.report import Report, Row
 from specjax.bench.settings import DecodingSettings
-from specjax.bench.workloads.models import config_of, is_preset, is_random
+from specjax.bench.workloads.models import is_preset, is_random
 from specjax.checkpoint.folder import open_checkpoint
 from specjax.checkpoint.tokenizer_files import needs_its_class
 from specjax.engine.params.drafter_config import DrafterConfig
 from specjax.errors import CheckpointError, ConfigError
-from specjax.model.loading.config import config_to_json
 from specjax.model.loading.kinds import head_kind, open_target
+from specjax.model.presets import all_presets
 
 _SCRIPT = Path(__file__).with_name("transformers_peer.py")
 _DEFAULT_DEPTH = 4
@@ -73,4 +73,4 @@ def _is_draft_model(config: DrafterConfig) -> bool:
 def _describe(model: str, revision: str | None = None) -> dict[str, Any]:
     if not is_preset(model):
         return {"folder": str(open_target(model, revision=revision).folder)}
-    return {"config": config_to_json(config_of(model))}
+    return {"config": {**all_presets()[model.lower()], "eos_token_id": None}}

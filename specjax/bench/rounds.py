@@ -38,7 +38,7 @@ from specjax.decode.sampling.accept import Simulated
 from specjax.decode.state import Pools, Speculator
 from specjax.engine.setup.weights import snapshot
 from specjax.errors import ConfigError
-from specjax.model.families.llama import Llama
+from specjax.model.target import Target
 from specjax.text.tokenizer import Tokenizer
 
 _TRACED_ROUNDS = 3
@@ -147,7 +147,7 @@ def _compile(
     return cases, engines
 
 
-def _speculator(target: Llama, entrant: Entrant, backend: str, settings: RoundsSettings) -> Speculator:
+def _speculator(target: Target, entrant: Entrant, backend: str, settings: RoundsSettings) -> Speculator:
     pools = jax.eval_shape(lambda: Pools.create(target, entrant.drafter, num_pages=1))
     speculator = Speculator(target, entrant.drafter, pools.backend(backend, target))
     if entrant.name == PLAIN:

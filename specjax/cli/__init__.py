@@ -29,7 +29,7 @@ class _Commands(TyperGroup):
 
 app = typer.Typer(
     cls=_Commands,
-    help="Speculative decoding for Llama-family models in JAX.",
+    help="Speculative decoding in JAX.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

@@ -17,7 +17,7 @@ from specjax.decode.state import Pools, Speculator, State, pages_per_row
 from specjax.decode.token_log import TokenLog
 from specjax.errors import RequestError
 from specjax.kernels.choice import Backend
-from specjax.model.families.llama import Llama
+from specjax.model.target import Target
 from specjax.paged_attention.pages import PAGE_SIZE
 from specjax.pytree import Struct, static
 
@@ -37,7 +37,7 @@ class Generation(Struct):
 
 
 def create_pools(
-    model: Llama, drafter: Drafter | None, *, batch: int, max_length: int, page_size: int = PAGE_SIZE
+    model: Target, drafter: Drafter | None, *, batch: int, max_length: int, page_size: int = PAGE_SIZE
 ) -> Pools:
     """Room for `batch` rows of `max_length` tokens each, prompt and output together."""
     drafter = drafter or Plain()
@@ -45,7 +45,7 @@ def create_pools(
 
 
 def generate(
-    model: Llama,
+    model: Target,
     prompts: Int[Array, "B T"],
     prompt_lengths: Int[Array, " B"],
     *,
@@ -94,7 +94,7 @@ def generate(
         lengths=count,
         status=rows.status,
         counts=rows.counts,
-        pools=Pools(state.pool, state.memory.pool),
+        pools=state.all_pools(),
         backend=speculator.backend,
         logprobs=state.token_log.logprobs if state.token_log else None,
         prompt_logprobs=None
@@ -114,7 +114,7 @@ jit_generate = jax.jit(
 
 
 def begin(
-    model: Llama,
+    model: Target,
     prompts: Int[Array, "B T"],
     prompt_lengths: Int[Array, " B"],
     *,
@@ -163,7 +163,7 @@ def _check_shapes(prompts: Array, prompt_lengths: Array, max_tokens: int, sampli
         raise RequestError(f"max_tokens must be a static integer of at least 1, not {max_tokens!r}")
 
 
-def _check_scores(model: Llama, logprobs: int | None, mode: str, prompt_logprobs: int | None) -> None:
+def _check_scores(model: Target, logprobs: int | None, mode: str, prompt_logprobs: int | None) -> None:
     most = model.config.vocab_size
     for name, top in (("logprobs", logprobs), ("prompt_logprobs", prompt_logprobs)):
         if top is not None and (type(top) is not int or not 0 <= top <= most):

@@ -58,7 +58,7 @@ def run_paused(
 
 
 def catch_up(speculator: Speculator, state: State) -> State:
-    """Hand the drafter the tokens that it missed while it after."""
+    """Hand the drafter the tokens that it missed while it was paused."""
     nothing = _blank_states(speculator, len(state.rows.cached), 1)
     return _feed(speculator, state, nothing, state.rows.cached, _CATCH_UP_WIDTH)
 

@@ -20,12 +20,12 @@ def prefill_chunk(speculator: Speculator, state: State, width: int) -> State:
     active = state.rows.status == Status.PREFILLING
 
     tokens = state.rows.window(start, width + 1)
-    cache = state.context(speculator, active).cache(state.pool, prefix=start, live=count, mask=width)
+    cache = state.cache.extend(speculator.backend, prefix=start, live=jnp.where(active, count, 0), mask=width)
     _, taps, cache = speculator.target(
         tokens[:, :-1], start[:, None] + jnp.arange(width), cache, speculator.drafter.taps
     )
     rows = state.rows.replace(cached=jnp.where(active, start + count, start))
-    state = state.replace(pool=cache.pool, rows=rows.mark(active & (rows.cached == rows.lengths - 1), Status.RUNNING))
+    state = state.replace(pools=cache.pools, rows=rows.mark(active & (rows.cached == rows.lengths - 1), Status.RUNNING))
 
     chunk = Chunk(start, count, tokens, taps)
     return state.hand_over(

@@ -10,7 +10,6 @@ from jaxtyping import Array, Int
 from specjax.decode.sampling.cutoffs import Logits
 from specjax.decode.sampling.logprobs import Logprobs
 from specjax.decode.state import Speculator, State
-from specjax.paged_attention.attention import ReadOnlyCache
 
 _WIDTH = 128
 
@@ -20,9 +19,9 @@ def rescore(
 ) -> tuple[Logits, Logprobs]:
     """Entry i is for the token at `start + i + 1`. Entries past a row's last token mean nothing."""
     rows = state.rows
-    count, tokens = jnp.clip(rows.cached - start, 0, width), rows.window(start, width + 1)
-    view = state.context(speculator, count > 0).cache(state.pool, prefix=start, live=count, mask=width).view
-    cache = ReadOnlyCache(state.pool, view, speculator.backend)
+    count = jnp.clip(rows.cached - start, 0, width)
+    tokens = rows.window(start, width + 1)
+    cache = state.cache.revisit(speculator.backend, prefix=start, live=count, width=width)
     final, _, _ = speculator.target(tokens[:, :-1], start[:, None] + jnp.arange(width), cache)
     logits = speculator.target.logits(final, speculator.backend)
     return logits, Logprobs.of(logits, tokens[:, 1:], top)

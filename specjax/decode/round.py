@@ -68,15 +68,14 @@ def _draft(speculator: Speculator, state: State) -> tuple[State, Tree, Tree]:
 def _verify(speculator: Speculator, state: State, tree: Tree) -> tuple[State, Scores, Taps]:
     """One pass of the target. Node i takes the slot `cached + i`, at the position `cached + depth`."""
     rows = state.rows
-    cache = state.context(speculator, rows.running).cache(
-        state.pool, prefix=rows.cached, live=tree.live, mask=tree.mask()
-    )
+    live = jnp.where(rows.running, tree.live, 0)
+    cache = state.cache.extend(speculator.backend, prefix=rows.cached, live=live, mask=tree.mask())
     final, taps, cache = speculator.target(
         tree.tokens, rows.cached[:, None] + tree.depths(), cache, speculator.drafter.taps
     )
     head, vocabulary = Vocabulary.of(speculator.target)
     scores = Scores(head.logits(final, speculator.backend), vocabulary, head.config.vocab_size)
-    return state.replace(pool=cache.pool), scores, taps
+    return state.replace(pools=cache.pools), scores, taps
 
 
 def _commit(
@@ -88,9 +87,8 @@ def _commit(
 
     if not tree.is_chain:  # a chain's path is in place already
         moved = (steps < path.length[:, None]) & (path.nodes != steps)
-        sources = state.pool.locate(state.pages.table, start[:, None] + path.nodes, moved)
-        destinations = state.pool.locate(state.pages.table, start[:, None] + steps, moved)
-        state = state.replace(pool=state.pool.fill(destinations, state.pool.read(sources)))
+        cache = state.cache.move(start[:, None] + path.nodes, start[:, None] + steps, moved)
+        state = state.replace(pools=cache.pools)
 
     chunk = Chunk(start, path.length, state.rows.window(start, len(steps) + 1), take(taps, path.nodes))
     return state.hand_over(

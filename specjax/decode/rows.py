@@ -61,7 +61,7 @@ class Rows(Struct):
     priorities: Int[Array, " B"]  # when pages run short, the lowest is served first
     status: Int[Array, " B"]
     cached: Int[Array, " B"]  # tokens in the target's cache: between rounds, all but the newest
-    drafter_cached: Int[Array, " B"]  # tokens handed to the drafter, which falls behind while it rests
+    drafter_cached: Int[Array, " B"]  # tokens handed to the drafter, which falls behind while speculation is paused
     counts: Counts
     adapter: Int[Array, " B"] | None = None  # the slot of its LoRA adapter
 

@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
+from specjax.cache.layout import CacheLayout
+from specjax.cache.paged import KVCache
 from specjax.decode.controls.grammar import FsmTable
 from specjax.decode.drafting.drafter import Chunk, Context, Drafter, InPlace, Memory
 from specjax.decode.drafting.shapes import check_range
@@ -14,7 +16,7 @@ from specjax.decode.sampling.accept import Rule, SharedNoise
 from specjax.decode.token_log import TokenLog
 from specjax.decode.tree import MAX_DEPTH, MAX_TREE_SIZE
 from specjax.kernels.choice import Backend, choose_backend, refusal
-from specjax.model.families.llama import Llama
+from specjax.model.target import Target
 from specjax.paged_attention.choice import choose_attention
 from specjax.paged_attention.pages import PAGE_SIZE, PageTable, pages_for
 from specjax.paged_attention.pool import Pool
@@ -26,17 +28,32 @@ _SHARED_NOISE = SharedNoise()
 class Pools(Struct):
     """The memory for keys and values. It holds nothing that outlives a generation, and can be used again."""
 
-    target: Pool
+    target: tuple[Pool, ...]  # one for each group of its layout
     drafter: Pool | None
+    layout: CacheLayout = static()
+    num_pages: tuple[int, ...] = static()  # for each table, with its spare page
 
     @classmethod
-    def create(cls, target: Llama, drafter: Drafter, num_pages: int, page_size: int = PAGE_SIZE) -> Self:
-        return cls(target.create_pool(num_pages, page_size), drafter.create_pool(target, num_pages, page_size))
+    def create(cls, target: Target, drafter: Drafter, num_pages: int, page_size: int = PAGE_SIZE) -> Self:
+        """With one table, on which every row keeps all of its pages."""
+        return cls.laid_out(target, drafter, CacheLayout.whole(target.cache_specs()), (num_pages,), page_size)
+
+    @classmethod
+    def laid_out(
+        cls,
+        target: Target,
+        drafter: Drafter,
+        layout: CacheLayout,
+        num_pages: tuple[int, ...],
+        page_size: int = PAGE_SIZE,
+    ) -> Self:
+        pools = layout.create_pools(num_pages, page_size)
+        return cls(pools, drafter.create_pool(target, num_pages[0], page_size), layout, num_pages)
 
     def each(self) -> list[Pool]:
-        return [self.target] if self.drafter is None else [self.target, self.drafter]
+        return [*self.target] if self.drafter is None else [*self.target, self.drafter]
 
-    def backend(self, requested: str, target: Llama) -> Backend:
+    def backend(self, requested: str, target: Target) -> Backend:
         """Whoever asks for "mosaic" by name is told if attention cannot have it."""
         objections = [choose_attention("mosaic", pool).reason for pool in self.each()]
         if requested == "mosaic" and any(objections):
@@ -58,7 +75,7 @@ def pages_per_row(drafter: Drafter, max_length: int, page_size: int = PAGE_SIZE)
 class Speculator(Struct):
     """Everything that stays fixed while tokens are generated. Weights are leaves, so new values never compile."""
 
-    target: Llama
+    target: Target
     drafter: Drafter
     backend: Backend = static()
     rule: Rule = _SHARED_NOISE
@@ -67,25 +84,41 @@ class Speculator(Struct):
 
 class State(Struct):
     rows: Rows
-    pages: PageTable
-    pool: Pool
+    pages: tuple[PageTable, ...]  # one for each table of the layout
+    pools: tuple[Pool, ...]  # the target's
     memory: Memory
+    layout: CacheLayout = static()
     token_log: TokenLog | None = None  # open only during a run of rounds, so `select` and `merge` never meet it
 
     @classmethod
     def create(cls, speculator: Speculator, rows: Rows, pools: Pools) -> Self:
-        (batch, max_length), pool = rows.tokens.shape, pools.target
+        batch, max_length = rows.tokens.shape
         slots = max_length + slots_per_round(speculator.drafter)
-        pages = PageTable.create(batch, slots, pool.data.shape[1], pool.page_size)
-        return cls(rows, pages, pool, Memory(speculator.drafter.create_memory(speculator.target, batch), pools.drafter))
+        page_size = pools.target[0].page_size
+        pages = tuple(PageTable.create(batch, slots, count, page_size) for count in pools.num_pages)
+        memory = Memory(speculator.drafter.create_memory(speculator.target, batch), pools.drafter)
+        return cls(rows, pages, pools.target, memory, pools.layout)
+
+    @property
+    def cache(self) -> KVCache:
+        return KVCache(self.pools, tuple(pages.table for pages in self.pages), self.layout)
+
+    def all_pools(self) -> Pools:
+        return Pools(self.pools, self.memory.pool, self.layout, tuple(pages.num_pages for pages in self.pages))
 
     def context(self, speculator: Speculator, active: Bool[Array, " B"]) -> Context:
-        return Context(speculator.target, self.pool, self.pages.table, self.rows, active, speculator.backend)
+        return Context(speculator.target, self.cache, self.rows, active, speculator.backend)
 
     def reserve(self, which: Bool[Array, " B"], slots: Int[Array, " B"] | int) -> Self:
         """Hold `slots` slots past the cached tokens of the chosen rows. A row that cannot have them stops."""
-        pages, granted = self.pages.reserve(jnp.where(which, self.rows.cached + slots, 0), self.rows.priorities)
-        return self.replace(pages=pages, rows=self.rows.mark(~granted, Status.OUT_OF_PAGES))
+        wanted = jnp.where(which, self.rows.cached + slots, 0)
+        rows = self.rows
+        tables = []
+        for pages in self.pages:
+            grown, granted = pages.reserve(wanted, rows.priorities)
+            tables.append(grown)
+            rows = rows.mark(~granted, Status.OUT_OF_PAGES)
+        return self.replace(pages=tuple(tables), rows=rows)
 
     def remember(self, memory: Memory, active: Bool[Array, " B"]) -> Self:
         """Keep the drafter's new memory, for the active rows only."""
@@ -112,9 +145,10 @@ class State(Struct):
         """The inverse of `select`. The indices must differ."""
         return part._with_rows(jax.tree.map(lambda x, new: x.at[indices].set(new), self._per_row(), part._per_row()))
 
-    def _per_row(self) -> tuple[Rows, Array, Any]:
-        return self.rows, self.pages.table, self.memory.rows
+    def _per_row(self) -> tuple[Rows, tuple[Array, ...], Any]:
+        return self.rows, self.cache.tables, self.memory.rows
 
-    def _with_rows(self, per_row: tuple[Rows, Array, Any]) -> Self:
-        rows, table, memory = per_row
-        return self.replace(rows=rows, pages=self.pages.replace(table=table), memory=self.memory.replace(rows=memory))
+    def _with_rows(self, per_row: tuple[Rows, tuple[Array, ...], Any]) -> Self:
+        rows, tables, memory = per_row
+        pages = tuple(old.replace(table=table) for old, table in zip(self.pages, tables, strict=True))
+        return self.replace(rows=rows, pages=pages, memory=self.memory.replace(rows=memory))

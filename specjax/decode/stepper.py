@@ -12,7 +12,7 @@ from specjax.decode.round import RoundInfo, speculative_round
 from specjax.decode.rows import Status
 from specjax.decode.sampling.sampler import Sampling
 from specjax.decode.state import Speculator, State
-from specjax.model.families.llama import Llama
+from specjax.model.target import Target
 
 _PREFILL_WIDTH = 16
 
@@ -31,7 +31,7 @@ def pad_prompts(prompts: Sequence[Sequence[int]], width: int | None = None) -> t
 
 
 def step_rounds(
-    model: Llama,
+    model: Target,
     prompts: Sequence[Sequence[int]],
     *,
     max_tokens: int,

@@ -41,8 +41,8 @@ from specjax.engine.setup.rules import build_rule, check_rule_fits, may_adapt
 from specjax.errors import ConfigError, RequestError
 from specjax.kernels.choice import check_backend_name
 from specjax.model.adapters.lora_loader import read_lora
-from specjax.model.families.llama import Llama
 from specjax.model.parallel.mesh import mesh_of, replicate
+from specjax.model.target import Target
 from specjax.text.tokenizer import Message, Tokenizer
 
 _log = logging.getLogger("specjax")
@@ -52,7 +52,7 @@ class LLM:
     """A model, its drafter and their cache. It may be called from several threads.
 
     Args:
-        model: A hub id, a Hugging Face folder, a converted folder, or a `Llama` in memory.
+        model: A hub id, a Hugging Face folder, a converted folder, or a model in memory.
         drafter: A model in any of those forms, a name such as "ngram", a `DrafterConfig`, a `Drafter`, or None.
         revision: The commit, tag or branch of a model on the hub. A drafter's is in its `DrafterConfig`.
         acceptance: "shared-noise", "rejection", "typical", or a rule from `specjax.decode`.
@@ -81,7 +81,7 @@ class LLM:
 
     def __init__(
         self,
-        model: str | Path | Llama,
+        model: str | Path | Target,
         drafter: DrafterLike = None,
         *,
         revision: str | None = None,
@@ -117,11 +117,18 @@ class LLM:
         for name, size in sizes.items():
             check_count(name, size, least=1 if name == "max_lora_rank" else 0)
         load_config = LoadConfig(
-            dtype, quantization, kv_cache_dtype, tensor_parallel_size, sliding_window, attention_sinks, token_map
+            dtype,
+            quantization,
+            kv_cache_dtype,
+            tensor_parallel_size,
+            sliding_window,
+            attention_sinks,
+            token_map,
+            max_model_len,
         )
         found = FoundTarget.of(model, revision, tokenizer)
-        load_config.check(found.config)
         check_capacity_settings(found.config, max_model_len, kv_cache_tokens, gpu_memory_utilization)
+        load_config.check(found.config)
         check_backend_name(backend)
         self._model_defaults = functools.cache(functools.partial(generation_defaults, found.generation_config))
         self._defaults = self.generation_defaults if generation_config == "auto" else {}
@@ -133,7 +140,7 @@ class LLM:
         )
         functions = tuple(logits_processors), tuple(stopping_criteria)
         levels = SpeculationLevels(speculator.drafter, rows, adaptive=adaptive)
-        extras = Extras(target, self._model.abstract.config, **sizes)
+        extras = Extras(target, self._model.abstract, **sizes)
         capacity = plan_capacity(target, levels, max_model_len, kv_cache_tokens, gpu_memory_utilization)
 
         request_encoder = RequestEncoder(
@@ -221,7 +228,7 @@ class LLM:
 
         def checked(prompt: Prompt) -> list[int]:
             ids = self._input_processor.token_ids(prompt)
-            beams.check_fits(len(ids), params, max_model_len=self.max_model_len, pages=self._runner.capacity.pages)
+            beams.check_fits(len(ids), params, self._runner.capacity)
             return ids
 
         def search(ids: list[int]) -> beams.Found:
@@ -240,15 +247,20 @@ class LLM:
         if not self._input_processor.prefix_caching:
             raise ConfigError("pin_prefix needs enable_prefix_caching=True")
         [request] = self._input_processor.requests(prompt, SamplingParams())
-        request.limit, request.pin = len(request.prompt), True
-        self._input_processor.check_room(request)
+        request.limit = len(request.prompt)
+        request.pin = True
+        if not all(table.can_pin(request.limit) for table in self._scheduler.kv_manager.tables):
+            raise RequestError(
+                f"With this drafter, pinning keeps all {request.limit} tokens in the cache, which holds fewer; "
+                "raise kv_cache_tokens or max_num_seqs"
+            )
         self._run([request])
         self._pins.append(copy.deepcopy(prompt))
 
     def load_lora(self, name: str, source: str | Path, *, revision: str | None = None) -> None:
         """Make a PEFT adapter, a folder or a hub id, available as `SamplingParams(lora=name)`. Nothing compiles."""
         self._loras.check_new(name)
-        lora = read_lora(source, self._model.abstract.config, self._max_lora_rank, self._model.abstract.dtype, revision)
+        lora = read_lora(source, self._model.abstract, self._max_lora_rank, revision)
 
         def write() -> ConfigError | None:
             in_use = [request.adapter for request in self._scheduler.requests]
@@ -279,7 +291,7 @@ class LLM:
         self._pins = []
         self._worker.post(self._scheduler.restart).result()
 
-    def update_weights(self, weights: Llama | nnx.State) -> None:
+    def update_weights(self, weights: Target | nnx.State) -> None:
         """Use these values for the target from now on. Nothing compiles, and the caller's arrays are only read."""
         if self._runner.broadcaster:
             raise ConfigError("update_weights cannot reach the other hosts; build a new LLM on each")
@@ -330,7 +342,7 @@ class LLM:
             self.pin_prefix(prompt)
 
 
-def _speculator(target: Llama, drafter: Drafter, rule: Rule, backend: str) -> Speculator:
+def _speculator(target: Target, drafter: Drafter, rule: Rule, backend: str) -> Speculator:
     pools = jax.eval_shape(lambda: Pools.create(target, drafter, num_pages=1))
     speculator = Speculator(target, drafter, pools.backend(backend, target), replicate(mesh_of(target), rule))
     check_rule_fits(speculator)

@@ -1,18 +1,27 @@
-"""The shape of a Llama-family model."""
+"""What every family's configuration has. A family's own adds what only its blocks need."""
 
 import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+from jax.typing import DTypeLike
+
 from specjax.errors import ConfigError
-from specjax.model.layers.rope import RopeConfig
+from specjax.kernels.activations import Activation
+from specjax.model.layers.norm import RMSNorm
+from specjax.model.layers.rope import LongRopeScaling, RopeConfig
 from specjax.paged_attention.windows import widest
 
 _KV_DTYPES = {"int8": "int8", "fp8": "float8_e4m3fn"}
+_SIZES = (
+    *("vocab_size", "hidden_size", "intermediate_size", "num_layers"),
+    *("num_heads", "num_kv_heads", "head_dim", "max_positions"),
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class LlamaConfig:
+class ModelConfig:
+    model_type: str  # its family's name in the registry
     vocab_size: int
     hidden_size: int
     intermediate_size: int
@@ -22,32 +31,62 @@ class LlamaConfig:
     head_dim: int
     max_positions: int = 2048
     norm_eps: float = 1e-6
+    zero_centered_norms: bool = False
+    activation: Activation = "silu"
     rope: RopeConfig = dataclasses.field(default_factory=RopeConfig)
     tie_embeddings: bool = False
-    qkv_bias: bool = False
-    out_bias: bool = False
-    mlp_bias: bool = False
-    qk_norm: bool = False
+    embedding_scale: float = 1.0  # of tokens' rows, and not of the vectors that a prompt may have in their place
+    logit_scale: float = 1.0
+    logit_cap: float | None = None  # logits become `cap * tanh(logits / cap)`
     eos_token_ids: tuple[int, ...] = ()
     windows: tuple[int | None, ...] = ()  # for each layer, how many of the latest tokens it sees; None is all
     sinks: int = 0  # the first tokens, which layers with a window see as well
     kv_dtype: str | None = None  # of its cache: "int8" or "float8_e4m3fn"; None is that of the weights
 
     def __post_init__(self) -> None:
-        for field in dataclasses.fields(self):
-            value = getattr(self, field.name)
-            if field.type is int and field.name != "sinks" and (type(value) is not int or value < 1):
-                raise ConfigError(f"{field.name} must be a positive integer, not {value!r}")
+        for name in _SIZES:
+            value = getattr(self, name)
+            if type(value) is not int or value < 1:
+                raise ConfigError(f"{name} must be a positive integer, not {value!r}")
         if self.num_heads % self.num_kv_heads:
             raise ConfigError(f"{self.num_heads} query heads do not divide among {self.num_kv_heads} key heads")
-        if self.head_dim % 2:
-            raise ConfigError(f"head_dim must be even for rotary embeddings, not {self.head_dim}")
+        self._check_rope()
         self._check_windows()
+
+    def rope_of(self, layer: int) -> RopeConfig:
+        return self.rope
+
+    def create_norm(self, dtype: DTypeLike, width: int | None = None) -> RMSNorm:
+        return RMSNorm(width or self.hidden_size, self.norm_eps, dtype, zero_centered=self.zero_centered_norms)
 
     @property
     def horizon(self) -> int | None:
         """How far back any layer looks, sinks aside; None if one sees everything."""
         return widest(self.windows)
+
+    @property
+    def longest_context(self) -> int:
+        """`max_positions`, or more if `for_context` can give more."""
+        scaling = self.rope.scaling
+        return scaling.max_positions if isinstance(scaling, LongRopeScaling) else self.max_positions
+
+    def for_context(self, length: int) -> dict[str, Any]:
+        """The changes that rows of this length need. LongRoPE reaches further at a cost to short texts."""
+        scaling = self.rope.scaling
+        if not isinstance(scaling, LongRopeScaling) or length <= self.max_positions:
+            return {}
+        rope = dataclasses.replace(self.rope, scaling=dataclasses.replace(scaling, is_long=True))
+        return {"rope": rope, "max_positions": scaling.max_positions}
+
+    def _check_rope(self) -> None:
+        rotating = self.rope.rotary_dim(self.head_dim)
+        if rotating % 2:
+            raise ConfigError(f"head_dim, or the part of it that rotates, must be even, not {rotating}")
+        scaling = self.rope.scaling
+        if isinstance(scaling, LongRopeScaling):
+            counts = {len(scaling.short_factors), len(scaling.long_factors)}
+            if counts != {rotating // 2}:
+                raise ConfigError(f"short_factor and long_factor must each list {rotating // 2} numbers")
 
     def _check_windows(self) -> None:
         sizes = all(window is None or (type(window) is int and 0 < window < 2**31) for window in self.windows)
@@ -63,7 +102,7 @@ class LlamaConfig:
 
 
 def cache_settings(
-    config: LlamaConfig, kv_cache_dtype: str, sliding_window: int | Sequence[int | None] | None = None, sinks: int = 0
+    config: ModelConfig, kv_cache_dtype: str, sliding_window: int | Sequence[int | None] | None = None, sinks: int = 0
 ) -> dict[str, Any]:
     """The changes to a config that a user's settings ask for."""
     if kv_cache_dtype not in ("auto", *_KV_DTYPES):

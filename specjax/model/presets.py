@@ -1,6 +1,7 @@
 """The shapes of published models, with random weights, for benchmarks. They have no EOS, so a run never ends early."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,87 +9,61 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Key
 
+from specjax.checkpoint.settings import Json
 from specjax.errors import ConfigError
 from specjax.kernels.matmul.quantized import QuantizedMatrix
 from specjax.kernels.matmul.rounding import pack
-from specjax.model.config import LlamaConfig
-from specjax.model.families.llama import Llama
-from specjax.model.layers.block import RMSNorm
-from specjax.model.layers.rope import Llama3Scaling, RopeConfig
+from specjax.model.config import ModelConfig
+from specjax.model.layers.norm import RMSNorm
+from specjax.model.loading.config import config_from_json
 from specjax.model.quantize import quantize
+from specjax.model.registry import abstract_model, family_of, model_types
+from specjax.model.transformer import Transformer
 
 _SCALE = 0.02
 
-_LLAMA = {"vocab_size": 32_000, "max_positions": 2048, "norm_eps": 1e-6}
-_TINYLLAMA = _LLAMA | {"norm_eps": 1e-5}
-_LLAMA_2 = _LLAMA | {"max_positions": 4096, "norm_eps": 1e-5}
-_LLAMA_3 = {"vocab_size": 128_256, "max_positions": 8192, "norm_eps": 1e-5, "rope": RopeConfig(500_000.0)}
-_LLAMA_3_1 = _LLAMA_3 | {"max_positions": 131_072, "rope": RopeConfig(500_000.0, Llama3Scaling(8.0, 1.0, 4.0, 8192))}
-_LLAMA_3_2 = _LLAMA_3_1 | {"rope": RopeConfig(500_000.0, Llama3Scaling(32.0, 1.0, 4.0, 8192)), "tie_embeddings": True}
-_SMOLLM_2 = {
-    "vocab_size": 49_152,
-    "max_positions": 8192,
-    "norm_eps": 1e-5,
-    "rope": RopeConfig(100_000.0),
-    "tie_embeddings": True,
-}
-_MISTRAL = {"vocab_size": 32_768, "max_positions": 32_768, "norm_eps": 1e-5, "rope": RopeConfig(1e6)}
-_QWEN_2_5 = {"vocab_size": 152_064, "max_positions": 32_768, "rope": RopeConfig(1e6), "qkv_bias": True}
-_QWEN_3 = {"vocab_size": 151_936, "max_positions": 40_960, "rope": RopeConfig(1e6), "qk_norm": True}
+
+def sizes(layers: int, hidden: int, intermediate: int, heads: int, kv_heads: int) -> dict[str, Any]:
+    """Under their keys in config.json, for a family's `presets`."""
+    return {
+        "num_hidden_layers": layers,
+        "hidden_size": hidden,
+        "intermediate_size": intermediate,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+    }
 
 
-def _preset(family: dict, layers: int, hidden: int, intermediate: int, heads: int, kv_heads: int) -> LlamaConfig:
-    return LlamaConfig(
-        num_layers=layers,
-        hidden_size=hidden,
-        intermediate_size=intermediate,
-        num_heads=heads,
-        num_kv_heads=kv_heads,
-        head_dim=hidden // heads,
-        **family,
-    )
+def all_presets() -> dict[str, Json]:
+    """The config.json of each. A family has only those that it declares itself, and none of its base's."""
+    return {
+        name: {"model_type": model_type, **settings}
+        for model_type in model_types()
+        for name, settings in vars(family_of(model_type)).get("presets", {}).items()
+    }
 
 
-PRESETS: dict[str, LlamaConfig] = {
-    "llama-68m": _preset(_LLAMA, 2, 768, 3072, 12, 12),
-    "llama-160m": _preset(_LLAMA, 12, 768, 3072, 12, 12),
-    "smollm2-135m": _preset(_SMOLLM_2, 30, 576, 1536, 9, 3),
-    "smollm2-360m": _preset(_SMOLLM_2, 32, 960, 2560, 15, 5),
-    "smollm2-1.7b": _preset(_SMOLLM_2 | {"rope": RopeConfig(130_000.0)}, 24, 2048, 8192, 32, 32),
-    "tinyllama-1.1b": _preset(_TINYLLAMA, 22, 2048, 5632, 32, 4),
-    "vicuna-7b": _preset(_LLAMA, 32, 4096, 11_008, 32, 32),
-    "vicuna-13b": _preset(_LLAMA, 40, 5120, 13_824, 40, 40),
-    "vicuna-33b": _preset(_LLAMA, 60, 6656, 17_920, 52, 52),
-    "llama-2-7b": _preset(_LLAMA_2, 32, 4096, 11_008, 32, 32),
-    "llama-2-13b": _preset(_LLAMA_2, 40, 5120, 13_824, 40, 40),
-    "llama-2-70b": _preset(_LLAMA_2, 80, 8192, 28_672, 64, 8),
-    "llama-3-8b": _preset(_LLAMA_3, 32, 4096, 14_336, 32, 8),
-    "llama-3-70b": _preset(_LLAMA_3, 80, 8192, 28_672, 64, 8),
-    "llama-3.2-1b": _preset(_LLAMA_3_2, 16, 2048, 8192, 32, 8),
-    "llama-3.2-3b": _preset(_LLAMA_3_2, 28, 3072, 8192, 24, 8),
-    "llama-3.1-8b": _preset(_LLAMA_3_1, 32, 4096, 14_336, 32, 8),
-    "llama-3.1-70b": _preset(_LLAMA_3_1, 80, 8192, 28_672, 64, 8),
-    "mistral-7b": _preset(_MISTRAL, 32, 4096, 14_336, 32, 8),
-    "qwen2.5-7b": _preset(_QWEN_2_5, 28, 3584, 18_944, 28, 4),
-    "qwen3-8b": _preset(_QWEN_3, 36, 4096, 12_288, 32, 8),
-}
+def preset_config(name: str) -> ModelConfig:
+    presets = all_presets()
+    if name.lower() not in presets:
+        raise ConfigError(f"there is no preset {name!r}; choose from {', '.join(presets)}")
+    return config_from_json(presets[name.lower()])
 
 
-def random_model(preset: str | LlamaConfig, dtype: DTypeLike, seed: int = 0, quantization: str | None = None) -> Llama:
-    config = PRESETS.get(preset.lower()) if isinstance(preset, str) else preset
-    if config is None:
-        raise ConfigError(f"there is no preset {preset!r}; choose from {', '.join(PRESETS)}")
-    abstract = nnx.eval_shape(lambda: Llama(config, dtype=dtype, rngs=nnx.Rngs(0)))
+def random_model(
+    preset: str | ModelConfig, dtype: DTypeLike, seed: int = 0, quantization: str | None = None
+) -> Transformer:
+    abstract = abstract_model(preset_config(preset) if isinstance(preset, str) else preset, dtype)
     return fill_random(abstract if quantization is None else quantize(abstract, quantization), seed)
 
 
 def fill_random[M: nnx.Module](abstract: M, seed: int = 0) -> M:
-    """A module like one from `nnx.eval_shape`, with norms of one, other weights random, and everything else zero.
+    """A module like one from `nnx.eval_shape`, with neutral norms, random weights, and everything else zero.
 
     Each variable is made on the device by a small program that is compiled once per shape.
     """
     graph, state = nnx.split(nnx.clone(abstract))
-    norms = {path for path, module in nnx.iter_modules(abstract) if isinstance(module, RMSNorm)}
+    norms = {path: module for path, module in nnx.iter_modules(abstract) if isinstance(module, RMSNorm)}
     # XLA's own generator compiles much faster than the default one, which is spelled out in arithmetic.
     key = jax.random.key(seed, impl="rbg")
     for index, (path, variable) in enumerate(nnx.to_flat_state(state)):
@@ -97,7 +72,7 @@ def fill_random[M: nnx.Module](abstract: M, seed: int = 0) -> M:
             packed = pack(_normal(own_key, like.shape, jnp.bfloat16), like.kind)
             variable.set_value(jax.block_until_ready(packed))  # or many could wait unpacked at once
         elif path[:-1] in norms:
-            variable.set_value(jnp.ones(like.shape, like.dtype))
+            variable.set_value(jnp.full(like.shape, 0 if norms[path[:-1]].zero_centered else 1, like.dtype))
         elif jnp.issubdtype(like.dtype, jnp.floating):
             variable.set_value(_normal(own_key, like.shape, like.dtype))
         else:

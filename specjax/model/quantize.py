@@ -1,6 +1,7 @@
-"""Networks whose matrices are packed in 8 or 4 bits."""
+"""Networks whose matrices are quantized to 8 or 4 bits."""
 
-from collections.abc import Iterable, Iterator
+import dataclasses
+from collections.abc import Iterable
 from typing import Any, cast
 
 import jax
@@ -13,31 +14,30 @@ from specjax.kernels.choice import Backend
 from specjax.kernels.matmul.quantized import QuantizedMatrix, Scheme
 from specjax.kernels.matmul.rounding import SCHEMES, pack, scheme_named
 from specjax.model.adapters.reduced_head import ReducedHead
-from specjax.model.families.llama import Llama
-from specjax.model.layers.block import Embedding, Linear, RMSNorm
+from specjax.model.layers.linear import Linear, LinearSpec, linears, output_head, replace_linear
+from specjax.model.layers.norm import RMSNorm
+from specjax.model.target import Target
 from specjax.pytree import rebuilt
 
 type Bias = Float[Array, " N"] | Float[np.ndarray, " N"] | None
-
-_HEADS = {"head", "outputs"}  # what the networks call their output heads
 
 
 class QuantizedLinear(Linear):
     """Its `weight` holds a `QuantizedMatrix`, and is no `Param`, so that no optimiser touches it."""
 
-    def __init__(self, packed: QuantizedMatrix, bias: Bias = None) -> None:
-        self.weight = nnx.Variable(packed)  # type: ignore[assignment]
+    def __init__(self, spec: LinearSpec, matrix: QuantizedMatrix, bias: Bias = None) -> None:
+        self.spec = spec
+        self.weight = nnx.Variable(matrix)  # type: ignore[assignment]
         self.bias = None if bias is None else nnx.Param(cast(Array, bias))
-
-    def matrix(self) -> QuantizedMatrix:
-        return cast(QuantizedMatrix, self.weight.get_value())
 
 
 class ReorderedLinear(QuantizedLinear):
     """Column k of its matrix belongs to the input `order[k]`: GPTQ's act-order groups inputs that lie apart."""
 
-    def __init__(self, packed: QuantizedMatrix, bias: Bias, order: Int[Array, " K"]) -> None:
-        super().__init__(packed, bias)
+    def __init__(
+        self, spec: LinearSpec, matrix: QuantizedMatrix, bias: Bias, order: Int[Array | np.ndarray, " K"]
+    ) -> None:
+        super().__init__(spec, matrix, bias)
         self.order = nnx.Variable(order)
 
     def __call__(
@@ -47,50 +47,49 @@ class ReorderedLinear(QuantizedLinear):
         return super().__call__(normed.at[..., self.order[...]].get(mode="clip"), backend, **options)
 
 
-def quantize[M: nnx.Module](module: M, scheme: str) -> M:
-    """A module with packed matrices, which shares every other array with this one. It may be abstract.
+def quantize[M](module: M, scheme: str) -> M:
+    """A module with quantized matrices, which shares every other array with this one. It may be abstract.
 
-    Output heads get int8, and embedding tables stay as they are. Matrices that are packed already are shared too,
-    unless int4 is asked of 8-bit ones.
+    Each `Linear` says what it may become. Matrices that are quantized already are shared too, unless int4 is asked of
+    8-bit ones.
     """
     chosen = scheme_named(scheme)
-    if (found := quantization_of(module)) not in (None, chosen) and chosen != "int4":
+    found = quantization_of(module)
+    if found not in (None, chosen) and chosen != "int4":
         raise ConfigError(f"These weights are {found} already, and {chosen} would not make them smaller")
     copy = rebuilt(module)
-    if isinstance(copy, Llama) and copy.head is None:
+    if isinstance(copy, Target) and copy.head is None:
         untie(copy)
     for path, linear in linears(copy):
-        if not isinstance(linear, Embedding):
-            replace_linear(copy, path, quantize_linear(linear, scheme_at(path, chosen)))
+        own = scheme_for(linear.spec, chosen)
+        if own is not None:
+            replace_linear(copy, path, quantize_linear(linear, own))
     return copy
 
 
 def quantize_linear(linear: Linear, scheme: Scheme) -> Linear:
-    matrix = linear.weight.get_value()
+    matrix = linear.matrix()
     if isinstance(matrix, QuantizedMatrix) and (scheme != "int4" or matrix.kind == "int4"):
         return linear
     if isinstance(jax.tree.leaves(matrix)[0], jax.ShapeDtypeStruct):
-        packed = pack.eval_shape(matrix, scheme)
+        quantized = pack.eval_shape(matrix, scheme)
     else:
-        packed = jax.block_until_ready(pack(matrix, scheme))  # or the workspace of many could be held at once
+        quantized = jax.block_until_ready(pack(matrix, scheme))  # or the workspace of many could be held at once
     if isinstance(linear, ReducedHead):
-        return ReducedHead(packed, linear.rows.get_value())
+        return ReducedHead(linear.spec, quantized, linear.rows.get_value())
     bias = None if linear.bias is None else linear.bias.get_value()
     if isinstance(linear, ReorderedLinear):
-        return ReorderedLinear(packed, bias, linear.order.get_value())
-    return QuantizedLinear(packed, bias)
+        return ReorderedLinear(linear.spec, quantized, bias, linear.order.get_value())
+    return QuantizedLinear(linear.spec, quantized, bias)
 
 
-def scheme_at(path: str, scheme: Scheme) -> Scheme:
-    """An error in an output head goes straight into a logit."""
-    return "int8" if is_head(path) else scheme
+def scheme_for(spec: LinearSpec, scheme: Scheme) -> Scheme | None:
+    """What this layer becomes in a model of that scheme."""
+    schemes: dict[str, Scheme | None] = {"any": scheme, "int8": "int8", "never": None}
+    return schemes[spec.quantization]
 
 
-def is_head(path: str) -> bool:
-    return not _HEADS.isdisjoint(path.split("."))
-
-
-def quantization_of(module: nnx.Module) -> Scheme | None:
+def quantization_of(module: object) -> Scheme | None:
     leaves = jax.tree.leaves(module, is_leaf=is_quantized)
     return coarsest(leaf.kind for leaf in leaves if is_quantized(leaf))
 
@@ -104,26 +103,9 @@ def is_quantized(leaf: object) -> bool:
     return isinstance(leaf, QuantizedMatrix)
 
 
-def untie(model: Llama) -> None:
-    """Give a tied model a head over its embedding table, which can then be packed while the table stays."""
-    head = nnx.eval_shape(lambda: Linear(1, 1, model.dtype, nnx.Rngs(0)))
+def untie(model: Target) -> None:
+    """Give a tied model a head over its embedding table, which can then be quantized while the table stays."""
+    head = nnx.eval_shape(lambda: output_head(1, 1, model.dtype, nnx.Rngs(0)))
+    head.spec = dataclasses.replace(model.embedding.spec, quantization=head.spec.quantization)
     head.weight = nnx.Param(model.embedding.weight.get_value())
     model.head = nnx.data(head)
-
-
-def linears(module: nnx.Module) -> Iterator[tuple[str, Linear]]:
-    """Each `Linear` with its dotted path. They may be replaced meanwhile."""
-    for path, child in list(nnx.iter_modules(module)):
-        if isinstance(child, Linear):
-            yield ".".join(map(str, path)), child
-
-
-def replace_linear(module: nnx.Module, path: str, linear: Linear) -> None:
-    *parents, name = path.split(".")
-    parent: Any = module
-    for key in parents:
-        parent = parent[int(key)] if key.isdigit() else getattr(parent, key)
-    if name.isdigit():
-        parent[int(name)] = linear
-    else:
-        setattr(parent, name, linear)

@@ -55,7 +55,8 @@ class _Viewing(Struct):
     view: View
     near: View | None = dataclasses.field(default=None, kw_only=True)  # what the next layer sees in place of `view`
 
-    def within(self, window: int | None, sinks: int) -> Self:
+    def for_layer(self, layer: int, window: int | None, sinks: int) -> Self:
+        """For a layer that sees only the first `sinks` tokens and the last `window`."""
         return self.replace(near=None if window is None else slide(self.view, window, sinks, self.pool.page_size))
 
 
@@ -87,7 +88,7 @@ class PagedCache(_Viewing):
         view = View(table, jnp.where(live > 0, prefix, 0), jnp.where(live > 0, offset + live, 0), mask)
         return cls(pool, view, addresses, backend)
 
-    def attend(self, layer: int, heads: Heads) -> tuple[Float[Array, "B Q H D"], Self]:
+    def attend(self, layer: Int[Array, ""] | int, heads: Heads) -> tuple[Float[Array, "B Q H D"], Self]:
         # With the index opaque, all layers have the same kernels, which XLA then compiles once.
         index = jax.lax.optimization_barrier(jnp.int32(layer))
         queries, pool = store(heads, self.pool, index, self.addresses, self.backend)
@@ -100,5 +101,5 @@ class ReadOnlyCache(_Viewing):
 
     backend: Backend = static()
 
-    def attend(self, layer: int, heads: Heads) -> tuple[Float[Array, "B Q H D"], Self]:
+    def attend(self, layer: Int[Array, ""] | int, heads: Heads) -> tuple[Float[Array, "B Q H D"], Self]:
         return attend(heads.rotated()[0], self.pool, layer, self.near or self.view, self.backend, heads.scale), self

@@ -59,13 +59,17 @@ class PageTable(Struct):
     def num_pages(self) -> int:
         return len(self.allocator.references)
 
+    def columns_reached(self) -> Int[Array, " B"]:
+        """One past the last column in which each row holds a page."""
+        return jnp.max((self.table != SPARE_PAGE) * jnp.arange(1, self.table.shape[1] + 1), axis=1)
+
     def reserve(self, slots: Int[Array, " B"], priorities: Int[Array, " B"]) -> tuple[Self, Bool[Array, " B"]]:
         """Grow each row to hold `slots` slots, and say which rows now do. A row gets all that it lacks or nothing.
 
         Rows are served in order of `priorities`, lowest first, and none overtakes a row that has to wait.
         """
         allocator, (batch, width) = self.allocator, self.table.shape
-        held = jnp.max((self.table != SPARE_PAGE) * jnp.arange(1, width + 1), axis=1)
+        held = self.columns_reached()
         wanted = pages_for(slots, self.page_size)
         lacking = jnp.where(wanted <= width, jnp.maximum(wanted - held, 0), 0)
 

@@ -1,14 +1,14 @@
 """Which tokens end the model's turn. A checkpoint's files often disagree, and each of them counts."""
 
 from specjax.errors import RequestError
-from specjax.model.config import LlamaConfig
+from specjax.model.config import ModelConfig
 from specjax.text.tokenizer import Tokenizer
 
 _REPLY = "Quite so"
 _CHAT = ({"role": "user", "content": "Hello"}, {"role": "assistant", "content": _REPLY})
 
 
-def end_of_turn_ids(config: LlamaConfig, tokenizer: Tokenizer | None) -> tuple[int, ...]:
+def end_of_turn_ids(config: ModelConfig, tokenizer: Tokenizer | None) -> tuple[int, ...]:
     """Those of config.json and generation_config.json, then of the tokenizer's settings and of its chat template."""
     more = [] if tokenizer is None else [*tokenizer.end_token_ids, *_after_a_reply(tokenizer)]
     writable = [token for token in more if token < config.vocab_size]

@@ -6,11 +6,9 @@ import functools
 import inspect
 import itertools
 import json
-import logging
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import jinja2
@@ -18,6 +16,7 @@ import tokenizers
 
 from specjax.checkpoint import files, hub, tokenizer_files
 from specjax.checkpoint.folder import local_folder
+from specjax.checkpoint.transformers_import import import_transformers
 from specjax.errors import CheckpointError, ConfigError, DrafterError, RequestError, brief
 from specjax.text import prompt_length
 from specjax.text.detokenizer import Detokenizer
@@ -254,24 +253,9 @@ def _checked(text: str) -> str:
 
 def _load(folder: Path) -> PreTrainedTokenizerFast:
     """A named class keeps only the table of tokenizer.json, and splits text in its own way, which may be another."""
-    transformers = _import_transformers()
+    transformers = import_transformers()
     if tokenizer_files.needs_its_class(folder):
         return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     if tokenizer_files.names_code(folder):
         transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)  # refuses, if that code is needed
     return transformers.PreTrainedTokenizerFast.from_pretrained(folder)
-
-
-def _import_transformers() -> ModuleType:
-    """Import transformers, which is slow, without its warning that PyTorch is missing."""
-
-    def is_useful(record: logging.LogRecord) -> bool:
-        return "PyTorch was not found" not in record.getMessage()
-
-    logger = logging.getLogger("transformers")
-    logger.addFilter(is_useful)
-    try:
-        import transformers
-    finally:
-        logger.removeFilter(is_useful)
-    return transformers

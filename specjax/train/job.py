@@ -76,7 +76,8 @@ def _open_cache(
     root = expand(plan.cache) if plan.cache else run.work / "cache"
     name = fingerprint(checkpoint, dtype)
     earlier = None
-    if run.notes.get(_TARGET, name) != name or version_1.has_caches(root):
+    may_be_old = run.notes.get(_TARGET, name) != name or version_1.has_caches(root)
+    if may_be_old and target_config(checkpoint).model_type in version_1.FAMILIES:
         old_name = version_1.fingerprint(checkpoint, dtype)
         if run.notes.get(_TARGET) == old_name:
             run.notes[_TARGET] = name

@@ -12,7 +12,7 @@ from jax.stages import Lowered
 
 from specjax.decode import jit_generate, pad_prompts
 from specjax.engine.setup.drafters import load_drafter
-from specjax.model.families.llama import Llama
+from specjax.model.target import Target
 from specjax.train.data.examples import Example
 from specjax.train.recipes.recipe import RANKS, Recipe, Tally
 
@@ -23,7 +23,7 @@ _NODES_PER_TOKEN = 16  # a tree of 32 nodes, of which about 2 are kept
 class Trials:
     """A conversation is answered from its first prompt, and plain text continued from its start."""
 
-    target: Llama
+    target: Target
     examples: Sequence[Example]
     max_tokens: int
     stops: Sequence[int]

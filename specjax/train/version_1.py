@@ -23,6 +23,8 @@ from specjax.train.data.examples import Example, digest
 from specjax.train.data.fingerprint import last_row
 from specjax.train.stored import DamagedError
 
+FAMILIES = ("llama", "mistral", "qwen2", "qwen3")  # the targets that it had
+
 _ALWAYS = object()
 # The settings of a target, in order. Those that had these values were left out.
 _SETTINGS = {

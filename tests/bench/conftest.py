@@ -6,7 +6,8 @@ import pytest
 from specjax.bench import kernel
 from specjax.bench.measure import bandwidth, timing
 from specjax.cli import main
-from specjax.model.presets import PRESETS
+from specjax.model.draft.layers_config import layers_to_json
+from specjax.model.families.llama import Llama
 from tests.tiny_checkpoints import GOLDEN, with_tokenizer
 from tests.tiny_models import TINY
 
@@ -14,7 +15,7 @@ from tests.tiny_models import TINY
 @pytest.fixture
 def bench(monkeypatch, capsys):
     """Runs the command, with a preset "tiny" and with little memory and time to measure over."""
-    monkeypatch.setitem(PRESETS, "tiny", TINY)
+    monkeypatch.setitem(Llama.presets, "tiny", layers_to_json(TINY))
     monkeypatch.setattr(bandwidth, "_CPU_BYTES", 2**20)
     monkeypatch.setattr(kernel, "_LEAST_BYTES", 2**15)
     monkeypatch.setattr(kernel, "_LEAST_CALLS", 2)

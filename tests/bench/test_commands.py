@@ -76,8 +76,8 @@ def test_a_context_that_was_not_prefilled_is_whole_and_never_zero():
         speculator = Speculator(tiny_model(), Plain(), "xla")
         timed = loop.Loop(compiler, speculator, np.ones((2, 130), np.int32), real_prefill=False, traced=False)
     state = jax.device_get(timed.start(loop.Sampled()))
-    assert state.rows.cached.tolist() == [129, 129] and len(np.unique(state.pages.table[:, :3])) == 6
-    assert state.pool.data.all() and np.std(random_array((3000, 4), "float32")) == pytest.approx(1, abs=0.1)
+    assert state.rows.cached.tolist() == [129, 129] and len(np.unique(state.pages[0].table[:, :3])) == 6
+    assert state.pools[0].data.all() and np.std(random_array((3000, 4), "float32")) == pytest.approx(1, abs=0.1)
 
 
 def test_kernel(bench, tmp_path):

@@ -16,9 +16,9 @@ from specjax.decode.drafting.drafter import Plain
 from specjax.decode.drafting.shapes import DynamicTree, StaticTree
 from specjax.model.draft import dflash, eagle, medusa
 from specjax.model.families.llama import Llama
-from specjax.model.presets import PRESETS
+from specjax.model.presets import preset_config
 
-CONFIG = dataclasses.replace(PRESETS["llama-3.1-8b"], num_layers=2)
+CONFIG = dataclasses.replace(preset_config("llama-3.1-8b"), num_layers=2)
 H, V = 4096, 128_256
 LAYER = 2 * (H * 6144 + H * H + 3 * H * 14_336)  # bytes, without the norms
 HEAD, KV = 2 * V * H, 4096  # the latter for one token in one layer

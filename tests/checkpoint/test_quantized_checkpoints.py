@@ -14,9 +14,10 @@ from specjax.errors import CheckpointError, ConfigError
 from specjax.model.draft.dflash_loader import dflash_layout
 from specjax.model.draft.eagle_loader import eagle_layout
 from specjax.model.draft.medusa_loader import medusa_layout
+from specjax.model.layers.linear import linears
 from specjax.model.loading.conversion import convert
 from specjax.model.loading.kinds import load_model, loadable_tensors, target_layout
-from specjax.model.quantize import QuantizedLinear, ReorderedLinear, linears, quantization_of, quantize
+from specjax.model.quantize import QuantizedLinear, ReorderedLinear, quantization_of, quantize
 from tests.model.test_golden import assert_matches
 
 PUBLISHED = {

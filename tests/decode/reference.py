@@ -1,4 +1,4 @@
-"""Slow and obvious versions of what the speculator computes."""
+"""Slow and obvious versions of what the decode loop computes."""
 
 import jax
 import jax.numpy as jnp
@@ -13,14 +13,14 @@ class NoCache(Struct):
     sinks: int = static(default=0)
     backend = "xla"
 
-    def within(self, window, sinks):
+    def for_layer(self, layer, window, sinks):
         return self.replace(window=window, sinks=sinks)
 
     def attend(self, layer, heads):
         queries, keys, values = heads.rotated()
         index = np.arange(queries.shape[1])
         near = None if self.window is None else (index[:, None] - index < self.window) | (index < self.sinks)
-        return jax.nn.dot_product_attention(queries, keys, values, mask=near, is_causal=True), self
+        return jax.nn.dot_product_attention(queries, keys, values, mask=near, scale=heads.scale, is_causal=True), self
 
 
 @jax.jit

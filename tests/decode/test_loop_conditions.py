@@ -15,7 +15,7 @@ from specjax.decode.state import Speculator
 from specjax.engine.executor import beams, programs
 from specjax.engine.executor.dispatch import Flat
 from specjax.engine.executor.request_encoder import RequestEncoder
-from specjax.engine.setup.capacity import Capacity
+from tests.engine.checks import one_table
 from tests.tiny_models import tiny_model
 
 
@@ -43,13 +43,15 @@ def test_the_check_can_fail():
 def test_every_loops_condition_compares_something():
     target, one = tiny_model(), np.zeros(1, np.int32)
     flat = Flat.of(Speculator(target, Sparse(StaticTree.chain(2), budget=64, selection="snapkv"), "xla"))
-    state, _, fsm_table = programs.create.eval_shape(flat, RequestEncoder(192, 32, 1).blank(), Capacity(192, 1, 4), 8)
+    state, _, fsm_table = programs.create.eval_shape(
+        flat, RequestEncoder(192, 32, 1).blank(), one_table(target, 192, 1, 4), 8
+    )
     settings = beams._settings(BeamSearchParams(beam_width=1), 4, [0], 32)
     for traced in (
         programs.burst.trace(flat, state, fsm_table, np.zeros(2, np.int32), False, False),
         programs.catch_up.trace(flat, state, one),
-        jax.jit(beam_search, static_argnames="backend").trace(
-            target, state.pool, np.zeros(8, np.int32), 2, settings, "xla"
+        jax.jit(beam_search, static_argnames=("layout", "backend", "chunk")).trace(
+            target, state.pools, state.layout, np.zeros(8, np.int32), 2, settings, "xla", 8
         ),
     ):
         found = conditions_compare(traced)

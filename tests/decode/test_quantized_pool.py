@@ -5,6 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from specjax.cache.layout import CacheLayout
+from specjax.cache.paged import KVCache
 from specjax.decode import DraftModel, DynamicTree, Sampling, StaticTree, create_pools, jit_generate, pad_prompts
 from specjax.decode.beam.pages import follow_parents
 from specjax.decode.drafters.sparse import Sparse
@@ -20,11 +22,11 @@ TREE = DraftModel(StaticTree([[0], [1], [0, 0], [1, 0]]), blurred(TARGET))
 def generated(drafter, code):
     """A greedy row and one at temperature 1, from a pool full of stale NaN."""
     pools = create_pools(TARGET, drafter, batch=2, max_length=60 + MAX_TOKENS)
-    layers, pages, _, *page = pools.target.data.shape
+    layers, pages, _, *page = pools.target[0].data.shape
     pool = Pool.create(layers, pages, *page, code)
     pool = pool.replace(data=jnp.full_like(pool.data, -1), scales=jnp.full_like(pool.scales, jnp.nan))
     sampling = Sampling.create(2, temperature=np.float32([0, 1]), seed=np.arange(2))
-    options = {"drafter": drafter, "sampling": sampling, "pools": pools.replace(target=pool)}
+    options = {"drafter": drafter, "sampling": sampling, "pools": pools.replace(target=(pool,))}
     return jit_generate(TARGET, *PROMPTS, max_tokens=MAX_TOKENS, **options)
 
 
@@ -49,7 +51,8 @@ def test_a_beam_that_forks_takes_the_scales_too():
     @jax.jit
     def forked(keys):
         pool = Pool.create(1, 3, 1, 4, 8, "int8").write(0, 4 + jnp.arange(3)[None], keys, -keys)
-        return follow_parents(pool, jnp.array([[1], [2]]), jnp.array([0, 0]), jnp.int32(3))[0]
+        cache = KVCache((pool,), (jnp.array([[1], [2]]),), CacheLayout.whole(TARGET.cache_specs()))
+        return follow_parents(cache, jnp.array([0, 0]), jnp.int32(3)).pools[0]
 
     pool = forked(np.random.default_rng(0).standard_normal((1, 3, 1, 8), np.float32))
     for array in map(np.asarray, (pool.data, pool.scales)):

@@ -33,8 +33,8 @@ def start(prompts=PROMPTS, temperature=1.0, seed=range(BATCH), drafter=SELF):
 def finish(speculator, state):
     state = jit_prefill(speculator, state)
     for state, _ in rounds_from(speculator, state):  # noqa: B020
-        holders = np.bincount(np.ravel(state.pages.table), minlength=state.pages.num_pages)
-        assert (holders[1:] <= np.asarray(state.pages.allocator.references)[1:]).all() and holders[1:].max() == 1
+        holders = np.bincount(np.ravel(state.pages[0].table), minlength=state.pages[0].num_pages)
+        assert (holders[1:] <= np.asarray(state.pages[0].allocator.references)[1:]).all() and holders[1:].max() == 1
     return state
 
 
@@ -51,8 +51,8 @@ def test_greedy_ids_are_the_argmax_of_one_pass_with_no_cache():
     state = finish(*start(temperature=0))
     best = np.argmax(logits_of(TARGET, state.rows.tokens), axis=-1)
     assert outputs(state) == [best[row, len(p) - 1 : len(p) - 1 + TOKENS].tolist() for row, p in enumerate(PROMPTS)]
-    holders = np.bincount(np.ravel(state.pages.table), minlength=state.pages.num_pages)
-    assert state.pages.allocator.references[1:].tolist() == holders[1:].tolist()
+    holders = np.bincount(np.ravel(state.pages[0].table), minlength=state.pages[0].num_pages)
+    assert state.pages[0].allocator.references[1:].tolist() == holders[1:].tolist()
 
 
 def test_a_target_drafting_for_itself_at_temperature_one_has_all_accepted():
@@ -82,26 +82,26 @@ def test_a_row_that_has_stopped_is_left_alone_while_its_neighbours_run():
     speculator, state = start()
     state, _ = jit_round(speculator, jit_prefill(speculator, with_rows(state, limits=[4, 17, 33, 24])))
     assert state.rows.status[0] == Status.LENGTH
-    pages, after = np.trim_zeros(np.asarray(state.pages.table[0])), finish(speculator, state)
-    for old, new in ((state.pool, after.pool), (state.memory.pool, after.memory.pool)):
+    pages, after = np.trim_zeros(np.asarray(state.pages[0].table[0])), finish(speculator, state)
+    for old, new in ((state.pools[0], after.pools[0]), (state.memory.pool, after.memory.pool)):
         np.testing.assert_array_equal(old.data[:, pages], new.data[:, pages])
 
 
 def test_rows_out_of_pages_write_nothing_and_resume_oldest_first():
     speculator, state = start()
     expected = outputs(finish(speculator, state))
-    held = jnp.arange(12, state.pages.num_pages)
-    state = state.replace(pages=state.pages.replace(allocator=state.pages.allocator.retain(held)))
+    held = jnp.arange(12, state.pages[0].num_pages)
+    state = state.replace(pages=(state.pages[0].replace(allocator=state.pages[0].allocator.retain(held)),))
 
     state = finish(speculator, with_rows(state, priorities=[3, 0, 2, 1]))
     assert Status.OUT_OF_PAGES in state.rows.status.tolist()
     assert max(range(BATCH), key=lambda row: len(outputs(state)[row])) == 1
-    pages = state.pages.replace(allocator=state.pages.allocator.release(held))
+    pages = state.pages[0].replace(allocator=state.pages[0].allocator.release(held))
     rows, waiting = state.rows, state.rows.status == Status.OUT_OF_PAGES
     rows = rows.mark(waiting, Status.PREFILLING).mark(
         waiting & (rows.cached > 0) & (rows.cached == rows.lengths - 1), Status.RUNNING
     )
-    assert outputs(finish(speculator, state.replace(pages=pages, rows=rows))) == expected
+    assert outputs(finish(speculator, state.replace(pages=(pages,), rows=rows))) == expected
 
 
 def test_a_drafter_that_rested_catches_up_and_drafts_as_well_as_ever():

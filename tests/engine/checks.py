@@ -3,6 +3,9 @@ import contextlib
 import jax
 import numpy as np
 
+from specjax.cache.layout import CacheLayout
+from specjax.engine.setup.capacity import Capacity
+
 
 def outputs(results):
     return [(result.token_ids, result.text, result.finish_reason) for result in results]
@@ -12,16 +15,17 @@ def assert_pool_is_whole(llm):
     """With nothing running, the prefix cache holds one reference to each of its pages, and nothing else holds any."""
 
     def read():
-        device, cache = llm._runner.device, llm._scheduler.kv_manager.cache
-        return jax.device_get((device.state.pages, device.cached_pages)), [
-            entry.handle for entry in cache._entries.values()
+        device = llm._runner.device
+        handles = [
+            [entry.handle for entry in table.cache._entries.values()] for table in llm._scheduler.kv_manager.tables
         ]
+        return *jax.device_get((device.state.pages, device.cached_pages)), handles
 
-    (pages, cached_pages), handles = llm._worker.post(read).result()
-    holders = np.bincount([0, *cached_pages[handles]], minlength=pages.num_pages)
-    assert pages.allocator.references.tolist() == holders.tolist() and holders.max() == 1
-    assert sorted(pages.allocator.free[: pages.allocator.available]) == np.flatnonzero(holders == 0).tolist()
-    assert not pages.table.any()
+    for pages, cached_pages, handles in zip(*llm._worker.post(read).result(), strict=True):
+        holders = np.bincount([0, *cached_pages[handles]], minlength=pages.num_pages)
+        assert pages.allocator.references.tolist() == holders.tolist() and holders.max() == 1
+        assert sorted(pages.allocator.free[: pages.allocator.available]) == np.flatnonzero(holders == 0).tolist()
+        assert not pages.table.any()
     assert (llm.metrics().pages_in_use, llm.metrics().running, llm.metrics().waiting) == (0, 0, 0)
 
 
@@ -39,3 +43,7 @@ def no_compiling():
     finally:
         jax.monitoring.unregister_event_duration_listener(listen)
     assert not compiled
+
+
+def one_table(target, max_model_len, max_num_seqs, pages):
+    return Capacity(max_model_len, max_num_seqs, CacheLayout.whole(target.cache_specs()), (pages,), (pages,))

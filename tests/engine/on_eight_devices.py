@@ -16,16 +16,15 @@ from specjax.decode.state import Speculator
 from specjax.engine.executor import programs
 from specjax.engine.executor.dispatch import Flat
 from specjax.engine.executor.request_encoder import RequestEncoder
-from specjax.engine.setup.capacity import Capacity
 from specjax.model.draft.eagle import random_eagle
 from specjax.model.draft.export import export_llama
 from specjax.model.parallel.mesh import make_mesh, replicate
 from specjax.model.parallel.sharding import shard
-from specjax.model.presets import PRESETS
+from specjax.model.presets import preset_config
 from specjax.model.quantize import quantize
 from tests.decode.cases import every_case
 from tests.decode.reference import logits_of
-from tests.engine.checks import assert_pool_is_whole, no_compiling
+from tests.engine.checks import assert_pool_is_whole, no_compiling, one_table
 from tests.tiny_loras import write_lora
 from tests.tiny_models import blurred, tiny_model
 
@@ -137,11 +136,11 @@ def test_quantized_weights_and_pages_and_a_quantized_copy_as_drafter(scheme, acc
 @pytest.mark.slow
 @pytest.mark.parametrize("scheme", [None, "int4"])
 def test_llama_70b_compiles_for_eight_devices(scheme):
-    mesh, config = make_mesh(8), PRESETS["llama-3.1-70b"]
+    mesh, config = make_mesh(8), preset_config("llama-3.1-70b")
     target = nnx.eval_shape(lambda: Llama(config, dtype=jnp.bfloat16, rngs=nnx.Rngs(0)))
     drafter = Eagle(DynamicTree(8, 10, 32), jax.eval_shape(lambda: random_eagle(config, jnp.bfloat16)))
     target = shard(mesh, quantize(target, scheme) if scheme else target)
-    row, capacity = RequestEncoder(8192, config.vocab_size, 1).blank(), Capacity(8192, 1, 129)
+    row, capacity = RequestEncoder(8192, config.vocab_size, 1).blank(), one_table(target, 8192, 1, 129)
 
     def traced(backend):
         flat = Flat.of(replicate(mesh, Speculator(target, drafter, backend)))

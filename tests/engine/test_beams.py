@@ -12,17 +12,21 @@ import numpy as np
 import pytest
 
 from specjax import load_model
+from specjax.cache.layout import CacheLayout
 from specjax.decode.beam.pages import pages_needed
 from specjax.decode.drafting.drafter import Plain
 from specjax.decode.state import Speculator
 from specjax.engine.executor import beams
 from specjax.engine.executor.dispatch import Flat
 from specjax.engine.params.beam import BeamSearchParams
+from specjax.engine.setup.capacity import Capacity
 from specjax.engine.setup.weights import snapshot
 from specjax.errors import GenerationError, RequestError
 from specjax.paged_attention.pages import PAGE_SIZE
 from specjax.paged_attention.pool import Pool
 from specjax.text.tokenizer import Tokenizer
+from tests.engine.checks import one_table
+from tests.tiny_models import tiny_model
 from tests.tiny_tokenizers import byte_level
 
 GOLDEN = Path(__file__).parents[1] / "golden"
@@ -43,8 +47,9 @@ def poisoned_pool(target, pages=PAGES, page_size=SMALL_PAGE):
 
 def search(target, prompt, params, eos_ids=(), pool=None, context=CONTEXT, tokenizer=None):
     pool = pool or poisoned_pool(target)
-    beams.check_fits(len(prompt), params, max_model_len=context, pages=pool.data.shape[1] - 1, page_size=pool.page_size)
-    found, pool = beams.search(flat(target), pool, prompt, params, eos_ids, context)
+    capacity = one_table(target, context, 1, pool.data.shape[1] - 1)
+    beams.check_fits(len(prompt), params, capacity, pool.page_size)
+    found, [pool] = beams.search(flat(target), (pool,), prompt, params, eos_ids, capacity)
     return beams.results(found, prompt, params, eos_ids, tokenizer), pool
 
 
@@ -70,7 +75,9 @@ def test_beams_equal_transformers_with_one_program_and_only_the_pages_counted(ta
     for record in records:
         pool = check(target, record)
         programs.add((beams._prefill._cache_size(), beams._search._cache_size()))
-        needed = pages_needed(width, len(record["prompt_token_ids"]), record["params"]["max_tokens"], SMALL_PAGE)
+        needed = pages_needed(
+            width, len(record["prompt_token_ids"]), record["params"]["max_tokens"], SMALL_PAGE, None, 1
+        )
         assert np.isnan(np.asarray(pool.data)[:, 1 + needed :]).all()
     assert len(programs) == 1
 
@@ -84,6 +91,22 @@ def test_a_search_may_fill_the_pool_and_one_token_more_is_refused_with_the_pool_
         search(target, prompt, dataclasses.replace(FOUR, max_tokens=45), pool=pool)
     assert search(target, prompt, params, pool=pool)[0] == found
     assert pool.data.is_deleted()
+
+
+@pytest.mark.parametrize(("prompt_length", "sinks"), [(2, 0), (2, 5), (37, 5)])
+def test_a_table_with_a_window_needs_only_a_ring_of_pages(prompt_length, sinks, monkeypatch):
+    monkeypatch.setattr(beams, "_chunk", lambda: 8)
+    model = snapshot(tiny_model(windows=(6, None), sinks=sinks))
+    prompt, params = list(np.arange(prompt_length) % 32), dataclasses.replace(FOUR, max_tokens=26)
+    layout = CacheLayout.sliding(model.cache_specs(), 0, drafter_has_pool=False)
+    pages = tuple(pages_needed(4, 37, 26, SMALL_PAGE, window, 8) for window in layout.windows)
+    assert pages[1] < 0.75 * pages[0]
+    pools = jax.tree.map(lambda x: x * np.nan, layout.create_pools([count + 1 for count in pages], SMALL_PAGE))
+    found, _ = beams.search(flat(model), pools, prompt, params, (), Capacity(CONTEXT, 1, layout, pages, pages))
+    expected, _ = search(model, prompt, params)
+    assert [beam.token_ids for beam in beams.results(found, prompt, params, (), None)] == [
+        beam.token_ids for beam in expected
+    ]
 
 
 def test_the_context_cuts_beams_short(target):
@@ -114,7 +137,15 @@ def test_logits_that_are_not_finite_are_an_error(target):
 
 def test_the_loop_never_copies_the_pool(target):
     pool, settings = poisoned_pool(target), beams._settings(FOUR, 6, (), target.config.vocab_size)
-    program = beams._search.lower(flat(target), pool, np.zeros(CONTEXT, np.int32), np.int32(1), settings).compile()
+    program = beams._search.lower(
+        flat(target),
+        (pool,),
+        np.zeros(CONTEXT, np.int32),
+        np.int32(1),
+        settings,
+        CacheLayout.whole(target.cache_specs()),
+        8,
+    ).compile()
     copied = re.findall(r"= f32\[([\d,]+)\]\S* copy\(", program.as_text())
     assert pool.data.size not in [np.prod([int(size) for size in shape.split(",")]) for shape in copied]
     assert program.memory_analysis().alias_size_in_bytes == pool.data.nbytes

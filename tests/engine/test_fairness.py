@@ -10,7 +10,6 @@ from specjax.engine.requests.loras import Adapter
 from specjax.engine.scheduler.adaptive_controller import AdaptiveController
 from specjax.engine.scheduler.fairness import FairQueue, Shares
 from specjax.engine.scheduler.scheduler import Scheduler
-from specjax.engine.setup.capacity import Capacity
 from tests.engine.test_page_accounting import Device, request, step
 
 SLOTS = 4
@@ -24,9 +23,7 @@ def bursts_of_four_rounds(monkeypatch):
 
 
 def engine(pages=1000, seed=0):
-    device = Device(random.Random(seed), 4096, 0, 0)
-    device.capacity = Capacity(4096, SLOTS, pages)
-    return Scheduler(device)
+    return Scheduler(Device(random.Random(seed), {None: pages}))
 
 
 def submit(scheduler, group, count, new, length=10, **fields):
@@ -46,7 +43,7 @@ def steps_until_done(scheduler, requests):
     return steps
 
 
-def seated(scheduler, depth=1):
+def running_by_group(scheduler, depth=1):
     return collections.Counter(each.group[depth - 1] for each in scheduler.kv_manager.running)
 
 
@@ -67,7 +64,7 @@ def test_two_requests_halve_the_batch_and_then_leave_each_other_alone():
     step(scheduler, 5)
     second = submit(scheduler, ("b",), 16, 500)
     step(scheduler, 2)
-    assert seated(scheduler) == {"a": 2, "b": 2}
+    assert running_by_group(scheduler) == {"a": 2, "b": 2}
     steps_until_done(scheduler, first + second)
     assert scheduler.metrics().preemptions == 2
 
@@ -78,10 +75,10 @@ def test_a_client_gains_nothing_by_many_requests_and_its_own_newcomer_takes_from
     for number in range(30):
         submit(scheduler, ("greedy", number), 1, 3000)
     step(scheduler, 3)
-    assert seated(scheduler) == {"greedy": 2, "modest": 2}
+    assert running_by_group(scheduler) == {"greedy": 2, "modest": 2}
     submit(scheduler, ("modest", "late"), 1, 3000)
     step(scheduler, 2)
-    assert seated(scheduler, 2) == {0: 1, 1: 1, "list": 1, "late": 1}
+    assert running_by_group(scheduler, 2) == {0: 1, 1: 1, "list": 1, "late": 1}
 
 
 def test_with_more_requests_than_slots_they_take_turns_as_samples_end():
@@ -130,7 +127,7 @@ def test_one_list_keeps_the_batch_full_starts_in_order_and_is_never_preempted():
     scheduler.add(requests)
     started = {}
     take = scheduler.kv_manager.take
-    scheduler.kv_manager.take = lambda each, keys: started.setdefault(each, take(each, keys))
+    scheduler.kv_manager.take = lambda each: started.setdefault(each, take(each))
     while not scheduler.idle:
         before = sum(each.done for each in requests)
         scheduler.step()
@@ -216,7 +213,7 @@ def test_every_salt_hits_a_pin_and_what_follows_it_stays_apart():
     secret = pinned + [2] * 130
     assert [cached(secret, salt) for salt in (b"", b"a", b"b", b"a", b"")] == [128, 128, 128, 256, 256]
     assert cached(secret, b"adapter", adapter=Adapter(0)) == 0
-    scheduler.kv_manager.cache.unpin_all()
+    scheduler.kv_manager.tables[0].cache.unpin_all()
     assert cached(secret, b"c") == 0
 
 

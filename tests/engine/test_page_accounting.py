@@ -9,43 +9,53 @@ import numpy as np
 import pytest
 
 from specjax import SamplingParams
+from specjax.cache.layout import CacheLayout, Window
 from specjax.decode import NGram, Status
-from specjax.engine.executor.programs import Report
+from specjax.decode.sampling.logprobs import Logprobs
 from specjax.engine.executor.runner import Runner
 from specjax.engine.executor.speculation_levels import SpeculationLevels
+from specjax.engine.executor.transfer import Report
 from specjax.engine.requests.output import Output
 from specjax.engine.requests.request import Request
 from specjax.engine.scheduler.scheduler import Scheduler
-from specjax.engine.setup.capacity import Capacity, Window
+from specjax.engine.setup.capacity import Capacity
 from specjax.paged_attention.pages import PAGE_SIZE, pages_for
 
 WIDTHS, MARGIN = (32, 128), 5
 
 
+def most_pages(window):
+    return pages_for(4096 + MARGIN, PAGE_SIZE) if window is None else window.most_pages(WIDTHS[-1] + MARGIN, PAGE_SIZE)
+
+
 class Device:
+    """`pages` has the size of each table, by its window."""
+
     chunk_width, chunk_widths, brief_prefill = Runner.chunk_width, WIDTHS, WIDTHS[-1]
     write_fsm_table = write_vectors = last_chunk = None
-    drafter_has_pool, extras = True, SimpleNamespace(vector_rows=0)
+    extras = SimpleNamespace(vector_rows=0)
     request_encoder = SimpleNamespace(vocab_size=32, row=lambda request, *offsets: request)
 
-    def __init__(self, chance, horizon, sink_pages, spare_pages):
+    def __init__(self, chance, pages, *, has_pool=True, remembers=True):
         self.chance, self.speculator = chance, SimpleNamespace(drafter=NGram(length=3))
-        self.window = Window(sink_pages, horizon, sink_pages + pages_for(horizon + WIDTHS[-1] + MARGIN, PAGE_SIZE) + 1)
-        self.capacity = Capacity(4096, 4, self.window.most_pages + spare_pages, self.window)
-        self.levels, self.group_size = (
-            SpeculationLevels(self.speculator.drafter, 4, adaptive=chance.random() < 0.5),
-            chance.choice([1, 4]),
-        )
-        self.references, self.rows, self.cached_pages = collections.Counter(), {}, {}
+        self.drafter_has_pool, self.drafter_remembers = has_pool, remembers
+        self.windows = tuple(pages)
+        layout = CacheLayout((), self.windows)
+        self.capacity = Capacity(4096, 4, layout, tuple(pages.values()), tuple(map(most_pages, pages)))
+        self.levels = SpeculationLevels(self.speculator.drafter, 4, adaptive=chance.random() < 0.5)
+        self.group_size = chance.choice([1, 4])
+        self.references = [collections.Counter() for _ in pages]
+        self.cached_pages = [{} for _ in pages]
+        self.rows = {}
 
-    def admit(self, slot, request, places):
-        table, cached = (
-            {column: self.cached_pages[place] for column, place in enumerate(places)},
-            PAGE_SIZE * len(places),
-        )
+    def admit(self, slot, request, handles):
+        tables = []
+        for own, cached_pages, references in zip(handles, self.cached_pages, self.references, strict=True):
+            tables.append({column: cached_pages[handle] for column, handle in enumerate(own) if handle})
+            references.update(tables[-1].values())
+        cached = PAGE_SIZE * (max(tables[0], default=-1) + 1)
         lengths = {"length": request.length, "limit": max(request.limit, request.length + 1)}
-        self.rows[slot] = SimpleNamespace(table=table, cached=cached, drafted=cached, **lengths)
-        self.references.update(table.values())
+        self.rows[slot] = SimpleNamespace(tables=tables, cached=cached, drafted=0, **lengths)
 
     def prefill(self, slots, width):
         for row in map(self.rows.get, slots):
@@ -55,8 +65,16 @@ class Device:
 
     def catch_up(self, slot):
         row = self.rows[slot]
-        self._read(row, row.drafted)
+        if self.drafter_remembers:
+            self._read(row, row.drafted, tables=1 if self.drafter_has_pool else None)
         row.drafted = row.cached
+
+    def score(self, slot, start):
+        """Each logit is its position, if that is cached."""
+        row = self.rows[slot]
+        self._read(row, start)
+        positions = start + np.arange(WIDTHS[0])
+        return np.where(positions < row.cached, positions, -1)[:, None], Logprobs(positions, None, None)
 
     def burst(self, slots, bucket, level, rounds):
         report, is_paused = np.zeros((bucket, 3), np.int32), self.levels.pauses(level)
@@ -75,34 +93,37 @@ class Device:
             )
         return Report(jnp.asarray(report), jnp.asarray(np.zeros((bucket, 256, 4), np.int32))), None
 
-    def cache_pages(self, slot, places):
-        kept = {place: self.rows[slot].table[column] for column, place in enumerate(places) if place}
-        self.cached_pages |= kept
-        self.references.update(kept.values())
+    def cache_pages(self, table, slot, handles):
+        kept = {handle: self.rows[slot].tables[table][column] for column, handle in enumerate(handles) if handle}
+        self.cached_pages[table] |= kept
+        self.references[table].update(kept.values())
 
-    def release(self, spans, places):
-        pages = [self.cached_pages.pop(place) for place in places]
+    def release(self, table, spans, handles):
+        pages = [self.cached_pages[table].pop(handle) for handle in handles]
         for slot, start, stop in spans:
-            table = self.rows[slot].table
-            pages += [table.pop(column) for column in list(table) if start <= column < stop]
-        assert collections.Counter(pages) <= self.references
-        self.references -= collections.Counter(pages)
+            held = self.rows[slot].tables[table]
+            pages += [held.pop(column) for column in list(held) if start <= column < stop]
+        assert collections.Counter(pages) <= self.references[table]
+        self.references[table] -= collections.Counter(pages)
 
     def _run(self, row, slots):
-        for column in range(max(row.table, default=-1) + 1, pages_for(row.cached + slots, PAGE_SIZE)):
-            row.table[column] = page = object()
-            self.references[page] = 1
-        assert len(self.references) <= self.capacity.pages
+        for held, references, size in zip(row.tables, self.references, self.capacity.pages, strict=True):
+            for column in range(max(held, default=-1) + 1, pages_for(row.cached + slots, PAGE_SIZE)):
+                held[column] = page = object()
+                references[page] = 1
+            assert len(references) <= size
         self._read(row, row.cached)
 
-    def _read(self, row, position):
-        end = pages_for(position, PAGE_SIZE)
-        first = max(position - self.window.horizon, 0) // PAGE_SIZE
-        assert {*range(min(self.window.sink_pages, end)), *range(first, end)} <= row.table.keys()
+    def _read(self, row, position, tables=None):
+        """All that the tokens from this position on can see."""
+        columns = range(pages_for(row.cached, PAGE_SIZE))
+        for held, window in zip(row.tables[:tables], self.windows, strict=False):
+            first = 0 if window is None else (position - window.horizon) // PAGE_SIZE
+            assert {column for column in columns if column >= first or column * PAGE_SIZE < window.sinks} <= held.keys()
 
 
-def request(prompt, new, salt=b"", **fields):
-    params = SamplingParams()
+def request(prompt, new, salt=b"", params=None, **fields):
+    params = params or SamplingParams()
     output = Output(params, (), None)
     return Request(prompt=prompt, params=params, seed=0, limit=len(prompt) + new, output=output, salt=salt, **fields)
 
@@ -113,32 +134,65 @@ def step(scheduler, most):
             scheduler.step()
 
 
-@pytest.mark.parametrize("seed", range(40))
-def test_windows_never_overrun_the_pool_read_a_freed_page_or_leak_one(seed):
+@pytest.mark.parametrize("seed", range(120))
+def test_windows_never_overrun_a_pool_read_a_freed_page_or_leak_one(seed):
     chance = random.Random(seed)
-    device = Device(chance, chance.choice([1, 30, 64, 200]), chance.choice([0, 1, 2]), chance.choice([0, 1, 3, 20]))
+    window = Window(chance.choice([0, 4, 128]), chance.choice([1, 30, 64, 200]))
+    full = chance.choice([{}, {None: 31}, {None: 100}])
+    has_pool, remembers = chance.choice([(True, True), (False, True), (False, False)])
+    pages = full | {window: most_pages(window) + chance.choice([0, 1, 3, 20])}
+    device = Device(chance, pages, has_pool=has_pool, remembers=remembers)
     scheduler, texts, requests = Scheduler(device), [chance.choices(range(32), k=1500) for _ in range(2)], []
     for _ in range(8):
         prompt = chance.choice(texts)[: chance.choice([1, 64, 65, 129, 700, 1500])]
-        if len(prompt) < 130 and chance.random() < 0.3:
+        if all(table.can_pin(len(prompt)) for table in scheduler.kv_manager.tables) and chance.random() < 0.2:
             requests.append(request(prompt, 0, pin=True))
         else:
             new, salt = chance.choice([1, 40, 400]), chance.choice([b"", b"", None])
-            requests.append(request(prompt, new, salt, streaming=chance.random() < 0.3))
+            scores = {name: chance.random() < 0.2 for name in ("return_prompt_logits", "return_generation_logits")}
+            requests.append(request(prompt, new, salt, SamplingParams(**scores), streaming=chance.random() < 0.3))
         scheduler.add(requests[-1:])
         step(scheduler, chance.choice([0, 0, 1, 5, 20]))
         if chance.random() < 0.1:
-            scheduler.cancel([chance.choice(requests)])
+            scheduler.cancel([requests.pop(chance.randrange(len(requests)))])
     step(scheduler, 5000)
-    assert all(each.length == each.limit or each.output.finish_reason == "cancelled" for each in requests)
-    assert device.references == collections.Counter(device.cached_pages.values()) and len(device.cached_pages) == len(
-        scheduler.kv_manager.cache
-    )
+
+    for each in requests:
+        result = each.result("xla", "same text")
+        assert each.length == each.limit
+        if each.params.return_prompt_logits:
+            assert result.prompt_logits.ravel().tolist() == list(range(len(each.prompt)))
+        if each.params.return_generation_logits:
+            assert result.generation_logits.ravel().tolist() == list(range(len(each.prompt) - 1, each.length - 1))
+    for references, cached, table in zip(
+        device.references, device.cached_pages, scheduler.kv_manager.tables, strict=True
+    ):
+        assert references == collections.Counter(cached.values()) and len(cached) == len(table.cache)
 
 
-def test_of_the_pages_that_a_window_has_left_the_last_are_evicted_first():
-    scheduler, document = Scheduler(Device(random.Random(0), 64, 0, 15)), list(range(32)) * 32
-    for prompt in (document, [5] * 330, document):
-        scheduler.add([last := request(prompt, 1)])
-        step(scheduler, 100)
-    assert 800 < last.cached_tokens < 960
+def cached_tokens(device, *requests):
+    scheduler = Scheduler(device)
+    for each in requests:
+        scheduler.add([each])
+        step(scheduler, 200)
+    return requests[-1].cached_tokens
+
+
+DOCUMENT, WINDOW = list(range(32)) * 32, Window(0, 64)
+
+
+def test_for_a_drafter_that_replays_the_last_pages_that_a_window_has_left_are_evicted_first():
+    prompts = DOCUMENT, [5] * 330, DOCUMENT
+    assert 800 < cached_tokens(Device(random.Random(0), {WINDOW: 20}), *(request(each, 1) for each in prompts)) < 960
+
+
+def test_a_conversation_resumes_from_its_last_window():
+    device = Device(random.Random(0), {None: 100, WINDOW: most_pages(WINDOW)})
+    assert cached_tokens(device, request(DOCUMENT, 200), request(DOCUMENT + [0] * 200 + [1] * 9, 1)) == 1216
+
+
+@pytest.mark.parametrize(("pin", "expected"), [(False, 0), (True, 960)])
+def test_a_prefix_whose_window_was_evicted_runs_again_unless_it_is_pinned(pin, expected):
+    device = Device(random.Random(0), {None: 100, WINDOW: 10})
+    first = request(DOCUMENT, 0 if pin else 1, pin=pin)
+    assert cached_tokens(device, first, request([5] * 1000, 1), request([*DOCUMENT, 7], 1)) == expected

@@ -187,7 +187,7 @@ def test_the_pool_follows_the_share_of_memory_that_it_is_given(make_llm, monkeyp
     pretend_device(monkeypatch, platform="gpu")
 
     def pool_bytes(share):
-        pages = plan_capacity(llm._runner.speculator.target, llm._runner.levels, None, None, share).pages
+        pages = plan_capacity(llm._runner.speculator.target, llm._runner.levels, None, None, share).pages[0]
         return pages * 2 * (2 * 2 * 2 * 64 * 8 * 4)  # for the target and for its drafter
 
     assert 5.5e8 < pool_bytes(0.9) < 7e8 and pool_bytes(0.9) - pool_bytes(0.5) == pytest.approx(4e8, rel=0.05)

@@ -84,7 +84,7 @@ def rounded_model():
 def copies_of_pools(runner):
     """In the round that has run. XLA makes them without a word, and only the speed shows it."""
     state = runner.device.state
-    sizes = {pool.data.addressable_shards[0].data.size for pool in (state.pool, state.memory.pool) if pool}
+    sizes = {pool.data.addressable_shards[0].data.size for pool in (state.pools[0], state.memory.pool) if pool}
     hlo = programs.burst.lower(*runner._burst_arguments((), 3, 0, 0)).compile().as_text()
     copies = re.findall(r"\[([\d,]+)\]\S* copy\(", hlo)
     return [shape for shape in copies if math.prod(map(int, shape.split(","))) in sizes]

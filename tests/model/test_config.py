@@ -7,10 +7,11 @@ import pytest
 
 from specjax.checkpoint.folder import open_checkpoint
 from specjax.errors import CheckpointError, ConfigError
-from specjax.model.config import LlamaConfig
+from specjax.model.draft.layers_config import layers_from_json, layers_to_json
+from specjax.model.families.llama import LlamaConfig
 from specjax.model.layers.rope import LinearScaling, Llama3Scaling, RopeConfig
-from specjax.model.loading.config import config_from_json, config_to_json, read_config
-from specjax.model.presets import PRESETS
+from specjax.model.loading.config import config_from_json, read_config
+from specjax.model.presets import all_presets, preset_config
 
 MINIMAL = {"vocab_size": 9, "hidden_size": 8, "intermediate_size": 6, "num_hidden_layers": 1, "num_attention_heads": 2}
 LLAMA3 = {"factor": 8, "low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 64}
@@ -52,7 +53,7 @@ def test_each_option_of_yarn_matches_transformers_in_both_spellings(case):
     scaling = dict(case["settings"]["rope_parameters"])
     flat = {"rope_theta": scaling.pop("rope_theta"), "rope_scaling": {"type": scaling.pop("rope_type"), **scaling}}
     assert config_from_json(MINIMAL | case["settings"] | {"rope_parameters": None} | flat) == config
-    assert config_from_json(config_to_json(config)) == config
+    assert config_from_json(layers_to_json(config)) == config
 
 
 def test_yarn_added_to_a_saved_config_keeps_its_theta_and_extends_its_context():
@@ -86,7 +87,7 @@ def test_a_window_is_read_and_is_never_dropped_by_an_export(settings, windows):
     config = config_from_json(MINIMAL | {"num_key_value_heads": 1, "num_hidden_layers": 2} | settings)
     assert config.windows == windows
     with pytest.raises(ConfigError, match="sliding window"):
-        config_to_json(config)
+        layers_to_json(config)
 
 
 @pytest.mark.parametrize("attention_bias", [False, True])
@@ -98,10 +99,14 @@ def test_qwen2_has_its_own_biases_whatever_llamas_key_says(attention_bias):
 
 def test_a_written_config_reads_back_the_same_or_is_refused():
     biased = {"qkv_bias": True, "out_bias": True, "mlp_bias": True, "rope": RopeConfig(500.0, LinearScaling(2.0))}
-    for config in (*PRESETS.values(), dataclasses.replace(PRESETS["llama-68m"], **biased)):
-        assert config_from_json(config_to_json(config)) == config
+    named = ("llama-3.2-1b", "mistral-7b", "qwen2.5-7b", "qwen3-8b")
+    for config in (
+        *(layers_from_json(all_presets()[name]) for name in named),
+        dataclasses.replace(preset_config("llama-68m"), **biased),
+    ):
+        assert layers_from_json(layers_to_json(config)) == config
     with pytest.raises(ConfigError, match="no model_type"):
-        config_to_json(dataclasses.replace(PRESETS["qwen3-8b"], mlp_bias=True))
+        layers_to_json(dataclasses.replace(preset_config("qwen3-8b"), mlp_bias=True))
 
 
 def test_vicuna_16k_gets_its_whole_context():

@@ -9,9 +9,8 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from specjax import SpecjaxError, load_model
-from specjax.model.adapters.lora import NO_ADAPTER, Adapters
+from specjax.model.adapters.lora import NO_ADAPTER, Adapters, adaptable_layers
 from specjax.model.adapters.lora_loader import read_lora
-from specjax.model.parallel.sharding import Split
 from tests.decode.reference import logits_of
 
 LAYER = "base_model.model.model.layers.0."
@@ -27,9 +26,9 @@ def test_each_row_of_a_batch_matches_peft_with_its_own_adapter(golden, model):
         [golden / "lora" / name for name in ("all-linear", "patterns")],
         np.load(golden / "llama/qwen2/expected.npz"),
     )
-    loras = [read_lora(folder, model.config, 5, np.float32) for folder in folders]
-    slots = [Adapters.of(lora, Split(model.config, 1), 0, 5, np.float32) for lora in loras]
-    adapters = jax.tree.map(lambda *each: np.concatenate(each, axis=1), *slots)
+    loras = [read_lora(folder, model, 5) for folder in folders]
+    slots = [Adapters.of(lora, adaptable_layers(model), 5, np.float32) for lora in loras]
+    adapters = jax.tree.map(lambda *each: np.concatenate(each), *slots)
 
     found = logits_of(adapters.apply(model, np.array([1, NO_ADAPTER, 0])), base["tokens"].repeat(3, axis=0))
     expected = np.concatenate([np.load(folders[1] / "logits.npy"), base["logits"], np.load(folders[0] / "logits.npy")])
@@ -43,7 +42,7 @@ def test_a_start_that_leaves_the_model_alone_changes_nothing(golden, model, tmp_
     path = shutil.copytree(source, tmp_path / "adapter") / "adapter_config.json"
     unused = {"init_lora_weights": start, "use_something_new": False, "something_config": None}
     path.write_text(json.dumps(json.loads(path.read_text()) | unused))
-    np.testing.assert_equal(*(read_lora(folder, model.config, 5, np.float32) for folder in (path.parent, source)))
+    np.testing.assert_equal(*(read_lora(folder, model, 5) for folder in (path.parent, source)))
 
 
 @pytest.mark.parametrize(
@@ -74,9 +73,9 @@ def test_what_cannot_be_applied_is_refused_by_name(golden, model, tmp_path, sett
     changed = load_file(weights) | tensors
     save_file({name: value.astype(np.float32) for name, value in changed.items() if value is not None}, weights)
     with pytest.raises(SpecjaxError, match=message):
-        read_lora(folder, model.config, 4, np.float32)
+        read_lora(folder, model, 4)
 
 
 def test_a_rank_past_the_limit_names_the_setting(golden, model):
     with pytest.raises(SpecjaxError, match="rank 4; raise max_lora_rank, which is 3"):
-        read_lora(golden / "lora" / "all-linear", model.config, 3, np.float32)
+        read_lora(golden / "lora" / "all-linear", model, 3)

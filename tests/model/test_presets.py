@@ -4,14 +4,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 
 from specjax.checkpoint.folder import open_checkpoint
 from specjax.errors import ConfigError
-from specjax.model.config import LlamaConfig
-from specjax.model.families.llama import Llama
+from specjax.model.families.llama import LlamaConfig
 from specjax.model.loading.config import read_config
-from specjax.model.presets import PRESETS, random_model
+from specjax.model.presets import preset_config, random_model
+from specjax.model.registry import abstract_model
 
 PARAMETERS = {
     "llama-68m": 68_030_208,
@@ -45,17 +44,17 @@ def count(module):
     return sum(leaf.size for leaf in jax.tree.leaves(module))
 
 
-@pytest.mark.parametrize("name", PRESETS)
+@pytest.mark.parametrize("name", PARAMETERS)
 def test_a_preset_has_the_published_number_of_parameters(name):
-    config = PRESETS[name]
-    model = nnx.eval_shape(lambda: Llama(dataclasses.replace(config, num_layers=1), rngs=nnx.Rngs(0)))
+    config = preset_config(name)
+    model = abstract_model(dataclasses.replace(config, num_layers=1, windows=()), "bfloat16")
     assert count(model) + (config.num_layers - 1) * count(model.layers[0]) == PARAMETERS[name]
 
 
 @pytest.mark.hub
 def test_a_preset_equals_the_published_config():
     published = read_config(open_checkpoint("HuggingFaceTB/SmolLM2-135M-Instruct"))
-    assert dataclasses.replace(published, eos_token_ids=()) == PRESETS["smollm2-135m"]
+    assert dataclasses.replace(published, eos_token_ids=()) == preset_config("smollm2-135m")
 
 
 def test_random_weights_follow_the_seed_and_differ_between_layers():

@@ -13,9 +13,9 @@ from specjax.model.draft.dflash import random_dflash
 from specjax.model.draft.eagle import random_eagle
 from specjax.model.draft.medusa import random_medusa
 from specjax.model.families.llama import Llama
-from specjax.model.layers.block import Embedding
+from specjax.model.layers.linear import Embedding, linears
 from specjax.model.presets import random_model
-from specjax.model.quantize import linears, quantization_of, quantize
+from specjax.model.quantize import quantization_of, quantize
 from tests.tiny_models import TINY, randomised, tiny_model
 
 STATES = np.random.default_rng(0).standard_normal((2, TINY.hidden_size), np.float32)

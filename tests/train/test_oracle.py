@@ -10,9 +10,10 @@ import numpy as np
 import pytest
 
 from specjax import load_drafter
+from specjax.cache.none import NoCache
 from specjax.model.loading.kinds import load_model
 from specjax.train.job import train
-from specjax.train.recipes.attention import Causal, Unrolled
+from specjax.train.recipes.attention import Unrolled
 from specjax.train.settings import Settings
 from tests.tiny_models import tiny_model
 
@@ -24,7 +25,7 @@ SCRIPT = Path(__file__).parents[2] / "scripts" / "specforge_logits.py"
 def our_logits(target, head, tokens):
     """At each depth, from the last slot that has all its tokens."""
     positions = jnp.arange(tokens.shape[1])[None]
-    states, cache = head.project(target(tokens, positions, Causal(), head.config.taps)[1], "xla"), Unrolled()
+    states, cache = head.project(target(tokens, positions, NoCache(), head.config.taps)[1], "xla"), Unrolled()
     logits = []
     for depth in range(STEPS):
         states, cache = head(target, states, jnp.roll(tokens, -depth - 1, axis=1), positions + depth, cache)

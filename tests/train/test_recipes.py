@@ -7,12 +7,12 @@ import pytest
 from flax import nnx
 from safetensors.numpy import load_file
 
+from specjax.cache.none import NoCache
 from specjax.checkpoint.folder import open_checkpoint
 from specjax.model.draft.eagle_loader import eagle_layout
 from specjax.model.draft.export import export_eagle3, export_medusa
 from specjax.model.draft.medusa_loader import medusa_layout
 from specjax.train.data.batches import Batch
-from specjax.train.recipes.attention import Causal
 from specjax.train.recipes.eagle import Eagle3Recipe, ScaledHead
 from specjax.train.recipes.medusa import MedusaRecipe, fit_choices
 from specjax.train.recipes.recipe import Guess, Recipe
@@ -36,7 +36,7 @@ def test_training_and_decoding_give_the_same_logits_at_each_depth(tmp_path):
 
     @jax.jit
     def unroll(recipe, network, tokens):
-        _, states, _ = recipe.target(tokens, jnp.arange(tokens.shape[1])[None], Causal(), recipe.taps(target.config))
+        _, states, _ = recipe.target(tokens, jnp.arange(tokens.shape[1])[None], NoCache(), recipe.taps(target.config))
         return jnp.stack([guess.logits for guess in recipe.guess(network, tokens, states)], axis=2)
 
     trained = np.asarray(unroll(recipe, network, tokens))[[0, 1], decoding.LENGTHS - 2]

@@ -1,5 +1,7 @@
 """The bytes that a round cannot avoid reading. Over the bandwidth, they give the least time that it can take."""
 
+import functools
+
 import jax
 
 from specjax.decode.drafters.combined import Combined
@@ -9,35 +11,41 @@ from specjax.decode.drafters.eagle import Eagle
 from specjax.decode.drafters.medusa import Medusa
 from specjax.decode.drafters.sparse import Sparse
 from specjax.decode.drafting.drafter import Drafter
-from specjax.model.config import LlamaConfig
+from specjax.model.config import ModelConfig
 from specjax.model.draft.eagle import Eagle3Head
-from specjax.model.families.llama import Llama
+from specjax.model.target import Target
 from specjax.paged_attention.pages import PAGE_SIZE
+from specjax.paged_attention.pool import Pool
 from specjax.pytree import size_of
 
 
-def round_bytes(target: Llama, drafter: Drafter, batch: int, context: float) -> float:
-    return _pass(target, batch * context) + _drafting(target, drafter, batch, context)
+def round_bytes(target: Target, drafter: Drafter, batch: int, context: float) -> float:
+    return _pass(target, batch, context) + _drafting(target, drafter, batch, context)
 
 
-def cache_bytes(config: LlamaConfig, itemsize: int, tokens: float) -> float:
+def cache_bytes(config: ModelConfig, itemsize: int, tokens: float) -> float:
     return tokens * config.num_layers * 2 * config.num_kv_heads * config.head_dim * itemsize
 
 
-def _pass(model: Llama, tokens: float) -> float:
+def _pass(model: Target, batch: int, context: float) -> float:
     weights = size_of(model) - size_of(model.embedding) + (size_of(model.embedding) if model.head is None else 0)
-    return weights + tokens * size_of(jax.eval_shape(lambda: model.create_pool(1, PAGE_SIZE))) / PAGE_SIZE
+    cache = 0.0
+    for spec in model.cache_specs():
+        seen = context if spec.window is None else min(context, spec.window + spec.sinks)
+        page = jax.eval_shape(functools.partial(Pool.create, 1, 1, spec.kv_heads, PAGE_SIZE, spec.head_dim, spec.dtype))
+        cache += batch * seen * size_of(page) / PAGE_SIZE
+    return weights + cache
 
 
-def _drafting(target: Llama, drafter: Drafter, batch: int, context: float) -> float:
-    target_head, itemsize = size_of(target.embedding if target.head is None else target.head), target.dtype.itemsize
+def _drafting(target: Target, drafter: Drafter, batch: int, context: float) -> float:
+    target_head, itemsize = size_of(target.output_head), target.dtype.itemsize
     match drafter:
         case Combined():
             return _drafting(target, drafter.model, batch, context)
         case DraftModel():
-            return drafter.depth * _pass(drafter.model, batch * context)
+            return drafter.depth * _pass(drafter.model, batch, context)
         case Sparse():
-            return drafter.depth * _pass(drafter.model or target, batch * min(context, drafter.budget))
+            return drafter.depth * _pass(drafter.model or target, batch, min(context, drafter.budget))
         case Eagle(head=head):
             once = size_of(head.fc) if isinstance(head, Eagle3Head) else 0
             step = size_of(head) - size_of(head.embedding) - once + (target_head if head.head is None else 0)

@@ -60,7 +60,7 @@ class Loop:
         start = _start.lower(self._leaves, structure, prompts, *self._settings(Sampled()), real_prefill)
         self._start = compiler.compile(start)
         state = start.out_info
-        self.resident_bytes = size_of((speculator, state.pool, state.memory))
+        self.resident_bytes = size_of((speculator, state.pools, state.memory))
 
         began = time.perf_counter()
         rounds = _rounds.lower(self._leaves, structure, state, np.int32(0))
@@ -142,8 +142,8 @@ def _start(
 
     everyone, cached = jnp.ones(batch, bool), state.rows.lengths - 1
     rows = state.rows.replace(cached=cached, drafter_cached=cached).mark(everyone, Status.RUNNING)
-    pool, memory = jax.tree.map(fill, (state.pool, state.memory))
-    return state.replace(rows=rows, pool=pool, memory=memory).reserve(everyone, 1)
+    pools, memory = jax.tree.map(fill, (state.pools, state.memory))
+    return state.replace(rows=rows, pools=pools, memory=memory).reserve(everyone, 1)
 
 
 @functools.partial(jax.jit, static_argnames="structure", donate_argnames="state")

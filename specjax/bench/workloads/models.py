@@ -16,13 +16,13 @@ from specjax.engine.setup.drafters import build_drafter
 from specjax.engine.setup.weights import snapshot
 from specjax.errors import ConfigError
 from specjax.kernels.device import device_profile
-from specjax.model.config import LlamaConfig, cache_settings
+from specjax.model.config import ModelConfig, cache_settings
 from specjax.model.draft.dflash import random_dflash
 from specjax.model.draft.eagle import random_eagle
 from specjax.model.draft.medusa import random_medusa
-from specjax.model.families.llama import Llama
 from specjax.model.loading.kinds import find_target, load_model, open_target, target_config
-from specjax.model.presets import PRESETS, random_model
+from specjax.model.presets import all_presets, preset_config, random_model
+from specjax.model.target import Target
 from specjax.text.tokenizer import Tokenizer
 
 PLAIN = "plain"
@@ -38,7 +38,7 @@ _RANDOM_HEADS: dict[str, Callable[..., Any]] = {
 
 
 def is_preset(source: object) -> bool:
-    return isinstance(source, str) and source.lower() in PRESETS
+    return isinstance(source, str) and source.lower() in all_presets()
 
 
 def is_random(source: object) -> bool:
@@ -52,8 +52,8 @@ def at_revision(model: str, revision: str) -> str:
     return str(open_target(model, revision=revision).folder)
 
 
-def config_of(model: str) -> LlamaConfig:
-    return PRESETS[model.lower()] if is_preset(model) else target_config(find_target(model))
+def config_of(model: str) -> ModelConfig:
+    return preset_config(model) if is_preset(model) else target_config(find_target(model))
 
 
 def dtype_of(model: str, dtype: str) -> jnp.dtype:
@@ -68,7 +68,7 @@ def tokenizer_of(model: str) -> Tokenizer | None:
     return None if is_preset(model) else Tokenizer.from_folder(find_target(model).folder)
 
 
-def load_target(model: str, dtype: str, quantization: str | None = None, kv_cache_dtype: str = "auto") -> Llama:
+def load_target(model: str, dtype: str, quantization: str | None = None, kv_cache_dtype: str = "auto") -> Target:
     settings, chosen = cache_settings(config_of(model), kv_cache_dtype), dtype_of(model, dtype)
     if is_preset(model):
         return snapshot(random_model(model, chosen, quantization=quantization)).configured(**settings)
@@ -86,7 +86,7 @@ class Entrant:
 
 
 def build_entrants(
-    configs: Mapping[str, DrafterConfig], tree_sizes: Sequence[int], target: Llama, tokenizer: Tokenizer | None
+    configs: Mapping[str, DrafterConfig], tree_sizes: Sequence[int], target: Target, tokenizer: Tokenizer | None
 ) -> list[Entrant]:
     """Plain decoding first, then each drafter at each tree size."""
 

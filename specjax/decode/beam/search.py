@@ -5,19 +5,19 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int
 
+from specjax.cache.layout import CacheLayout
+from specjax.cache.paged import KVCache
 from specjax.decode.beam.choice import Beams, BeamSettings, Group, extend_groups
-from specjax.decode.beam.pages import first_table, follow_parents
+from specjax.decode.beam.pages import first_cache, follow_parents
 from specjax.kernels.choice import Backend
-from specjax.model.families.llama import Llama
-from specjax.paged_attention.attention import PagedCache
+from specjax.model.target import Target
 from specjax.paged_attention.pages import pages_for
 from specjax.paged_attention.pool import Pool
 from specjax.pytree import Struct
 
 
 class _Search(Struct):
-    pool: Pool
-    table: Int[Array, "W P"]
+    cache: KVCache
     groups: Group  # stacked
     steps: Int[Array, ""]
     finite: Bool[Array, ""]
@@ -25,32 +25,41 @@ class _Search(Struct):
 
 @jax.named_scope("prefill")
 def prefill_prompt(
-    target: Llama, pool: Pool, prompt: Int[Array, " T"], length: Int[Array, ""], backend: Backend, chunk: int
-) -> Pool:
+    target: Target,
+    pools: tuple[Pool, ...],
+    layout: CacheLayout,
+    prompt: Int[Array, " T"],
+    length: Int[Array, ""],
+    backend: Backend,
+    chunk: int,
+) -> tuple[Pool, ...]:
     """Cache all but the last of the prompt's `length` tokens, once for all beams. T is the longest context."""
-    table = first_table(pool, 1, length, len(prompt))
+    empty = first_cache(pools, layout, 1, length, len(prompt), chunk)
 
-    def cache_chunk(index: Int[Array, ""], pool: Pool) -> Pool:
+    def cache_chunk(index: Int[Array, ""], pools: tuple[Pool, ...]) -> tuple[Pool, ...]:
         start = (index * chunk)[None]
         live = jnp.minimum(length - 1 - start, chunk)
-        cache = PagedCache.extend(pool, table, backend, prefix=start, live=live, mask=chunk)
+        cache = empty.replace(pools=pools).extend(backend, prefix=start, live=live, mask=chunk)
         positions = start[:, None] + jnp.arange(chunk)
-        return target(prompt.at[positions].get(mode="clip"), positions, cache)[2].pool
+        return target(prompt.at[positions].get(mode="clip"), positions, cache)[2].pools
 
-    return lax.fori_loop(0, pages_for(length - 1, chunk), cache_chunk, pool)
+    return lax.fori_loop(0, pages_for(length - 1, chunk), cache_chunk, pools)
 
 
 def beam_search(
-    target: Llama,
-    pool: Pool,
+    target: Target,
+    pools: tuple[Pool, ...],
+    layout: CacheLayout,
     prompt: Int[Array, " T"],
     length: Int[Array, ""],
     settings: BeamSettings,
     backend: Backend,
-) -> tuple[Beams, Bool[Array, ""], Pool]:
-    """The ended beams of all groups, whether the logits were finite throughout, and the pool.
+    chunk: int,
+) -> tuple[Beams, Bool[Array, ""], tuple[Pool, ...]]:
+    """The ended beams of all groups, whether the logits were finite throughout, and the pools.
 
-    The pool must hold the prompt and have `pages_needed` pages, and `length + max_tokens` must be at most T.
+    Those must hold the prompt, cached with this `chunk`, and have `pages_needed` pages. `length + max_tokens` must be
+    at most T.
     """
     width, size = settings.width, settings.width // settings.groups
 
@@ -62,20 +71,22 @@ def beam_search(
         parents = search.groups.parents + size * jnp.arange(settings.groups)[:, None]
         # At first only row 0 holds the prompt's partial page.
         parents = jnp.where(search.steps == 0, 0, parents.ravel())
-        pool, table = follow_parents(search.pool, search.table, parents, cached)
+        forked = follow_parents(search.cache, parents, cached)
 
         prefix = jnp.full(width, cached)
-        cache = PagedCache.extend(pool, table, backend, prefix=prefix, live=jnp.ones_like(prefix), mask=1)
+        cache = forked.extend(backend, prefix=prefix, live=jnp.ones_like(prefix), mask=1)
         final, _, cache = target(search.groups.newest.reshape(width, 1), prefix[:, None], cache)
         logprobs = jax.nn.log_softmax(target.logits(final, backend)).reshape(settings.groups, size, -1)
         broken = jnp.isnan(logprobs)
         groups = extend_groups(search.groups, jnp.where(broken, -jnp.inf, logprobs), settings)
-        return _Search(cache.pool, table, groups, search.steps + 1, ~broken.any())
+        return _Search(forked.replace(pools=cache.pools), groups, search.steps + 1, ~broken.any())
 
     groups = jax.tree.map(
         lambda x: jnp.stack([x] * settings.groups), Group.start(size, len(prompt), prompt[length - 1])
     )
-    start = _Search(pool, first_table(pool, width, length, len(prompt)), groups, jnp.int32(0), jnp.array(True))
+    start = _Search(
+        first_cache(pools, layout, width, length, len(prompt), chunk), groups, jnp.int32(0), jnp.array(True)
+    )
     end = lax.while_loop(unfinished, step, start)
     ended = jax.tree.map(lambda field: field.reshape(width, *field.shape[2:]), end.groups.ended)
-    return ended.best(width), end.finite, end.pool
+    return ended.best(width), end.finite, end.cache.pools

@@ -9,7 +9,7 @@ from specjax.decode.drafting.drafter import Chunk, Context, Drafter, Memory
 from specjax.decode.drafting.shapes import check_range
 from specjax.decode.tree import MAX_TREE_SIZE, Tree, take
 from specjax.errors import DrafterError
-from specjax.model.families.llama import Llama
+from specjax.model.target import Target
 from specjax.paged_attention.pool import Pool
 
 
@@ -51,13 +51,13 @@ class Combined(Drafter):
         smaller = self.replace(lookup=self.lookup.smaller() or self.lookup, model=self.model.smaller() or self.model)
         return smaller if smaller.size < self.size else None
 
-    def horizon(self, target: Llama) -> int | None:
+    def horizon(self, target: Target) -> int | None:
         return self.model.horizon(target)
 
-    def create_memory(self, target: Llama, batch: int) -> tuple[Any, Any]:
+    def create_memory(self, target: Target, batch: int) -> tuple[Any, Any]:
         return self.lookup.create_memory(target, batch), self.model.create_memory(target, batch)
 
-    def create_pool(self, target: Llama, num_pages: int, page_size: int) -> Pool | None:
+    def create_pool(self, target: Target, num_pages: int, page_size: int) -> Pool | None:
         if self.lookup.create_pool(target, num_pages, page_size) is not None:
             raise DrafterError(f"{type(self.lookup).__name__} has a cache of its own, so it cannot be the lookup")
         return self.model.create_pool(target, num_pages, page_size)
@@ -95,9 +95,9 @@ def _union(a: Tree, b: Tree) -> Tree:
     live = jnp.where(index < a.size, index < a.live[:, None], index - a.size < b.live[:, None])
 
     shared_depth = min(a.max_depth, b.max_depth)
-    twins = jnp.all(_paths(b, shared_depth)[:, :, None] == _paths(a, shared_depth)[:, None], axis=-1)
-    twins &= live[:, None, : a.size]
-    original = jnp.where(twins.any(axis=-1), twins.argmax(axis=-1), index[a.size :])
+    duplicates = jnp.all(_paths(b, shared_depth)[:, :, None] == _paths(a, shared_depth)[:, None], axis=-1)
+    duplicates &= live[:, None, : a.size]
+    original = jnp.where(duplicates.any(axis=-1), duplicates.argmax(axis=-1), index[a.size :])
     original = jnp.concatenate([jnp.broadcast_to(index[: a.size], a.tokens.shape), original], axis=1)
 
     kept = live & (original == index)

@@ -11,7 +11,7 @@ from specjax.decode.sampling.vocabulary import Vocabulary
 from specjax.decode.tree import Tree, take
 from specjax.errors import DrafterError
 from specjax.model.draft.dflash import DFlashNetwork, Sight
-from specjax.model.families.llama import Llama
+from specjax.model.target import Target
 from specjax.paged_attention.attention import PagedCache
 from specjax.paged_attention.masks import View, pack
 from specjax.paged_attention.pages import pages_for
@@ -48,10 +48,10 @@ class DFlash(ShapedDrafter):
     def scratch_slots(self) -> int:
         return self.network.config.block_size - 1
 
-    def horizon(self, target: Llama) -> int | None:
+    def horizon(self, target: Target) -> int | None:
         return widest([sight.window for sight in self.network.config.sights])
 
-    def create_pool(self, target: Llama, num_pages: int, page_size: int) -> Pool:
+    def create_pool(self, target: Target, num_pages: int, page_size: int) -> Pool:
         self.network.check_fits(target.config)
         return self.network.create_pool(num_pages, page_size)
 

@@ -11,7 +11,7 @@ from specjax.decode.drafting.drafter import Chunk, Context, Memory
 from specjax.decode.drafting.shapes import TreeShape
 from specjax.decode.sampling.vocabulary import Vocabulary
 from specjax.decode.tree import Tree, take
-from specjax.model.families.llama import Llama
+from specjax.model.target import Target
 from specjax.paged_attention.attention import PagedCache
 from specjax.paged_attention.pool import Pool
 
@@ -22,16 +22,16 @@ class DraftModel(grow.GrowingDrafter):
     The pass that takes in an accepted path is thus also the first draft step of the next round.
     """
 
-    model: Llama
+    model: Target
     replays_prefixes = False
 
-    def horizon(self, target: Llama) -> int | None:
+    def horizon(self, target: Target) -> int | None:
         return self.model.config.horizon if self.model.config.sinks <= target.config.sinks else None
 
-    def create_memory(self, target: Llama, batch: int) -> Float[Array, "B H"]:
+    def create_memory(self, target: Target, batch: int) -> Float[Array, "B H"]:
         return jnp.zeros((batch, self.model.config.hidden_size), self.model.dtype)
 
-    def create_pool(self, target: Llama, num_pages: int, page_size: int) -> Pool:
+    def create_pool(self, target: Target, num_pages: int, page_size: int) -> Pool:
         return self.model.create_pool(num_pages, page_size)
 
     def prefill(self, context: Context, memory: Memory, chunk: Chunk) -> Memory:
@@ -51,7 +51,7 @@ class DraftModel(grow.GrowingDrafter):
 def grow_with_model(
     shape: TreeShape,
     context: Context,
-    model: Llama,
+    model: Target,
     pool: Pool,
     root: Float[Array, "B H"],
     open_cache: Callable[..., PagedCache],

@@ -12,8 +12,9 @@ from specjax.decode.sampling.vocabulary import Vocabulary
 from specjax.decode.tree import Tree, take
 from specjax.errors import DrafterError
 from specjax.kernels.choice import Backend
-from specjax.model.draft.eagle import EagleHead, States
-from specjax.model.families.llama import Llama
+from specjax.model.draft.eagle import EagleHead
+from specjax.model.layers.block import Hidden
+from specjax.model.target import Target
 from specjax.paged_attention.attention import PagedCache
 from specjax.paged_attention.heads import Heads
 from specjax.paged_attention.masks import View
@@ -56,14 +57,14 @@ class Eagle(grow.GrowingDrafter):
         trained = self.head.config.windows or (None,) * self.head.config.layers.num_layers
         return [min(filter(None, (window, self.window)), default=None) for window in trained]
 
-    def horizon(self, target: Llama) -> int | None:
+    def horizon(self, target: Target) -> int | None:
         return widest(self._windows)
 
-    def create_memory(self, target: Llama, batch: int) -> Float[Array, "B H"]:
+    def create_memory(self, target: Target, batch: int) -> Float[Array, "B H"]:
         self.head.config.check_fits(target.config)
         return jnp.zeros((batch, self.head.config.layers.hidden_size), self.head.dtype)
 
-    def create_pool(self, target: Llama, num_pages: int, page_size: int) -> Pool:
+    def create_pool(self, target: Target, num_pages: int, page_size: int) -> Pool:
         return self.head.create_pool(num_pages, page_size)
 
     def prefill(self, context: Context, memory: Memory, chunk: Chunk) -> Memory:
@@ -79,8 +80,8 @@ class Eagle(grow.GrowingDrafter):
         last = context.rows.cached[:, None] - 1
 
         def step(
-            parents: States, tokens: Int[Array, "B K"], depth: Int[Array, ""], cache: PagedCache
-        ) -> tuple[States, PagedCache]:
+            parents: Hidden, tokens: Int[Array, "B K"], depth: Int[Array, ""], cache: PagedCache
+        ) -> tuple[Hidden, PagedCache]:
             # As in training, drafts keep the window of the slot that they grew from.
             return self._run(context, parents, tokens, last + depth, cache, window_ends=last)
 
@@ -100,12 +101,12 @@ class Eagle(grow.GrowingDrafter):
     def _run(
         self,
         context: Context,
-        states: States,
+        states: Hidden,
         tokens: Int[Array, "B Q"],
         positions: Int[Array, "B #Q"],
         cache: PagedCache,
         window_ends: Int[Array, "B #Q"],
-    ) -> tuple[States, PagedCache]:
+    ) -> tuple[Hidden, PagedCache]:
         view, page_size = cache.view, cache.pool.page_size
         views = tuple(
             view if window is None else since(view, window_ends + 1 - window, window, 0, page_size)

@@ -12,7 +12,7 @@ from specjax.decode.sampling.vocabulary import Vocabulary
 from specjax.decode.tree import Tree, take
 from specjax.errors import DrafterError
 from specjax.model.draft.medusa import MedusaHeads
-from specjax.model.families.llama import FINAL_STATE, Llama
+from specjax.model.target import FINAL_STATE, Target
 
 # The published tree of 63 drafts, `mc_sim_7b_63`, as the number of children that each path has.
 _CHILDREN: dict[tuple[int, ...], int] = {
@@ -45,7 +45,7 @@ class Medusa(ShapedDrafter):
     def taps(self) -> tuple[int, ...]:
         return (FINAL_STATE,)
 
-    def create_memory(self, target: Llama, batch: int) -> Float[Array, "B H"]:
+    def create_memory(self, target: Target, batch: int) -> Float[Array, "B H"]:
         self.heads.check_fits(target.config)
         return jnp.zeros((batch, target.config.hidden_size), target.dtype)
 

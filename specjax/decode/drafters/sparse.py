@@ -4,19 +4,20 @@ import functools
 from typing import Literal
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from specjax.decode.drafters.draft_model import grow_with_model
 from specjax.decode.drafting import grow, snapkv
-from specjax.decode.drafting.budget_cache import BudgetCache, Entries
+from specjax.decode.drafting.budget_cache import BudgetCache, Entries, common_heads
 from specjax.decode.drafting.drafter import Chunk, Context, Memory
 from specjax.decode.drafting.shapes import check_range
 from specjax.decode.tree import MAX_DEPTH, Tree, take
 from specjax.errors import DrafterError
 from specjax.model.adapters.lora import for_row
-from specjax.model.families.llama import Llama
 from specjax.model.layers.rope import Rotation
+from specjax.model.target import Target
 from specjax.paged_attention.pool import Pool
 from specjax.pytree import Struct, static
 
@@ -42,7 +43,7 @@ class Sparse(grow.GrowingDrafter):
     has a full cache only under "snapkv", which needs one to choose from.
     """
 
-    model: Llama | None = None
+    model: Target | None = None
     budget: int = static(default=512)
     sinks: int | None = static(default=None)
     selection: Literal["window", "snapkv"] = static(default="window")
@@ -68,13 +69,13 @@ class Sparse(grow.GrowingDrafter):
         usual = _WINDOW_SINKS if self.selection == "window" else self.budget - snapkv.OBSERVED
         return min(usual, self.budget // 2) if self.sinks is None else self.sinks
 
-    def horizon(self, target: Llama) -> int | None:
+    def horizon(self, target: Target) -> int | None:
         return 0 if self.selection == "window" else None
 
-    def create_memory(self, target: Llama, batch: int) -> _Rows:
+    def create_memory(self, target: Target, batch: int) -> _Rows:
         model = self.model or target
         config, scratch = model.config, max(1 + super().scratch_slots, _LONGEST_COMMIT)
-        sinks = (batch, self._sinks, config.num_layers, 2, config.num_kv_heads, config.head_dim)
+        sinks = (batch, self._sinks, config.num_layers, 2, *common_heads(model))
         return _Rows(
             cache=BudgetCache.create(model, batch, self.budget, self._sinks, scratch),
             in_prompt=jnp.ones(batch, bool),
@@ -82,13 +83,13 @@ class Sparse(grow.GrowingDrafter):
             sink_entries=jnp.zeros(sinks, model.dtype) if self._streams and self._sinks else None,
         )
 
-    def create_pool(self, target: Llama, num_pages: int, page_size: int) -> Pool | None:
+    def create_pool(self, target: Target, num_pages: int, page_size: int) -> Pool | None:
         if self.model is None:
             return None
         # A pool of no layers takes no memory, and still shows `Pools.backend` the model's heads.
-        config = self.model.config
-        layers = 0 if self._streams else config.num_layers
-        return Pool.create(layers, num_pages, config.num_kv_heads, page_size, config.head_dim, self.model.dtype)
+        kv_heads, head_dim = common_heads(self.model)
+        layers = 0 if self._streams else self.model.config.num_layers
+        return Pool.create(layers, num_pages, kv_heads, page_size, head_dim, self.model.dtype)
 
     def prefill(self, context: Context, memory: Memory, chunk: Chunk) -> Memory:
         if self.selection == "window":
@@ -100,8 +101,8 @@ class Sparse(grow.GrowingDrafter):
             cache = context.cache(memory.pool, prefix=chunk.start, live=chunk.count + 1, mask=width)
             final, _, cache = self.model(chunk.tokens, chunk.positions(width), cache)
             memory = Memory(memory.rows.replace(root=take(final, chunk.count)), cache.pool)
-        pool = memory.pool or context.target_pool
-        rows = _copy(context, memory.rows, chunk, pool)
+        [pool] = [memory.pool] if memory.pool else context.target_cache.pools
+        rows = _append(context, memory.rows, chunk, pool.read(_addresses(context, chunk, pool)))
 
         length = chunk.start + chunk.count
         in_prompt = rows.in_prompt & (length < context.rows.lengths - 1)
@@ -111,12 +112,13 @@ class Sparse(grow.GrowingDrafter):
 
     def commit(self, context: Context, memory: Memory, chunk: Chunk) -> Memory:
         if self.model is None:
-            return Memory(_copy(context, memory.rows, chunk, context.target_pool))
+            entries = context.target_cache.read(*_slots(context, chunk))
+            return Memory(_append(context, memory.rows, chunk, entries))
 
         rows, entries = _stream(context, memory.rows, chunk, self.model)
         if self._streams:
             return memory.replace(rows=_slide_sinks(context, rows, chunk, entries, self.model))
-        # The full cache stays whole, since `prefill` reads it again after a rest.
+        # The full cache stays whole, since `prefill` reads it again after a pause.
         assert memory.pool is not None
         return Memory(rows, memory.pool.fill(_addresses(context, chunk, memory.pool), entries))
 
@@ -151,19 +153,22 @@ class Sparse(grow.GrowingDrafter):
         return cache.replace(data=lax.fori_loop(0, due.sum(), compress_next, cache.data))
 
 
-def _addresses(context: Context, chunk: Chunk, pool: Pool) -> Int[Array, "B Q+1"]:
+def _slots(context: Context, chunk: Chunk) -> tuple[Int[Array, "B Q+1"], Bool[Array, "B Q+1"]]:
+    """Those of a chunk in a full cache, and which of them are filled."""
     width = chunk.tokens.shape[1]
-    live = context.active[:, None] & (jnp.arange(width) <= chunk.count[:, None])
-    return pool.locate(context.table, chunk.positions(width), live)
+    return chunk.positions(width), context.active[:, None] & (jnp.arange(width) <= chunk.count[:, None])
 
 
-def _copy(context: Context, rows: _Rows, chunk: Chunk, pool: Pool) -> _Rows:
-    """Take the chunk from a full cache. The target's lacks the newest token, whose slot `propose` then overwrites."""
-    entries = pool.read(_addresses(context, chunk, pool))
+def _addresses(context: Context, chunk: Chunk, pool: Pool) -> Int[Array, "B Q+1"]:
+    return pool.locate(context.table, *_slots(context, chunk))
+
+
+def _append(context: Context, rows: _Rows, chunk: Chunk, entries: Entries) -> _Rows:
+    """The target's cache lacks the newest token, whose slot `propose` then overwrites."""
     return rows.replace(cache=rows.cache.append(entries, chunk.start, chunk.count, context.active))
 
 
-def _stream(context: Context, rows: _Rows, chunk: Chunk, model: Llama) -> tuple[_Rows, Entries]:
+def _stream(context: Context, rows: _Rows, chunk: Chunk, model: Target) -> tuple[_Rows, Entries]:
     """Run the chunk in the slots past those in use, and only then let it evict what it has attended to."""
     width = chunk.tokens.shape[1]
     wide, filled = rows.cache.widened(width), rows.cache.filled(chunk.start)
@@ -175,11 +180,11 @@ def _stream(context: Context, rows: _Rows, chunk: Chunk, model: Llama) -> tuple[
     return rows.replace(cache=appended, root=take(final, chunk.count)), entries
 
 
-def _slide_sinks(context: Context, rows: _Rows, chunk: Chunk, entries: Entries, model: Llama) -> _Rows:
+def _slide_sinks(context: Context, rows: _Rows, chunk: Chunk, entries: Entries, model: Target) -> _Rows:
     """Rotate the sinks to lie just before the window, so that a model meets no distance it was not trained for."""
     if rows.sink_entries is None:
         return rows
-    cache, config = rows.cache, model.config
+    cache = rows.cache
     slots = jnp.broadcast_to(jnp.arange(cache.sinks), rows.sink_entries.shape[:2])
     index = slots - chunk.start[:, None]
     # Rotating the cache's own keys again and again would add up their rounding errors.
@@ -188,9 +193,17 @@ def _slide_sinks(context: Context, rows: _Rows, chunk: Chunk, entries: Entries, 
     )
 
     evicted = (chunk.start + chunk.count - cache.budget)[:, None]
-    keys = Rotation.by(evicted, config.rope, config.head_dim)(
-        own[:, :, :, 0].reshape(*slots.shape, -1, config.head_dim)
-    )
-    slid = jnp.stack([keys.reshape(own[:, :, :, 0].shape), own[:, :, :, 1]], axis=3)
+    slid = jnp.stack([_rotated(own[:, :, :, 0], evicted, model), own[:, :, :, 1]], axis=3)
     live = jnp.broadcast_to(context.active[:, None] & (evicted > 0), slots.shape)
     return rows.replace(cache=cache.write(slots, live, jnp.moveaxis(slid, 2, 0)), sink_entries=own)
+
+
+def _rotated(keys: Float[Array, "B Q layers Hkv D"], by: Int[Array, "B 1"], model: Target) -> Array:
+    batch, count, layers, _, head_dim = keys.shape
+    ropes = [model.config.rope_of(layer) for layer in range(layers)]
+    rotated = keys
+    for rope in dict.fromkeys(ropes):
+        turned = Rotation.by(by, rope, head_dim)(keys.reshape(batch, count, -1, head_dim))
+        has_it = np.array([own == rope for own in ropes])
+        rotated = jnp.where(has_it[:, None, None], turned.reshape(keys.shape), rotated)
+    return rotated

@@ -11,7 +11,8 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from specjax.decode.drafting.drafter import Context, InPlace
-from specjax.model.families.llama import Llama
+from specjax.errors import DrafterError
+from specjax.model.target import Target
 from specjax.paged_attention.attention import PagedCache
 from specjax.paged_attention.heads import Heads
 from specjax.paged_attention.pages import PAGE_SIZE, pages_for
@@ -19,6 +20,14 @@ from specjax.paged_attention.pool import Pool
 from specjax.pytree import static
 
 type Entries = Float[Array, "layers B Q 2 Hkv D"]
+
+
+def common_heads(model: Target) -> tuple[int, int]:
+    """The number and the size of the key heads in each of its layers."""
+    heads = {(spec.kv_heads, spec.head_dim) for spec in model.cache_specs()}
+    if len(heads) > 1:
+        raise DrafterError("Sparse drafting needs a model whose layers all have the same heads")
+    return heads.pop()
 
 
 class BudgetCache(InPlace):
@@ -29,9 +38,10 @@ class BudgetCache(InPlace):
     sinks: int = static()
 
     @classmethod
-    def create(cls, model: Llama, batch: int, budget: int, sinks: int, scratch: int) -> Self:
-        config, pages = model.config, 1 + pages_for(budget + scratch, PAGE_SIZE)
-        shape = (batch, config.num_layers, pages, 2, config.num_kv_heads, PAGE_SIZE, config.head_dim)
+    def create(cls, model: Target, batch: int, budget: int, sinks: int, scratch: int) -> Self:
+        kv_heads, head_dim = common_heads(model)
+        pages = 1 + pages_for(budget + scratch, PAGE_SIZE)
+        shape = (batch, model.config.num_layers, pages, 2, kv_heads, PAGE_SIZE, head_dim)
         return cls(jnp.zeros(shape, model.dtype), budget, sinks)
 
     @property
@@ -104,7 +114,7 @@ class BudgetCache(InPlace):
 class _Folded(PagedCache):
     """A pool of one layer, in which each of the model's layers has its pages after those of the layer before."""
 
-    def attend(self, layer: int, heads: Heads) -> tuple[Float[Array, "B Q H D"], Self]:
+    def attend(self, layer: Int[Array, ""] | int, heads: Heads) -> tuple[Float[Array, "B Q H D"], Self]:
         # With the shift opaque, all layers have the same kernels, which XLA then compiles once.
         shift = lax.optimization_barrier(jnp.int32(layer * (1 + self.view.table.shape[1])))
         view, addresses = self.view.replace(table=self.view.table + shift), self.addresses + shift * PAGE_SIZE

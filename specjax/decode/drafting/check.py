@@ -16,7 +16,7 @@ from specjax.decode.state import Speculator, State
 from specjax.decode.stepper import jit_prefill, pad_prompts, rounds_from
 from specjax.decode.tree import Tree
 from specjax.errors import DrafterError
-from specjax.model.families.llama import Llama
+from specjax.model.target import Target
 
 _PAGE_SIZE = 8  # small, so that short runs cross many page edges
 _PROMPT_LENGTHS = (37, 1, 16, 9)
@@ -50,7 +50,7 @@ class _Run:
 
 def check_drafter(
     drafter: Drafter,
-    target: Llama,
+    target: Target,
     prompts: Sequence[Sequence[int]] | None = None,
     *,
     max_tokens: int = 64,
@@ -109,7 +109,7 @@ def check_drafter(
 
 
 def _poison(
-    target: Llama, prompts: jax.Array, lengths: jax.Array, drafter: Drafter, sampling: Sampling, max_tokens: int
+    target: Target, prompts: jax.Array, lengths: jax.Array, drafter: Drafter, sampling: Sampling, max_tokens: int
 ) -> tuple[Speculator, State]:
     batch, width = prompts.shape
     pools = create_pools(target, drafter, batch=batch, max_length=width + max_tokens, page_size=_PAGE_SIZE)

@@ -7,12 +7,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
+from specjax.cache.paged import KVCache
 from specjax.decode.drafting.guide import Guide
 from specjax.decode.rows import Rows
 from specjax.decode.sampling.cutoffs import Logits
 from specjax.decode.tree import Tree
 from specjax.kernels.choice import Backend
-from specjax.model.families.llama import Llama
+from specjax.model.target import Target
 from specjax.paged_attention.attention import PagedCache
 from specjax.paged_attention.pool import Pool
 from specjax.pytree import Struct, static
@@ -49,13 +50,17 @@ class Chunk(Struct):
 class Context(Struct):
     """What a drafter may read."""
 
-    target: Llama
-    target_pool: Pool
-    table: Int[Array, "B P"]
+    target: Target
+    target_cache: KVCache
     rows: Rows
     active: Bool[Array, " B"]  # the loop discards whatever is computed for the other rows
     backend: Backend = static()
     guide: Guide = _UNGUIDED  # shapes draft logits roughly as the rows' controls will shape the target's
+
+    @property
+    def table(self) -> Int[Array, "B P"]:
+        """The page table that a drafter's pool is on."""
+        return self.target_cache.tables[0]
 
     def noisy(
         self, logits: Logits, depth: Int[Array, "..."] | int, token_ids: Int[Array, " V"] | None = None
@@ -97,7 +102,7 @@ class Drafter(Struct, abc.ABC):
 
     @property
     def taps(self) -> tuple[int, ...]:
-        """The target's states that chunks should carry; see `Llama.__call__`."""
+        """The target's states that chunks should carry; see `Target.__call__`."""
         return ()
 
     @property
@@ -122,15 +127,18 @@ class Drafter(Struct, abc.ABC):
         """A cheaper form that shares this one's memory, which the engine may use when speculation pays less."""
         return None
 
-    def horizon(self, target: Llama) -> int | None:
-        """How many slots back it reads pages; None is all. Behind a target's sliding window, the others are freed."""
-        return 0 if jax.eval_shape(lambda: self.create_pool(target, 1, 1)) is None else None
+    def horizon(self, target: Target) -> int | None:
+        """How many slots back it reads its own pool, or if it has none, the target's. None is all.
 
-    def create_memory(self, target: Llama, batch: int) -> Any:
+        Behind a target's sliding window, the other pages are freed.
+        """
+        return None if has_pool(self, target) else 0
+
+    def create_memory(self, target: Target, batch: int) -> Any:
         """`Memory.rows` for rows that have just begun."""
         return None
 
-    def create_pool(self, target: Llama, num_pages: int, page_size: int) -> Pool | None:
+    def create_pool(self, target: Target, num_pages: int, page_size: int) -> Pool | None:
         return None
 
     def prefill(self, context: Context, memory: Memory, chunk: Chunk) -> Memory:
@@ -144,6 +152,10 @@ class Drafter(Struct, abc.ABC):
     def commit(self, context: Context, memory: Memory, chunk: Chunk) -> Memory:
         """Take in the path that the round accepted."""
         return self.prefill(context, memory, chunk)
+
+
+def has_pool(drafter: Drafter, target: Target) -> bool:
+    return jax.eval_shape(lambda: drafter.create_pool(target, 1, 1)) is not None
 
 
 class Plain(Drafter):

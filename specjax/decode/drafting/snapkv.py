@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 
 from specjax.decode.drafting.budget_cache import BudgetCache
 from specjax.kernels.choice import Backend
-from specjax.model.families.llama import Llama
+from specjax.model.target import Target
 from specjax.paged_attention.attention import ReadOnlyCache
 from specjax.paged_attention.heads import Heads
 from specjax.paged_attention.masks import View, causal
@@ -25,13 +25,16 @@ class _Observer(ReadOnlyCache):
 
     queries: tuple[Float[Array, "B Q H D"], ...] = ()
 
-    def attend(self, layer: int, heads: Heads) -> tuple[Float[Array, "B Q H D"], Self]:
-        return super().attend(layer, heads)[0], self.replace(queries=(*self.queries, heads.rotated()[0]))
+    def attend(self, layer: Int[Array, ""] | int, heads: Heads) -> tuple[Float[Array, "B Q H D"], Self]:
+        queries = heads.rotated()[0]
+        if heads.scale is not None:  # votes are counted at the usual one
+            queries *= heads.scale * math.sqrt(queries.shape[-1])
+        return super().attend(layer, heads)[0], self.replace(queries=(*self.queries, queries))
 
 
 def compress(
     cache: BudgetCache,
-    model: Llama,
+    model: Target,
     pool: Pool,
     table: Int[Array, "1 P"],
     observed: Int[Array, "1 OBSERVED"],

@@ -1,6 +1,6 @@
 """Which of the target's tokens a row of logits is for: all, a drafter's reduced set, or one device's share."""
 
-from typing import Self
+from typing import Any, Self, cast
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +9,9 @@ from jaxtyping import Array, Float, Int
 
 from specjax.decode.sampling.cutoffs import Logits
 from specjax.decode.sampling.select import top_k
-from specjax.model.families.llama import Llama
-from specjax.model.parallel.mesh import AXIS
-from specjax.model.parallel.sharded import OwnTokens, ShardedLlama, gather_logits
+from specjax.kernels.choice import Backend
+from specjax.model.parallel.mesh import AXIS, gather_logits
+from specjax.model.target import Target
 from specjax.pytree import Struct, static
 
 
@@ -19,15 +19,15 @@ class Vocabulary(Struct):
     token_ids: Int[Array, " D"] | None = None  # None if the logits are in the target's order
 
     @classmethod
-    def of(cls, model: Llama) -> tuple[Llama, "Vocabulary"]:
+    def of(cls, model: Target) -> tuple[Target, "Vocabulary"]:
         """The model to take logits from, and what they are for."""
-        if not isinstance(model, ShardedLlama):
+        if model.output_head.spec.devices == 1:
             return model, cls()
-        own = OwnTokens(model)
-        return own, _Share(jnp.minimum(own.token_ids(), model.config.vocab_size - 1))
+        own = _OwnTokens(model)
+        return cast(Target, own), _Share(jnp.minimum(own.token_ids(), model.config.vocab_size - 1))
 
     @classmethod
-    def of_head(cls, target: Llama, token_ids: Int[Array, " D"] | None, *, own: bool) -> tuple[Llama, "Vocabulary"]:
+    def of_head(cls, target: Target, token_ids: Int[Array, " D"] | None, *, own: bool) -> tuple[Target, "Vocabulary"]:
         """For a drafter's network, which has an output head of its `own` or uses the target's."""
         return (target, cls(token_ids)) if own else cls.of(target)
 
@@ -44,6 +44,24 @@ class Vocabulary(Struct):
         if self.token_ids is None:
             return jnp.pad(logits, [(0, 0), (0, 0), (0, size - logits.shape[-1])], constant_values=-jnp.inf)
         return jnp.full((*logits.shape[:2], size), -jnp.inf, logits.dtype).at[..., self.token_ids].set(logits)
+
+
+class _OwnTokens:
+    """A split model whose logits are only for this device's tokens, with -inf past the end of the vocabulary."""
+
+    def __init__(self, model: Target) -> None:
+        self._model = model
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._model, name)
+
+    def token_ids(self) -> Int[Array, " D"]:
+        count = self._model.output_head.spec.outputs
+        return count * lax.axis_index(AXIS) + jnp.arange(count)
+
+    def logits(self, final: Float[Array, "... H"], backend: Backend = "xla") -> Float[Array, "... D"]:
+        known = self.token_ids() < self._model.config.vocab_size
+        return jnp.where(known, self._model.local_logits(final, backend), -jnp.inf)
 
 
 class _Share(Vocabulary):

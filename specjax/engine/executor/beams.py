@@ -7,11 +7,13 @@ import jax
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
+from specjax.cache.layout import CacheLayout
 from specjax.decode.beam.choice import Beams, BeamSettings
 from specjax.decode.beam.pages import pages_needed
 from specjax.decode.beam.search import beam_search, prefill_prompt
 from specjax.engine.executor.dispatch import Flat, program
 from specjax.engine.params.beam import Beam, BeamSearchParams
+from specjax.engine.setup.capacity import Capacity
 from specjax.errors import GenerationError, RequestError
 from specjax.kernels.device import device_profile
 from specjax.paged_attention.pages import PAGE_SIZE
@@ -21,47 +23,68 @@ from specjax.text.tokenizer import Tokenizer
 type Found = tuple[Beams, Bool[Array, ""]]  # and whether the logits were finite
 
 
-@program("chunk", donate="pool")
-def _prefill(flat: Flat, pool: Pool, prompt: Int[Array, " T"], length: Int[Array, ""], chunk: int) -> Pool:
+@program("layout", "chunk", donate="pools")
+def _prefill(
+    flat: Flat,
+    pools: tuple[Pool, ...],
+    prompt: Int[Array, " T"],
+    length: Int[Array, ""],
+    layout: CacheLayout,
+    chunk: int,
+) -> tuple[Pool, ...]:
     speculator = flat.whole()
-    return prefill_prompt(speculator.target, pool, prompt, length, speculator.backend, chunk)
+    return prefill_prompt(speculator.target, pools, layout, prompt, length, speculator.backend, chunk)
 
 
-@program(donate="pool")
+@program("layout", "chunk", donate="pools")
 def _search(
-    flat: Flat, pool: Pool, prompt: Int[Array, " T"], length: Int[Array, ""], settings: BeamSettings
-) -> tuple[Beams, Bool[Array, ""], Pool]:
+    flat: Flat,
+    pools: tuple[Pool, ...],
+    prompt: Int[Array, " T"],
+    length: Int[Array, ""],
+    settings: BeamSettings,
+    layout: CacheLayout,
+    chunk: int,
+) -> tuple[Beams, Bool[Array, ""], tuple[Pool, ...]]:
     speculator = flat.whole()
-    return beam_search(speculator.target, pool, prompt, length, settings, speculator.backend)
+    return beam_search(speculator.target, pools, layout, prompt, length, settings, speculator.backend, chunk)
 
 
-def check_fits(
-    prompt_length: int, params: BeamSearchParams, *, max_model_len: int, pages: int, page_size: int = PAGE_SIZE
-) -> None:
-    """Refuse a search that the context, or a pool of `pages` pages beside its spare one, cannot hold."""
-    if prompt_length >= max_model_len:
+def check_fits(prompt_length: int, params: BeamSearchParams, capacity: Capacity, page_size: int = PAGE_SIZE) -> None:
+    """Refuse a search that the context or the cache cannot hold."""
+    if prompt_length >= capacity.max_model_len:
         raise RequestError(
-            f"The prompt has {prompt_length} tokens, and the context holds {max_model_len} with the beams; shorten it"
+            f"The prompt has {prompt_length} tokens, and the context holds {capacity.max_model_len} with the beams; "
+            "shorten it"
         )
-    max_tokens = _max_tokens(prompt_length, params, max_model_len)
-    if (needed := pages_needed(params.beam_width, prompt_length, max_tokens, page_size)) > pages:
-        raise RequestError(
-            f"{params.beam_width} beams of {max_tokens} tokens after a prompt of {prompt_length} need a cache of "
-            f"{needed * page_size} tokens, and it holds {pages * page_size}. "
-            "Lower beam_width or max_tokens, or raise kv_cache_tokens."
-        )
+    max_tokens = _max_tokens(prompt_length, params, capacity.max_model_len)
+    for pages, window in zip(capacity.pages, capacity.layout.windows, strict=True):
+        needed = pages_needed(params.beam_width, prompt_length, max_tokens, page_size, window, _chunk())
+        if needed > pages:
+            raise RequestError(
+                f"{params.beam_width} beams of {max_tokens} tokens after a prompt of {prompt_length} need a cache of "
+                f"{needed * page_size} tokens, and it holds {pages * page_size}. "
+                f"Lower beam_width or max_tokens, or raise kv_cache_tokens{' and max_num_seqs' if window else ''}."
+            )
 
 
 def search(
-    flat: Flat, pool: Pool, prompt: list[int], params: BeamSearchParams, eos_ids: Sequence[int], max_model_len: int
-) -> tuple[Found, Pool]:
-    """`pool` is donated, and must have passed `check_fits`."""
-    max_tokens, vocab_size = _max_tokens(len(prompt), params, max_model_len), flat.whole().target.config.vocab_size
+    flat: Flat,
+    pools: tuple[Pool, ...],
+    prompt: list[int],
+    params: BeamSearchParams,
+    eos_ids: Sequence[int],
+    capacity: Capacity,
+) -> tuple[Found, tuple[Pool, ...]]:
+    """`pools` are donated. The search must have passed `check_fits`."""
+    max_tokens = _max_tokens(len(prompt), params, capacity.max_model_len)
+    vocab_size = flat.whole().target.config.vocab_size
     settings = _settings(params, max_tokens, () if params.ignore_eos else eos_ids, vocab_size)
-    padded, length = np.pad(np.array(prompt, np.int32), (0, max_model_len - len(prompt))), np.int32(len(prompt))
-    pool = _prefill(flat, pool, padded, length, device_profile().prefill_widths[1])
-    beams, finite, pool = _search(flat, pool, padded, length, settings)
-    return jax.device_get((beams, finite)), pool
+    padded = np.pad(np.array(prompt, np.int32), (0, capacity.max_model_len - len(prompt)))
+    length = np.int32(len(prompt))
+    pools = _prefill(flat, pools, padded, length, capacity.layout, _chunk())
+    beams, finite, pools = _search(flat, pools, padded, length, settings, capacity.layout, _chunk())
+    return jax.device_get((beams, finite)), pools
 
 
 def results(
@@ -88,6 +111,10 @@ def results(
             )
         )
     return beams
+
+
+def _chunk() -> int:
+    return device_profile().prefill_widths[1]
 
 
 def _max_tokens(prompt_length: int, params: BeamSearchParams, max_model_len: int) -> int:

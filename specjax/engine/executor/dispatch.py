@@ -5,15 +5,22 @@ from collections.abc import Callable
 from typing import Any, Self
 
 import jax
-from jax.sharding import Mesh
+from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array, Float, Int
 
+from specjax.decode.beam.choice import Beams, BeamSettings
+from specjax.decode.controls.pipeline import Controls
 from specjax.decode.drafting.drafter import Memory
 from specjax.decode.loop import COMPILER_OPTIONS
-from specjax.decode.state import Speculator
+from specjax.decode.rows import Rows
+from specjax.decode.sampling.logprobs import Logprobs
+from specjax.decode.sampling.sampler import Sampling
+from specjax.decode.state import Speculator, State
+from specjax.engine.executor.transfer import Report
 from specjax.model.adapters.lora import Adapters
 from specjax.model.adapters.prompt_vectors import with_vectors
 from specjax.model.parallel.mesh import REPLICATED, STACKED, is_stacked, mesh_of
+from specjax.paged_attention.pages import PageTable
 from specjax.paged_attention.pool import Pool
 from specjax.pytree import Struct, static
 
@@ -54,6 +61,11 @@ class Flat(Struct):
         )
 
 
+_SPLIT = (_Stacked, Adapters, Pool, Memory)
+_REPLICATED = (Rows, PageTable, Sampling, Controls, Logprobs, Report, Beams, BeamSettings)
+_BY_FIELD = (Flat, State)
+
+
 def program(*settings: str, donate: str | tuple[()] = "state") -> Callable[[Callable[..., Any]], Any]:
     """`jax.jit` for a function of a `Flat`, then arrays, then the static `settings`, all given by position."""
 
@@ -77,12 +89,15 @@ def on_each_device(function: Callable[..., Any], flat: Flat, *arguments: Any) ->
     shapes = []
 
     def sorted_results(*arguments: Any) -> tuple[dict[int, Any], dict[int, Any]]:
-        parts, shape = jax.tree.flatten(function(*arguments), is_leaf=_is_own)
+        parts, shape = jax.tree.flatten(function(*arguments), is_leaf=_is_placed_whole)
         shapes.append(shape)
-        own = {index: part for index, part in enumerate(parts) if _is_own(part)}
+        own = {index: part for index, part in enumerate(parts) if isinstance(part, _SPLIT)}
         return own, {index: part for index, part in enumerate(parts) if index not in own}
 
-    specs = jax.tree.map(lambda part: STACKED if _is_own(part) else REPLICATED, (flat, *arguments), is_leaf=_is_own)
+    def placement(part: object) -> PartitionSpec:
+        return STACKED if isinstance(part, _SPLIT) else REPLICATED
+
+    specs = jax.tree.map(placement, (flat, *arguments), is_leaf=_is_placed_whole)
     mapped = jax.shard_map(
         sorted_results, mesh=flat.mesh, in_specs=specs, out_specs=(STACKED, REPLICATED), check_vma=False
     )
@@ -90,5 +105,8 @@ def on_each_device(function: Callable[..., Any], flat: Flat, *arguments: Any) ->
     return jax.tree.unflatten(shapes[0], [part for _, part in sorted((own | shared).items())])
 
 
-def _is_own(part: object) -> bool:
-    return isinstance(part, _Stacked | Adapters | Pool | Memory)
+def _is_placed_whole(part: object) -> bool:
+    """State that is wrongly taken as replicated gives wrong text and no error. So none is by default."""
+    if isinstance(part, Struct) and not isinstance(part, (*_SPLIT, *_REPLICATED, *_BY_FIELD)):
+        raise TypeError(f"{__name__} does not say how devices share a {type(part).__name__}")
+    return isinstance(part, (*_SPLIT, *_REPLICATED))

@@ -4,32 +4,37 @@ import functools
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
 from specjax.engine.executor.dispatch import Flat
 from specjax.engine.scheduler.buffer_allocator import VECTOR_BLOCK
 from specjax.errors import ConfigError
-from specjax.model.adapters.lora import Adapters, Lora, fused_projections
-from specjax.model.config import LlamaConfig
-from specjax.model.families.llama import Llama
+from specjax.model.adapters.lora import Adapters, Lora, adaptable_layers
+from specjax.model.config import ModelConfig
 from specjax.model.loading.memory import free_host_bytes
-from specjax.model.parallel.mesh import mesh_of, replicate, stack
-from specjax.model.parallel.sharding import Split
+from specjax.model.parallel.mesh import REPLICATED, STACKED, mesh_of, replicate, stack
+from specjax.model.target import Target
 
 
 class Extras:
     """A table of no size is left out of the programs, and costs nothing."""
 
     def __init__(
-        self, target: Llama, config: LlamaConfig, *, max_loras: int, max_lora_rank: int, max_prompt_vectors: int
+        self, target: Target, whole: Target, *, max_loras: int, max_lora_rank: int, max_prompt_vectors: int
     ) -> None:
-        self.max_loras, self.max_vectors, self._rank = max_loras, max_prompt_vectors, max_lora_rank
-        self._mesh, self._dtype = mesh_of(target), target.dtype
-        self._split = Split(config, self._mesh.size if self._mesh else 1)
+        """`whole` has the target's shapes before it was split."""
+        config = target.config
+        self.max_loras = max_loras
+        self.max_vectors = max_prompt_vectors
+        self._rank = max_lora_rank
+        self._mesh = mesh_of(target)
+        self._dtype = target.dtype
+        self._layers = adaptable_layers(whole) if max_loras else {}
         self._check_memory(config)
         self._adapters = self._vectors = None
         if max_loras:
-            blank = jax.tree.map(lambda slot: np.repeat(slot, max_loras, axis=1), self._slot((), 0))
+            blank = jax.tree.map(lambda slot: np.repeat(slot, max_loras, axis=0), self._slot((), 0))
             self._adapters = stack(self._mesh, lambda _: blank)
             self.write_adapter(0, ())  # so that a later one compiles nothing
         if max_prompt_vectors:
@@ -45,15 +50,15 @@ class Extras:
         return flat.replace(adapters=self._adapters, vectors=self._vectors)
 
     def write_adapter(self, slot: int, lora: Lora) -> None:
-        self._adapters = _write_slot(self._adapters, stack(self._mesh, functools.partial(self._slot, lora)), slot)
+        one = stack(self._mesh, functools.partial(self._slot, lora))
+        self._adapters = _write_slot(self._adapters, one, slot, self._mesh)
 
     def write_vectors(self, start: int, block: Float[np.ndarray, "VECTOR_BLOCK H"]) -> None:
         self._vectors = _write_rows(self._vectors, block, start)
 
-    def _check_memory(self, config: LlamaConfig) -> None:
+    def _check_memory(self, config: ModelConfig) -> None:
         """The tables are built on the host, so this comes before they are."""
-        fused = fused_projections(config).values()
-        per_rank = config.num_layers * sum(len(f.outputs) * (f.inputs + sum(f.outputs.values())) for f in fused)
+        per_rank = sum(len(each.modules) * (each.spec.inputs + each.spec.outputs) for each in self._layers.values())
         tables = {
             f"max_loras={self.max_loras} at max_lora_rank={self._rank}": self.max_loras * self._rank * per_rank,
             f"max_prompt_vectors={self.max_vectors}": self.vector_rows * config.hidden_size,
@@ -63,12 +68,20 @@ class Extras:
                 raise ConfigError(f"{setting} needs {needed / 1e9:.1f} GB; {free / 1e9:.1f} GB is free on this machine")
 
     def _slot(self, lora: Lora, device: int) -> Adapters:
-        return Adapters.of(lora, self._split, device, self._rank, self._dtype)
+        devices = self._mesh.size if self._mesh else 1
+        return Adapters.of(lora, self._layers, self._rank, self._dtype, devices, device)
 
 
-@functools.partial(jax.jit, donate_argnames="adapters")
-def _write_slot(adapters: Adapters, one: Adapters, slot: Int[Array, ""]) -> Adapters:
-    return jax.tree.map(lambda old, new: jax.lax.dynamic_update_slice_in_dim(old, new, slot, axis=1), adapters, one)
+@functools.partial(jax.jit, static_argnames="mesh", donate_argnames="adapters")
+def _write_slot(adapters: Adapters, one: Adapters, slot: Int[Array, ""], mesh: Mesh | None) -> Adapters:
+    def write(adapters: Adapters, one: Adapters, slot: Int[Array, ""]) -> Adapters:
+        return jax.tree.map(lambda old, new: jax.lax.dynamic_update_slice_in_dim(old, new, slot, 0), adapters, one)
+
+    if mesh is not None:
+        write = jax.shard_map(
+            write, mesh=mesh, in_specs=(STACKED, STACKED, REPLICATED), out_specs=STACKED, check_vma=False
+        )
+    return write(adapters, one, slot)
 
 
 @functools.partial(jax.jit, donate_argnames="vectors")

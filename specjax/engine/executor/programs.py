@@ -19,22 +19,14 @@ from specjax.decode.state import Pools, State
 from specjax.decode.token_log import TokenLog
 from specjax.engine.executor.dispatch import Flat, program
 from specjax.engine.executor.request_encoder import RequestEncoder
-from specjax.engine.executor.transfer import from_words
+from specjax.engine.executor.transfer import Report, from_words
 from specjax.engine.setup.capacity import Capacity
 from specjax.paged_attention.pages import PAGE_SIZE, SPARE_PAGE, PageTable
-from specjax.pytree import Struct
 
 type Slot = Int[Array, " 1"]
 type CachedPages = Int[Array, " handles"]  # the page at each handle of the prefix cache
 
 _BURST_TOKENS = 256
-
-
-class Report(Struct):
-    """What a burst did to each of its rows. It is two arrays, as each costs a transfer."""
-
-    rows: Int[Array, "n 3"]  # status, tokens emitted, and the drafter's length
-    tokens: Int[Array, "n W 4"]  # the id, then `TokenLog.origins`
 
 
 def most_rounds(depth: int) -> int:
@@ -43,27 +35,33 @@ def most_rounds(depth: int) -> int:
 
 
 @program("capacity", "cells", donate=())
-def create(flat: Flat, blank: dict[str, Any], capacity: Capacity, cells: int) -> tuple[State, CachedPages, FsmTable]:
+def create(
+    flat: Flat, blank: dict[str, Any], capacity: Capacity, cells: int
+) -> tuple[State, list[CachedPages], FsmTable]:
     speculator = flat.whole()
     rows = Rows.create(**jax.tree.map(lambda x: jnp.repeat(x, capacity.max_num_seqs, axis=0), blank))
-    state = State.create(speculator, rows, Pools.create(speculator.target, speculator.drafter, capacity.pages + 1))
-    return state, jnp.full(capacity.pages + 1, SPARE_PAGE, jnp.int32), jnp.zeros(cells, jnp.int32)
+    with_spare = tuple(pages + 1 for pages in capacity.pages)
+    pools = Pools.laid_out(speculator.target, speculator.drafter, capacity.layout, with_spare)
+    cached_pages = [jnp.full(pages, SPARE_PAGE, jnp.int32) for pages in with_spare]
+    return State.create(speculator, rows, pools), cached_pages, jnp.zeros(cells, jnp.int32)
 
 
 @program("request_encoder")
 def admit(
     flat: Flat,
     state: State,
-    cached_pages: CachedPages,
+    cached_pages: list[CachedPages],
     slot: Slot,
     words: Int[Array, " n"],
-    handles: Int[Array, " P"],
+    handles: Int[Array, "tables P"],
     request_encoder: RequestEncoder,
 ) -> State:
     """Begin a row with the pages at these handles cached already."""
-    speculator, part, row = flat.whole(), state.select(slot), from_words(words, request_encoder.blank())
-    pages = part.pages.share(cached_pages[handles][None])
-    cached = PAGE_SIZE * jnp.sum(pages.table != SPARE_PAGE, axis=1)
+    speculator = flat.whole()
+    part = state.select(slot)
+    row = from_words(words, request_encoder.blank())
+    pages = tuple(table.share(cached_pages[index][handles[index]][None]) for index, table in enumerate(part.pages))
+    cached = PAGE_SIZE * pages[0].columns_reached()
     rows = Rows.create(**row).replace(cached=cached, drafter_cached=cached * (not speculator.drafter.replays_prefixes))
     memory = part.memory.replace(rows=speculator.drafter.create_memory(speculator.target, 1))
     return state.merge(slot, part.replace(rows=rows, pages=pages, memory=memory))

@@ -13,16 +13,17 @@ import numpy as np
 from jaxtyping import Array
 
 from specjax.decode.controls.grammar import FsmTable
+from specjax.decode.drafting.drafter import has_pool
 from specjax.decode.sampling.logprobs import Logprobs
 from specjax.decode.state import Speculator, State
 from specjax.engine.executor import beams, programs
 from specjax.engine.executor.broadcast import Broadcaster
 from specjax.engine.executor.dispatch import Flat
 from specjax.engine.executor.extras import Extras
-from specjax.engine.executor.programs import CachedPages, Report
+from specjax.engine.executor.programs import CachedPages
 from specjax.engine.executor.request_encoder import RequestEncoder
 from specjax.engine.executor.speculation_levels import SpeculationLevels
-from specjax.engine.executor.transfer import to_words
+from specjax.engine.executor.transfer import Report, to_words
 from specjax.engine.params.beam import BeamSearchParams
 from specjax.engine.scheduler.buffer_allocator import BLOCK, fsm_table_cells
 from specjax.engine.scheduler.prefix_cache import NO_HANDLE
@@ -31,13 +32,19 @@ from specjax.errors import GenerationError
 from specjax.kernels.device import device_profile
 from specjax.model.adapters.lora import Lora
 from specjax.model.parallel.mesh import mesh_of
+from specjax.paged_attention.pages import PageTable
 
 
 @dataclasses.dataclass
 class _Device:
     state: State
-    cached_pages: CachedPages
+    cached_pages: list[CachedPages]  # for each page table
     fsm_table: FsmTable
+
+    def set_pages(self, table: int, pages: PageTable) -> None:
+        tables = list(self.state.pages)
+        tables[table] = pages
+        self.state = self.state.replace(pages=tuple(tables))
 
 
 def _broadcast[**P, T](method: Callable[Concatenate["Runner", P], T]) -> Callable[Concatenate["Runner", P], T]:
@@ -64,8 +71,12 @@ class Runner:
         levels: SpeculationLevels,
         extras: Extras,
     ) -> None:
-        self.capacity, self.request_encoder, self.levels, self.extras = capacity, request_encoder, levels, extras
-        self.broadcaster = Broadcaster() if (mesh := mesh_of(speculator)) and mesh.is_multi_process else None
+        self.capacity = capacity
+        self.request_encoder = request_encoder
+        self.levels = levels
+        self.extras = extras
+        mesh = mesh_of(speculator)
+        self.broadcaster = Broadcaster() if mesh and mesh.is_multi_process else None
         if self.broadcaster:
             weakref.finalize(self, self.broadcaster.close)
         profile = device_profile()
@@ -74,9 +85,7 @@ class Runner:
         self.group_size = profile.prefill_batch if capacity.max_num_seqs >= profile.prefill_batch else 1
         self.last_chunk: Array | None = None  # ready when the last prefill or catch-up is done
         memory = jax.eval_shape(lambda: speculator.drafter.create_memory(speculator.target, 1))
-        self.drafter_has_pool = (
-            jax.eval_shape(lambda: speculator.drafter.create_pool(speculator.target, 1, 1)) is not None
-        )
+        self.drafter_has_pool = has_pool(speculator.drafter, speculator.target)
         self.drafter_remembers = self.drafter_has_pool or bool(jax.tree.leaves(memory))
         self._device: _Device | None = None
         self.use(speculator)
@@ -110,12 +119,14 @@ class Runner:
         """Forget every row, and give the pools' memory back until they are needed again."""
         self._device = self.last_chunk = None
 
-    def admit(self, slot: int, row: dict[str, Any], handles: Sequence[int]) -> None:
+    def admit(self, slot: int, row: dict[str, Any], handles: Sequence[Sequence[int]]) -> None:
+        """With the handles of its cached pages in each table."""
         self._admit(slot, to_words(row), handles)
 
     @_broadcast
-    def _admit(self, slot: int, words: np.ndarray, handles: Sequence[int]) -> None:
-        device, row = self.device, (_ints(slot), words, self._wide(handles), self.request_encoder)
+    def _admit(self, slot: int, words: np.ndarray, handles: Sequence[Sequence[int]]) -> None:
+        device = self.device
+        row = _ints(slot), words, np.stack([self._wide(each) for each in handles]), self.request_encoder
         device.state = programs.admit(self._weights(), device.state, device.cached_pages, *row)
 
     def chunk_width(self, tokens: int, most: int) -> int:
@@ -146,23 +157,23 @@ class Runner:
         return programs.score(*self._score_arguments(slot, start))
 
     @_broadcast
-    def cache_pages(self, slot: int, handles: Sequence[int]) -> None:
+    def cache_pages(self, table: int, slot: int, handles: Sequence[int]) -> None:
         device = self.device
-        pages, device.cached_pages = programs.cache_pages(
-            device.state.pages, device.cached_pages, _ints(slot), self._wide(handles)
+        pages, device.cached_pages[table] = programs.cache_pages(
+            device.state.pages[table], device.cached_pages[table], _ints(slot), self._wide(handles)
         )
-        device.state = device.state.replace(pages=pages)
+        device.set_pages(table, pages)
 
     @_broadcast
-    def release(self, spans: Sequence[tuple[int, int, int]], handles: Sequence[int]) -> None:
+    def release(self, table: int, spans: Sequence[tuple[int, int, int]], handles: Sequence[int]) -> None:
         """A span is a slot, and the columns at which its pages to let go begin and end."""
-        device, columns = self.device, np.zeros((self.capacity.max_num_seqs, 2), np.int32)
+        device = self.device
+        columns = np.zeros((self.capacity.max_num_seqs, 2), np.int32)
         for slot, *span in spans:
             columns[slot] = span
-        pages = programs.release(
-            device.state.pages, device.cached_pages, columns, _mask(handles, len(device.cached_pages))
-        )
-        device.state = device.state.replace(pages=pages)
+        cached_pages = device.cached_pages[table]
+        evicted = _mask(handles, len(cached_pages))
+        device.set_pages(table, programs.release(device.state.pages[table], cached_pages, columns, evicted))
 
     @_broadcast
     def write_fsm_table(self, start: int, block: np.ndarray) -> None:
@@ -179,9 +190,9 @@ class Runner:
     @_broadcast
     def search(self, prompt: list[int], params: dict[str, Any], eos_ids: Sequence[int]) -> beams.Found:
         """A beam search with these `BeamSearchParams`. Every page must be free."""
-        arguments = prompt, BeamSearchParams(**params), eos_ids, self.capacity.max_model_len
-        found, pool = beams.search(self._weights(), self.device.state.pool, *arguments)
-        self.device.state = self.device.state.replace(pool=pool)
+        arguments = prompt, BeamSearchParams(**params), eos_ids, self.capacity
+        found, pools = beams.search(self._weights(), self.device.state.pools, *arguments)
+        self.device.state = self.device.state.replace(pools=pools)
         return found
 
     def lowerings(self, bursts: Iterable[tuple[int, int]], rows: int) -> list[Callable[[], jax.stages.Lowered]]:
@@ -197,13 +208,15 @@ class Runner:
 
     def run_each_once(self, rows: int) -> None:
         """Run every program but the bursts once, on an empty row. No slot may be in use."""
-        self.admit(0, self.request_encoder.blank(), ())
+        tables = range(len(self.capacity.pages))
+        self.admit(0, self.request_encoder.blank(), [() for _ in tables])
         for shape in self._prefill_shapes(rows):
             self.prefill(*shape)
         self.catch_up(0)
         self.score(0, 0)
-        self.cache_pages(0, ())
-        self.release((), ())
+        for table in tables:
+            self.cache_pages(table, 0, ())
+            self.release(table, (), ())
         self.write_fsm_table(0, np.zeros(BLOCK, np.int32))
 
     def _prefill_shapes(self, rows: int) -> list[tuple[range, int]]:
@@ -237,7 +250,7 @@ class Runner:
 
     def _wide(self, handles: Sequence[int]) -> np.ndarray:
         """As long as a row of the page table."""
-        wide = np.full(self.device.state.pages.table.shape[1], NO_HANDLE, np.int32)
+        wide = np.full(self.device.state.pages[0].table.shape[1], NO_HANDLE, np.int32)
         wide[: len(handles)] = handles
         return wide
 

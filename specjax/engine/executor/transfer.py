@@ -1,11 +1,20 @@
-"""Many small host arrays as one. Each transfer costs a GPU's host about 0.1 ms, and a row has dozens of arrays."""
+"""What passes between host and device, in few arrays: each transfer costs a GPU's host about 0.1 ms."""
 
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int32
+from jaxtyping import Array, Int, Int32
+
+from specjax.pytree import Struct
+
+
+class Report(Struct):
+    """What a burst did to each of its rows."""
+
+    rows: Int[Array, "n 3"]  # status, tokens emitted, and the drafter's length
+    tokens: Int[Array, "n W 4"]  # the id, then `TokenLog.origins`
 
 
 def to_words(tree: Any) -> Int32[np.ndarray, " n"]:

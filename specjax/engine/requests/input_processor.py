@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from specjax.decode.state import slots_per_round
 from specjax.engine.executor.runner import Runner
 from specjax.engine.params import limits
 from specjax.engine.params.sampling import SamplingParams
@@ -20,7 +19,6 @@ from specjax.engine.requests.request import Request
 from specjax.engine.setup.loaded_model import LoadedModel
 from specjax.errors import RequestError
 from specjax.grammar import Automaton, GrammarCompiler
-from specjax.paged_attention.pages import PAGE_SIZE
 from specjax.text import prompt_length
 from specjax.text.messages import Message
 from specjax.text.output_text import Text
@@ -72,27 +70,16 @@ class InputProcessor:
             "vectors": vectors,
             "adapter": adapter,
         }
-        requests = [
+        return [
             Request(index=index, output=Output(params, stop_tokens, self._text(ids, params)), **shared)
             for index in range(params.n)
         ]
-        self.check_room(requests[0])
-        return requests
 
     def token_ids(self, prompt: Prompt) -> list[int]:
         ids, vectors = self._read(prompt)
         if vectors:
             raise RequestError("Beam search takes a prompt of tokens alone, without vectors")
         return ids
-
-    def check_room(self, request: Request) -> None:
-        """With a sliding window, the context can be longer than the cache."""
-        room = self._runner.capacity.pages * PAGE_SIZE - slots_per_round(self._runner.speculator.drafter)
-        if request.keeps_every_page and request.limit > room:
-            raise RequestError(
-                f"Prompt logprobs, raw logits and pinning keep all {request.limit} tokens in the cache, "
-                f"which holds {room}; lower max_tokens, or raise kv_cache_tokens"
-            )
 
     def need_tokenizer(self, otherwise: str) -> Tokenizer:
         if self._tokenizer is None:

@@ -40,7 +40,7 @@ class Request:
     done: bool = False
     error: GenerationError | None = None
     cached_tokens: int | None = None  # known once it has started
-    waiting_keys: list[bytes] | None = None  # of its pages, from when they are first needed until it has a sequence
+    waiting_keys: list[bytes] | None = None  # of its pages, from when they are first needed until it starts
 
     _scored: int = 0
     _prompt_logprobs: list[TokenLogprob] = dataclasses.field(default_factory=list)
@@ -62,11 +62,6 @@ class Request:
         ratios = params.repetition_penalty != 1, params.top_p_decay != 1
         return any((*lists, *numbers, *ratios, params.logprobs is not None, self.automaton))
 
-    @property
-    def keeps_every_page(self) -> bool:
-        """Even behind a sliding window."""
-        return self.pin or self.wants_logits or self.params.prompt_logprobs is not None
-
     def page_keys(self, length: int) -> list[bytes]:
         """For the prefix cache, of its first `length` tokens."""
         if self.pin:
@@ -85,16 +80,24 @@ class Request:
 
     @property
     def unscored(self) -> range:
-        """The positions whose logits it still needs from `rescore`, once its output has ended."""
-        params = self.params
-        of_prompt = params.prompt_logprobs is not None or params.return_prompt_logits
-        first = 0 if of_prompt else len(self.prompt) - 1
-        end = self.length - 1 if params.return_generation_logits else min(len(self.prompt), self.length - 1) * of_prompt
-        return range(first + self._scored, end)
+        """The positions, among those that it has so far, whose logits it still needs from `rescore`."""
+        if self.params.return_generation_logits:
+            end = self.length - 1
+        else:
+            end = min(len(self.prompt), self.length - 1) if self._scores_prompt else 0
+        return range(self._first_scored + self._scored, end)
 
-    def add_scores(self, logits: np.ndarray | None, logprobs: Logprobs) -> None:
-        """For the first positions of `unscored`."""
-        positions = self.unscored[: len(logprobs.chosen)]
+    @property
+    def _scores_prompt(self) -> bool:
+        return self.params.prompt_logprobs is not None or self.params.return_prompt_logits
+
+    @property
+    def _first_scored(self) -> int:
+        return 0 if self._scores_prompt else len(self.prompt) - 1
+
+    def add_scores(self, logits: np.ndarray | None, logprobs: Logprobs, cached: int) -> None:
+        """For the first positions of `unscored`, of which only those below `cached` mean anything."""
+        positions = self.unscored[: min(len(logprobs.chosen), cached - self.unscored.start)]
         if self.params.prompt_logprobs is not None:
             tokens = self.prompt[positions.start + 1 : positions.stop + 1]
             self._prompt_logprobs += token_logprobs(tokens, logprobs, self.params.prompt_logprobs)
@@ -119,7 +122,7 @@ class Request:
             prompt_logprobs=[None, *self._prompt_logprobs] if scored and params.prompt_logprobs is not None else None,
             prompt_logits=logits[: len(self.prompt)] if logits is not None and params.return_prompt_logits else None,
             generation_logits=(
-                logits[len(logits) - len(output.tokens) :]
+                logits[len(self.prompt) - 1 - self._first_scored :][: len(output.tokens)]
                 if logits is not None and params.return_generation_logits
                 else None
             ),

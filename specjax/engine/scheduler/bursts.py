@@ -9,10 +9,11 @@ import jax
 from specjax.decode.paused import RECORDED_WIDTH
 from specjax.decode.sampling.logprobs import Logprobs
 from specjax.decode.token_log import TREE_DRAFTS
-from specjax.engine.executor.programs import Report, most_rounds
+from specjax.engine.executor.programs import most_rounds
 from specjax.engine.executor.runner import Runner
+from specjax.engine.executor.transfer import Report
 from specjax.engine.scheduler.adaptive_controller import AdaptiveController
-from specjax.engine.scheduler.kv_cache_manager import RunningSequence
+from specjax.engine.scheduler.sequence import RunningSequence
 
 # A burst lasts about this long. The short one is for when somebody waits for a token or for a slot. It still has
 # to cover queueing the next, which takes a GPU's host over 10 ms whenever the graph's buffers have moved.
@@ -31,7 +32,7 @@ class Plan:
 
 @dataclasses.dataclass
 class InFlightBurst:
-    """A burst that has been queued. Its arrays are on the host once it has landed."""
+    """A burst that has been queued. Its arrays are on the host once it has been waited for."""
 
     sequences: Sequence[RunningSequence]
     plan: Plan
@@ -43,16 +44,15 @@ class InFlightBurst:
 
 class Bursts:
     def __init__(self, runner: Runner) -> None:
-        self._runner, self._levels = runner, runner.levels
+        self._runner = runner
+        self._levels = runner.levels
         self._controllers: dict[tuple[int, tuple[int, ...]], AdaptiveController] = {}
         self._compiled: set[tuple[AdaptiveController, int]] = set()
         self.in_flight: InFlightBurst | None = None
 
     def plan(self, sequences: Sequence[RunningSequence], *, hurried: bool) -> Plan:
-        bucket, speculating = (
-            self._levels.bucket(len(sequences)),
-            any(sequence.request.params.speculate for sequence in sequences),
-        )
+        bucket = self._levels.bucket(len(sequences))
+        speculating = any(sequence.request.params.speculate for sequence in sequences)
         controller = self._controller(bucket, self._levels.choices(bucket) if speculating else (self._levels.plain,))
         trying = self.in_flight is not None and self.in_flight.plan.controller.is_trial(self.in_flight.plan.level)
         level, rounds = controller.choose(_SHORT_SECONDS if hurried or trying else _LONG_SECONDS, may_try=not trying)
@@ -83,8 +83,9 @@ class Bursts:
                     self.prepare(self._controller(bucket, choices), bucket, level)
 
     def launch(self, sequences: Sequence[RunningSequence], plan: Plan) -> InFlightBurst | None:
-        """Queue a burst, and return the one before it, landed."""
-        is_paused, queued = self._levels.pauses(plan.level), time.perf_counter()
+        """Queue a burst, and return the one before it, once that has ended."""
+        queued = time.perf_counter()
+        is_paused = self._levels.pauses(plan.level)
         waking = [sequence for sequence in sequences if sequence.drafter_paused and not is_paused]
         for sequence in waking:
             self._runner.catch_up(sequence.slot)
@@ -99,18 +100,21 @@ class Bursts:
             array.copy_to_host_async()
 
         # Its clock starts when it is on the device, and all that was queued before it has ended.
-        landed = self.wait()
+        previous = self.wait()
         burst.began = time.perf_counter()
-        burst.setup_seconds = 0 if landed else burst.began - queued
+        burst.setup_seconds = 0 if previous else burst.began - queued
         if self._runner.last_chunk is not None:
             self._runner.last_chunk.block_until_ready()
-            self._runner.last_chunk, now = None, time.perf_counter()
-            burst.began, burst.setup_seconds = now, burst.setup_seconds + (now - burst.began) * bool(waking)
+            self._runner.last_chunk = None
+            now = time.perf_counter()
+            if waking:
+                burst.setup_seconds += now - burst.began
+            burst.began = now
         # If the host came too late to tell, it must not take the level for a fast one.
         if report.rows.is_ready():  # type: ignore[attr-defined]
             burst.began = queued
         self.in_flight = burst
-        return landed
+        return previous
 
     def wait(self) -> InFlightBurst | None:
         """Wait for the burst in flight, if there is one."""
@@ -118,12 +122,14 @@ class Bursts:
         if burst is None:
             return None
         burst.report, burst.logprobs = jax.device_get((burst.report, burst.logprobs))
-        seconds, plan = time.perf_counter() - burst.began, burst.plan
+        seconds = time.perf_counter() - burst.began
+        plan = burst.plan
         for sequence in burst.sequences:
             sequence.ahead -= plan.rounds * plan.run
 
         # A row that ended on the way would make its level look slow.
-        emitted, firsts = burst.report.rows[:, 1], burst.report.tokens[..., 1 + TREE_DRAFTS] >= 0
+        emitted = burst.report.rows[:, 1]
+        firsts = burst.report.tokens[..., 1 + TREE_DRAFTS] >= 0  # the tokens that begin a round
         rounds = (firsts * (emitted[:, None] > range(firsts.shape[1]))).sum(axis=1)  # type: ignore[operator]
         if most := int(rounds.max()):
             tokens = most * float(emitted.sum() / rounds.sum())

@@ -1,23 +1,25 @@
-"""Whose turn it is on the device: who gives up a sequence for a request that waits, and who is prefilled next."""
+"""Whose turn it is on the device: who gives up a slot for a request that waits, and who is prefilled next."""
 
+import math
 from collections.abc import Sequence
 
 from specjax.engine.requests.request import Request
 from specjax.engine.scheduler.fairness import Shares
-from specjax.engine.scheduler.kv_cache_manager import KVCacheManager, RunningSequence
+from specjax.engine.scheduler.kv_cache_manager import KVCacheManager
+from specjax.engine.scheduler.sequence import RunningSequence
 from specjax.engine.setup.capacity import Capacity
 from specjax.paged_attention.pages import PAGE_SIZE, pages_for
 
-BRIEF_TOKENS = 32  # a request for no more may borrow a sequence, from a sample that has given as many since it sat down
-_PREFILLED_PER_TOKEN = 8  # a sample that lends its sequence has given a token for every so many that this may cost
+BRIEF_TOKENS = 32  # a request for no more may borrow a slot, from a sample that has given as many since it started
+_PREFILLED_PER_TOKEN = 8  # a sample that lends its slot has given a token for every so many that this may cost
 
 
 def weight(request: Request, capacity: Capacity) -> int:
-    """Its share of the slots or of the pages, whichever is larger, times the number of both."""
+    """Its share of the slots or of a table's pages, whichever is largest, times the numbers of them all."""
     pages = pages_for(request.length, PAGE_SIZE)
-    if capacity.window and not request.keeps_every_page:
-        pages = min(pages, capacity.window.most_pages)
-    return max(capacity.pages, pages * capacity.max_num_seqs)
+    whole = capacity.max_num_seqs * math.prod(capacity.pages)
+    tables = zip(capacity.pages, capacity.most_pages, strict=True)
+    return max(whole // capacity.max_num_seqs, *(min(pages, most) * whole // size for size, most in tables))
 
 
 def shares_of(kv_manager: KVCacheManager, capacity: Capacity) -> Shares[Request]:
@@ -27,7 +29,7 @@ def shares_of(kv_manager: KVCacheManager, capacity: Capacity) -> Shares[Request]
 def making_way(
     request: Request, kv_manager: KVCacheManager, shares: Shares[Request], capacity: Capacity
 ) -> list[RunningSequence]:
-    """The sequences to empty so that this request can start. None, unless it has a right to as many as it needs."""
+    """The sequences to preempt so that this request can start. None, unless it has a right to as many as it needs."""
     return _over_their_share(request, kv_manager, shares, capacity) or _lenders(request, kv_manager, shares)
 
 
@@ -37,14 +39,14 @@ def _over_their_share(
     leaving = []
     while displaced := shares.displaced_by(request, weight(request, capacity)):
         leaving.append(kv_manager.running[displaced])
-        if kv_manager.has_pages_for(request, kv_manager.keys(request), without=leaving):
+        if kv_manager.has_pages_for(request, without=leaving):
             return leaving
         shares = shares.without(displaced)
     return []
 
 
 def _lenders(request: Request, kv_manager: KVCacheManager, shares: Shares[Request]) -> list[RunningSequence]:
-    """With more callers than sequences, nobody has one to spare. Still, a few tokens need not wait for thousands."""
+    """With more callers than slots, nobody has one to spare. Still, a few tokens need not wait for thousands."""
     if request.limit - len(request.prompt) > BRIEF_TOKENS:
         return []
     for lender, sequence in reversed(kv_manager.running.items()):
@@ -52,7 +54,7 @@ def _lenders(request: Request, kv_manager: KVCacheManager, shares: Shares[Reques
         if lender.length - sequence.first_length < turn or lender.limit - lender.length <= BRIEF_TOKENS:
             continue
         if shares.holds_more(lender, request):
-            return [sequence] if kv_manager.has_pages_for(request, kv_manager.keys(request), without=[sequence]) else []
+            return [sequence] if kv_manager.has_pages_for(request, without=[sequence]) else []
     return []
 
 

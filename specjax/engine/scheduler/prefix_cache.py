@@ -7,7 +7,6 @@ device maps handles to page ids.
 import collections
 import dataclasses
 import hashlib
-import itertools
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -55,19 +54,11 @@ class PrefixCache:
     def in_use(self) -> int:
         return sum(entry.users > 0 for entry in list(self._entries.values()))
 
-    def match(self, keys: Iterable[bytes]) -> list[Entry]:
-        """The entries for the first keys, up to one that is missing."""
-        found = []
-        for key in keys:
-            if key not in self._entries:
-                break
-            found.append(self._entries[key])
-        return found
+    def __getitem__(self, key: bytes) -> Entry:
+        return self._entries[key]
 
-    def with_pinned(self, keys: list[bytes], pinned_keys: list[bytes]) -> list[bytes]:
-        """A request's keys, with those of the pinned pages that it begins with in handle of its own."""
-        count = len(list(itertools.takewhile(lambda entry: entry.pinned, self.match(pinned_keys))))
-        return pinned_keys[:count] + keys[count:]
+    def has(self, key: bytes, *, pinned: bool = False) -> bool:
+        return key in self._entries and (self._entries[key].pinned or not pinned)
 
     def add(self, key: bytes) -> Entry | None:
         """A new entry, which the caller uses; or None if there is one already."""
@@ -89,11 +80,12 @@ class PrefixCache:
                 self._idle[entry] = None
 
     def touch(self, keys: Iterable[bytes]) -> None:
-        self.use(entries := self.match(keys))
+        entries = self._known(keys)
+        self.use(entries)
         self.leave(entries)
 
     def pin(self, keys: Iterable[bytes]) -> None:
-        for entry in self.match(keys):
+        for entry in self._known(keys):
             entry.pinned = True
             self._idle.pop(entry, None)
 
@@ -109,3 +101,6 @@ class PrefixCache:
         handles = [self._entries.pop(self._idle.popitem(last=False)[0].key).handle for _ in range(count)]
         self._handles += handles
         return handles
+
+    def _known(self, keys: Iterable[bytes]) -> list[Entry]:
+        return [self._entries[key] for key in keys if key in self._entries]

@@ -14,7 +14,8 @@ from specjax.engine.requests.results import Metrics
 from specjax.engine.scheduler import preemption
 from specjax.engine.scheduler.bursts import Bursts, InFlightBurst, Plan
 from specjax.engine.scheduler.fairness import FairQueue, Shares
-from specjax.engine.scheduler.kv_cache_manager import KVCacheManager, RunningSequence
+from specjax.engine.scheduler.kv_cache_manager import KVCacheManager
+from specjax.engine.scheduler.sequence import RunningSequence
 from specjax.errors import GenerationError
 
 
@@ -22,9 +23,11 @@ class Scheduler:
     """Only the engine's thread may call it, but for `metrics`."""
 
     def __init__(self, runner: Runner) -> None:
-        self.runner, self.kv_manager, self.bursts = runner, KVCacheManager(runner), Bursts(runner)
+        self.runner = runner
+        self.kv_manager = KVCacheManager(runner)
+        self.bursts = Bursts(runner)
         self._waiting = FairQueue[Request]()
-        self._totals = Metrics(pages=runner.capacity.pages)
+        self._totals = Metrics(pages=sum(runner.capacity.pages))
 
     @property
     def idle(self) -> bool:
@@ -35,9 +38,13 @@ class Scheduler:
         return [*self.kv_manager.running, *self._waiting]
 
     def metrics(self) -> Metrics:
-        kv_manager = self.kv_manager
-        pages = {"pages_in_use": kv_manager.pages_in_use, "pages_cached": len(kv_manager.cache)}
-        return dataclasses.replace(self._totals, running=len(kv_manager.running), waiting=len(self._waiting), **pages)  # type: ignore[arg-type]
+        return dataclasses.replace(
+            self._totals,
+            running=len(self.kv_manager.running),
+            waiting=len(self._waiting),
+            pages_in_use=self.kv_manager.pages_in_use,
+            pages_cached=self.kv_manager.pages_cached,
+        )
 
     def add(self, requests: Sequence[Request]) -> None:
         for request in requests:
@@ -84,7 +91,8 @@ class Scheduler:
         requests = self.requests
         failed = list(self.kv_manager.running) if self.kv_manager.running and not self._totals.failure else requests
         self.runner.reset()
-        self.kv_manager, self.bursts.in_flight = KVCacheManager(self.runner), None
+        self.kv_manager = KVCacheManager(self.runner)
+        self.bursts.in_flight = None
         self._waiting = FairQueue()
         for request in requests:
             request.waiting_keys = None
@@ -105,10 +113,9 @@ class Scheduler:
             request = next((each for each in self._waiting.in_order(shares) if each not in passed), None)
             if request is None:
                 return
-            keys = self.kv_manager.keys(request)
-            if self.kv_manager.is_being_cached(keys):
+            if self.kv_manager.is_being_cached(request):
                 passed.add(request)
-            elif not self.kv_manager.has_pages_for(request, keys):
+            elif not self.kv_manager.has_pages_for(request):
                 return
             elif self._start(request):
                 shares.add(request, preemption.weight(request, self.runner.capacity))
@@ -122,7 +129,7 @@ class Scheduler:
             if claim is None:
                 return
             if self.bursts.in_flight:
-                self._take_in(self.bursts.wait())  # no sequence can be emptied in flight, and some may have come free
+                self._take_in(self.bursts.wait())  # none can be preempted in flight, and some may have ended
                 self._admit()
                 continue
             request, leaving = claim
@@ -138,10 +145,10 @@ class Scheduler:
         shares = self._shares()
         for request in itertools.islice(self._waiting.in_order(shares, heads=True), capacity.max_num_seqs + 1):
             leaving = preemption.making_way(request, kv_manager, shares, capacity)
-            if not leaving or kv_manager.is_being_cached(kv_manager.keys(request)):
+            if not leaving or kv_manager.is_being_cached(request):
                 continue
             # One that fits as things are is only waiting for another to go first.
-            fits = not kv_manager.full and kv_manager.has_pages_for(request, kv_manager.keys(request))
+            fits = not kv_manager.full and kv_manager.has_pages_for(request)
             if not fits and kv_manager.has_buffers_for(request):
                 return request, leaving
         return None
@@ -150,7 +157,7 @@ class Scheduler:
         return preemption.shares_of(self.kv_manager, self.runner.capacity)
 
     def _start(self, request: Request) -> bool:
-        sequence = self.kv_manager.take(request, self.kv_manager.keys(request))
+        sequence = self.kv_manager.take(request)
         if sequence is None:
             return False
         self._waiting.discard(request)
@@ -166,7 +173,8 @@ class Scheduler:
         while budget > 0 and (
             filling := [sequence for sequence in self.kv_manager.running.values() if sequence.filling]
         ):
-            if runner.capacity.window and not self.kv_manager.make_room(0):  # pages that a window left may not be free
+            # The pages that a window has left may still be cached.
+            if any(runner.capacity.layout.windows) and not self.kv_manager.make_room(0):
                 return self._pause() if self.bursts.in_flight else self._preempt_for_pages()
             filling = preemption.prefill_order(filling)
             first = filling[: runner.group_size]
@@ -192,8 +200,7 @@ class Scheduler:
             if not sequence.filling and sequence.request.output.finish_reason
         ]
         if sequence := next((sequence for sequence in ended if sequence.request.unscored), None):
-            logits, logprobs = self.runner.score(sequence.slot, sequence.request.unscored.start)
-            sequence.request.add_scores(*jax.device_get((logits if sequence.request.wants_logits else None, logprobs)))
+            self.kv_manager.score_chunk(sequence)
         self._finish([sequence.request for sequence in ended if not sequence.request.unscored])
 
     def _decode(self, *, hurried: bool) -> None:
@@ -256,9 +263,8 @@ class Scheduler:
             elif output.has_news:
                 request.notify(request)
         self._finish(ended)
-        self.kv_manager.slide(
-            sequence for sequence in burst.sequences if self.kv_manager.running.get(sequence.request) is sequence
-        )
+        running = self.kv_manager.running
+        self.kv_manager.slide([each for each in burst.sequences if running.get(each.request) is each])
 
     def _finish(self, requests: list[Request]) -> None:
         self.kv_manager.leave(
@@ -266,9 +272,11 @@ class Scheduler:
         )
         for request in requests:
             self._waiting.discard(request)
-            stats, totals = request.output.stats, self._totals
+            stats = request.output.stats
+            totals = self._totals
             totals.generated_tokens += len(request.output.tokens)
-            totals.rounds, totals.drafted = totals.rounds + stats.rounds, totals.drafted + stats.drafted
+            totals.rounds += stats.rounds
+            totals.drafted += stats.drafted
             totals.accepted += stats.accepted
             if stats.rounds and not request.error:
                 totals.failure = None

@@ -13,7 +13,7 @@ from specjax.engine.scheduler.scheduler import Scheduler
 
 def warm_up(scheduler: Scheduler, batch_sizes: Iterable[int], *, progress: bool) -> None:
     scheduler.clear()
-    scheduler.restart()  # running each program once overwrites the fsm_table
+    scheduler.restart()  # running each program once overwrites the FSM table
     runner, levels = scheduler.runner, scheduler.runner.levels
     buckets = sorted({levels.bucket(rows) for rows in batch_sizes})
     bursts = [(bucket, level) for bucket in buckets for level in {*levels.choices(bucket), levels.plain}]

@@ -1,6 +1,7 @@
-"""How long a row may grow, how many may run at once, and how large the pool is."""
+"""How long a row may grow, how many may run at once, and how large the pools are."""
 
 import dataclasses
+import functools
 import logging
 from collections.abc import Callable
 
@@ -9,7 +10,8 @@ import numpy as np
 import psutil
 from jax.experimental import multihost_utils
 
-from specjax.decode.drafting.drafter import Drafter
+from specjax.cache.layout import CacheLayout
+from specjax.decode.drafting.drafter import Drafter, has_pool
 from specjax.decode.state import Pools, pages_per_row, slots_per_round
 from specjax.engine.executor.speculation_levels import SpeculationLevels
 from specjax.engine.params.fields import check_count, is_integer, is_number
@@ -17,14 +19,14 @@ from specjax.engine.params.limits import MAX_NUM_SEQS
 from specjax.engine.scheduler.buffer_allocator import fsm_table_cells
 from specjax.errors import ConfigError
 from specjax.kernels.device import device_profile
-from specjax.model.config import LlamaConfig
-from specjax.model.families.llama import Llama
+from specjax.model.config import ModelConfig
 from specjax.model.parallel.mesh import mesh_of
+from specjax.model.target import Target
 from specjax.paged_attention.pages import PAGE_SIZE, pages_for
-from specjax.paged_attention.windows import widest
 from specjax.pytree import size_of
 
 _SHARE_OF_FREE_MEMORY = 0.5  # by default, the rest is for whatever else the caller runs on the device
+_LEAST_SHARE_FOR_WINDOWS = 0.25  # of the cache, so that the longest context does not crowd out every other row
 _UNFRAGMENTED = 0.97
 _COPIES_OF_LOGITS = 5
 _CPU_POOL_BYTES = 2**30  # a CPU runs few rows at once, so by default its pool grows past this only to hold one
@@ -33,20 +35,18 @@ _log = logging.getLogger("specjax")
 
 
 @dataclasses.dataclass(frozen=True)
-class Window:
-    """What a row has to keep if no layer, of the target or of the drafter, sees all of it."""
-
-    sink_pages: int
-    horizon: int  # in slots
-    most_pages: int  # at any one time
-
-
-@dataclasses.dataclass(frozen=True)
 class Capacity:
     max_model_len: int
     max_num_seqs: int
-    pages: int  # not counting the spare one
-    window: Window | None = None
+    layout: CacheLayout
+    pages: tuple[int, ...]  # of each table, not counting the spare one
+    most_pages: tuple[int, ...]  # that a row holds in each table while it is prefilled
+
+
+@dataclasses.dataclass(frozen=True)
+class _Table:
+    page_bytes: int
+    per_row: int  # the most pages that a row holds at a time
 
 
 def chunk_widths(max_model_len: int) -> tuple[int, ...]:
@@ -62,7 +62,7 @@ def most_rows(max_num_seqs: int | None) -> int:
 
 
 def check_capacity_settings(
-    config: LlamaConfig, max_model_len: int | None, kv_cache_tokens: int | None, utilization: float | None
+    config: ModelConfig, max_model_len: int | None, kv_cache_tokens: int | None, utilization: float | None
 ) -> None:
     if max_model_len is not None:
         check_count("max_model_len", max_model_len, 1)
@@ -70,12 +70,14 @@ def check_capacity_settings(
         check_count("kv_cache_tokens", kv_cache_tokens, 1)
     if utilization is not None and not (is_number(utilization, 0, 1) and utilization > 0):
         raise ConfigError(f"gpu_memory_utilization must be above 0 and at most 1, not {utilization!r}")
-    if max_model_len and max_model_len > config.max_positions:
-        raise ConfigError(f"max_model_len is {max_model_len}, and the model has only {config.max_positions} positions")
+    if max_model_len and max_model_len > config.longest_context:
+        raise ConfigError(
+            f"max_model_len is {max_model_len}, and the model has only {config.longest_context} positions"
+        )
 
 
 def plan_capacity(
-    target: Llama,
+    target: Target,
     levels: SpeculationLevels,
     max_model_len: int | None,
     kv_cache_tokens: int | None,
@@ -83,21 +85,31 @@ def plan_capacity(
 ) -> Capacity:
     """Fill in the settings that are None. Only a context that was not asked for is shortened to what fits."""
     length = max_model_len or target.config.max_positions
-    drafter, rows = levels.drafters[0], levels.max_num_seqs
-    per_row, page_bytes = pages_per_row(drafter, length), _bytes_of(lambda: Pools.create(target, drafter, num_pages=1))
+    drafter = levels.drafters[0]
+    rows = levels.max_num_seqs
+    layout = CacheLayout.sliding(
+        target.cache_specs(), drafter.horizon(target), drafter_has_pool=has_pool(drafter, target)
+    )
+    tables = _tables(target, drafter, layout, length)
     free = max(_free_bytes(target, utilization or 1) - _working_bytes(target, levels, length), 0)
     if kv_cache_tokens is None:
-        pages = (
-            free // page_bytes if utilization else min(rows * per_row, int(free * _SHARE_OF_FREE_MEMORY) // page_bytes)
-        )
+        budget = free if utilization else int(free * _SHARE_OF_FREE_MEMORY)
         if device_profile().is_cpu:
-            pages = min(pages, rows * per_row, max(per_row, _CPU_POOL_BYTES // page_bytes))
-    elif (pages := pages_for(kv_cache_tokens, PAGE_SIZE)) * page_bytes > free:
-        needed = pages * page_bytes
-        raise ConfigError(f"kv_cache_tokens={kv_cache_tokens} needs {needed / 1e9:.1f} GB; {free / 1e9:.1f} GB is free")
+            budget = min(budget, max(_bytes(tables, [table.per_row for table in tables]), _CPU_POOL_BYTES))
+        pages = _divide(budget, tables, rows, whole_row_first=max_model_len is not None)
+        if device_profile().is_cpu or not utilization:
+            pages[0] = min(pages[0], rows * pages_per_row(drafter, length))
+    else:
+        asked = pages_for(kv_cache_tokens, PAGE_SIZE)
+        pages = [asked, *(min(asked, rows * table.per_row) for table in tables[1:])]
+        needed = _bytes(tables, pages)
+        if needed > free:
+            raise ConfigError(
+                f"kv_cache_tokens={kv_cache_tokens} needs {needed / 1e9:.1f} GB; {free / 1e9:.1f} GB is free"
+            )
 
-    window = _window(target, drafter, length)
-    fits = length if window and window.most_pages <= pages else pages * PAGE_SIZE - slots_per_round(drafter)
+    short = [count for count, table in zip(pages, tables, strict=True) if count < table.per_row]
+    fits = min(short) * PAGE_SIZE - slots_per_round(drafter) if short else length
     if fits < (max_model_len or 2):
         raise ConfigError(
             f"The cache has room for a context of {max(fits, 0)} tokens, not {length}. "
@@ -105,21 +117,44 @@ def plan_capacity(
         )
     if fits < length:
         _log.warning("The cache has room for %d of the model's %d tokens of context.", fits, length)
-    return Capacity(min(length, fits), rows, pages, window)
+    return Capacity(min(length, fits), rows, layout, tuple(pages), tuple(table.per_row for table in tables))
 
 
-def _window(target: Llama, drafter: Drafter, length: int) -> Window | None:
-    if (horizon := widest([target.config.horizon, drafter.horizon(target)])) is None:
-        return None
-    sink_pages, ahead = pages_for(target.config.sinks, PAGE_SIZE), chunk_widths(length)[-1] + slots_per_round(drafter)
-    return Window(sink_pages, horizon, sink_pages + pages_for(horizon + ahead, PAGE_SIZE) + 1)
+def _tables(target: Target, drafter: Drafter, layout: CacheLayout, length: int) -> list[_Table]:
+    whole_row = pages_per_row(drafter, length)
+    ahead = chunk_widths(length)[-1] + slots_per_round(drafter)
+    tables = []
+    for index, window in enumerate(layout.windows):
+        one_page = tuple(int(table == index) for table in range(len(layout.windows)))
+        page_bytes = _bytes_of(functools.partial(Pools.laid_out, target, drafter, layout, one_page))
+        per_row = whole_row if window is None else min(whole_row, window.most_pages(ahead, PAGE_SIZE))
+        tables.append(_Table(max(page_bytes, 1), per_row))
+    return tables
+
+
+def _divide(budget: int, tables: list[_Table], rows: int, *, whole_row_first: bool) -> list[int]:
+    """The pages of each table. Short rows need as many of both, and a long one needs mostly the first's."""
+    if len(tables) == 1:
+        return [budget // tables[0].page_bytes]
+    full, windowed = tables
+    equal = budget // (full.page_bytes + windowed.page_bytes)
+    beside_whole_row = (budget - full.per_row * full.page_bytes) // windowed.page_bytes
+    least = windowed.per_row
+    if not whole_row_first:
+        least = max(least, int(budget * _LEAST_SHARE_FOR_WINDOWS) // windowed.page_bytes)
+    count = min(max(beside_whole_row, least), equal, rows * windowed.per_row)
+    return [(budget - count * windowed.page_bytes) // full.page_bytes, count]
+
+
+def _bytes(tables: list[_Table], pages: list[int]) -> int:
+    return sum(table.page_bytes * count for table, count in zip(tables, pages, strict=True))
 
 
 def _bytes_of(create: Callable[[], object]) -> int:
     return size_of(jax.eval_shape(create))
 
 
-def _working_bytes(target: Llama, levels: SpeculationLevels, length: int) -> int:
+def _working_bytes(target: Target, levels: SpeculationLevels, length: int) -> int:
     """A generous estimate of what the engine needs beside its pools."""
     config, rows = target.config, levels.max_num_seqs
     logits = 4 * config.vocab_size * (_COPIES_OF_LOGITS * levels.most_nodes + 4 * rows)
@@ -134,7 +169,7 @@ def _working_bytes(target: Llama, levels: SpeculationLevels, length: int) -> int
     return max(logits, chunk) + per_row + 4 * fsm_table_cells(config.vocab_size)
 
 
-def _free_bytes(target: Llama, utilization: float) -> int:
+def _free_bytes(target: Target, utilization: float) -> int:
     """What is left of this share of the memory that JAX may use, on the fullest of the model's devices."""
     mesh = mesh_of(target)
     free = min(_free_on(device, utilization) for device in (mesh.local_devices if mesh else jax.local_devices()[:1]))

@@ -24,19 +24,19 @@ from specjax.decode.tree import MAX_DEPTH
 from specjax.engine.params.drafter_config import DrafterConfig
 from specjax.engine.setup.weights import snapshot
 from specjax.errors import DrafterError
-from specjax.model.config import LlamaConfig
+from specjax.model.config import ModelConfig
 from specjax.model.draft.dflash import DFlashNetwork
 from specjax.model.draft.dflash_loader import dflash_layout
 from specjax.model.draft.eagle import EagleHead
 from specjax.model.draft.eagle_loader import load_eagle
 from specjax.model.draft.medusa import MedusaHeads
 from specjax.model.draft.medusa_loader import medusa_layout
-from specjax.model.families.llama import Llama
 from specjax.model.loading.config import read_config
 from specjax.model.loading.kinds import head_kind, load_model
 from specjax.model.loading.screening import check_head_fits, is_language_model, screen
 from specjax.model.parallel.mesh import map_blocks, mesh_of, replicate
 from specjax.model.quantize import quantize
+from specjax.model.target import Target
 from specjax.paths import expand
 from specjax.text.tokenizer import Tokenizer, check_same_tokens
 
@@ -81,19 +81,19 @@ class _Settings:
         return StaticTree.chain(depth) if top_k == 1 else shape
 
 
-def load_drafter(description: DrafterLike, target: Llama) -> Drafter:
+def load_drafter(description: DrafterLike, target: Target) -> Drafter:
     """What `LLM` would make of `drafter=`, for the pure functions. Token tables are not compared, only sizes."""
     return build_drafter(description, target, None)
 
 
-def screen_drafter(spec: DrafterLike, target: LlamaConfig, tokenizer: Tokenizer | None) -> None:
+def screen_drafter(spec: DrafterLike, target: ModelConfig, tokenizer: Tokenizer | None) -> None:
     """Refuse a checkpoint that is missing, or that its settings rule out, before the target's weights are fetched."""
     source = spec.source if isinstance(spec, DrafterConfig) else spec
     if isinstance(source, str | Path) and source not in (*_LOOKUPS, "self") and not _is_factory(source):
         _find(source, spec.revision if isinstance(spec, DrafterConfig) else None, target, tokenizer)
 
 
-def build_drafter(spec: DrafterLike, target: Llama, tokenizer: Tokenizer | None, *, progress: bool = False) -> Drafter:
+def build_drafter(spec: DrafterLike, target: Target, tokenizer: Tokenizer | None, *, progress: bool = False) -> Drafter:
     if spec is None:
         return Plain()
     if isinstance(spec, Drafter):
@@ -123,7 +123,7 @@ def build_drafter(spec: DrafterLike, target: Llama, tokenizer: Tokenizer | None,
     return _placed(drafter, target)
 
 
-def _placed(drafter: Drafter, target: Llama) -> Drafter:
+def _placed(drafter: Drafter, target: Target) -> Drafter:
     """Beside a target that is split, every device has the whole drafter."""
     return replicate(mesh_of(target), drafter)
 
@@ -147,7 +147,7 @@ def _is_factory(source: str | Path) -> bool:
     return isinstance(source, str) and bool(re.fullmatch(r"[\w.]+:\w+", source)) and not Path(source).exists()
 
 
-def _find(source: str | Path, revision: str | None, target: LlamaConfig, tokenizer: Tokenizer | None) -> Checkpoint:
+def _find(source: str | Path, revision: str | None, target: ModelConfig, tokenizer: Tokenizer | None) -> Checkpoint:
     if isinstance(source, str) and not re.search(r"/|^[.~]", source) and not (source and expand(source).exists()):
         raise _unknown_name(source)
     checkpoint = find_checkpoint(source, revision)
@@ -177,7 +177,7 @@ def _unknown_name(name: str) -> DrafterError:
 
 
 def _load(
-    source: str | Path, target: Llama, tokenizer: Tokenizer | None, settings: _Settings, progress: bool
+    source: str | Path, target: Target, tokenizer: Tokenizer | None, settings: _Settings, progress: bool
 ) -> nnx.Module:
     """Whether it fits the target is checked before any weights are read."""
     checkpoint = _find(source, settings.take("revision"), target.config, tokenizer).with_weights()
@@ -192,18 +192,18 @@ def _load(
     return load_model(checkpoint, target.dtype, progress=progress)
 
 
-def _check_same_language(checkpoint: Checkpoint, target: LlamaConfig, tokenizer: Tokenizer | None) -> None:
+def _check_same_language(checkpoint: Checkpoint, target: ModelConfig, tokenizer: Tokenizer | None) -> None:
     if tokenizer and (theirs := Tokenizer.from_folder(checkpoint.folder)):
         check_same_tokens(tokenizer, theirs)
     _check_vocabulary(read_config(checkpoint).vocab_size, target)
 
 
-def _around(network: object, target: Llama, settings: _Settings) -> Drafter:
+def _around(network: object, target: Target, settings: _Settings) -> Drafter:
     if isinstance(network, nnx.Module):
         network = snapshot(network, target.dtype)
         network = quantize(network, scheme) if (scheme := settings.take("quantization")) is not None else network
     match network:
-        case Llama() as model:
+        case Target() as model:
             _check_vocabulary(model.config.vocab_size, target.config)
             return _language_model(_within_window(model, target), target, settings)
         case EagleHead() as head:
@@ -216,7 +216,7 @@ def _around(network: object, target: Llama, settings: _Settings) -> Drafter:
     raise DrafterError(f"A drafter is a name, a hub id, a folder or a network, not {type(network).__name__}")
 
 
-def _within_window(model: Llama, target: Llama) -> Llama:
+def _within_window(model: Target, target: Target) -> Target:
     """A drafter that looked further back than its target would only keep pages from being freed."""
     if (horizon := target.config.horizon) is None:
         return model
@@ -224,7 +224,7 @@ def _within_window(model: Llama, target: Llama) -> Llama:
     return model.configured(windows=tuple(min(window or horizon, horizon) for window in own), sinks=target.config.sinks)
 
 
-def _language_model(model: Llama | None, target: Llama, settings: _Settings) -> Drafter:
+def _language_model(model: Target | None, target: Target, settings: _Settings) -> Drafter:
     shape, sparse = settings.shape(StaticTree.chain(4)), settings.given("budget", "sinks", "selection")
     if model is not None and not sparse:
         return DraftModel(shape, model)
@@ -234,7 +234,7 @@ def _language_model(model: Llama | None, target: Llama, settings: _Settings) -> 
     return Sparse(shape, model, **sparse)
 
 
-def _from_factory(path: str, target: Llama) -> Drafter:
+def _from_factory(path: str, target: Target) -> Drafter:
     module, name = path.split(":")
     try:
         factory = getattr(importlib.import_module(module), name)
@@ -245,7 +245,7 @@ def _from_factory(path: str, target: Llama) -> Drafter:
     return drafter
 
 
-def _check_vocabulary(size: int, target: LlamaConfig) -> None:
+def _check_vocabulary(size: int, target: ModelConfig) -> None:
     if abs(size - target.vocab_size) > _MOST_PADDING:
         raise DrafterError(
             f"The drafter has a vocabulary of {size} tokens and the target one of {target.vocab_size}. "

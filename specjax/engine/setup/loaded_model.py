@@ -19,15 +19,16 @@ from specjax.errors import ConfigError
 from specjax.kernels.device import device_profile
 from specjax.kernels.matmul.rounding import scheme_named
 from specjax.model.adapters.reduced_head import reduce_vocabulary
-from specjax.model.config import LlamaConfig, cache_settings
-from specjax.model.families.llama import Llama
-from specjax.model.layers.block import Linear
+from specjax.model.config import ModelConfig, cache_settings
+from specjax.model.layers.linear import Linear, replace_linear
 from specjax.model.loading.kinds import find_target, target_config, target_layout
 from specjax.model.loading.layout import Layout
 from specjax.model.loading.memory import check_fits_in_memory
 from specjax.model.parallel.mesh import make_mesh
-from specjax.model.parallel.sharding import Split, shard, shard_linear
-from specjax.model.quantize import quantize, replace_linear
+from specjax.model.parallel.sharding import check_divides, shard, shard_linear
+from specjax.model.quantize import quantize
+from specjax.model.registry import abstract_model
+from specjax.model.target import Target
 from specjax.text.end_of_turn import end_of_turn_ids
 from specjax.text.tokenizer import Tokenizer
 
@@ -43,6 +44,7 @@ class LoadConfig:
     sliding_window: int | Sequence[int | None] | None = None
     attention_sinks: int = 0
     token_map: str | Path | Sequence[int] | None = None
+    max_model_len: int | None = None
 
     @property
     def mesh(self) -> Mesh | None:
@@ -52,10 +54,11 @@ class LoadConfig:
     def chosen_dtype(self) -> np.dtype | None:
         return None if isinstance(self.dtype, str) and self.dtype == "auto" else float_dtype(self.dtype)
 
-    def settings(self, config: LlamaConfig) -> dict[str, Any]:
-        return cache_settings(config, self.kv_cache_dtype, self.sliding_window, self.attention_sinks)
+    def settings(self, config: ModelConfig) -> dict[str, Any]:
+        changes = cache_settings(config, self.kv_cache_dtype, self.sliding_window, self.attention_sinks)
+        return changes | config.for_context(self.max_model_len or 0)
 
-    def check(self, config: LlamaConfig) -> None:
+    def check(self, config: ModelConfig) -> None:
         """Raise if the settings do not fit each other, or a model of this shape."""
         dataclasses.replace(config, **self.settings(config))
         if self.quantization is not None:
@@ -64,27 +67,27 @@ class LoadConfig:
             return
         if self.token_map is not None:
             raise ConfigError("token_map shrinks the head for one small device, and cannot go with several")
-        Split(config, mesh.size)
+        check_divides(abstract_model(config, np.float32), mesh.size)
 
 
 @dataclasses.dataclass(frozen=True)
 class FoundTarget:
     """What is known of the target before any weights are fetched or read, to refuse a mistake by."""
 
-    model: Checkpoint | Llama
-    config: LlamaConfig
+    model: Checkpoint | Target
+    config: ModelConfig
     tokenizer: Tokenizer | None
     generation_config: Mapping[str, Any]
 
     @classmethod
-    def of(cls, model: str | Path | Llama, revision: str | None, tokenizer: Any) -> Self:
+    def of(cls, model: str | Path | Target, revision: str | None, tokenizer: Any) -> Self:
         tokenizer = None if tokenizer is None else Tokenizer.of(tokenizer)
-        if isinstance(model, Llama):
+        if isinstance(model, Target):
             if revision is not None:
                 raise ConfigError("A revision is for a hub id, and this model is in memory; leave the revision out")
             return cls(model, model.config, tokenizer, {})
         if not isinstance(model, str | Path):
-            raise ConfigError(f"A model is a hub id, a folder or a specjax.Llama, not {type(model).__name__}")
+            raise ConfigError(f"A model is a hub id, a folder or a model in memory, not {type(model).__name__}")
         checkpoint = find_target(model, revision)
         tokenizer = tokenizer or Tokenizer.from_folder(checkpoint.folder)
         return cls(checkpoint, target_config(checkpoint), tokenizer, checkpoint.generation_config)
@@ -92,19 +95,19 @@ class FoundTarget:
 
 @dataclasses.dataclass(frozen=True)
 class LoadedModel:
-    abstract: Llama  # the whole model's shapes
+    abstract: Target  # the whole model's shapes
     tokenizer: Tokenizer | None
     eos: tuple[int, ...]
     token_map: list[int] | None
     mesh: Mesh | None
 
     @classmethod
-    def load(cls, found: FoundTarget, load_config: LoadConfig, *, progress: bool) -> tuple[Self, Llama]:
+    def load(cls, found: FoundTarget, load_config: LoadConfig, *, progress: bool) -> tuple[Self, Target]:
         dtype: DTypeLike | None = load_config.chosen_dtype
         mesh = load_config.mesh
         tokenizer = found.tokenizer
         kept = None if load_config.token_map is None else read_token_map(load_config.token_map)
-        if isinstance(found.model, Llama):
+        if isinstance(found.model, Target):
             target = cast(found.model, dtype)
             target = target if load_config.quantization is None else quantize(target, load_config.quantization)
             abstract = _shapes(target)
@@ -121,25 +124,25 @@ class LoadedModel:
         source = cls(abstract, tokenizer, eos, None if kept is None else [*kept, *eos], mesh)
         return source, source._ready(target.configured(**load_config.settings(target.config)))
 
-    def with_values(self, weights: Llama | nnx.State) -> Llama:
+    def with_values(self, weights: Target | nnx.State) -> Target:
         return self._ready(with_values(self.abstract, weights, self.abstract.dtype))
 
-    def _ready(self, model: Llama) -> Llama:
+    def _ready(self, model: Target) -> Target:
         if self.mesh:
             return shard(self.mesh, model)
         return snapshot(model if self.token_map is None else reduce_vocabulary(model, self.token_map))
 
 
-def _load_split(layout: Layout[Llama], mesh: Mesh, progress: bool) -> tuple[Llama, Llama]:
+def _load_split(layout: Layout[Any], mesh: Mesh, progress: bool) -> tuple[Target, Target]:
     """Each matrix goes to its devices as soon as it has been read. The second model has the shapes before that."""
-    config, devices = Split(layout.abstract.config, mesh.size).config, mesh.local_devices
+    devices = mesh.local_devices
     layout.check()
     check_fits_in_memory(layout.checkpoint.name, layout.loaded_bytes() * len(devices) // mesh.size, devices)
     whole: dict[str, Linear] = {}
 
     def place(path: str, linear: Linear) -> Linear:
         whole[path] = _shapes(linear)
-        return shard_linear(mesh, config, path, linear)
+        return shard_linear(mesh, linear)
 
     target = layout.load(place=place, progress=progress)
     abstract = _shapes(target)

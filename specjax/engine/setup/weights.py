@@ -11,8 +11,8 @@ from jax.typing import DTypeLike
 from specjax.errors import ConfigError
 from specjax.kernels.matmul.quantized import QuantizedMatrix
 from specjax.kernels.matmul.rounding import pack
-from specjax.model.families.llama import Llama
 from specjax.model.quantize import is_quantized
+from specjax.model.target import Target
 
 type Weight = jax.Array | QuantizedMatrix
 
@@ -27,7 +27,7 @@ def snapshot[T](module: T, dtype: DTypeLike | None = None) -> T:
 
 
 def cast[T](module: T, dtype: DTypeLike | None) -> T:
-    """Its arrays stay where they are. QuantizedMatrix matrices are never cast."""
+    """Its arrays stay where they are. Quantized matrices are never cast."""
 
     def one(weight: Weight) -> Weight:
         is_float = isinstance(weight, jax.Array | np.ndarray) and jnp.issubdtype(weight.dtype, jnp.floating)
@@ -36,7 +36,7 @@ def cast[T](module: T, dtype: DTypeLike | None) -> T:
     return jax.tree.map(one, module, is_leaf=is_quantized)
 
 
-def with_values[M: nnx.Module](module: M, values: M | nnx.State, dtype: DTypeLike) -> M:
+def with_values[M](module: M, values: M | nnx.State, dtype: DTypeLike) -> M:
     """`module` with the arrays of `values`, which must match it name for name and shape for shape.
 
     Where `module` is quantized and `values` are not, they are quantized as it is.
@@ -45,7 +45,7 @@ def with_values[M: nnx.Module](module: M, values: M | nnx.State, dtype: DTypeLik
         raise ConfigError(f"New weights must be an NNX model or its nnx.State, not {type(values).__name__}")
     graph, state = nnx.split(module)
     old, new = _by_name(state), _by_name(nnx.state(values) if isinstance(values, nnx.Module) else values)
-    if isinstance(module, Llama) and module.config.tie_embeddings and "head.weight" in old:
+    if isinstance(module, Target) and module.config.tie_embeddings and "head.weight" in old:
         new.setdefault("head.weight", new.get("embedding.weight"))
     for name in sorted(old.keys() | new.keys()):
         have, want = new.get(name), old.get(name)

@@ -1,6 +1,7 @@
 """Low-rank adapters, in a fixed number of slots, of which each row of a batch uses one or none."""
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -12,76 +13,82 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from specjax.kernels.choice import Backend
-from specjax.model.config import LlamaConfig
-from specjax.model.families.llama import Llama
-from specjax.model.layers.block import Linear, RMSNorm
-from specjax.model.parallel.sharding import Split
-from specjax.model.quantize import replace_linear
+from specjax.model.layers.linear import Linear, LinearSpec, linears, replace_linear
+from specjax.model.layers.norm import RMSNorm
+from specjax.model.parallel.sharding import device_share
+from specjax.model.registry import family_of
+from specjax.model.target import Target
 from specjax.pytree import Struct, rebuilt
 
 NO_ADAPTER = -1
 
-# Each entry is a layer, a projection under PEFT's name such as "q_proj", its A, and its B with the scale folded in.
-type Lora = Sequence[tuple[int, str, Float[np.ndarray, "r K"], Float[np.ndarray, "N r"]]]
+# Each entry is a stored module, such as "layers.0.self_attn.q_proj", its A, and its B with the scale folded in.
+type Lora = Sequence[tuple[str, Float[np.ndarray, "r K"], Float[np.ndarray, "N r"]]]
 
 
 @dataclasses.dataclass(frozen=True)
-class Fused:
-    """A `Linear` of a layer, and the projections that it joins."""
+class Adaptable:
+    """A `Linear` of a block, and the outputs of each stored module that it joins."""
 
-    inputs: int
-    outputs: dict[str, int]
+    spec: LinearSpec
+    modules: dict[str, slice]
 
 
-def fused_projections(config: LlamaConfig) -> dict[str, Fused]:
-    hidden, wide = config.hidden_size, config.intermediate_size
-    queries, keys = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
-    return {
-        "attention.qkv": Fused(hidden, {"q_proj": queries, "k_proj": keys, "v_proj": keys}),
-        "attention.out": Fused(queries, {"o_proj": hidden}),
-        "mlp.gate_up": Fused(hidden, {"gate_proj": wide, "up_proj": wide}),
-        "mlp.down": Fused(wide, {"down_proj": hidden}),
-    }
+def adaptable_layers(model: Target) -> dict[str, Adaptable]:
+    """By their paths in a model that is not split. It may be abstract."""
+    weight_map = family_of(model.config.model_type).weight_map
+    found = {}
+    for path, linear in linears(model):
+        if path.startswith("layers."):
+            _, index, module = path.split(".", 2)
+            names = [f"layers.{index}.{name}" for name in weight_map.block[module]]
+            sizes = [part.size for part in linear.spec.parts] if len(names) > 1 else [linear.spec.outputs]
+            runs = itertools.starmap(slice, itertools.pairwise(itertools.accumulate(sizes, initial=0)))
+            found[path] = Adaptable(linear.spec, dict(zip(names, runs, strict=True)))
+    return found
 
 
 class Adapters(Struct):
-    """By the path in a layer. Projections that are fused have their ranks side by side, and zeros pad the rest."""
+    """By the path in the model. Modules that are fused have their ranks side by side, and zeros pad the rest."""
 
-    down: dict[str, Float[Array, "layers slots R K"]]
-    up: dict[str, Float[Array, "layers slots R N"]]
+    down: dict[str, Float[Array, "slots R K"]]
+    up: dict[str, Float[Array, "slots R N"]]
 
     @classmethod
-    def of(cls, lora: Lora, split: Split, device: int, rank: int, dtype: DTypeLike) -> Self:
+    def of(
+        cls, lora: Lora, layers: dict[str, Adaptable], rank: int, dtype: DTypeLike, devices: int = 1, device: int = 0
+    ) -> Self:
         """One slot, on the host, as that device holds it."""
+        pairs = {module: (a, b) for module, a, b in lora}
         downs: dict[str, Any] = {}
         ups: dict[str, Any] = {}
-        for path, fused in fused_projections(split.config).items():
-            shape = split.config.num_layers, 1, rank * len(fused.outputs)
-            down, up = (np.zeros((*shape, width), dtype) for width in (fused.inputs, sum(fused.outputs.values())))
-            for layer, name, a, b in lora:
-                if name in fused.outputs:
-                    nth = list(fused.outputs).index(name)
-                    ranks, first = slice(nth * rank, nth * rank + len(a)), sum(list(fused.outputs.values())[:nth])
-                    down[layer, 0, ranks], up[layer, 0, ranks, first : first + len(b)] = a, b.T
-            rows, columns = split.part(path, device)
-            downs[path], ups[path] = down[..., columns], up[..., rows]
+        for path, layer in layers.items():
+            down = np.zeros((1, rank * len(layer.modules), layer.spec.inputs), dtype)
+            up = np.zeros((1, rank * len(layer.modules), layer.spec.outputs), dtype)
+            for nth, (module, outputs) in enumerate(layer.modules.items()):
+                if module in pairs:
+                    a, b = pairs[module]
+                    ranks = slice(nth * rank, nth * rank + len(a))
+                    down[0, ranks] = a
+                    up[0, ranks, outputs] = b.T
+            rows, columns = device_share(layer.spec, devices, device)
+            downs[path] = down[..., columns]
+            ups[path] = up[..., rows]
         return cls(downs, ups)
 
-    def apply(self, model: Llama, chosen: Int[Array, " B"]) -> Llama:
+    def apply(self, model: Target, chosen: Int[Array, " B"]) -> Target:
         """A model over the same arrays, in which each row has the adapter in its slot."""
         model = rebuilt(model)
-        for index, layer in enumerate(model.layers):
-            for path in self.down:
-                half, name = path.split(".")
-                base = getattr(getattr(layer, half), name)
-                replace_linear(layer, path, _Adapted(base, self.down[path][index], self.up[path][index], chosen))
+        for path, base in linears(model):
+            if path in self.down:
+                replace_linear(model, path, _Adapted(base, self.down[path], self.up[path], chosen))
         return model
 
 
-def for_row(model: Llama, row: Int[Array, ""]) -> Llama:
+def for_row(model: Target, row: Int[Array, ""]) -> Target:
     """The model for a batch of only that row."""
     model = rebuilt(model)
-    for _, module in nnx.iter_modules(model):
+    for _, module in linears(model):
         if isinstance(module, _Adapted):
             module.chosen = module.chosen[row, None]
     return model
@@ -91,7 +98,11 @@ class _Adapted(Linear):
     """All slots are read as one wide adapter, and masked. At these ranks that is cheaper than gathering by row."""
 
     def __init__(self, base: Linear, down: Array, up: Array, chosen: Int[Array, " B"]) -> None:
-        self.base, self.down, self.up, self.chosen = base, nnx.data(down), nnx.data(up), nnx.data(chosen)
+        self.spec = base.spec
+        self.base = base
+        self.down = nnx.data(down)
+        self.up = nnx.data(up)
+        self.chosen = nnx.data(chosen)
 
     def __call__(
         self, x: Float[Array, "B Q K"], backend: Backend, *, norm: RMSNorm | None = None, **options: Any

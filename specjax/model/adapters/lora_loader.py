@@ -12,11 +12,12 @@ from specjax.checkpoint.folder import local_folder, open_file
 from specjax.checkpoint.settings import Json
 from specjax.checkpoint.tensor import FLOATS, Tensor
 from specjax.errors import CheckpointError
-from specjax.model.adapters.lora import Lora, fused_projections
-from specjax.model.config import LlamaConfig
+from specjax.model.adapters.lora import Lora, adaptable_layers
+from specjax.model.registry import family_of
+from specjax.model.target import Target
 
 _CONFIG, _WEIGHTS = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
-_NAME = re.compile(r"(?:base_model\.model\.)?(model\.layers\.(\d{1,6})\.(?:self_attn|mlp)\.(\w+))\.lora_([AB])\.weight")
+_NAME = re.compile(r"(?:base_model\.model\.)?(([\w.]+)\.(layers\.\d+\.[\w.]+))\.lora_([AB])\.weight")
 # The keys of PEFT 0.22 that are applied here, that the tensors show, or that matter only in training. Any other one
 # must be switched off, since it may be a variant that computes something else.
 _UNDERSTOOD = {
@@ -39,32 +40,32 @@ _UNDERSTOOD = {
 _PLAIN_STARTS = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
 
 
-def read_lora(
-    source: str | Path, config: LlamaConfig, max_rank: int, dtype: DTypeLike, revision: str | None = None
-) -> Lora:
+def read_lora(source: str | Path, model: Target, max_rank: int, revision: str | None = None) -> Lora:
+    """For a model that is not split. It may be abstract."""
     raw, folder = screen_lora(source, max_rank, revision)
     if isinstance(folder, hub.Snapshot):
         folder.fetch_first(_WEIGHTS)
         folder = folder.folder
     tensors = open_file(next((folder / name for name in _WEIGHTS if (folder / name).exists()), folder / _WEIGHTS[0]))
-    widths = {
-        name: (outputs, fused.inputs)
-        for fused in fused_projections(config).values()
-        for name, outputs in fused.outputs.items()
+    roots = [root.model for root in family_of(model.config.model_type).weight_map.roots]
+    shapes = {
+        module: (outputs.stop - outputs.start, layer.spec.inputs)
+        for layer in adaptable_layers(model).values()
+        for module, outputs in layer.modules.items()
     }
 
     lora = []
     for name in tensors:
         found = _NAME.fullmatch(name)
-        if not found or found[3] not in widths or int(found[2]) >= config.num_layers:
+        if not found or found[2] not in roots or found[3] not in shapes:
             raise CheckpointError(f"{source} holds {name!r}; only LoRA on this model's attention and MLPs is supported")
         a, b = (tensors.get(f"{name[: found.start(4)]}{half}.weight") for half in "AB")
         if a is None or b is None:
             raise CheckpointError(f"{source} has only one of lora_A and lora_B for {found[1]}")
         if found[4] == "A":
-            rank = _check_pair(f"{source}, in {found[1]},", a, b, widths[found[3]], max_rank)
+            rank = _check_pair(f"{source}, in {found[1]},", a, b, shapes[found[3]], max_rank)
             scale = _scale(source, raw, found[1], rank)
-            lora.append((int(found[2]), found[3], _values(source, a, 1, dtype), _values(source, b, scale, dtype)))
+            lora.append((found[3], _values(source, a, 1, model.dtype), _values(source, b, scale, model.dtype)))
     if not lora:
         raise CheckpointError(f"{source} holds no tensors")
     return lora

@@ -1,5 +1,6 @@
 """A target that can say only some of its tokens, and reads only their rows of the output head."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,29 +12,28 @@ from jaxtyping import Array, Float, Int
 
 from specjax.errors import ConfigError
 from specjax.kernels.choice import Backend
+from specjax.kernels.matmul.fused import Weight
 from specjax.kernels.matmul.quantized import QuantizedMatrix
-from specjax.model.families.llama import Llama
-from specjax.model.layers.block import Linear
+from specjax.model.layers.linear import Linear, LinearSpec, Part
+from specjax.model.target import Target
 from specjax.pytree import rebuilt
 
 
 class ReducedHead(Linear):
     """Its logits have the whole vocabulary's width, with -inf for the tokens that it lacks."""
 
-    def __init__(self, matrix: Float[Array, "R H"] | QuantizedMatrix, rows: Int[Array, " V"]) -> None:
+    def __init__(self, spec: LinearSpec, matrix: Weight, rows: Int[Array, " V"]) -> None:
+        self.spec = dataclasses.replace(spec, parts=(Part("tokens", matrix.shape[0]),), quantization="int8")
         self.weight = nnx.Param(matrix)  # type: ignore[arg-type]
         self.bias = None
         self.rows = nnx.Variable(rows)  # each token's row, or one past the last
-
-    def matrix(self) -> Float[Array, "R H"] | QuantizedMatrix:
-        return self.weight.get_value()
 
     def __call__(self, x: Float[Array, "... H"], backend: Backend, **options: Any) -> Float[Array, "... V"]:
         logits = super().__call__(x, backend, **options)
         return logits.at[..., self.rows[...]].get(mode="fill", fill_value=-jnp.inf)
 
 
-def reduce_vocabulary(model: Llama, token_ids: Sequence[int]) -> Llama:
+def reduce_vocabulary(model: Target, token_ids: Sequence[int]) -> Target:
     """A model over the same arrays whose head has only these tokens and the EOS. It still reads every token."""
     if isinstance(model.head, ReducedHead):
         raise ConfigError("This model's vocabulary is reduced already; apply the token map to the full model")
@@ -43,9 +43,9 @@ def reduce_vocabulary(model: Llama, token_ids: Sequence[int]) -> Llama:
     kept = np.unique([*token_ids, *(token for token in model.config.eos_token_ids if token < vocab_size)])
     rows = np.full(vocab_size, len(kept), np.int32)
     rows[kept] = np.arange(len(kept))
-    full = (model.embedding if model.head is None else model.head).matrix()
+    full = model.output_head
     reduced = rebuilt(model)
-    reduced.head = nnx.data(ReducedHead(_chosen_rows(full, kept), jnp.asarray(rows)))
+    reduced.head = nnx.data(ReducedHead(full.spec, _chosen_rows(full.matrix(), kept), jnp.asarray(rows)))
     return reduced
 
 

@@ -11,11 +11,13 @@ from jaxtyping import Array, Bool, Float, Int
 from specjax.errors import DrafterError
 from specjax.kernels.choice import Backend
 from specjax.kernels.norm import Norm
-from specjax.model.config import LlamaConfig
-from specjax.model.families.llama import Llama
-from specjax.model.layers.block import Block, Linear, RMSNorm
+from specjax.model.config import ModelConfig
+from specjax.model.families.llama import LlamaConfig, llama_block
+from specjax.model.layers.linear import Linear, output_head
+from specjax.model.layers.norm import RMSNorm
 from specjax.model.layers.rope import RopeConfig, Rotation
 from specjax.model.presets import fill_random
+from specjax.model.target import Target, soft_cap
 from specjax.paged_attention.attention import PagedCache
 from specjax.paged_attention.masks import View
 from specjax.paged_attention.pool import Pool
@@ -41,7 +43,7 @@ class Sight:
 class DFlashConfig:
     layers: LlamaConfig  # its width and vocabulary are also the target's
     sights: tuple[Sight, ...]  # one for each layer
-    taps: tuple[int, ...]  # as `Llama.__call__` counts them
+    taps: tuple[int, ...]  # as `Target.__call__` counts them
     target_layers: int | None  # not every layout records it
     block_size: int
     mask_token_id: int
@@ -61,15 +63,15 @@ class DFlashNetwork(nnx.Module):
 
     def __init__(self, config: DFlashConfig, *, dtype: DTypeLike = jnp.float32, rngs: nnx.Rngs) -> None:
         self.config, shape, reduced = config, config.layers, config.draft_vocab_size
-        self.fc = Linear(len(config.taps) * shape.hidden_size, shape.hidden_size, dtype, rngs)
+        self.fc = Linear(len(config.taps) * shape.hidden_size, shape.hidden_size, dtype, rngs, split="replicated")
         self.context_norm = RMSNorm(shape.hidden_size, shape.norm_eps, dtype)
         # A second copy of every layer's key and value weights. All layers project the same context, so one product
         # does for them all, and it reads no query weights.
         entries = shape.num_layers * 2 * shape.num_kv_heads * shape.head_dim
-        self.context_kv = Linear(shape.hidden_size, entries, dtype, rngs, bias=shape.qkv_bias)
-        self.layers = nnx.List([Block(shape, dtype, rngs) for _ in range(shape.num_layers)])
+        self.context_kv = Linear(shape.hidden_size, entries, dtype, rngs, split="replicated", bias=shape.qkv_bias)
+        self.layers = nnx.List([llama_block(shape, dtype, rngs) for _ in range(shape.num_layers)])
         self.norm = RMSNorm(shape.hidden_size, shape.norm_eps, dtype)
-        self.head = Linear(shape.hidden_size, reduced, dtype, rngs) if reduced else None
+        self.head = output_head(shape.hidden_size, reduced, dtype, rngs) if reduced else None
         self.id_offsets = nnx.Variable(jnp.zeros(reduced, jnp.int32)) if reduced else None
 
     @property
@@ -98,7 +100,7 @@ class DFlashNetwork(nnx.Module):
         self,
         newest: Int[Array, " B"],
         position: Int[Array, " B"],
-        target: Llama,
+        target: Target,
         cache: PagedCache,
         views: Sequence[View],
     ) -> tuple[Float[Array, "B max_drafts H"], PagedCache]:
@@ -111,19 +113,18 @@ class DFlashNetwork(nnx.Module):
             x, cache = layer(x, rotation, cache.replace(view=view), index)
         return self.norm(x[:, -config.max_drafts :]), cache
 
-    def logits(self, final: Float[Array, "... H"], target: Llama, backend: Backend) -> Float[Array, "... V"]:
+    def logits(self, final: Float[Array, "... H"], target: Target, backend: Backend) -> Float[Array, "... V"]:
         if self.head is None:
             logits = target.logits(final.astype(target.dtype), backend)
         else:
             logits = self.head(final, backend, dtype=jnp.float32)
-        logits, cap = logits * self.config.logit_scale, self.config.logit_cap
-        return logits if cap is None else cap * jnp.tanh(logits / cap)
+        return soft_cap(logits * self.config.logit_scale, self.config.logit_cap)
 
     def create_pool(self, num_pages: int, page_size: int) -> Pool:
         shape = self.config.layers
         return Pool.create(shape.num_layers, num_pages, shape.num_kv_heads, page_size, shape.head_dim, self.dtype)
 
-    def check_fits(self, target: LlamaConfig) -> None:
+    def check_fits(self, target: ModelConfig) -> None:
         config, advice = self.config, "use one that was trained for it"
         for name, own, theirs in [
             ("hidden size", config.layers.hidden_size, target.hidden_size),
@@ -152,17 +153,14 @@ def default_layer_ids(target_layers: int, count: int) -> list[int]:
     return [round(1 + index * (target_layers - 4) / (count - 1)) for index in range(count)]
 
 
-def random_dflash(target: LlamaConfig, dtype: DTypeLike, seed: int = 0) -> DFlashNetwork:
+def random_dflash(target: ModelConfig, dtype: DTypeLike, seed: int = 0) -> DFlashNetwork:
     """The drafter published for Llama-3.1-8B, scaled to the target's width and heads, with random weights."""
     count = 5
     layers = dataclasses.replace(
-        target,
-        num_layers=count,
+        LlamaConfig.sized_like(target, count),
         intermediate_size=3 * target.hidden_size,
         rope=RopeConfig(1e6),
         qk_norm=True,
-        windows=(),
-        sinks=0,
     )
     config = DFlashConfig(
         layers=layers,

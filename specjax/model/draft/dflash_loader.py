@@ -10,15 +10,15 @@ from jax.typing import DTypeLike
 from specjax.checkpoint.folder import Checkpoint, chosen_dtype
 from specjax.checkpoint.settings import Json, setting
 from specjax.errors import CheckpointError
-from specjax.model.config import LlamaConfig
 from specjax.model.draft.dflash import DFlashConfig, DFlashNetwork, Sight, default_layer_ids
+from specjax.model.draft.layers_config import layers_from_json
 from specjax.model.draft.unsupported import refuse_later_drafters
 from specjax.model.draft.vocabulary import check_token_ids
-from specjax.model.families.llama import FINAL_STATE
-from specjax.model.loading.config import config_from_json
-from specjax.model.loading.families import FAMILIES
+from specjax.model.families.llama import LlamaConfig
+from specjax.model.loading.auto_config import with_defaults
 from specjax.model.loading.layout import Layout
-from specjax.model.loading.target import layer_names
+from specjax.model.target import FINAL_STATE
+from specjax.model.weight_map import STANDARD_WEIGHTS
 
 _LARGEST_BLOCK = 256
 _MOST_LAYERS = 1000  # so that an absurd count is refused before anything is built for each layer
@@ -66,7 +66,7 @@ def dflash_layout(checkpoint: Checkpoint, dtype: DTypeLike | None = None) -> Lay
     for leaf in ("weight", "bias"):
         names[f"context_kv.{leaf}"] = tuple(f"layers.{i}.self_attn.{part}_proj.{leaf}" for i in layers for part in "kv")
     for index in layers:
-        names |= layer_names(f"layers.{index}.", f"layers.{index}.")
+        names |= STANDARD_WEIGHTS.block_names(f"layers.{index}.", f"layers.{index}.")
 
     chosen = chosen_dtype(checkpoint, dtype)
     abstract = nnx.eval_shape(lambda: DFlashNetwork(config, dtype=chosen, rngs=nnx.Rngs(0)))
@@ -163,8 +163,10 @@ def _layers(raw: Json, most_layers: int) -> tuple[LlamaConfig, list[bool], int |
     """The layers' shape, which of them slide, and over how much. They are Qwen3's, even where the keys are Llama's."""
     if (family := raw.get("model_type", "qwen3")) not in ("qwen3", "llama"):
         raise CheckpointError(f"model_type {family!r} in config.json is not supported, only 'qwen3' and 'llama'")
-    raw = FAMILIES[family].completed(raw)
-    shape = config_from_json({**raw, **dict.fromkeys(("model_type", "sliding_window", "layer_types", "eos_token_id"))})
+    raw = with_defaults({**raw, "model_type": family, "layer_types": None}) | {"layer_types": raw.get("layer_types")}
+    if family == "qwen3":
+        raw["mlp_bias"] = False
+    shape = layers_from_json({**raw, **dict.fromkeys(("model_type", "sliding_window", "layer_types", "eos_token_id"))})
     if (count := shape.num_layers) > most_layers:  # before tracing what might be millions of layers
         raise CheckpointError(f"there are too few tensors for the {count} layers in config.json")
 

@@ -13,16 +13,19 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
+from specjax.cache.spec import Cache
 from specjax.errors import DrafterError
 from specjax.kernels.choice import Backend
-from specjax.model.config import LlamaConfig
-from specjax.model.families.llama import FINAL_STATE, Llama
-from specjax.model.layers.block import MLP, Attention, Block, Cache, Embedding, Linear, RMSNorm
+from specjax.model.config import ModelConfig
+from specjax.model.families.llama import LlamaConfig, llama_attention, llama_block
+from specjax.model.layers.block import Hidden
+from specjax.model.layers.linear import Embedding, Linear, output_head
+from specjax.model.layers.mlp import MLP
+from specjax.model.layers.norm import RMSNorm
 from specjax.model.layers.rope import Rotation
 from specjax.model.presets import fill_random
+from specjax.model.target import FINAL_STATE, Target
 from specjax.paged_attention.pool import Pool
-
-type States = Float[Array, "B Q H"]
 
 _DRAFT_VOCAB_SIZE = 32_000
 _TRAINED_LENGTH = 2048
@@ -62,7 +65,7 @@ class EagleConfig:
     def trained_length(self) -> int:
         return self.layers.max_positions
 
-    def check_fits(self, target: LlamaConfig) -> None:
+    def check_fits(self, target: ModelConfig) -> None:
         for what, made_for, found in (
             ("a hidden size", self.target_hidden_size, target.hidden_size),
             ("a vocabulary size", self.layers.vocab_size, target.vocab_size),
@@ -100,26 +103,26 @@ class EagleHead(nnx.Module, abc.ABC):
         self.config = config
         self.embedding = Embedding(layers.hidden_size, layers.vocab_size, dtype, rngs) if config.own_embedding else None
         self.norm = RMSNorm(layers.hidden_size, layers.norm_eps, dtype) if config.final_norm else None
-        self.head = Linear(layers.hidden_size, drafted, dtype, rngs) if drafted else None
+        self.head = output_head(layers.hidden_size, drafted, dtype, rngs) if drafted else None
         self.offsets = TokenOffsets(jnp.zeros(drafted, jnp.int32)) if drafted and drafted < layers.vocab_size else None
-        self.later = nnx.List([Block(layers, dtype, rngs) for _ in range(1, layers.num_layers)])
+        self.later = nnx.List([llama_block(layers, dtype, rngs) for _ in range(1, layers.num_layers)])
 
     @property
     @abc.abstractmethod
     def dtype(self) -> jnp.dtype: ...
 
     @abc.abstractmethod
-    def project(self, taps: Float[Array, "B Q taps target_H"], backend: Backend) -> States:
+    def project(self, taps: Float[Array, "B Q taps target_H"], backend: Backend) -> Hidden:
         """The target's states, in the form of the head's own."""
 
     @abc.abstractmethod
     def _first_layer[C: Cache](
-        self, states: States, embedded: States, rotation: Rotation, cache: C
-    ) -> tuple[States, C]: ...
+        self, states: Hidden, embedded: Hidden, rotation: Rotation, cache: C
+    ) -> tuple[Hidden, C]: ...
 
     def __call__[C: Cache](
-        self, target: Llama, states: States, tokens: Int[Array, "B Q"], positions: Int[Array, "B Q"], cache: C
-    ) -> tuple[States, C]:
+        self, target: Target, states: Hidden, tokens: Int[Array, "B Q"], positions: Int[Array, "B Q"], cache: C
+    ) -> tuple[Hidden, C]:
         """One step: from states and the tokens that follow them, to the states at those tokens."""
         rotation = Rotation.at(positions, self.config.layers.rope, self.config.layers.head_dim)
         embedded = (target.embedding if self.embedding is None else self.embedding).lookup(tokens)
@@ -128,7 +131,7 @@ class EagleHead(nnx.Module, abc.ABC):
             states, cache = layer(states, rotation, cache, index)
         return self.norm(states) if self.norm is not None and self.config.norm_output else states, cache
 
-    def logits(self, target: Llama, states: States, backend: Backend = "xla") -> Float[Array, "B Q D"]:
+    def logits(self, target: Target, states: Hidden, backend: Backend = "xla") -> Float[Array, "B Q D"]:
         """Over the draft vocabulary; see `token_ids`."""
         norm = None if self.config.norm_output else self.norm
         if self.head is None:
@@ -150,19 +153,19 @@ class Eagle1Head(EagleHead):
     def __init__(self, config: EagleConfig, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
         super().__init__(config, dtype, rngs)
         width = config.layers.hidden_size
-        self.fc = Linear(2 * width, width, dtype, rngs, bias=config.fc_bias)
-        self.first = Block(config.layers, dtype, rngs, input_norm=config.first_norm)
+        self.fc = Linear(2 * width, width, dtype, rngs, split="replicated", bias=config.fc_bias)
+        self.first = llama_block(config.layers, dtype, rngs, input_norm=config.first_norm)
 
     @property
     def dtype(self) -> jnp.dtype:
         return self.first.mlp.norm.weight.dtype
 
-    def project(self, taps: Float[Array, "B Q 1 H"], backend: Backend) -> States:
+    def project(self, taps: Float[Array, "B Q 1 H"], backend: Backend) -> Hidden:
         return taps[:, :, 0].astype(self.dtype)
 
     def _first_layer[C: Cache](
-        self, states: States, embedded: States, rotation: Rotation, cache: C
-    ) -> tuple[States, C]:
+        self, states: Hidden, embedded: Hidden, rotation: Rotation, cache: C
+    ) -> tuple[Hidden, C]:
         return self.first(self.fc(jnp.concatenate([embedded, states], axis=-1), cache.backend), rotation, cache, 0)
 
 
@@ -172,8 +175,8 @@ class _WideBlock(nnx.Module):
     def __init__(self, config: LlamaConfig, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
         self.norm = RMSNorm(config.hidden_size, config.norm_eps, dtype)
         self.state_norm = RMSNorm(config.hidden_size, config.norm_eps, dtype)
-        self.attention = Attention(config, dtype, rngs, inputs=2 * config.hidden_size)
-        self.mlp = MLP(config, dtype, rngs)
+        self.attention = llama_attention(config, dtype, rngs, inputs=2 * config.hidden_size)
+        self.mlp = MLP(config, dtype, rngs, bias=config.mlp_bias)
 
 
 class Eagle3Head(EagleHead):
@@ -185,14 +188,18 @@ class Eagle3Head(EagleHead):
         fuses = config.taps != (FINAL_STATE,)
         self.tap_norms = nnx.List([RMSNorm(width, eps, dtype) for _ in range(count if config.fc_norm else 0)])
         self.input_norm = RMSNorm(count * width, eps, dtype) if config.norm_before_fc else None
-        self.fc = Linear(count * width, config.layers.hidden_size, dtype, rngs, bias=config.fc_bias) if fuses else None
+        self.fc = (
+            Linear(count * width, config.layers.hidden_size, dtype, rngs, split="replicated", bias=config.fc_bias)
+            if fuses
+            else None
+        )
         self.first = _WideBlock(config.layers, dtype, rngs)
 
     @property
     def dtype(self) -> jnp.dtype:
         return self.first.norm.weight.dtype
 
-    def project(self, taps: Float[Array, "B Q taps target_H"], backend: Backend) -> States:
+    def project(self, taps: Float[Array, "B Q taps target_H"], backend: Backend) -> Hidden:
         taps = taps.astype(self.dtype)
         if self.config.fc_norm:
             taps = jnp.stack([norm(taps[:, :, index]) for index, norm in enumerate(self.tap_norms)], axis=2)
@@ -200,13 +207,20 @@ class Eagle3Head(EagleHead):
         return joined if self.fc is None else self.fc(joined, backend, norm=self.input_norm)
 
     def _first_layer[C: Cache](
-        self, states: States, embedded: States, rotation: Rotation, cache: C
-    ) -> tuple[States, C]:
+        self, states: Hidden, embedded: Hidden, rotation: Rotation, cache: C
+    ) -> tuple[Hidden, C]:
         normed = self.first.state_norm(states)
         both = jnp.concatenate([self.first.norm(embedded), normed], axis=-1)
         residual = normed if self.config.norm_before_residual else states
         states, cache = self.first.attention(both, rotation, cache, 0, norm=None, residual=residual)
-        return self.first.mlp(states, cache.backend), cache
+        return self.first.mlp(states, cache.backend, residual=states), cache
+
+
+def trainable_layers(target: ModelConfig, num_kv_heads: int, max_positions: int) -> LlamaConfig:
+    """The one layer of a head that is to be trained. It is a plain Llama's, whatever the target's family."""
+    return dataclasses.replace(
+        LlamaConfig.sized_like(target, 1), num_kv_heads=num_kv_heads, max_positions=max_positions
+    )
 
 
 def abstract_head(config: EagleConfig, dtype: DTypeLike) -> EagleHead:
@@ -214,11 +228,11 @@ def abstract_head(config: EagleConfig, dtype: DTypeLike) -> EagleHead:
     return nnx.eval_shape(lambda: (Eagle3Head if config.version == 3 else Eagle1Head)(config, dtype, nnx.Rngs(0)))
 
 
-def random_eagle(target: LlamaConfig, dtype: DTypeLike, version: int = 3, seed: int = 0) -> EagleHead:
+def random_eagle(target: ModelConfig, dtype: DTypeLike, version: int = 3, seed: int = 0) -> EagleHead:
     """A head of the published shape for this target, with random weights, for benchmarks."""
     if version not in (1, 2, 3):
         raise DrafterError(f"EAGLE has the versions 1, 2 and 3, not {version!r}")
-    layers = dataclasses.replace(target, num_layers=1, max_positions=_TRAINED_LENGTH, windows=(), sinks=0)
+    layers = dataclasses.replace(LlamaConfig.sized_like(target, 1), max_positions=_TRAINED_LENGTH)
     config = EagleConfig(version=1, layers=layers, target_hidden_size=target.hidden_size, fc_bias=version < 3)
     if version == 3:
         config = dataclasses.replace(

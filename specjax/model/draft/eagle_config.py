@@ -10,11 +10,11 @@ from specjax.checkpoint.folder import Checkpoint
 from specjax.checkpoint.formats.unpickle import next_pickle
 from specjax.checkpoint.settings import Json, setting
 from specjax.errors import CheckpointError
-from specjax.model.config import LlamaConfig
 from specjax.model.draft.eagle import EagleConfig, standard_taps
+from specjax.model.draft.layers_config import layers_from_json
 from specjax.model.draft.unsupported import refuse_later_drafters
-from specjax.model.families.llama import FINAL_STATE
-from specjax.model.loading.config import config_from_json
+from specjax.model.families.llama import LlamaConfig
+from specjax.model.target import FINAL_STATE
 
 # NVIDIA Model Optimizer can save the head inside its target's checkpoint, under this prefix.
 BUNDLED = "eagle_module."
@@ -189,7 +189,7 @@ def _layers(raw: Json, tensors: Collection[str]) -> LlamaConfig:
     """A head may bear its target's `model_type` and have Llama's layers all the same."""
     if "speculators_model_type" in raw:
         return _speculators_layers(setting(raw, "transformer_layer_config", dict))
-    layers = _llama_layers(raw) if raw.get("model_type") in (None, "llama") else config_from_json(raw)
+    layers = _llama_layers(raw) if raw.get("model_type") in (None, "llama") else layers_from_json(raw)
     has_bias, has_norm = (any(name.endswith(end) for name in tensors) for end in ("q_proj.bias", "q_norm.weight"))
     return dataclasses.replace(
         layers, qkv_bias=layers.out_bias or (layers.qkv_bias and has_bias), qk_norm=layers.qk_norm and has_norm
@@ -198,7 +198,7 @@ def _layers(raw: Json, tensors: Collection[str]) -> LlamaConfig:
 
 def _llama_layers(raw: Json) -> LlamaConfig:
     """A Llama has no window, but a head of its layers may. Unless `layer_types` says which have it, all do."""
-    layers = config_from_json({**raw, **dict.fromkeys(_WINDOW_KEYS)})
+    layers = layers_from_json({**raw, **dict.fromkeys(_WINDOW_KEYS)})
     if raw.get("layer_types"):
         return _with_listed_windows(layers, raw)
     if raw.get("sliding_window") is None or not setting(raw, "use_sliding_window", bool, True):
@@ -211,8 +211,8 @@ def _speculators_layers(raw: Json) -> LlamaConfig:
     """The library gives a layer a window only where `layer_types` asks for it."""
     raw = {"model_type": "qwen3", **raw}
     if not raw.get("layer_types") and raw["model_type"] != "llama":
-        return config_from_json(raw)
-    layers = config_from_json({**raw, **dict.fromkeys(_WINDOW_KEYS)})
+        return layers_from_json(raw)
+    layers = layers_from_json({**raw, **dict.fromkeys(_WINDOW_KEYS)})
     return _with_listed_windows(layers, raw) if raw.get("layer_types") else layers
 
 

@@ -8,13 +8,13 @@ from jax.typing import DTypeLike
 
 from specjax.checkpoint.folder import Checkpoint, chosen_dtype
 from specjax.errors import CheckpointError, DrafterError
-from specjax.model.config import LlamaConfig
+from specjax.model.config import ModelConfig
 from specjax.model.draft.eagle import EagleConfig, EagleHead, abstract_head, standard_taps
 from specjax.model.draft.eagle_config import BUNDLED, head_prefix, is_wrapped, read_eagle_config, unwrapped
 from specjax.model.draft.vocabulary import check_token_ids
-from specjax.model.families.llama import FINAL_STATE
-from specjax.model.loading.layout import Layout, Names
-from specjax.model.loading.target import layer_names
+from specjax.model.loading.layout import Layout
+from specjax.model.target import FINAL_STATE
+from specjax.model.weight_map import STANDARD_WEIGHTS, Names
 
 _TARGET_PREFIXES = ("model.", "lm_head.")
 
@@ -45,7 +45,7 @@ def named_target(checkpoint: Checkpoint) -> str | None:
 
 def load_eagle(
     checkpoint: Checkpoint,
-    target: LlamaConfig,
+    target: ModelConfig,
     dtype: DTypeLike | None = None,
     *,
     taps: Sequence[int] | None = None,
@@ -87,7 +87,7 @@ def _layout(checkpoint: Checkpoint, config: EagleConfig, dtype: DTypeLike | None
 
 
 def eagle_names(config: EagleConfig, prefix: str = "", first: str = "midlayer.") -> Names:
-    names = layer_names("first.", first) | {
+    names = STANDARD_WEIGHTS.block_names("first.", first) | {
         "embedding.weight": ("embed_tokens.weight",),
         "input_norm.weight": ("input_norm.weight",),
         "fc.weight": ("fc.weight",),
@@ -100,7 +100,7 @@ def eagle_names(config: EagleConfig, prefix: str = "", first: str = "midlayer.")
     for index in range(config.tap_count):
         names[f"tap_norms.{index}.weight"] = (f"fc_norm.{index}.weight",)
     for index in range(1, config.layers.num_layers):
-        names |= layer_names(f"later.{index - 1}.", f"layers.{index}.")
+        names |= STANDARD_WEIGHTS.block_names(f"later.{index - 1}.", f"layers.{index}.")
     return {path: tuple(prefix + name for name in parts) for path, parts in names.items()}
 
 

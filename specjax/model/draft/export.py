@@ -12,25 +12,24 @@ from specjax.atomic import write_atomically
 from specjax.checkpoint import files
 from specjax.checkpoint.integrity import TENSORS_KEY, tensors_checksum
 from specjax.checkpoint.tensor import Tensor
-from specjax.model.config import LlamaConfig
 from specjax.model.draft.eagle import EagleHead
 from specjax.model.draft.eagle_loader import eagle_names
+from specjax.model.draft.layers_config import layers_to_json
 from specjax.model.draft.medusa import MedusaHeads
 from specjax.model.draft.medusa_loader import medusa_names
-from specjax.model.families.llama import Llama
-from specjax.model.loading.config import config_to_json
-from specjax.model.loading.layout import Names
-from specjax.model.loading.target import llama_names
+from specjax.model.families.llama import Llama, LlamaConfig
+from specjax.model.layers.linear import linears
+from specjax.model.weight_map import Names
 
 
 def export_eagle3(head: EagleHead, folder: Path) -> None:
     """SpecForge's layout, for a head with its own output, a final norm and none of the later variants."""
     config, layers = head.config, head.config.layers
     assert config.taps is not None and config.draft_vocab_size is not None
-    tensors = _named_tensors(head, eagle_names(config), layers)
+    tensors = _named_tensors(head, eagle_names(config))
     offsets = tensors.get("d2t", np.zeros(config.draft_vocab_size)).astype(np.int64)
     tensors |= {"d2t": offsets, "t2d": np.isin(np.arange(layers.vocab_size), np.arange(len(offsets)) + offsets)}
-    settings = config_to_json(layers) | {
+    settings = layers_to_json(layers) | {
         "architectures": ["LlamaForCausalLMEagle3"],
         "draft_vocab_size": config.draft_vocab_size,
         "eagle_aux_hidden_state_layer_ids": config.taps,
@@ -61,19 +60,21 @@ def export_medusa(heads: MedusaHeads, folder: Path) -> None:
 
 def export_llama(model: Llama, folder: Path) -> None:
     config = model.config
-    settings = config_to_json(config) | {"eos_token_id": config.eos_token_ids}
-    _write_folder(folder, settings, _named_tensors(model, llama_names(config.num_layers), config))
+    assert isinstance(config, LlamaConfig)
+    settings = layers_to_json(config) | {"eos_token_id": config.eos_token_ids}
+    _write_folder(folder, settings, _named_tensors(model, model.weight_map.names(config.num_layers)))
 
 
-def _named_tensors(module: nnx.Module, names: Names, layers: LlamaConfig | None = None) -> dict[str, np.ndarray]:
-    """The reverse of `Layout.load`. `layers` says where the queries, keys and values of a fused weight part."""
+def _named_tensors(module: nnx.Module, names: Names) -> dict[str, np.ndarray]:
+    """The reverse of `Layout.load`."""
+    specs = {path: linear.spec for path, linear in linears(module)}
     tensors: dict[str, np.ndarray] = {}
     for path, variable in nnx.to_flat_state(nnx.state(module)):
-        parts, value = names[".".join(map(str, path))], np.asarray(variable.get_value())
-        if layers and "qkv" in path:
-            pieces = np.split(value, np.cumsum([layers.num_heads, layers.num_kv_heads]) * layers.head_dim)
-        else:
-            pieces = np.split(value, len(parts))
+        parts = names[".".join(map(str, path))]
+        pieces = [np.asarray(variable.get_value())]
+        if len(parts) > 1:
+            sizes = [part.size for part in specs[".".join(map(str, path[:-1]))].parts]
+            pieces = np.split(pieces[0], np.cumsum(sizes[:-1]))
         tensors |= dict(zip(parts, map(np.ascontiguousarray, pieces), strict=True))
     return tensors
 

@@ -12,10 +12,10 @@ from jaxtyping import Array, Float, Int
 from specjax.errors import DrafterError
 from specjax.kernels.choice import Backend
 from specjax.kernels.matmul.quantized import QuantizedMatrix
-from specjax.model.config import LlamaConfig
-from specjax.model.families.llama import Llama
-from specjax.model.layers.block import Linear
+from specjax.model.config import ModelConfig
+from specjax.model.layers.linear import Linear, output_head
 from specjax.model.presets import fill_random
+from specjax.model.target import Target
 
 # What turns a head's state into logits: a matrix of its own, one that the heads share, or the target's.
 type Output = Literal["own", "shared", "target"]
@@ -37,7 +37,9 @@ class MedusaConfig:
 class MedusaHead(nnx.Module):
     def __init__(self, config: MedusaConfig, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
         width = config.hidden_size
-        self.layers = nnx.List([Linear(width, width, dtype, rngs, bias=config.bias) for _ in range(config.num_layers)])
+        self.layers = nnx.List(
+            [Linear(width, width, dtype, rngs, split="replicated", bias=config.bias) for _ in range(config.num_layers)]
+        )
 
     def __call__(self, x: Float[Array, "... H"], backend: Backend) -> Float[Array, "... H"]:
         for layer in self.layers:
@@ -51,7 +53,7 @@ class MedusaHeads(nnx.Module):
         self.heads = nnx.List([MedusaHead(config, dtype, rngs) for _ in range(config.num_heads)])
         outputs = {"own": config.num_heads, "shared": 1, "target": 0}[config.output]
         rows = config.draft_vocab_size or config.vocab_size or 0
-        self.outputs = nnx.List([Linear(config.hidden_size, rows, dtype, rngs) for _ in range(outputs)])
+        self.outputs = nnx.List([output_head(config.hidden_size, rows, dtype, rngs) for _ in range(outputs)])
         self.token_map = nnx.Variable(jnp.arange(rows)) if config.draft_vocab_size else None
 
     @property
@@ -60,7 +62,7 @@ class MedusaHeads(nnx.Module):
         return None if self.token_map is None else self.token_map[...]
 
     def __call__(
-        self, final: Float[Array, "... H"], target: Llama, count: int, backend: Backend = "xla"
+        self, final: Float[Array, "... H"], target: Target, count: int, backend: Backend = "xla"
     ) -> Float[Array, "... count V"]:
         """The logits of the first `count` heads."""
         first = self.heads[0].layers[0].matrix()
@@ -76,7 +78,7 @@ class MedusaHeads(nnx.Module):
                 logits = target.logits(states.astype(target.dtype), backend)
         return logits * self.config.logit_scale
 
-    def check_fits(self, target: LlamaConfig) -> None:
+    def check_fits(self, target: ModelConfig) -> None:
         for name, own, theirs in [
             ("hidden size", self.config.hidden_size, target.hidden_size),
             ("vocabulary size", self.config.vocab_size, target.vocab_size),
@@ -88,7 +90,7 @@ class MedusaHeads(nnx.Module):
                 )
 
 
-def random_medusa(target: LlamaConfig, dtype: DTypeLike, seed: int = 0) -> MedusaHeads:
+def random_medusa(target: ModelConfig, dtype: DTypeLike, seed: int = 0) -> MedusaHeads:
     """Five heads of one layer, as published for Vicuna, with random weights."""
     config = MedusaConfig(hidden_size=target.hidden_size, vocab_size=target.vocab_size)
     return fill_random(nnx.eval_shape(lambda: MedusaHeads(config, dtype=dtype, rngs=nnx.Rngs(0))), seed)

@@ -15,7 +15,8 @@ from specjax.checkpoint.tensor import Tensor
 from specjax.errors import CheckpointError
 from specjax.model.draft.medusa import MedusaConfig, MedusaHeads, Output
 from specjax.model.draft.vocabulary import check_token_ids
-from specjax.model.loading.layout import Layout, Names
+from specjax.model.loading.layout import Layout
+from specjax.model.weight_map import Names
 
 # The `drafter_prefixes` with which `llama_layout` reads the target out of a whole-model checkpoint.
 MEDUSA_PREFIXES = ("medusa_head.",)

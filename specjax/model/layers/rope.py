@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from specjax.paged_attention.heads import rotate
-from specjax.pytree import Struct
+from specjax.pytree import Struct, static
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,13 +65,38 @@ class YarnScaling:
 
 
 @dataclasses.dataclass(frozen=True)
+class LongRopeScaling:
+    """Each frequency is slowed by a factor of its own, from one list within the original context and another past it.
+
+    Cached keys cannot change lists on the way, so the longest context that is allowed decides for every position.
+    """
+
+    short_factors: tuple[float, ...]
+    long_factors: tuple[float, ...]
+    original_max_positions: int
+    max_positions: int  # that the long list reaches
+    is_long: bool = False
+
+    def __call__(self, frequencies: np.ndarray, theta: float) -> np.ndarray:
+        return frequencies / np.array(self.long_factors if self.is_long else self.short_factors)
+
+
+@dataclasses.dataclass(frozen=True)
 class RopeConfig:
     theta: float = 10_000.0
-    scaling: LinearScaling | Llama3Scaling | YarnScaling | None = None
-    attention_factor: float = 1.0  # YaRN lengthens both queries and keys by this
+    scaling: LinearScaling | Llama3Scaling | YarnScaling | LongRopeScaling | None = None
+    attention_factor: float = 1.0  # the rotating part of both queries and keys is lengthened by this
+    fraction: float = 1.0  # of a head's elements, the first, that rotate; 0 is no RoPE at all
+    interleaved: bool = False  # neighbours are pairs, and not elements half of those apart
+
+    def rotary_dim(self, head_dim: int) -> int:
+        return int(head_dim * self.fraction)
 
     def frequencies(self, head_dim: int) -> Float[np.ndarray, " half"]:
-        plain = self.theta ** -(np.arange(0, head_dim, 2) / head_dim)
+        dim = self.rotary_dim(head_dim)
+        if not dim:
+            return np.zeros(0, np.float32)
+        plain = self.theta ** -(np.arange(0, dim, 2) / dim)
         return (self.scaling(plain, self.theta) if self.scaling else plain).astype(np.float32)
 
 
@@ -80,18 +105,26 @@ class Rotation(Struct):
 
     cos: Float[Array, "B Q 1 half"]
     sin: Float[Array, "B Q 1 half"]
+    interleaved: bool = static(default=False)
 
     @classmethod
     def at(cls, positions: Int[Array, "B Q"], rope: RopeConfig, head_dim: int) -> Self:
         """For queries and keys that have not been rotated yet."""
         turn = cls.by(positions, rope, head_dim)
-        return cls(rope.attention_factor * turn.cos, rope.attention_factor * turn.sin)
+        return cls(rope.attention_factor * turn.cos, rope.attention_factor * turn.sin, rope.interleaved)
 
     @classmethod
     def by(cls, distances: Int[Array, "B Q"], rope: RopeConfig, head_dim: int) -> Self:
         """For moving keys to other positions. They have their attention factor already."""
         angles = distances[..., None, None].astype(jnp.float32) * rope.frequencies(head_dim)
         return cls(jnp.cos(angles), jnp.sin(angles))
+
+    def in_halves(self, x: Float[Array, "... D"]) -> Float[Array, "... D"]:
+        """The order in which the cache rotates a head. Scores do not change, as queries and keys both take it."""
+        if not self.interleaved:
+            return x
+        end = 2 * self.cos.shape[-1]
+        return jnp.concatenate([x[..., 0:end:2], x[..., 1:end:2], x[..., end:]], axis=-1)
 
     def __call__(self, x: Float[Array, "B Q H D"]) -> Float[Array, "B Q H D"]:
         return rotate(x, self.cos, self.sin)

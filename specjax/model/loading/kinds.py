@@ -10,16 +10,16 @@ from specjax.checkpoint.tensor import Tensor, float_dtype
 from specjax.errors import CheckpointError
 from specjax.kernels.matmul.quantized import Scheme
 from specjax.kernels.matmul.rounding import scheme_named
-from specjax.model.config import LlamaConfig
+from specjax.model.config import ModelConfig
 from specjax.model.draft.dflash_loader import dflash_layout, is_dflash
 from specjax.model.draft.eagle_config import is_wrapped
 from specjax.model.draft.eagle_loader import eagle_layout, eagle_prefixes, is_eagle, named_target
 from specjax.model.draft.medusa_loader import MEDUSA_PREFIXES, is_medusa, medusa_layout
-from specjax.model.families.llama import Llama
 from specjax.model.loading.config import read_config
 from specjax.model.loading.layout import Layout
 from specjax.model.loading.screening import HeadKind, declared_kind, says_nothing
-from specjax.model.loading.target import llama_layout, quantized_llama
+from specjax.model.loading.target import model_layout, quantized_model
+from specjax.model.transformer import Transformer
 
 _LAYOUTS = {"Medusa": medusa_layout, "DFlash": dflash_layout, "EAGLE": eagle_layout}
 
@@ -31,7 +31,7 @@ def load_model(
     quantization: str | None = None,
     revision: str | None = None,
     progress: bool = False,
-) -> Llama:
+) -> Transformer:
     """Load a language model onto the default device, in `dtype` or else as it is stored.
 
     `quantization` is "int8", "fp8" or "int4", and packs each matrix as it is read. `revision` is the commit, tag or
@@ -58,16 +58,16 @@ def find_target(source: str | Path, revision: str | None = None) -> Checkpoint:
     return checkpoint
 
 
-def target_config(checkpoint: Checkpoint) -> LlamaConfig:
+def target_config(checkpoint: Checkpoint) -> ModelConfig:
     """A drafter alone is refused as that, and not for an architecture that no model has."""
     _head_prefixes(checkpoint)
     return read_config(checkpoint)
 
 
-def target_layout(checkpoint: Checkpoint, dtype: DTypeLike | None, quantization: str | None) -> Layout[Llama]:
+def target_layout(checkpoint: Checkpoint, dtype: DTypeLike | None, quantization: str | None) -> Layout[Transformer]:
     scheme = None if quantization is None else scheme_named(quantization)
-    layout = llama_layout(checkpoint, dtype, _head_prefixes(checkpoint))
-    return layout if scheme is None else quantized_llama(layout, scheme)
+    layout = model_layout(checkpoint, dtype, _head_prefixes(checkpoint))
+    return layout if scheme is None else quantized_model(layout, scheme)
 
 
 def head_kind(checkpoint: Checkpoint) -> HeadKind | None:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Self
 
 import jax
@@ -15,11 +15,11 @@ from specjax.checkpoint.quantized.tensor import QuantizedTensor, describe, read_
 from specjax.checkpoint.tensor import FLOATS, Tensor
 from specjax.errors import CheckpointError, ConfigError
 from specjax.kernels.matmul.quantized import Scheme
-from specjax.model.layers.block import Embedding, Linear
+from specjax.model.layers.linear import Linear, linears, replace_linear
 from specjax.model.loading.memory import check_fits_in_memory
-from specjax.model.quantize import QuantizedLinear, ReorderedLinear, coarsest, linears, replace_linear, scheme_at
+from specjax.model.quantize import QuantizedLinear, ReorderedLinear, coarsest, scheme_for
+from specjax.model.weight_map import Names
 
-type Names = Mapping[str, tuple[str, ...]]
 # Given a layer's dotted path and the layer, with NumPy arrays unless they are packed, it returns the layer to use.
 type Place = Callable[[str, Linear], Linear]
 
@@ -52,7 +52,7 @@ class Layout[M: nnx.Module]:
             raise CheckpointError(f"{source} lacks {_some(missing)}, which its config.json calls for")
         if spare := {name for name in tensors.keys() - needed if not self._is_inert(name)}:
             raise CheckpointError(f"{source} holds {_some(spare)}, for which its config.json has no place")
-        matrices = {f"{path}.weight" for path in self._products()}
+        matrices = {f"{path}.weight" for path, linear in linears(self.abstract) if linear.spec.quantization != "never"}
         for path, variable in variables.items():
             self._check_variable(self.names[path], variable.get_value())
             self._check_quantization(self.names[path], allowed=path in matrices)
@@ -61,11 +61,12 @@ class Layout[M: nnx.Module]:
         """The layout with every product's tensors rounded as they are read, unless they are quantized already."""
         self.check()
         tensors = dict(self.checkpoint.tensors)
-        names = {name: path for path in self._products() for name in self.names[f"{path}.weight"]}
+        schemes = {f"{path}.weight": scheme_for(linear.spec, scheme) for path, linear in linears(self.abstract)}
+        names = {name: own for path, own in schemes.items() if own for name in self.names[path]}
         stored = coarsest(tensor.scheme for name in names if isinstance(tensor := tensors[name], QuantizedTensor))
         if stored not in (None, scheme):
             raise ConfigError(f"{self.checkpoint.name} is quantized as {stored} already, and cannot be made {scheme}")
-        tensors |= {name: rounded(tensors[name], scheme_at(path, scheme)) for name, path in names.items()}
+        tensors |= {name: rounded(tensors[name], own) for name, own in names.items()}
         return dataclasses.replace(self, checkpoint=dataclasses.replace(self.checkpoint, tensors=tensors))
 
     def load(self, *, place: Place | None = None, progress: bool = False) -> M:
@@ -93,9 +94,6 @@ class Layout[M: nnx.Module]:
             for path, variable in self._variables(nnx.state(self.abstract)).items()
             for tensor in (self.checkpoint.tensors[name] for name in self.names[path])
         )
-
-    def _products(self) -> list[str]:
-        return [path for path, linear in linears(self.abstract) if not isinstance(linear, Embedding)]
 
     def _is_inert(self, name: str) -> bool:
         tensors = self.checkpoint.tensors
@@ -133,7 +131,9 @@ class Layout[M: nnx.Module]:
         bias = None if abstract.bias is None else self._read(f"{path}.bias", abstract.bias)
         if parts := [part for name in names if isinstance(part := self.checkpoint.tensors[name], QuantizedTensor)]:
             matrix, order = read_joined(parts, f"{' and '.join(names)} in {self.checkpoint.name}")
-            return QuantizedLinear(matrix, bias) if order is None else ReorderedLinear(matrix, bias, order)
+            if order is None:
+                return QuantizedLinear(abstract.spec, matrix, bias)
+            return ReorderedLinear(abstract.spec, matrix, bias, order)
         linear = nnx.clone(abstract)
         arrays = {"weight": self._read(f"{path}.weight", abstract.weight), "bias": bias}
         for name, variable in self._variables(nnx.state(linear)).items():

@@ -1,11 +1,12 @@
 """Between the RoPE settings of a config.json and a `RopeConfig`."""
 
+import dataclasses
 import math
 from typing import Any
 
 from specjax.checkpoint.settings import Json, setting
 from specjax.errors import CheckpointError
-from specjax.model.layers.rope import LinearScaling, Llama3Scaling, RopeConfig, YarnScaling
+from specjax.model.layers.rope import LinearScaling, Llama3Scaling, LongRopeScaling, RopeConfig, YarnScaling
 
 _ORIGINAL = "original_max_position_embeddings"
 _COMMON_KEYS = {"rope_theta", "rope_type", "type", _ORIGINAL}
@@ -15,14 +16,29 @@ _KEYS = {
     "linear": {"factor"},
     "llama3": {"factor", "low_freq_factor", "high_freq_factor"},
     "yarn": {"factor", "attention_factor", "truncate", *_ZERO_IS_UNSET},
+    "longrope": {"factor", "attention_factor", "short_factor", "long_factor"},
 }
-_FIXED = {"rope_interleaved": False, "partial_rotary_factor": 1}
+_FRACTION = "partial_rotary_factor"
+_FIXED = {"rope_interleaved": False, _FRACTION: 1}
 
 
-def rope_from_json(raw: Json, max_positions: int) -> RopeConfig:
+def rope_from_json(raw: Json, max_positions: int, *, partial: bool = False) -> RopeConfig:
+    """Without `partial`, a file that rotates only part of each head is refused."""
+    if not partial:
+        return _whole_rope(raw, max_positions)
+    nested = setting(raw, "rope_parameters", dict, {})
+    fraction = setting(nested, _FRACTION, float, setting(raw, _FRACTION, float, 1.0))
+    if fraction > 1:
+        raise CheckpointError(f"{_FRACTION} in config.json must be at most 1, not {fraction}")
+    whole = {**raw, _FRACTION: None, "rope_parameters": nested | {_FRACTION: None}}
+    return dataclasses.replace(_whole_rope(whole, max_positions), fraction=fraction)
+
+
+def _whole_rope(raw: Json, max_positions: int) -> RopeConfig:
     """transformers 4 writes `rope_theta` beside `rope_scaling`, and transformers 5 nests all in `rope_parameters`."""
     nested, scaling = setting(raw, "rope_parameters", dict, {}), setting(raw, "rope_scaling", dict, {})
-    rope, kind = nested | scaling, _kind(scaling) or _kind(nested) or "default"
+    rope = nested | scaling
+    kind = _kind(scaling) or _kind(nested) or "default"
     if not isinstance(kind, str) or kind not in _KEYS:
         raise CheckpointError(f"the RoPE type {kind!r} is not supported, only {', '.join(_KEYS)}")
     for key, value in [*rope.items(), *((key, raw.get(key)) for key in _FIXED)]:
@@ -41,6 +57,8 @@ def rope_from_json(raw: Json, max_positions: int) -> RopeConfig:
             return RopeConfig(theta, Llama3Scaling(setting(rope, "factor", float), low, high, original))
         case "yarn":
             return _yarn(rope, theta, original, max_positions)
+        case "longrope":
+            return _longrope(rope, theta, original, max_positions)
     return RopeConfig(theta)
 
 
@@ -66,6 +84,18 @@ def _yarn(rope: Json, theta: float, original: int, max_positions: int) -> RopeCo
     return RopeConfig(theta, scaling, setting(rope, "attention_factor", float, suggested))
 
 
+def _longrope(rope: Json, theta: float, original: int, max_positions: int) -> RopeConfig:
+    def factors(key: str) -> tuple[float, ...]:
+        if not isinstance(rope.get(key), list):
+            raise CheckpointError(f"{key} in config.json must be a list of numbers")
+        return tuple(setting({key: factor}, key, float) for factor in rope[key])
+
+    scaling = LongRopeScaling(factors("short_factor"), factors("long_factor"), original, max_positions)
+    factor = setting(rope, "factor", float, max_positions / original)
+    suggested = math.sqrt(1 + math.log(factor, original)) if min(factor, original) > 1 else 1.0
+    return RopeConfig(theta, scaling, setting(rope, "attention_factor", float, suggested))
+
+
 def rope_to_json(rope: RopeConfig) -> dict[str, Any]:
     """In the spelling of transformers 4, which later releases read too."""
     scaling: dict[str, Any] | None = None
@@ -78,4 +108,7 @@ def rope_to_json(rope: RopeConfig) -> dict[str, Any]:
         case YarnScaling(factor, original, fast, slow, truncate):
             scaling = {"rope_type": "yarn", "factor": factor, _ORIGINAL: original, "truncate": truncate}
             scaling |= {"beta_fast": fast, "beta_slow": slow, "attention_factor": rope.attention_factor}
+        case LongRopeScaling(short, long, original):
+            scaling = {"rope_type": "longrope", "short_factor": list(short), "long_factor": list(long)}
+            scaling |= {_ORIGINAL: original, "attention_factor": rope.attention_factor}
     return {"rope_theta": rope.theta} | ({"rope_scaling": scaling} if scaling else {})

@@ -5,7 +5,7 @@ from typing import Literal
 from specjax.checkpoint.folder import Checkpoint
 from specjax.checkpoint.settings import Json
 from specjax.errors import CheckpointError, DrafterError
-from specjax.model.config import LlamaConfig
+from specjax.model.config import ModelConfig
 from specjax.model.draft.dflash_loader import is_dflash, read_dflash_config
 from specjax.model.draft.eagle_config import MOST_LAYERS, check_eagle_settings
 from specjax.model.loading.config import read_config
@@ -62,7 +62,7 @@ def _may_be_eagle(checkpoint: Checkpoint) -> bool:
     return True
 
 
-def check_head_fits(checkpoint: Checkpoint, target: LlamaConfig) -> None:
+def check_head_fits(checkpoint: Checkpoint, target: ModelConfig) -> None:
     """The sizes that a drafter's settings share with its target's."""
     raw = checkpoint.config
     nested = raw.get("transformer_layer_config")

@@ -1,4 +1,4 @@
-"""Where Hugging Face checkpoints keep the weights of a Llama."""
+"""Filling a language model of any family from its checkpoint."""
 
 import dataclasses
 
@@ -12,86 +12,61 @@ from specjax.checkpoint.quantized.tensor import QuantizedTensor, rounded
 from specjax.checkpoint.tensor import Tensor
 from specjax.errors import CheckpointError
 from specjax.kernels.matmul.quantized import Scheme
-from specjax.model.families.llama import Llama
 from specjax.model.loading.config import read_config
 from specjax.model.loading.layout import Layout
-from specjax.model.quantize import scheme_at, untie
-
-_EMBEDDING = "model.embed_tokens.weight"
-_HEAD = "lm_head.weight"
-_LAYER = {
-    "norm": ("input_layernorm",),
-    "attention.qkv": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
-    "attention.out": ("self_attn.o_proj",),
-    "attention.q_norm": ("self_attn.q_norm",),
-    "attention.k_norm": ("self_attn.k_norm",),
-    "mlp.norm": ("post_attention_layernorm",),
-    "mlp.gate_up": ("mlp.gate_proj", "mlp.up_proj"),
-    "mlp.down": ("mlp.down_proj",),
-}
+from specjax.model.quantize import untie
+from specjax.model.registry import abstract_model
+from specjax.model.transformer import Transformer
+from specjax.model.weight_map import Root
 
 
-def llama_layout(
+def model_layout(
     checkpoint: Checkpoint, dtype: DTypeLike | None = None, drafter_prefixes: tuple[str, ...] = ()
-) -> Layout[Llama]:
+) -> Layout[Transformer]:
     """Tensors whose names start with one of `drafter_prefixes` belong to a drafter beside the model, and are left."""
     config = read_config(checkpoint)
-    if config.num_layers > len(checkpoint.tensors):  # before tracing what might be millions of layers
+    if config.num_layers > len(checkpoint.tensors):  # before tracing what might be thousands of layers
         raise CheckpointError(
             f"{checkpoint.name} has too few tensors for the {config.num_layers} layers in config.json"
         )
-    chosen = chosen_dtype(checkpoint, dtype)
+    abstract = abstract_model(config, chosen_dtype(checkpoint, dtype))
     checkpoint = with_quantized_tensors(checkpoint)
-    quantized_head = isinstance(checkpoint.tensors.get(_HEAD), QuantizedTensor)
-    tied = config.tie_embeddings and not quantized_head
-    names = llama_names(config.num_layers, _tied_embedding(checkpoint) if tied else _EMBEDDING)
-    abstract = nnx.eval_shape(lambda: Llama(config, dtype=chosen, rngs=nnx.Rngs(0)))
-    if config.tie_embeddings and quantized_head:
+    root = abstract.weight_map.root_in(checkpoint.tensors)
+    names = abstract.weight_map.names(config.num_layers, root)
+    ignored = drafter_prefixes + abstract.weight_map.ignored
+    if config.tie_embeddings and isinstance(checkpoint.tensors.get(root.head_weight), QuantizedTensor):
         untie(abstract)
-    return Layout(checkpoint, abstract, names, drafter_prefixes + ((_HEAD,) if tied else ()))
+    elif config.tie_embeddings:
+        names["embedding.weight"] = (_tied_embedding(checkpoint, root),)
+        ignored += (root.head_weight,)
+    return Layout(checkpoint, abstract, names, ignored)
 
 
-def quantized_llama(layout: Layout[Llama], scheme: Scheme) -> Layout[Llama]:
-    """As `Layout.quantized`, and a tied model gets a packed head beside its embedding table."""
+def quantized_model(layout: Layout[Transformer], scheme: Scheme) -> Layout[Transformer]:
+    """As `Layout.quantized`, and a tied model gets a quantized head beside its embedding table."""
     layout = layout.quantized(scheme)
     if layout.abstract.head is not None:
         return layout
-    table, abstract = layout.checkpoint.tensors[layout.names["embedding.weight"][0]], nnx.clone(layout.abstract)
+    abstract = nnx.clone(layout.abstract)
     untie(abstract)
-    tensors = {**layout.checkpoint.tensors, _EMBEDDING: table, _HEAD: rounded(table, scheme_at("head", scheme))}
+    stored = layout.checkpoint.tensors
+    root = abstract.weight_map.root_in(stored)
+    table = stored[layout.names["embedding.weight"][0]]
+    tensors = {**stored, root.embedding_weight: table, root.head_weight: rounded(table, "int8")}
     checkpoint = dataclasses.replace(layout.checkpoint, tensors=tensors)
-    return Layout(checkpoint, abstract, llama_names(abstract.config.num_layers), layout.ignore)
+    return Layout(checkpoint, abstract, abstract.weight_map.names(abstract.config.num_layers, root), layout.ignore)
 
 
-def llama_names(num_layers: int, embedding: str = _EMBEDDING) -> dict[str, tuple[str, ...]]:
-    names: dict[str, tuple[str, ...]] = {
-        "embedding.weight": (embedding,),
-        "norm.weight": ("model.norm.weight",),
-        "head.weight": (_HEAD,),
-    }
-    for index in range(num_layers):
-        names |= layer_names(f"layers.{index}.", f"model.layers.{index}.")
-    return names
-
-
-def layer_names(path: str, prefix: str) -> dict[str, tuple[str, ...]]:
-    """Names for a `Block` at `path` in a module, stored under `prefix`. Both end with a dot."""
-    return {
-        f"{path}{part}.{leaf}": tuple(f"{prefix}{source}.{leaf}" for source in sources)
-        for part, sources in _LAYER.items()
-        for leaf in ("weight", "bias")
-    }
-
-
-def _tied_embedding(checkpoint: Checkpoint) -> str:
+def _tied_embedding(checkpoint: Checkpoint, root: Root) -> str:
     """A tied matrix may be stored under either of its names, or under both."""
-    embedding, head = checkpoint.tensors.get(_EMBEDDING), checkpoint.tensors.get(_HEAD)
+    embedding = checkpoint.tensors.get(root.embedding_weight)
+    head = checkpoint.tensors.get(root.head_weight)
     if embedding and head and not _equal(embedding, head):
         raise CheckpointError(
-            f"{checkpoint.name} ties {_HEAD} to the embedding, yet they differ; "
+            f"{checkpoint.name} ties {root.head_weight} to the embedding, yet they differ; "
             "set tie_word_embeddings to false in config.json"
         )
-    return _HEAD if head and not embedding else _EMBEDDING
+    return root.head_weight if head and not embedding else root.embedding_weight
 
 
 def _equal(a: Tensor, b: Tensor) -> bool:

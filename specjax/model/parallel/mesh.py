@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Array, Float
 
 from specjax.errors import ConfigError
 
@@ -65,6 +66,11 @@ def map_blocks[T](change: Callable[[T], T], tree: T) -> T:
     if (mesh := mesh_of(tree)) is None:
         return change(tree)
     return stack(mesh, lambda index: change(jax.tree.map(lambda x: _on(mesh.devices.flat[index], x), tree)))
+
+
+@jax.named_scope("gather_logits")
+def gather_logits(own: Float[Array, "... D"], vocab_size: int) -> Float[Array, "... V"]:
+    return jax.lax.all_gather(own, AXIS, axis=own.ndim - 1, tiled=True)[..., :vocab_size]
 
 
 def _on(device: jax.Device, array: jax.Array) -> jax.Array:

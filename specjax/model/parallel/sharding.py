@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from typing import Any
 
 import jax
@@ -11,98 +12,94 @@ from jaxtyping import Int
 
 from specjax.errors import ConfigError
 from specjax.kernels.matmul.quantized import QuantizedMatrix
-from specjax.model.config import LlamaConfig
-from specjax.model.families.llama import Llama
-from specjax.model.layers.block import Linear
+from specjax.model.layers.linear import Linear, LinearSpec, Part, linears, replace_linear
 from specjax.model.parallel.mesh import is_stacked, replicate, stack
-from specjax.model.parallel.sharded import ShardedLlama
-from specjax.model.quantize import ReorderedLinear, linears, replace_linear
+from specjax.model.quantize import ReorderedLinear
+from specjax.model.target import Target
 from specjax.pytree import rebuilt
 
 _ALL = slice(None)
 
 
-@dataclasses.dataclass(frozen=True)
-class Split:
-    """A model's division among `size` devices. If they outnumber the key heads, several hold each."""
+def check_divides(model: Target, size: int) -> None:
+    """The model may be abstract."""
+    columns = [linear.spec for _, linear in linears(model) if linear.spec.split == "column"]
+    parts = list(dict.fromkeys(part for spec in columns for part in spec.parts))
 
-    config: LlamaConfig  # of the whole model
-    size: int
+    def divides(size: int) -> bool:
+        return all(part.count % size == 0 or (part.shareable and size % part.count == 0) for part in parts)
 
-    def __post_init__(self) -> None:
-        config = self.config
-        if not self._divides(self.size):
-            sizes = ", ".join(str(size) for size in range(1, config.num_heads + 1) if self._divides(size))
-            raise ConfigError(
-                f"{config.num_heads} heads, {config.num_kv_heads} key heads and an MLP of {config.intermediate_size} "
-                f"do not divide among {self.size} devices; tensor_parallel_size can be {sizes}"
-            )
-
-    @property
-    def local(self) -> LlamaConfig:
-        return dataclasses.replace(
-            self.config,
-            num_heads=self.config.num_heads // self.size,
-            num_kv_heads=max(self.config.num_kv_heads // self.size, 1),
-            intermediate_size=self.config.intermediate_size // self.size,
-        )
-
-    def part(self, path: str, index: int) -> tuple[Int[np.ndarray, " N"] | slice, slice]:
-        """The outputs and the inputs that device `index` has of the `Linear` at this path."""
-        whole, local, dim = self.config, self.local, self.config.head_dim
-        queries, hidden = local.num_heads * dim, local.intermediate_size
-        match path.rpartition(".")[2]:
-            case "qkv":
-                keys = (whole.num_heads + index * whole.num_kv_heads // self.size) * dim
-                runs = [index * queries + np.arange(queries)]
-                runs += [
-                    start + np.arange(local.num_kv_heads * dim) for start in (keys, keys + whole.num_kv_heads * dim)
-                ]
-                return np.concatenate(runs), _ALL
-            case "gate_up":
-                return (index * hidden + np.arange(hidden) + [[0], [whole.intermediate_size]]).ravel(), _ALL
-            case "out":
-                return _ALL, slice(index * queries, (index + 1) * queries)
-            case "down":
-                return _ALL, slice(index * hidden, (index + 1) * hidden)
-        count = -(-whole.vocab_size // self.size)
-        return np.minimum(index * count + np.arange(count), whole.vocab_size - 1), _ALL
-
-    def _divides(self, size: int) -> bool:
-        config = self.config
-        keys_fit = config.num_kv_heads % size == 0 or size % config.num_kv_heads == 0
-        return keys_fit and config.num_heads % size == 0 and config.intermediate_size % size == 0
+    if not divides(size):
+        counts = ", ".join(f"{part.count} {part.name}" for part in parts)
+        sizes = ", ".join(str(each) for each in range(1, model.config.num_heads + 1) if divides(each))
+        raise ConfigError(f"{counts} do not divide among {size} devices; tensor_parallel_size can be {sizes}")
 
 
-def shard_linear(mesh: Mesh, config: LlamaConfig, path: str, linear: Linear) -> Linear:
+def device_share(spec: LinearSpec, size: int, index: int) -> tuple[Int[np.ndarray, " N"] | slice, slice]:
+    """The outputs and the inputs that device `index` has."""
+    local = _local_spec(spec, size)
+    match spec.split:
+        case "column":
+            starts = itertools.accumulate((part.size for part in spec.parts), initial=0)
+            runs = [
+                start + index * whole.count // size * whole.unit + np.arange(own.size)
+                for start, whole, own in zip(starts, spec.parts, local.parts, strict=False)
+            ]
+            return np.concatenate(runs), _ALL
+        case "row":
+            return _ALL, slice(index * local.inputs, (index + 1) * local.inputs)
+        case "vocabulary":
+            return np.minimum(index * local.outputs + np.arange(local.outputs), spec.outputs - 1), _ALL
+        case "replicated":
+            return _ALL, _ALL
+
+
+def shard_linear(mesh: Mesh, linear: Linear) -> Linear:
     """Its arrays may be on the host, or abstract."""
-    cut = functools.partial(_cut, Split(config, mesh.size), path)
+    cut = functools.partial(_cut, mesh.size)
     if isinstance(jax.tree.leaves(linear)[0], jax.ShapeDtypeStruct):
         return stack(mesh, lambda index: jax.eval_shape(functools.partial(cut, index), linear))
     return stack(mesh, lambda index: cut(index, linear))
 
 
-def shard(mesh: Mesh, model: Llama) -> ShardedLlama:
-    """The matrices that `shard_linear` has split while they were loaded stay as they are."""
+def shard[M: Target](mesh: Mesh, model: M) -> M:
+    """The model for running under `shard_map`. Layers that `shard_linear` split while they loaded stay as they are."""
     model = rebuilt(model)
     for path, linear in linears(model):
         if not is_stacked(jax.tree.leaves(linear)[0]):
-            replace_linear(model, path, shard_linear(mesh, model.config, path, linear))
-    return ShardedLlama(replicate(mesh, model), Split(model.config, mesh.size).local)
+            replace_linear(model, path, shard_linear(mesh, linear))
+    return replicate(mesh, model)
 
 
-def _cut(split: Split, path: str, index: int, linear: Linear) -> Linear:
-    (rows, columns), part = split.part(path, index), rebuilt(linear)
+def _local_spec(spec: LinearSpec, size: int) -> LinearSpec:
+    split = dataclasses.replace(spec, devices=size)
+    match spec.split:
+        case "column" | "vocabulary":
+            return dataclasses.replace(split, parts=tuple(_local_part(part, size) for part in spec.parts))
+        case "row":
+            return dataclasses.replace(split, inputs=spec.inputs // size)
+        case "replicated":
+            return split
+    raise ConfigError(f"A Linear is split by column, by row, by vocabulary or is replicated, not {spec.split!r}")
+
+
+def _local_part(part: Part, size: int) -> Part:
+    return dataclasses.replace(part, count=-(-part.count // size))
+
+
+def _cut(size: int, index: int, linear: Linear) -> Linear:
+    rows, columns = device_share(linear.spec, size, index)
     if isinstance(linear, ReorderedLinear) and columns != _ALL:
         raise ConfigError("A GPTQ checkpoint with act-order (desc_act) cannot be split; use one without, or one device")
-    matrix: Any = linear.weight.get_value()
-    part.weight.set_value(
-        _cut_quantized(matrix, rows, columns) if isinstance(matrix, QuantizedMatrix) else matrix[rows, columns]
-    )
-    if part.bias is not None:
-        bias = part.bias.get_value()[rows]
-        part.bias.set_value(bias if columns == _ALL or index == 0 else 0 * bias)  # the sum takes it once
-    return part
+    share = rebuilt(linear)
+    share.spec = _local_spec(linear.spec, size)
+    matrix: Any = linear.matrix()
+    quantized = isinstance(matrix, QuantizedMatrix)
+    share.weight.set_value(_cut_quantized(matrix, rows, columns) if quantized else matrix[rows, columns])
+    if share.bias is not None:
+        bias = share.bias.get_value()[rows]
+        share.bias.set_value(bias if columns == _ALL or index == 0 else 0 * bias)  # the sum takes it once
+    return share
 
 
 def _cut_quantized(matrix: QuantizedMatrix, rows: Any, columns: slice) -> Any:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from specjax.errors import TrainingError
-from specjax.model.families.llama import Llama
+from specjax.model.target import Target
 from specjax.text.tokenizer import Tokenizer
 from specjax.train.data.cache import Cache
 from specjax.train.data.examples import Example, Prompt, digest
@@ -20,7 +20,7 @@ _MOST_EXAMPLES = 1 << 20
 
 
 def gather(
-    target: Llama,
+    target: Target,
     tokenizer: Tokenizer,
     given: tuple[list[Example], list[Prompt]],
     plan: Plan,

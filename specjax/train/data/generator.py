@@ -13,7 +13,7 @@ from specjax.decode import Sampling, Status, create_pools, jit_generate, pad_pro
 from specjax.decode.state import Pools
 from specjax.errors import TrainingError
 from specjax.kernels.device import device_profile
-from specjax.model.families.llama import Llama
+from specjax.model.target import Target
 from specjax.paged_attention.pages import PAGE_SIZE
 from specjax.text.end_of_turn import end_of_turn_ids
 from specjax.text.tokenizer import Tokenizer
@@ -39,7 +39,7 @@ _SHARE_OF_MEMORY = 0.25
 class DataGenerator:
     """It writes a batch at a time, and keeps each batch in a file named after all that decides its tokens."""
 
-    target: Llama
+    target: Target
     tokenizer: Tokenizer
     plan: Plan
     prompts: Sequence[Prompt]  # empty to make them up

@@ -11,18 +11,18 @@ from jax.sharding import NamedSharding
 from jax.stages import Lowered
 from jaxtyping import Array, Float
 
-from specjax.model.families.llama import Llama
+from specjax.cache.none import NoCache
+from specjax.model.target import Target
 from specjax.train.data.batches import Batch
 from specjax.train.data.cache import Cache
 from specjax.train.data.examples import digest
-from specjax.train.recipes.attention import Causal
 
 type States = Float[Array, "B T taps H"]
 
 
 @dataclasses.dataclass(frozen=True)
 class Teacher:
-    target: Llama
+    target: Target
     taps: tuple[int, ...]
     by_row: NamedSharding
     cache: Cache | None  # it keeps a file for each batch and tap, so that other kinds can share them
@@ -62,5 +62,5 @@ def _name_of(batch: Batch) -> str:
 
 
 @functools.partial(jax.jit, static_argnames="taps")
-def _states(target: Llama, tokens: Array, taps: tuple[int, ...]) -> States:
-    return target(tokens, jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape), Causal(), taps)[1]
+def _states(target: Target, tokens: Array, taps: tuple[int, ...]) -> States:
+    return target(tokens, jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape), NoCache(), taps)[1]

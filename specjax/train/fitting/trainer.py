@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from specjax.model.families.llama import Llama
+from specjax.model.target import Target
 from specjax.train.data.batches import Batches, commonest_tokens
 from specjax.train.data.cache import Cache
 from specjax.train.data.examples import Example
@@ -31,7 +31,9 @@ _SAVING_SECONDS, _COMPILING_SECONDS = 5, 60
 
 
 class Trainer:
-    def __init__(self, target: Llama, plan: Plan, run: Run, cache: Cache, display: Display, compiler: Compiler) -> None:
+    def __init__(
+        self, target: Target, plan: Plan, run: Run, cache: Cache, display: Display, compiler: Compiler
+    ) -> None:
         self._plan = plan
         self._run = run
         self._display = display

@@ -1,45 +1,19 @@
-"""What stands in for the paged cache in training, where a whole sequence passes at once."""
+"""The attention of an EAGLE head in training, which drafts from every slot of a sequence at once."""
 
 import math
-from typing import Literal, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from specjax.cache.none import NoCache
 from specjax.kernels.choice import Backend
-from specjax.kernels.device import device_profile
 from specjax.paged_attention.heads import Heads
-from specjax.pytree import Struct, static
+from specjax.pytree import Struct
 
 type Queries = Float[Array, "B T H D"]
 type Keys = Float[Array, "B T Hkv D"]
-
-
-class Causal(Struct):
-    """Each token sees those before it, and nothing is kept."""
-
-    window: int | None = static(default=None)
-    sinks: int = static(default=0)
-
-    @property
-    def backend(self) -> Backend:
-        return "xla"
-
-    def within(self, window: int | None, sinks: int) -> Self:
-        return self.replace(window=window, sinks=sinks)
-
-    def attend(self, layer: int, heads: Heads) -> tuple[Queries, Self]:
-        queries, keys, values = heads.rotated()
-        if self.window is not None and self.window < queries.shape[1]:
-            slots = jnp.arange(queries.shape[1])
-            near = (slots[:, None] - slots < self.window) | (slots < self.sinks)
-            return jax.nn.dot_product_attention(queries, keys, values, mask=near[None, None], is_causal=True), self
-        fused = (
-            device_profile().has_cudnn_attention and queries.dtype == jnp.bfloat16 and queries.shape[-1] in (64, 128)
-        )
-        implementation: Literal["cudnn", "xla"] = "cudnn" if fused else "xla"
-        return jax.nn.dot_product_attention(queries, keys, values, is_causal=True, implementation=implementation), self
 
 
 class Unrolled(Struct):
@@ -58,7 +32,7 @@ class Unrolled(Struct):
     def attend(self, layer: int, heads: Heads) -> tuple[Queries, Self]:
         queries, keys, values = heads.rotated()
         steps = (*self.earlier, (keys, values))
-        mixed = _attend_to_drafts(queries, steps) if self.earlier else Causal().attend(layer, heads)[0]
+        mixed = _attend_to_drafts(queries, steps) if self.earlier else NoCache().attend(layer, heads)[0]
         return mixed, self.replace(earlier=steps)
 
 

@@ -1,6 +1,5 @@
 """Training an EAGLE-3 head: it drafts several steps from every slot, each from its own last output."""
 
-import dataclasses
 from pathlib import Path
 
 import jax
@@ -8,13 +7,12 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from specjax.model.config import LlamaConfig
-from specjax.model.draft.eagle import Eagle3Head, EagleConfig, standard_taps
+from specjax.model.config import ModelConfig
+from specjax.model.draft.eagle import Eagle3Head, EagleConfig, standard_taps, trainable_layers
 from specjax.model.draft.eagle_loader import eagle_names
 from specjax.model.draft.export import export_eagle3
-from specjax.model.families.llama import FINAL_STATE
-from specjax.model.layers.rope import RopeConfig
-from specjax.model.loading.layout import Names
+from specjax.model.target import FINAL_STATE
+from specjax.model.weight_map import Names
 from specjax.train.data.batches import Batch
 from specjax.train.data.teacher import States
 from specjax.train.recipes.attention import Unrolled
@@ -48,7 +46,7 @@ class Eagle3Recipe(Recipe[ScaledHead]):
     trained = nnx.All(nnx.Param, lambda path, _: path[-3:] != ("head", "head", "weight"))
 
     @staticmethod
-    def taps(target: LlamaConfig) -> tuple[int, ...]:
+    def taps(target: ModelConfig) -> tuple[int, ...]:
         low, middle, high = standard_taps(target.num_layers)
         read = (low, middle, high) if low < middle < high else sorted({0, middle, target.num_layers})
         return (*read, FINAL_STATE)
@@ -60,7 +58,7 @@ class Eagle3Recipe(Recipe[ScaledHead]):
         for linear, scale in ((head.fc, 0.1), (head.first.attention.out, 0.0), (head.first.mlp.down, 0.0)):
             linear.weight.set_value(scale * linear.weight[...])
         head.head.weight.set_value(self.output_rows().astype(jnp.float32))
-        head.norm.weight.set_value(self.target.norm.weight[...].astype(jnp.float32) / 2)  # it is less sure
+        head.norm.weight.set_value(self.target.norm.scale / 2)  # it is less sure
         if head.offsets is not None:
             head.offsets.set_value(self.token_ids - jnp.arange(len(self.token_ids)))
         _attend_to_own_token(head)
@@ -91,19 +89,10 @@ class Eagle3Recipe(Recipe[ScaledHead]):
         target = self.target.config
         # A token reaches the head's state only through the values, so a small model gets more of them than it has.
         counts = [n for n in range(target.num_kv_heads, target.num_heads + 1) if target.num_heads % n == 0]
-        layers = dataclasses.replace(
-            target,
-            num_layers=1,
-            num_kv_heads=next((n for n in counts if n * target.head_dim >= _VALUE_WIDTH), target.num_heads),
-            max_positions=plan.max_length,
-            rope=RopeConfig(target.rope.theta),
-            windows=(),
-            sinks=0,
-            **dict.fromkeys(("tie_embeddings", "qkv_bias", "out_bias", "mlp_bias", "qk_norm"), False),  # type: ignore[arg-type]
-        )
+        kv_heads = next((n for n in counts if n * target.head_dim >= _VALUE_WIDTH), target.num_heads)
         return EagleConfig(
             version=3,
-            layers=layers,
+            layers=trainable_layers(target, kv_heads, plan.max_length),
             target_hidden_size=target.hidden_size,
             taps=self.taps(target)[:-1],
             draft_vocab_size=len(self.token_ids),

@@ -9,12 +9,12 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from specjax.model.config import LlamaConfig
+from specjax.model.config import ModelConfig
 from specjax.model.draft.export import export_medusa
 from specjax.model.draft.medusa import MedusaConfig, MedusaHeads
 from specjax.model.draft.medusa_loader import medusa_names
-from specjax.model.families.llama import FINAL_STATE
-from specjax.model.loading.layout import Names
+from specjax.model.target import FINAL_STATE
+from specjax.model.weight_map import Names
 from specjax.train.data.batches import Batch
 from specjax.train.data.teacher import States
 from specjax.train.recipes.recipe import Guess, Recipe, Tally, cast
@@ -27,7 +27,7 @@ class MedusaRecipe(Recipe[MedusaHeads]):
     fits_its_tree = True
 
     @staticmethod
-    def taps(target: LlamaConfig) -> tuple[int, ...]:
+    def taps(target: ModelConfig) -> tuple[int, ...]:
         return (FINAL_STATE,)
 
     def create(self, plan: Plan, key: Array, batch: Batch, states: States) -> MedusaHeads:

@@ -11,9 +11,9 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from specjax.kernels.matmul.quantized import QuantizedMatrix
-from specjax.model.config import LlamaConfig
-from specjax.model.families.llama import Llama
-from specjax.model.loading.layout import Names
+from specjax.model.config import ModelConfig
+from specjax.model.target import Target, soft_cap
+from specjax.model.weight_map import Names
 from specjax.pytree import Struct, static
 from specjax.train.data.batches import Batch
 from specjax.train.data.teacher import States
@@ -53,14 +53,14 @@ class Recipe[N: nnx.Module](Struct, abc.ABC):
     trained: ClassVar[nnx.filterlib.Filter] = nnx.Param
     fits_its_tree: ClassVar[bool] = False  # so the program that decodes with it is known only at the end
 
-    target: Llama
+    target: Target
     token_ids: Int[Array, " D"]
     num_tokens: Float[Array, ""] | float  # how many the data has to teach
     depth: int = static()
 
     @staticmethod
     @abc.abstractmethod
-    def taps(target: LlamaConfig) -> tuple[int, ...]:
+    def taps(target: ModelConfig) -> tuple[int, ...]:
         """The states that it reads. The last is the final state."""
 
     @abc.abstractmethod
@@ -79,12 +79,15 @@ class Recipe[N: nnx.Module](Struct, abc.ABC):
         """What each of its variables is called in a checkpoint."""
 
     def output_rows(self) -> Float[Array, "D H"]:
-        matrix = (self.target.embedding if self.target.head is None else self.target.head).matrix()
-        return (matrix.dense(self.target.dtype) if isinstance(matrix, QuantizedMatrix) else matrix)[self.token_ids]
+        """With the scale of the target's logits folded in."""
+        matrix = self.target.output_head.matrix()
+        rows = (matrix.dense(self.target.dtype) if isinstance(matrix, QuantizedMatrix) else matrix)[self.token_ids]
+        return rows * self.target.config.logit_scale
 
     def loss(self, network: N, batch: Batch, states: States) -> tuple[Float[Array, ""], Tally]:
         """Summed over slots. One whose token cannot be drafted counts as a miss, and has no divergence."""
         wanted = jnp.einsum("bth,dh->btd", states[:, :, -1], self.output_rows(), preferred_element_type=jnp.float32)
+        wanted = soft_cap(wanted, self.target.config.logit_cap)
         log_wanted = jax.nn.log_softmax(wanted)
         chances, best = jnp.exp(log_wanted), wanted.argmax(axis=-1)
         entropy = -(chances * log_wanted).sum(axis=-1)

@@ -40,7 +40,7 @@ def _start(target, drafter, tokens):
 def _every_state(target, tokens):
     speculator, state = _start(target, None, tokens)
     context = state.context(speculator, jnp.array([True]))
-    cache = context.cache(state.pool, prefix=state.rows.cached, live=len(tokens), mask=len(tokens))
+    cache = context.cache(state.pools[0], prefix=state.rows.cached, live=len(tokens), mask=len(tokens))
     taps = (*range(target.config.num_layers + 1), FINAL_STATE)
     return target(tokens[None], jnp.arange(len(tokens))[None], cache, taps)[1]
 

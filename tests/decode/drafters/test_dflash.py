@@ -14,7 +14,7 @@ from specjax.model.draft.dflash import DFlashConfig, DFlashNetwork, Sight, defau
 from specjax.model.draft.dflash_loader import dflash_layout, is_dflash
 from specjax.model.families.llama import FINAL_STATE
 from specjax.model.loading.kinds import load_model
-from specjax.model.presets import PRESETS
+from specjax.model.presets import preset_config
 from tests.decode.drafters.parallel_rig import (
     GOLDEN,
     assert_matches_oracle,
@@ -69,7 +69,7 @@ def test_noise_is_the_targets_under_a_reduced_vocabulary():
 
 
 def test_the_random_drafter_has_the_published_shape():
-    network = nnx.eval_shape(lambda: random_dflash(PRESETS["llama-3.1-8b"], "bfloat16"))
+    network = nnx.eval_shape(lambda: random_dflash(preset_config("llama-3.1-8b"), "bfloat16"))
     config = network.config
     assert (config.taps, config.block_size, config.layers.intermediate_size) == ((2, 9, 16, 23, 30), 10, 12_288)
     with pytest.raises(DrafterError, match="at most 9, not 10"):

@@ -119,7 +119,7 @@ def test_after_twenty_rounds_the_cache_equals_a_fresh_prefill():
         return speculator, jit_prefill(speculator, state)
 
     def cached(state, row):
-        pages = np.asarray(state.memory.pool.data)[:, np.asarray(state.pages.table)[row]]
+        pages = np.asarray(state.memory.pool.data)[:, np.asarray(state.pages[0].table)[row]]
         return np.concatenate(pages.swapaxes(0, 1), axis=-2)[..., : np.asarray(state.rows.cached)[row], :]
 
     *_, (used, _) = itertools.islice(rounds_from(*prefilled([[5], [1, 2], list(range(17)), [3, 9] * 30])), 20)

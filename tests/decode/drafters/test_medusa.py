@@ -18,8 +18,8 @@ from specjax.model.draft.medusa import MedusaConfig, MedusaHeads, random_medusa
 from specjax.model.draft.medusa_loader import MEDUSA_PREFIXES, is_medusa, medusa_layout
 from specjax.model.loading.config import read_config
 from specjax.model.loading.kinds import load_model
-from specjax.model.loading.target import llama_layout
-from specjax.model.presets import PRESETS
+from specjax.model.loading.target import model_layout
+from specjax.model.presets import preset_config
 from tests.decode.drafters.parallel_rig import (
     GOLDEN,
     assert_matches_oracle,
@@ -92,7 +92,7 @@ def test_noise_is_the_targets_under_a_token_map():
 
 def test_the_default_tree_is_the_published_one_cut_to_the_heads():
     assert collections.Counter(map(len, MEDUSA_CHOICES)) == {1: 10, 2: 28, 3: 23, 4: 2}
-    five = Medusa.create(nnx.eval_shape(lambda: random_medusa(PRESETS["vicuna-7b"], "bfloat16")))
+    five = Medusa.create(nnx.eval_shape(lambda: random_medusa(preset_config("vicuna-7b"), "bfloat16")))
     three = Medusa.create(load("legacy"))
     assert (five.size, five.depth, three.size, three.depth) == (64, 4, 62, 3)
     assert three.smaller().size < three.size
@@ -153,7 +153,7 @@ def test_only_medusa_is_taken_for_medusa():
 
 
 def test_a_whole_model_loads_under_each_of_its_configs(target, monkeypatch):
-    llama_layout(edited(WHOLE, architectures=["MedusaModelLlama"]), None, MEDUSA_PREFIXES).check()
+    model_layout(edited(WHOLE, architectures=["MedusaModelLlama"]), None, MEDUSA_PREFIXES).check()
     listing = types.SimpleNamespace(siblings=[types.SimpleNamespace(rfilename="config.json")])
     monkeypatch.setattr(hub.hub, "model_info", lambda repo, **_: {"owner/base": listing}[repo])
     monkeypatch.setattr(hub.hub, "hf_hub_download", lambda repo, name: {"owner/base": WHOLE / name}[repo])

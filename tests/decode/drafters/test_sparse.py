@@ -48,7 +48,7 @@ def by_slot(pages):
 
 def kept(state, row):
     """For each layer and head, the positions whose entries the drafter holds."""
-    full = by_slot(np.asarray((state.memory.pool or state.pool).data)[:, np.asarray(state.pages.table)[row]])
+    full = by_slot(np.asarray((state.memory.pool or state.pools[0]).data)[:, np.asarray(state.pages[0].table)[row]])
     own = by_slot(np.asarray(state.memory.rows.cache.data)[row, :, 1:])
     cached = np.asarray(state.rows.cached)[row]
     equal = (own[:, :, : min(cached, BUDGET), None] == full[:, :, None, :cached]).all(axis=-1)
@@ -61,6 +61,9 @@ class Dense(Struct):
 
     weights: tuple = ()
     backend = "xla"
+
+    def for_layer(self, layer, window, sinks):
+        return self
 
     def attend(self, layer, heads):
         queries, keys, values = heads.rotated()

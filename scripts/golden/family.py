@@ -1,0 +1,53 @@
+"""Write a tiny random model of one family with transformers, and its logits, into tests/golden/families/NAME.
+
+    python scripts/golden/family.py NAME '{"model_type": "...", "sliding_window": 7}'
+
+The settings should switch on all that is special to the family. Without them, the folder's config.json is used again.
+Needs torch and transformers. The tests need only what this writes.
+"""
+
+import json
+import shutil
+import sys
+from typing import Any
+
+import numpy as np
+import torch
+from common import GOLDEN_ROOT, randomised
+from transformers import AutoConfig, AutoModelForCausalLM
+
+SHAPE: dict[str, Any] = {
+    "vocab_size": 48,
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "pad_token_id": 0,
+}
+LENGTH = 24
+
+
+@torch.no_grad()
+def write(name: str, given: str | None = None) -> None:
+    folder = GOLDEN_ROOT / "families" / name
+    settings = json.loads(given or (folder / "config.json").read_text())
+    if "text_config" in settings:
+        settings["text_config"] = SHAPE | settings["text_config"]
+    else:
+        settings = SHAPE | settings
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**{"model_type": name} | settings))
+    shutil.rmtree(folder, ignore_errors=True)
+    randomised(model).to(torch.bfloat16).save_pretrained(folder)
+
+    reloaded = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    tokens = torch.randint(SHAPE["vocab_size"], (1, LENGTH))
+    np.savez(folder / "expected.npz", tokens=tokens.numpy(), logits=reloaded(tokens).logits.numpy())
+
+
+if __name__ == "__main__":
+    write(*sys.argv[1:])

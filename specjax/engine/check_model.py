@@ -1,0 +1,142 @@
+"""The suite that every model family passes, ours and yours."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float, Int
+
+from specjax.cache.none import NoCache
+from specjax.decode.drafting.drafter import Context, Drafter, Memory
+from specjax.decode.tree import Tree
+from specjax.engine.llm import LLM
+from specjax.engine.params.sampling import SamplingParams
+from specjax.engine.requests.results import Result
+from specjax.engine.setup.weights import cast
+from specjax.errors import ConfigError, GenerationError, ModelError
+from specjax.model.loading.kinds import load_model
+from specjax.model.parallel.sharding import check_divides
+from specjax.model.target import Target
+from specjax.paged_attention.pages import PAGE_SIZE
+
+_NEW_TOKENS = 48
+_PARAMS = SamplingParams(temperature=0, max_tokens=_NEW_TOKENS, ignore_eos=True, return_generation_logits=True)
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelReport:
+    errors: dict[str, float]  # for each check that ran, the largest error in a logit over the largest logit
+    skipped: dict[str, str]  # for each that did not, why
+
+
+class _Oracle(Drafter):
+    """It knows the text, and puts a wrong draft before each right one, so that committing has to move the path."""
+
+    text: Int[Array, " T"]
+    size = 6
+    depth = 3
+
+    def propose(self, context: Context, memory: Memory) -> tuple[Tree, Memory]:
+        rows = context.rows
+        right = self.text.at[rows.cached[:, None] + jnp.array([0, 1, 1, 2, 2, 3])].get(mode="clip")
+        tokens = (right + jnp.array([0, 1, 0, 1, 0, 0])) % context.target.config.vocab_size
+        parents = jnp.broadcast_to(jnp.array([0, 0, 0, 2, 2, 4]), tokens.shape)
+        return Tree(tokens, parents, jnp.full_like(rows.cached, self.size), self.depth), memory
+
+
+def check_model(
+    model: str | Path | Target,
+    tokens: ArrayLike | None = None,
+    logits: ArrayLike | None = None,
+    *,
+    prompt_length: int = 200,
+    tolerance: float = 1e-4,
+) -> ModelReport:
+    """Run a model in float32 in every way that specjax can, and raise a `ModelError` that names the first to differ.
+
+    One pass over `tokens`, with no cache, must give `logits`, which come from another implementation. Such a pass is
+    then the reference for the engine, whose cache starts full of NaN: a prefill in chunks and single steps, trees, a
+    cached prefix, and two devices if there are two. Make `prompt_length` longer than the model's sliding window.
+    """
+    if (tokens is None) != (logits is None):
+        raise ConfigError("Give both tokens and the logits that are expected for them, or neither")
+    target = load_model(model, "float32") if isinstance(model, str | Path) else cast(model, jnp.float32)
+    length = prompt_length + _NEW_TOKENS
+    if not PAGE_SIZE + 2 <= prompt_length <= target.config.max_positions - _NEW_TOKENS:
+        most = target.config.max_positions - _NEW_TOKENS
+        raise ConfigError(f"prompt_length must be from {PAGE_SIZE + 2} to {most} for this model, not {prompt_length}")
+    report = ModelReport({}, {})
+
+    def compare(check: str, found: ArrayLike, expected: ArrayLike) -> None:
+        error = float(np.abs(np.subtract(found, expected)).max() / np.abs(expected).max())
+        if not error <= tolerance:
+            raise ModelError(f"In the check {check!r} a logit is off by {error:.1e} of the largest, over {tolerance}")
+        report.errors[check] = error
+
+    def generate(check: str, llm: LLM, params: SamplingParams = _PARAMS) -> Result:
+        try:
+            [result] = llm.generate([prompt], params)
+        except GenerationError as error:
+            raise ModelError(f"The check {check!r} failed. Is a slot read before it is written? {error}") from error
+        whole = np.asarray(_whole_logits(target, np.array([prompt + result.token_ids])))[0, :-1]
+        following = whole[prompt_length - 1 :]
+        compare(check, following[np.arange(_NEW_TOKENS), result.token_ids], following.max(axis=1))
+        assert result.generation_logits is not None
+        compare(check, result.generation_logits, following)
+        if result.prompt_logits is not None:
+            compare("chunked prefill", result.prompt_logits, whole[:prompt_length])
+        return result
+
+    if tokens is None or logits is None:
+        report.skipped["golden logits"] = "none were given"
+    else:
+        found = _whole_logits(target, np.atleast_2d(tokens))
+        compare("golden logits", found, np.reshape(logits, found.shape))
+
+    prompt = np.random.default_rng(0).integers(target.config.vocab_size, size=prompt_length).tolist()
+    blind = _poisoned_engine(target, np.zeros(length, np.int32))
+    plain = generate("plain steps", blind, dataclasses.replace(_PARAMS, return_prompt_logits=True))
+    text = np.array(prompt + plain.token_ids, np.int32)
+    knowing = _poisoned_engine(target, text)
+    if generate("trees", knowing).stats.accepted < _NEW_TOKENS // 2:
+        raise ModelError("In the check 'trees' the model did not accept the tokens that it gives by plain steps")
+    if not generate("cached prefix", knowing).cached_tokens:
+        raise ModelError("In the check 'cached prefix' no page of the prompt was found in the cache")
+    if objection := _why_not_split(target):
+        report.skipped["two devices"] = objection
+    else:
+        generate("two devices", _poisoned_engine(target, text, tensor_parallel_size=2))
+    return report
+
+
+@jax.jit
+def _whole_logits(target: Target, tokens: Int[Array, "B T"]) -> Float[Array, "B T V"]:
+    positions = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
+    with jax.default_matmul_precision("highest"):
+        return target.logits(target(tokens, positions, NoCache())[0])
+
+
+def _poisoned_engine(target: Target, text: Int[np.ndarray, " T"], **options: Any) -> LLM:
+    sizes: dict[str, Any] = {
+        "max_model_len": len(text),
+        "max_num_seqs": 1,
+        "kv_cache_tokens": 2 * len(text) + PAGE_SIZE,
+    }
+    llm = LLM(target, _Oracle(jnp.asarray(text)), adaptive=False, **sizes, **options)
+    device = llm._runner.device
+    device.state = device.state.replace(pools=jax.tree.map(lambda array: array * np.nan, device.state.pools))
+    return llm
+
+
+def _why_not_split(target: Target) -> str | None:
+    if jax.local_device_count() < 2:
+        return "JAX sees one; on a CPU, set JAX_NUM_CPU_DEVICES=2"
+    try:
+        check_divides(target, 2)
+    except ConfigError as error:
+        return str(error)
+    return None

@@ -1,0 +1,28 @@
+"""A request while it is on the device."""
+
+import dataclasses
+
+from specjax.engine.requests.request import Request
+
+
+@dataclasses.dataclass(eq=False)
+class RunningSequence:
+    request: Request
+    slot: int
+    keys: list[bytes]  # of the pages that it began with
+    offered: int  # its pages up to here have been offered to the prefix cache
+    cached: int
+    drafter_cached: int
+    filling: bool = True  # until its last chunk has been queued, which for a prompt of one token is empty
+    ahead: int = 0  # the most tokens that the bursts in flight can add
+    drafter_paused: bool = False
+    passed_over: int = 0  # tokens prefilled for other groups while it was filling
+    first_length: int = dataclasses.field(init=False)
+
+    def __post_init__(self) -> None:
+        self.first_length = self.request.length
+
+    @property
+    def unfilled(self) -> int:
+        """The tokens left to prefill, while it is filling."""
+        return self.request.length - 1 - self.cached

@@ -1,0 +1,78 @@
+"""Self-attention with grouped key heads. The cache does the attending."""
+
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+from specjax.cache.spec import Cache, CacheSpec
+from specjax.kernels.choice import Backend
+from specjax.model.config import ModelConfig
+from specjax.model.layers.linear import Linear, Part
+from specjax.model.layers.norm import RMSNorm
+from specjax.model.layers.rope import Rotation
+from specjax.paged_attention.heads import Heads
+
+
+class Attention(nnx.Module):
+    """Its sizes are the config's, so a layer with other heads is given a config that has them."""
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        dtype: DTypeLike,
+        rngs: nnx.Rngs,
+        *,
+        qkv_bias: bool = False,
+        out_bias: bool = False,
+        qk_norm: bool = False,
+        scale: float | None = None,
+        inputs: int | None = None,
+    ) -> None:
+        """`scale` multiplies the scores, in place of 1 / sqrt(head_dim). `inputs` is the hidden size by default."""
+        self.head_dim = config.head_dim
+        self.scale = scale
+        queries = Part("query heads", config.num_heads, config.head_dim)
+        keys = Part("key heads", config.num_kv_heads, config.head_dim, shareable=True)
+        inputs = inputs or config.hidden_size
+        self.qkv = Linear(inputs, (queries, keys, keys), dtype, rngs, split="column", bias=qkv_bias)
+        self.out = Linear(queries.size, config.hidden_size, dtype, rngs, split="row", bias=out_bias)
+        self.q_norm = config.create_norm(dtype, config.head_dim) if qk_norm else None
+        self.k_norm = config.create_norm(dtype, config.head_dim) if qk_norm else None
+
+    @property
+    def heads(self) -> int:
+        """On this device, as is `kv_heads`."""
+        return self.qkv.spec.parts[0].count
+
+    @property
+    def kv_heads(self) -> int:
+        return self.qkv.spec.parts[1].count
+
+    def cache_spec(self, dtype: DTypeLike) -> CacheSpec:
+        return CacheSpec(self.kv_heads, self.head_dim, np.dtype(dtype))
+
+    def heads_of(self, x: Float[Array, "B Q K"], norm: RMSNorm | None, rotation: Rotation, backend: Backend) -> Heads:
+        fused = self.qkv(x, backend, norm=norm).reshape(*x.shape[:-1], -1, self.head_dim)
+        if self.q_norm is not None or rotation.interleaved:
+            queries, keys, values = jnp.split(fused, [self.heads, self.heads + self.kv_heads], axis=-2)
+            if self.q_norm is not None and self.k_norm is not None:
+                queries = self.q_norm(queries)
+                keys = self.k_norm(keys)
+            fused = jnp.concatenate([rotation.in_halves(queries), rotation.in_halves(keys), values], axis=-2)
+        return Heads(fused, rotation.cos, rotation.sin, self.kv_heads, self.scale)
+
+    def __call__[C: Cache](
+        self,
+        x: Float[Array, "B Q K"],
+        rotation: Rotation,
+        cache: C,
+        layer: int,
+        *,
+        norm: RMSNorm | None,
+        residual: Float[Array, "B Q H"] | None = None,
+    ) -> tuple[Float[Array, "B Q H"], C]:
+        """The norm and the residual are passed in, so that the matmul kernels can take them on."""
+        mixed, cache = cache.attend(layer, self.heads_of(x, norm, rotation, cache.backend))
+        return self.out(mixed.reshape(*x.shape[:-1], -1), cache.backend, residual=residual), cache

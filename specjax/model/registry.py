@@ -1,0 +1,60 @@
+"""The model families, by the `model_type` in config.json. Each is imported when it is first asked for."""
+
+import functools
+import pkgutil
+from importlib import metadata
+
+from flax import nnx
+from jax.typing import DTypeLike
+
+from specjax.errors import CheckpointError, ConfigError, brief
+from specjax.model.config import ModelConfig
+from specjax.model.transformer import Transformer
+
+_FAMILIES: dict[str, str | type[Transformer]] = {
+    "llama": "specjax.model.families.llama:Llama",
+    "mistral": "specjax.model.families.mistral:Mistral",
+    "qwen2": "specjax.model.families.qwen2:Qwen2",
+    "qwen3": "specjax.model.families.qwen3:Qwen3",
+}
+_ENTRY_POINTS = "specjax.models"
+
+
+def register_model(model_type: str, family: type[Transformer]) -> None:
+    """Load checkpoints of this `model_type` as `family` from now on, in place of any family that has that name."""
+    _FAMILIES[model_type] = _checked(model_type, family)
+
+
+def model_types() -> list[str]:
+    return sorted({*_FAMILIES, *_installed()})
+
+
+def family_of(model_type: object) -> type[Transformer]:
+    family = (_FAMILIES.get(model_type) or _installed().get(model_type)) if isinstance(model_type, str) else None
+    if family is None:
+        known = ", ".join(model_types())
+        raise CheckpointError(f"model_type {model_type!r:.60} in config.json is not supported, only {known}")
+    if not isinstance(family, str):
+        return family
+    try:
+        return _checked(model_type, pkgutil.resolve_name(family))
+    except (ImportError, AttributeError) as error:
+        raise ConfigError(f"Cannot import {family} for the model_type {model_type!r}: {brief(error)}") from error
+
+
+def abstract_model(config: ModelConfig, dtype: DTypeLike) -> Transformer:
+    """A model with shapes in place of its weights."""
+    family = family_of(config.model_type)
+    return nnx.eval_shape(lambda: family(config, dtype=dtype, rngs=nnx.Rngs(0)))
+
+
+@functools.cache
+def _installed() -> dict[str, str]:
+    """The families that other packages offer, which is how the commands learn of them."""
+    return {point.name: point.value for point in metadata.entry_points(group=_ENTRY_POINTS)}
+
+
+def _checked(model_type: object, family: object) -> type[Transformer]:
+    if not (isinstance(family, type) and issubclass(family, Transformer)):
+        raise ConfigError(f"The family for {model_type!r} must be a subclass of Transformer, not {family!r:.60}")
+    return family

@@ -1,0 +1,127 @@
+"""The transformer that all families share: embed, run the layers, norm. A family supplies the layers."""
+
+import abc
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+from specjax.cache.layout import CacheLayout
+from specjax.cache.spec import Cache, CacheSpec, ModelCache
+from specjax.checkpoint.settings import Json
+from specjax.errors import DrafterError
+from specjax.kernels.choice import Backend
+from specjax.model.config import ModelConfig
+from specjax.model.layers.block import Block, Hidden
+from specjax.model.layers.linear import Embedding, Linear, output_head
+from specjax.model.layers.rope import Rotation
+from specjax.model.parallel.mesh import gather_logits
+from specjax.model.target import soft_cap
+from specjax.model.weight_map import STANDARD_WEIGHTS, WeightMap
+from specjax.paged_attention.pool import Pool
+from specjax.pytree import rebuilt
+
+
+@jax.jit
+def _run_layer[C: Cache](layer: Block, x: Hidden, rotation: Rotation, cache: C, index: int) -> tuple[Hidden, C]:
+    """Layers of one kind differ only in their weights and their index, so one trace serves them all."""
+    return layer(x, rotation, cache, index)
+
+
+class Transformer(nnx.Module, abc.ABC):
+    """A `Target`, whose methods are described there. A new one has random weights; `load_model` reads a checkpoint."""
+
+    architectures: ClassVar[tuple[str, ...]]  # that config.json may name
+    weight_map: ClassVar[WeightMap] = STANDARD_WEIGHTS
+    presets: ClassVar[Mapping[str, Json]] = {}  # the config.json of published models by name, for benchmarks
+
+    @classmethod
+    @abc.abstractmethod
+    def read_config(cls, settings: Json) -> ModelConfig:
+        """From config.json, with transformers' defaults filled in. Refuse what is not computed."""
+
+    @classmethod
+    @abc.abstractmethod
+    def create_block(cls, config: Any, index: int, dtype: DTypeLike, rngs: nnx.Rngs) -> Block:
+        """Layer number `index`. `config` is what `read_config` returns."""
+
+    @classmethod
+    def text_settings(cls, raw: Json) -> Json:
+        """The part of config.json that describes the language model."""
+        return raw
+
+    def __init__(self, config: ModelConfig, *, dtype: DTypeLike = jnp.float32, rngs: nnx.Rngs) -> None:
+        self.config = config
+        self.embedding = Embedding(config.hidden_size, config.vocab_size, dtype, rngs)
+        # A list, not a scan over stacked weights: a scan copies each layer's weights out of the stack.
+        self.layers = nnx.List([self.create_block(config, index, dtype, rngs) for index in range(config.num_layers)])
+        self.norm = config.create_norm(dtype)
+        self.head = None if config.tie_embeddings else output_head(config.hidden_size, config.vocab_size, dtype, rngs)
+
+    @property
+    def dtype(self) -> jnp.dtype:
+        return self.norm.weight.dtype
+
+    @property
+    def output_head(self) -> Linear:
+        return self.embedding if self.head is None else self.head
+
+    def cache_specs(self) -> tuple[CacheSpec, ...]:
+        specs = [layer.cache_spec(self.config.kv_dtype or self.dtype) for layer in self.layers]
+        for index, window in enumerate(self.config.windows):
+            if window is not None:
+                specs[index] = dataclasses.replace(specs[index], window=window, sinks=self.config.sinks)
+        return tuple(specs)
+
+    def create_pool(self, num_pages: int, page_size: int) -> Pool:
+        pools = CacheLayout.whole(self.cache_specs()).create_pools([num_pages], page_size)
+        if len(pools) > 1:
+            raise DrafterError("A model whose heads differ by layer cannot draft; use a trained head or a lookup")
+        return pools[0]
+
+    def embed(self, tokens: Int[Array, "B Q"]) -> Hidden:
+        return self.embedding.lookup(tokens, self.config.embedding_scale)
+
+    def run_layers[C: ModelCache](
+        self, x: Hidden, positions: Int[Array, "B Q"], cache: C, start: int = 0, stop: int | None = None
+    ) -> tuple[list[Hidden], C]:
+        """The residual stream before each of the layers from `start` up to `stop`, and after the last."""
+        states = [x]
+        rotations = {}
+        for index, spec in list(enumerate(self.cache_specs()))[start:stop]:
+            kind = self.config.rope_of(index), spec.head_dim
+            if kind not in rotations:
+                rotations[kind] = Rotation.at(positions, *kind)
+            cache = cache.for_layer(index, spec.window, spec.sinks)
+            x, cache = _run_layer(self.layers[index], x, rotations[kind], cache, index)
+            states.append(x)
+        return states, cache
+
+    def __call__[C: ModelCache](
+        self, tokens: Int[Array, "B Q"], positions: Int[Array, "B Q"], cache: C, taps: tuple[int, ...] = ()
+    ) -> tuple[Hidden, Float[Array, "B Q taps H"], C]:
+        states, cache = self.run_layers(self.embed(tokens), positions, cache)
+        final = self.norm(states[-1])
+        states.append(final)
+        tapped = jnp.stack([states[tap] for tap in taps], axis=2) if taps else final[:, :, None][:, :, :0]
+        return final, tapped, cache
+
+    def logits(self, final: Float[Array, "... H"], backend: Backend = "xla") -> Float[Array, "... V"]:
+        own = self.local_logits(final, backend)
+        return own if self.output_head.spec.devices == 1 else gather_logits(own, self.config.vocab_size)
+
+    def local_logits(self, final: Float[Array, "... H"], backend: Backend) -> Float[Array, "... D"]:
+        logits = self.output_head(final, backend, dtype=jnp.float32)
+        if self.config.logit_scale != 1:
+            logits *= self.config.logit_scale
+        return soft_cap(logits, self.config.logit_cap)
+
+    def configured(self, **changes: Any) -> Self:
+        copy = rebuilt(self)
+        copy.config = dataclasses.replace(self.config, **changes)
+        return copy

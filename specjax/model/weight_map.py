@@ -1,0 +1,78 @@
+"""Where a checkpoint keeps each weight of a model."""
+
+import dataclasses
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+# From a variable's dotted path to the tensors that are stacked along their first axis to make it.
+type Names = Mapping[str, tuple[str, ...]]
+
+
+class Root(NamedTuple):
+    """The modules that hold the language model in a checkpoint."""
+
+    model: str
+    head: str
+
+    @property
+    def embedding_weight(self) -> str:
+        return f"{self.model}.embed_tokens.weight"
+
+    @property
+    def head_weight(self) -> str:
+        return f"{self.head}.weight"
+
+    @property
+    def norm_weight(self) -> str:
+        return f"{self.model}.norm.weight"
+
+
+USUAL_ROOT = Root("model", "lm_head")
+
+
+@dataclasses.dataclass(frozen=True)
+class WeightMap:
+    block: (
+        Names  # from each module of a block to the stored modules that make it. One that a block lacks is passed over
+    )
+    roots: tuple[Root, ...] = (USUAL_ROOT,)  # each way in which checkpoints are known to nest the model
+    ignored: tuple[str, ...] = ()  # how the names of tensors start that belong to no language model
+
+    def root_in(self, tensors: Collection[str]) -> Root:
+        return next((root for root in self.roots if root.norm_weight in tensors), self.roots[0])
+
+    def names(self, num_layers: int, root: Root = USUAL_ROOT) -> dict[str, tuple[str, ...]]:
+        names: dict[str, tuple[str, ...]] = {
+            "embedding.weight": (root.embedding_weight,),
+            "norm.weight": (root.norm_weight,),
+            "head.weight": (root.head_weight,),
+        }
+        for index in range(num_layers):
+            names |= self.block_names(f"layers.{index}.", f"{root.model}.layers.{index}.")
+        return names
+
+    def block_names(self, path: str, prefix: str) -> dict[str, tuple[str, ...]]:
+        """For a block at `path` in a module, stored under `prefix`. Both end with a dot."""
+        return {
+            f"{path}{module}.{leaf}": tuple(f"{prefix}{source}.{leaf}" for source in sources)
+            for module, sources in self.block.items()
+            for leaf in ("weight", "bias")
+        }
+
+    def with_block(self, changes: Names) -> "WeightMap":
+        return dataclasses.replace(self, block={**self.block, **changes})
+
+
+# The names that most of transformers' models use.
+STANDARD_WEIGHTS = WeightMap(
+    {
+        "norm": ("input_layernorm",),
+        "attention.qkv": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+        "attention.out": ("self_attn.o_proj",),
+        "attention.q_norm": ("self_attn.q_norm",),
+        "attention.k_norm": ("self_attn.k_norm",),
+        "mlp.norm": ("post_attention_layernorm",),
+        "mlp.gate_up": ("mlp.gate_proj", "mlp.up_proj"),
+        "mlp.down": ("mlp.down_proj",),
+    }
+)
