@@ -12,6 +12,8 @@ from specjax.model.config import ModelConfig
 from specjax.model.transformer import Transformer
 
 _FAMILIES: dict[str, str | type[Transformer]] = {
+    "gemma3": "specjax.model.families.gemma3:Gemma3",
+    "gemma3_text": "specjax.model.families.gemma3:Gemma3",
     "llama": "specjax.model.families.llama:Llama",
     "mistral": "specjax.model.families.mistral:Mistral",
     "qwen2": "specjax.model.families.qwen2:Qwen2",
