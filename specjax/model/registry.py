@@ -14,6 +14,8 @@ from specjax.model.transformer import Transformer
 _FAMILIES: dict[str, str | type[Transformer]] = {
     "gemma3": "specjax.model.families.gemma3:Gemma3",
     "gemma3_text": "specjax.model.families.gemma3:Gemma3",
+    "glm": "specjax.model.families.glm4:Glm4",
+    "glm4": "specjax.model.families.glm4:Glm4",
     "llama": "specjax.model.families.llama:Llama",
     "mistral": "specjax.model.families.mistral:Mistral",
     "qwen2": "specjax.model.families.qwen2:Qwen2",
