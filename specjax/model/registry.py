@@ -18,6 +18,7 @@ _FAMILIES: dict[str, str | type[Transformer]] = {
     "glm4": "specjax.model.families.glm4:Glm4",
     "llama": "specjax.model.families.llama:Llama",
     "mistral": "specjax.model.families.mistral:Mistral",
+    "phi3": "specjax.model.families.phi3:Phi3",
     "qwen2": "specjax.model.families.qwen2:Qwen2",
     "qwen3": "specjax.model.families.qwen3:Qwen3",
 }
