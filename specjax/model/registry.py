@@ -16,6 +16,7 @@ _FAMILIES: dict[str, str | type[Transformer]] = {
     "gemma3_text": "specjax.model.families.gemma3:Gemma3",
     "glm": "specjax.model.families.glm4:Glm4",
     "glm4": "specjax.model.families.glm4:Glm4",
+    "granite": "specjax.model.families.granite:Granite",
     "llama": "specjax.model.families.llama:Llama",
     "mistral": "specjax.model.families.mistral:Mistral",
     "phi3": "specjax.model.families.phi3:Phi3",
