@@ -22,6 +22,7 @@ _FAMILIES: dict[str, str | type[Transformer]] = {
     "phi3": "specjax.model.families.phi3:Phi3",
     "qwen2": "specjax.model.families.qwen2:Qwen2",
     "qwen3": "specjax.model.families.qwen3:Qwen3",
+    "smollm3": "specjax.model.families.smollm3:SmolLM3",
 }
 _ENTRY_POINTS = "specjax.models"
 
