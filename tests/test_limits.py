@@ -1,4 +1,4 @@
-"""docs/limits.md has the true numbers, and one more is refused before anything compiles."""
+"""docs/reference/limits.md has the true numbers, and one more is refused before anything compiles."""
 
 import re
 import shutil
@@ -23,7 +23,9 @@ from tests.tiny_models import tiny_model
 from tests.tiny_tokenizers import byte_level
 
 _UNITS = {"": 1, "MiB": 2**20, "GiB": 2**30}
-_ROWS = re.findall(r"^\| (.+?) \| ([\d,]+) ?([MG]iB)? \|", (ROOT / "docs/limits.md").read_text(), re.MULTILINE)
+_ROWS = re.findall(
+    r"^\| (.+?) \| ([\d,]+) ?([MG]iB)? \|", (ROOT / "docs/reference/limits.md").read_text(), re.MULTILINE
+)
 STATED = {what.replace("`", ""): int(number.replace(",", "")) * _UNITS[unit] for what, number, unit in _ROWS}
 
 MODEL = tiny_model(vocab_size=320, max_positions=192)
