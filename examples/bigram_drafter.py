@@ -1,6 +1,6 @@
 """A drafter of your own: it learns which token last followed each token, and chains its guesses.
 
-docs/custom-drafters.md shows how to run and check it.
+docs/guide/custom-drafters.md shows how to run and check it.
 """
 
 import jax.numpy as jnp

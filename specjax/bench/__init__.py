@@ -1,1 +1,1 @@
-"""Measuring speed: the device loop, the attention kernel, and whole answers. See docs/benchmark.md."""
+"""Measuring speed: the device loop, the attention kernel, and whole answers. See docs/guide/benchmark.md."""

@@ -1,4 +1,4 @@
-"""Speculative decoding as pure functions. The names here are the public ones; see docs/jax.md."""
+"""Speculative decoding as pure functions. The names here are the public ones; see docs/guide/jax.md."""
 
 from specjax.decode.controls.custom import Seen
 from specjax.decode.drafters.draft_model import DraftModel

@@ -61,7 +61,7 @@ class LLM:
         dtype: "auto" keeps the weights' dtype, except that a CPU runs a checkpoint in float32, its fastest.
         quantization: "int8", "fp8" or "int4", to pack the weights as they load.
         kv_cache_dtype: "int8" or "fp8" for the target's cache; "auto" is the model's dtype.
-        tensor_parallel_size: The number of devices to split the target over; see docs/parallel.md.
+        tensor_parallel_size: The number of devices to split the target over; see docs/guide/parallel.md.
         sliding_window: How many of the latest tokens a layer sees, or that for each layer, in place of the model's.
         attention_sinks: How many of the first tokens stay in sight of a sliding window.
         max_loras: How many LoRA adapters can be loaded at once, each of a rank up to `max_lora_rank`.
@@ -73,7 +73,7 @@ class LLM:
         gpu_memory_utilization: Let the cache grow until this share of the memory that JAX may use is taken.
         enable_prefix_caching: Reuse the pages of prefixes that earlier requests have had.
         generation_config: With "auto", fields left out of `SamplingParams` come from generation_config.json.
-        logits_processors: Pure JAX functions `(logits, seen) -> logits`; see docs/controls.md.
+        logits_processors: Pure JAX functions `(logits, seen) -> logits`; see docs/reference/controls.md.
         stopping_criteria: Pure JAX functions `(seen) -> bool`.
         token_map: The only token ids that the target can give, or a file of them, to shrink its output head.
         progress: Show progress bars on stderr while weights load and programs compile.
@@ -213,7 +213,7 @@ class LLM:
         """Start a request, and return at once. `on_delta` runs on the engine's thread, and must not block.
 
         It is given each piece of each sample, and last a piece with the result, or a `GenerationError`.
-        Jobs with the same `group` take one share of the batch between them; see docs/engine.md.
+        Jobs with the same `group` take one share of the batch between them; see docs/guide/engine.md.
         """
         return Job(self._worker, self._requests(prompt, params), on_delta, group)
 

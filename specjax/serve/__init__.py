@@ -1,1 +1,1 @@
-"""An OpenAI-compatible HTTP server around an `LLM`. Start with `server.serve`; see docs/server.md."""
+"""An OpenAI-compatible HTTP server around an `LLM`. Start with `server.serve`; see docs/guide/server.md."""

@@ -1,4 +1,4 @@
-"""The one reader of a user's prompts and data: text, JSON, JSON Lines and tables. docs/files.md has the rules."""
+"""The one reader of a user's prompts and data: text, JSON, JSON Lines and tables. See docs/reference/files.md."""
 
 import dataclasses
 import itertools

@@ -1,1 +1,1 @@
-"""Fitting a drafter to a target. Start with `job.py`; see docs/training.md."""
+"""Fitting a drafter to a target. Start with `job.py`; see docs/guide/training.md."""

@@ -1,4 +1,4 @@
-"""What a request can ask for. docs/controls.md describes each control."""
+"""What a request can ask for. docs/reference/controls.md describes each control."""
 
 import dataclasses
 from collections.abc import Mapping
