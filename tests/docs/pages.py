@@ -40,4 +40,4 @@ def commands(text):
 
 
 def page_id(page):
-    return page.stem
+    return page.parent.name if page.name == "README.md" and page.parent != ROOT else page.stem

@@ -5,17 +5,21 @@ import builtins
 import inspect
 import json
 import re
+import tomllib
 
 import pytest
 import typer
 
 from specjax import LLM, DrafterConfig
 from specjax.cli import app
+from specjax.model.presets import all_presets
+from specjax.model.registry import model_types
 from specjax.text.prompt_files import read_prompts
 from tests.docs.pages import PAGES, PROGRAMS, ROOT, blocks, commands, page_id, prose
 
 _CLI = typer.main.get_command(app)
 _OTHER_TOOLS = ("jq", "pip")
+_OTHERS_FILES = {"vllm/model_executor/models/medusa.py"}
 _each_page = pytest.mark.parametrize("page", PAGES, ids=page_id)
 
 
@@ -98,6 +102,8 @@ def test_its_examples_are_well_formed(page, tmp_path):
                 assert len(read_prompts(file)) > 1
             case "json":
                 json.loads(f"{{{block.text}}}")  # the members that are to be added to a file
+            case "toml":
+                assert tomllib.loads(block.text)
             case other:
                 assert other in ("python", "text")
 
@@ -115,6 +121,27 @@ def test_its_links_lead_somewhere(page):
 
 def anchors_of(path):
     return {"", *anchors(path)} if path.suffix == ".md" else {""}
+
+
+@_each_page
+def test_the_python_files_that_it_names_exist(page):
+    """A page may leave out the start of a path."""
+    folders = ("specjax", "scripts", "tests", "examples")
+    ours = [f"/{file.relative_to(ROOT)}" for folder in folders for file in (ROOT / folder).rglob("*.py")]
+    named = set(re.findall(r"(?<=[` ])[\w/]+\.py\b", prose(page))) - _OTHERS_FILES
+    assert {name for name in named if not any(file.endswith(f"/{name}") for file in ours)} == set()
+
+
+def test_the_supported_models_are_the_registered_ones():
+    families, presets = prose(ROOT / "docs/reference/models.md").split("## Presets")
+    table = families.partition("\n## ")[0]
+    assert set(re.findall(r"^\| `(\w+)` \|", table, re.MULTILINE)) - {"model_type"} == set(model_types())
+    assert set(re.findall(r"`([\w.]+-[\w.-]+)`", presets)) == set(all_presets())
+
+
+def test_the_index_has_every_page():
+    index = ROOT / "docs/index.md"
+    assert {page.resolve() for page in ROOT.glob("docs/*/*.md")} <= {path for path, _ in links(index)}
 
 
 def test_every_page_has_a_link_to_it():

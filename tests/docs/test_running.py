@@ -16,6 +16,7 @@ import pytest
 from jax import numpy as jnp
 
 from specjax.cli import main
+from specjax.model import registry
 from specjax.model.draft.export import export_llama, export_medusa
 from specjax.model.draft.medusa import random_medusa
 from tests.docs.pages import PAGES, PROGRAMS, ROOT, blocks, commands, page_id
@@ -72,6 +73,9 @@ def stand_ins(tmp_path_factory):
         export_llama(model, folder / name)
         byte_level().save_pretrained(folder / name)
     export_medusa(random_medusa(model.config, jnp.float32), folder / "path/to/medusa")
+    own = shutil.copytree(ROOT / "tests/golden/families/qwen3", folder / "path/to/my-model") / "config.json"
+    renamed = {"model_type": "my_model", "architectures": ["MyModelForCausalLM"]}
+    own.write_text(json.dumps(json.loads(own.read_text()) | renamed))
     write_lora(folder / "my-adapter", model, seed=0)
     for name in ("questions", "eight", "mt_bench"):
         (folder / f"{name}.jsonl").write_text(json.dumps({"category": "science", "turns": ["Why?"]}))
@@ -81,6 +85,7 @@ def stand_ins(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def in_a_fresh_folder(stand_ins, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(stand_ins, tmp_path / "work"))
+    monkeypatch.setattr(registry, "_FAMILIES", dict(registry._FAMILIES))  # a page registers one
     threshold = jax.config.jax_persistent_cache_min_compile_time_secs
     yield
     jax.config.update("jax_persistent_cache_min_compile_time_secs", threshold)  # the commands lower it
