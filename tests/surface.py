@@ -1,4 +1,7 @@
-"""The public names, commands and routes, a fact to a line. `python -m tests.surface` adds new ones to the snapshot."""
+"""The names, commands and routes that the docs show, a fact to a line.
+
+`python -m tests.surface` adds new ones to the snapshot.
+"""
 
 import asyncio
 import dataclasses
@@ -10,13 +13,15 @@ from pathlib import Path
 import typer
 
 import specjax
-from specjax import decode
+from specjax import decode, model
 from specjax.cli import app
 from specjax.decode.drafting.check import DrafterReport
 from specjax.decode.drafting.guide import Guide
 from specjax.decode.round import RoundInfo
 from specjax.decode.rows import Rows
 from specjax.decode.sampling.logprobs import Logprobs
+from specjax.engine.check_model import ModelReport
+from specjax.model.weight_map import WeightMap
 from specjax.serve.app import Api
 from specjax.serve.server import serve
 from specjax.serve.settings import ServerSettings
@@ -29,6 +34,8 @@ SNAPSHOT = Path(__file__).parent / "golden" / "surface.txt"
 # What the docs reach through a public object, though its class is not exported.
 _REACHED = {
     "specjax.LLM.tokenizer": (Tokenizer, ["encode"]),
+    "specjax.check_model()": (ModelReport, ["errors", "skipped"]),
+    "specjax.model.STANDARD_WEIGHTS": (WeightMap, ["with_block"]),
     "specjax.decode.Context.guide": (Guide, ["__call__", "root_states", "step"]),
     "specjax.decode.Context.rows": (Rows, ["tokens", "lengths", "newest"]),
     "specjax.decode.Generation.logprobs": (Logprobs, ["chosen", "top_ids", "top"]),
@@ -39,14 +46,42 @@ _REACHED = {
 _GIVEN = {
     *("Beam", "Delta", "Job", "Metrics", "Result", "Stats", "TokenLogprob"),
     *("Chunk", "Context", "Generation", "Pools", "Sampling", "Seen"),
+    *("Target", "Transformer"),
 }
-# Beside their fields, these have methods that only the loop calls. Users get the ones that are listed.
+# Of these classes the docs show the fields and no method.
+_FIELDS_ONLY = {
+    *("DrafterConfig", "LlamaConfig", "SamplingParams", "ServerSettings"),
+    *("DraftModel", "DynamicTree", "Rejection", "SharedNoise", "Simulated", "StaticTree", "Threshold", "Typical"),
+}
+# Of these they show only the members that are listed. Of any other class, they show all.
 _ONLY = {
-    **{name: [] for name in ("Rejection", "SharedNoise", "Simulated", "Threshold", "Typical")},
-    **{name: [] for name in ("DraftModel", "DynamicTree", "NGram", "Pools", "SamplingParams")},
+    **{name: [] for name in ("Llama", "NGram", "Pools", "Target")},
+    **{name: [] for name in ("Attention", "Block", "Linear", "MLP", "Part", "SandwichBlock")},
+    "Context": ["active", "cache", "guide", "noisy", "rows", "target"],
+    "ModelConfig": ["create_norm", "for_context", "rope_of"],
     "Sampling": ["create"],
-    "StaticTree": ["chain"],
-    "Tree": ["chain"],
+    "Status": ["BAD_PROMPT", "LENGTH", "NON_FINITE", "OUT_OF_PAGES", "STOP"],
+    "Transformer": ["configured", "create_block", "presets", "read_config", "text_settings", "weight_map"],
+    "Tree": ["chain", "live", "max_depth", "parents", "tokens"],
+}
+_MEMBERS_NOT_SHOWN = {
+    *("specjax.LLM.backend", "specjax.LLM.max_model_len", "specjax.LlamaConfig.kv_dtype"),
+    *("specjax.decode.DraftModel.model", "specjax.decode.DraftModel.shape"),
+}
+_ARGUMENTS_NOT_SHOWN = {
+    "specjax.LLM.tokenizer.encode": ["add_special_tokens", "limit"],
+    "specjax.LlamaConfig": ["kv_dtype"],
+    "specjax.decode.Context.guide.__call__": ["token_ids"],
+    "specjax.decode.Context.noisy": ["token_ids"],
+    "specjax.decode.NGram": ["length", "min_match", "max_match"],
+    "specjax.decode.Tree": ["is_chain", "drawn_from"],
+    "specjax.decode.Tree.chain": ["count"],
+    "specjax.decode.check_drafter": ["max_tokens"],
+    "specjax.decode.create_pools": ["page_size"],
+    "specjax.decode.pad_prompts": ["width"],
+    "specjax.decode.step_rounds": ["sampling"],
+    "specjax.model.Attention": ["inputs"],
+    "specjax.model.ModelConfig": ["kv_dtype"],
 }
 
 
@@ -64,7 +99,7 @@ def signature(name, function):
     required = inspect.Signature([p.replace(annotation=p.empty) for p in parameters if p.default is p.empty])
     yield f"{name}{required}"
     for place, each in enumerate(parameters, 1):
-        if each.default is not each.empty:
+        if each.default is not each.empty and each.name not in _ARGUMENTS_NOT_SHOWN.get(name, ()):
             where = "keyword" if each.kind is each.KEYWORD_ONLY else f"argument {place},"
             yield f"{name}: {where} {each.name}={_default(each.default)}"
 
@@ -76,9 +111,8 @@ def _default(value):
 
 
 def _names():
-    named = {
-        f"{module.__name__}.{name}": getattr(module, name) for module in (specjax, decode) for name in module.__all__
-    }
+    modules = (specjax, decode, model)
+    named = {f"{module.__name__}.{name}": getattr(module, name) for module in modules for name in module.__all__}
     named |= {f"{each.__module__}.{each.__name__}": each for each in (serve, ServerSettings)}
     for name, value in named.items():
         if isinstance(value, type):
@@ -91,7 +125,7 @@ def _names():
 
 def _class(name, kind):
     if issubclass(kind, enum.Enum):
-        yield from (f"{name}.{member.name} = {member.value!r}" for member in kind)
+        yield from (f"{name}.{member} = {kind[member].value!r}" for member in _ONLY[kind.__name__])
         return
     if issubclass(kind, Exception):
         yield from (f"{name} is a {base.__name__}" for base in kind.__bases__)
@@ -99,7 +133,10 @@ def _class(name, kind):
         yield from signature(name, kind.__init__)
     own = [member for base in kind.__mro__ if base.__module__.startswith("specjax") for member in vars(base)]
     public = [member for member in own if not member.startswith("_") and member != "replace"]
-    yield from _members(name, kind, _fields(kind) + _ONLY.get(kind.__name__, public))
+    shown = _fields(kind) if kind.__name__ in _FIELDS_ONLY else _ONLY.get(kind.__name__, _fields(kind) + public)
+    if kind.__name__ in _GIVEN and not shown:
+        yield name
+    yield from _members(name, kind, [member for member in shown if f"{name}.{member}" not in _MEMBERS_NOT_SHOWN])
 
 
 def _fields(kind):
@@ -132,7 +169,8 @@ async def _routes():
     llm = specjax.LLM(tiny_model(vocab_size=320), tokenizer=byte_level())
     api = Api(llm, ServerSettings(served_model_name="any"))
     api.gateway.close()
-    return [f"HTTP {route.method} {route.resource.canonical}" for route in api.app.router.routes()]
+    routes = [route for route in api.app.router.routes() if route.method != "HEAD"]  # aiohttp adds one to each GET
+    return [f"HTTP {route.method} {route.resource.canonical}" for route in routes]
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ import pytest
 
 import specjax
 from tests import surface
-from tests.docs.pages import PAGES
+from tests.docs.pages import PAGES, PROGRAMS
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +28,19 @@ def test_everything_public_is_in_the_snapshot(current):
 
 def test_the_docs_describe_every_exported_name():
     words = set(re.findall(r"\w+", " ".join(page.read_text() for page in PAGES)))
-    assert {*dir(specjax), *specjax.decode.__all__} - words == set()
+    assert {*dir(specjax), *specjax.decode.__all__, *specjax.model.__all__} - words == set()
+
+
+def test_the_snapshot_has_no_name_that_the_user_docs_lack():
+    """A command's help shows its flags, so those are not looked for. A flag stands for the setting of its name."""
+    pages = [page for page in PAGES if page.parent.name in ("guide", "reference")]
+    text = " ".join(page.read_text() for page in [*pages, *PROGRAMS])
+    flags = [flag.replace("-", "_") for flag in re.findall(r"--([\w-]+)", text)]
+    words = {*re.findall(r"\w+", text), *flags, "__call__"}
+    lines = [line for line in surface.saved() if line.startswith("specjax")]
+    members = {name for line in lines for name in re.findall(r"\.([A-Za-z_]\w*)", line.partition("=")[0])}
+    options = {name for line in lines for name in re.findall(r" (\w+)=", line)}
+    assert (members | options) - words == set()
 
 
 @pytest.mark.parametrize(
