@@ -14,6 +14,8 @@ from specjax.bench.workloads import models
 from specjax.bench.workloads.arrays import random_array
 from specjax.decode.drafting.drafter import Plain
 from specjax.decode.state import Speculator
+from tests.model.test_families import FOLDERS
+from tests.tiny_checkpoints import with_tokenizer
 from tests.tiny_models import tiny_model
 
 ROUNDS = ("rounds", "tiny", "--context", 40)
@@ -163,3 +165,15 @@ def test_a_revision_is_the_one_measured(bench, monkeypatch):
 )
 def test_bad_arguments_are_refused(bench, arguments, cause):
     assert cause in bench(*arguments.split())[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gemma3_text", "glm4", "phi3", "granite", "smollm3"])
+def test_rounds_of_each_family(name, bench, tmp_path):
+    (folder := tmp_path / "model").mkdir()
+    with_tokenizer(FOLDERS[name], folder, max_position_embeddings=1024, original_max_position_embeddings=1024)
+    code, _ = bench(
+        "rounds", folder, "--context", 64, "--drafter", "eagle3,depth=2", "--no-first-token", "--out", tmp_path
+    )
+    plain, drafted = Report.load(tmp_path / "rounds.json").tables["rounds"]
+    assert code == 0 and 0 < plain["limit_ms"] < drafted["limit_ms"]

@@ -6,6 +6,7 @@ import jax
 import pytest
 
 from specjax.cli import install, main
+from tests.devices import pretend_device
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="it plays a machine whose GPU JAX cannot see")
 
@@ -18,7 +19,7 @@ def doctor(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(os, "environ", {"PATH": str(tmp_path)})
     monkeypatch.syspath_prepend(tmp_path)
 
-    def run(smi=None, plugins=(), version=jax.lib.__version__, trial=lambda: "skipped", **variables):
+    def run(smi=None, plugins=(), version=jax.lib.__version__, trial=lambda: "skipped", words=(), **variables):
         os.environ.update(variables)
         monkeypatch.setattr(importlib.import_module("specjax.cli.commands.doctor"), "trial_run", trial)
         if smi:
@@ -29,7 +30,7 @@ def doctor(tmp_path, monkeypatch, capsys):
             (folder / "METADATA").write_text(f"Name: jax-cuda{cuda}-plugin\nVersion: {version}\n")
         importlib.invalidate_caches()
         with pytest.raises(SystemExit) as exit:
-            main(["doctor"])
+            main(["doctor", *map(str, words)])
         return exit.value.code, capsys.readouterr().out
 
     return run
@@ -77,3 +78,26 @@ def test_a_gpu_that_jax_cannot_see_is_pointed_out(doctor, machine, advice):
     code, out = doctor(**machine)
     [line] = (line for line in out.splitlines() if line.startswith("To change"))
     assert code == 1 and "JAX cannot see the" in line and advice in line
+
+
+def kernels(out):
+    return dict(line.split(maxsplit=1)[1].split(": ", 1) for line in out.splitlines() if line.startswith("Kernel"))
+
+
+def test_a_models_kernels_are_chosen_one_operation_at_a_time(doctor, monkeypatch):
+    assert set(kernels(doctor(words=["phi-3-mini", "--dtype", "bfloat16"])[1]).values()) == {
+        "xla, and not mosaic: it needs a Hopper GPU, and this device is 'cpu'"
+    }
+    pretend_device(monkeypatch, platform="gpu", compute_capability=(9, 0))
+    odd_heads = kernels(doctor(words=["phi-3-mini"])[1])
+    assert odd_heads["attention, heads of 96, window 2047"].endswith("a head size of 64, 128 or 256, not 96")
+    assert odd_heads["matmul attention.qkv, 9216 x 3072"] == "mosaic"
+    code, out = doctor(words=["gemma-3-1b", "--quantization", "int4"])
+    assert code == 0 and "26 layers" in out and set(kernels(out).values()) == {"mosaic"}
+    assert {"attention, heads of 256", "attention, heads of 256, window 512"} <= kernels(out).keys()
+
+
+def test_a_checkpoint_is_described_and_its_options_need_it(doctor, golden):
+    code, out = doctor(words=[golden / "families/smollm3"])
+    assert code == 0 and {"cache write, RoPE on 0 of 8", "cache write, RoPE on 8 of 8"} <= kernels(out).keys()
+    assert doctor(words=["--quantization", "int8"])[0] != 0

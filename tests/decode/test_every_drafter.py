@@ -6,13 +6,9 @@ from specjax.decode import check_drafter
 from tests.decode.cases import every_case
 
 CASES = every_case()
-# CI has time for one drafter that grows a tree, and one lookup.
-QUICK = ("eagle-3", "ngram")
 
 
-@pytest.mark.parametrize(
-    "case", [pytest.param(case, id=case.name, marks=[] if case.name in QUICK else [pytest.mark.slow]) for case in CASES]
-)
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_drafter(case):
     target, drafter = case.build()
     report = check_drafter(drafter, target, case.prompts, max_tokens=500, history_free=case.history_free)

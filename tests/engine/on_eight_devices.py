@@ -9,12 +9,13 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from specjax import LLM, BeamSearchParams, DrafterConfig, Llama, SamplingParams, SpecjaxError
+from specjax import LLM, BeamSearchParams, DrafterConfig, Llama, SamplingParams, SpecjaxError, check_model
 from specjax.decode import DynamicTree
 from specjax.decode.drafters.eagle import Eagle
+from specjax.decode.drafting.drafter import Plain
 from specjax.decode.state import Speculator
 from specjax.engine.executor import programs
-from specjax.engine.executor.dispatch import Flat
+from specjax.engine.executor.dispatch import Flat, on_each_device
 from specjax.engine.executor.request_encoder import RequestEncoder
 from specjax.model.draft.eagle import random_eagle
 from specjax.model.draft.export import export_llama
@@ -22,9 +23,11 @@ from specjax.model.parallel.mesh import make_mesh, replicate
 from specjax.model.parallel.sharding import shard
 from specjax.model.presets import preset_config
 from specjax.model.quantize import quantize
+from specjax.pytree import Struct
 from tests.decode.cases import every_case
 from tests.decode.reference import logits_of
 from tests.engine.checks import assert_pool_is_whole, no_compiling, one_table
+from tests.model.test_families import FOLDERS
 from tests.tiny_loras import write_lora
 from tests.tiny_models import blurred, tiny_model
 
@@ -72,6 +75,22 @@ def test_four_devices_load_a_checkpoint_and_agree_with_a_dense_pass_in_two_sums_
     assert {kind for kind, _, _ in greedy} == {"all-reduce", "all-gather"}
     assert max(max(sizes) for kind, sizes, _ in greedy if kind == "all-gather") == nodes * 4
     assert max(max(sizes) for _, sizes, _ in controlled) >= nodes * 301  # so a gather of logits would have been seen
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[] if name == "gemma3_text" else pytest.mark.slow) for name in FOLDERS]
+)
+def test_a_family_passes_check_model_on_a_mesh(name):
+    assert "two devices" in check_model(FOLDERS[name]).errors
+
+
+def test_state_of_a_new_kind_must_say_how_devices_share_it():
+    class Recurrent(Struct):
+        state: jax.Array
+
+    flat = Flat.of(Speculator(shard(make_mesh(2), tiny_model()), Plain(), "xla"))
+    with pytest.raises(TypeError, match="how devices share a Recurrent"):
+        on_each_device(lambda _, part: part, flat, Recurrent(jnp.zeros(2)))
 
 
 def test_a_size_that_does_not_divide_the_model_is_refused():

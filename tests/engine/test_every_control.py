@@ -11,21 +11,31 @@ import scipy.special
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from specjax import LLM, GenerationError, RequestError, SamplingParams
+from specjax import LLM, GenerationError, RequestError, SamplingParams, load_model
+from specjax.decode import DraftModel, DynamicTree
 from tests.decode.cases import Case
 from tests.decode.test_every_drafter import CASES
 from tests.engine.checks import assert_pool_is_whole, no_compiling
 from tests.engine.plain_decoding import LENGTH, decode, teacher_forced
-from tests.tiny_models import tiny_model
+from tests.model.test_families import FOLDERS
+from tests.tiny_models import blurred, tiny_model
 
 LETTERS = ["", *string.ascii_letters]
 PATTERNS = ["(abc|ba)*cc", "[ab]{3}cabcab[abc]{0,30}", "(a[bc]+){2,9}"]
-BY_NAME = {case.name: case for case in [*CASES, Case("plain", lambda: (tiny_model(), None))]}
-QUICK = "eagle-3"
-EVERY = [pytest.param(name, marks=[] if name == QUICK else [pytest.mark.slow]) for name in BY_NAME]
 
 
-@functools.lru_cache(1)
+def gemma():
+    model = load_model(FOLDERS["gemma3_text"], "float32").configured(eos_token_ids=())
+    return model, DraftModel(DynamicTree(depth=3, top_k=2, size=7), blurred(model, 0.02))
+
+
+BY_NAME = {case.name: case for case in [*CASES, Case("plain", lambda: (tiny_model(), None)), Case("gemma", gemma)]}
+# Each mix has every control. CI runs it with a drafter that reads states, one that replays prefixes, and two tables.
+QUICK = ("eagle-3", "sparse", "gemma")
+EVERY = [pytest.param(name, marks=[] if name in QUICK else [pytest.mark.slow]) for name in BY_NAME]
+
+
+@functools.lru_cache(3)
 def engine(name):
     model, drafter = BY_NAME[name].build()
     table = dict(zip(["</s>", *LETTERS[1:]], range(model.config.vocab_size), strict=False))
@@ -178,7 +188,7 @@ def test_a_cached_prefix_gives_the_drafts_of_a_cold_one(name):
 
 
 def test_a_stop_at_every_offset_of_a_run_ends_everything_there():
-    _, llm = engine(QUICK)
+    _, llm = engine("eagle-3")
     params = SamplingParams(seed=1, max_tokens=14, logprobs=1, no_repeat_ngram_size=1, logit_bias={0: -100})
     [whole] = llm.generate([[1]], params)
     assert len(whole.stats.run_lengths) == 5  # a run of the full depth

@@ -20,8 +20,7 @@ def on_cpus(count):
     return {"env": os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(count)}, "cwd": HERE.parents[1]}
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("marks", ["not slow", "slow"])
+@pytest.mark.parametrize("marks", ["not slow", pytest.param("slow", marks=pytest.mark.slow)])
 def test_on_eight_devices(marks):
     subprocess.run(
         [sys.executable, "-m", "pytest", HERE / "on_eight_devices.py", "-m", marks], check=True, **on_cpus(8)

@@ -9,7 +9,7 @@ from specjax.checkpoint.folder import open_checkpoint
 from specjax.errors import ConfigError
 from specjax.model.families.llama import LlamaConfig
 from specjax.model.loading.config import read_config
-from specjax.model.presets import preset_config, random_model
+from specjax.model.presets import all_presets, preset_config, random_model
 from specjax.model.registry import abstract_model
 
 PARAMETERS = {
@@ -34,6 +34,16 @@ PARAMETERS = {
     "mistral-7b": 7_248_023_552,
     "qwen2.5-7b": 7_615_616_512,
     "qwen3-8b": 8_190_735_360,
+    "gemma-3-1b": 999_885_952,
+    # Less the vision tower's 416,866,032, and the projector's matrix and norm.
+    "gemma-3-4b": 4_300_079_472 - 416_866_032 - 1152 * (2560 + 1),
+    "gemma-3-12b": 12_187_325_040 - 416_866_032 - 1152 * (3840 + 1),
+    "gemma-3-27b": 27_432_406_640 - 416_866_032 - 1152 * (5376 + 1),
+    "glm-4-9b": 9_400_279_040,
+    "granite-3.3-8b": 8_170_864_640,
+    "phi-3-mini": 3_821_079_552,
+    "phi-4": 14_659_507_200,
+    "smollm3-3b": 3_075_098_624,
 }
 TINY = LlamaConfig(
     vocab_size=64, hidden_size=64, intermediate_size=64, num_layers=2, num_heads=2, num_kv_heads=1, head_dim=32
@@ -44,7 +54,7 @@ def count(module):
     return sum(leaf.size for leaf in jax.tree.leaves(module))
 
 
-@pytest.mark.parametrize("name", PARAMETERS)
+@pytest.mark.parametrize("name", all_presets())
 def test_a_preset_has_the_published_number_of_parameters(name):
     config = preset_config(name)
     model = abstract_model(dataclasses.replace(config, num_layers=1, windows=()), "bfloat16")

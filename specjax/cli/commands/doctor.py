@@ -8,11 +8,14 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from importlib import metadata
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Annotated, NamedTuple
 
+import typer
+
+from specjax.cli import common
 from specjax.cli.compile_cache import objection_to_folder, programs_folder
 from specjax.cli.install import trial_run, unmet_requirements
-from specjax.errors import brief, out_of_memory
+from specjax.errors import ConfigError, brief, out_of_memory
 from specjax.terminal import say, show
 
 if TYPE_CHECKING:
@@ -31,8 +34,18 @@ class _Card(NamedTuple):
     capability: float
 
 
-def doctor() -> None:
+def doctor(
+    model: Annotated[
+        str | None, typer.Argument(help="A model or a preset, to list the kernels that it would use.")
+    ] = None,
+    revision: common.Revision = None,
+    dtype: common.Dtype = "auto",
+    quantization: common.Quantization = None,
+    kv_cache_dtype: common.KvCacheDtype = "auto",
+) -> None:
     """Check the install and the devices, and run a tiny model."""
+    if model is None and (revision, dtype, quantization, kv_cache_dtype) != (None, "auto", None, "auto"):
+        raise ConfigError("These options describe a model; name one, as in `specjax doctor MODEL`")
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # a server may be using the card
     versions = _versions()
     cards = _cards()
@@ -54,6 +67,11 @@ def doctor() -> None:
         _show("To change", problem)
     if problems:
         sys.exit(1)
+    if model is not None:
+        from specjax.cli.model_report import model_report  # imports JAX, which `--help` should not wait for
+
+        for label, text in model_report(model, revision, dtype, quantization, kv_cache_dtype):
+            _show(label, text)
 
 
 def _examine(cards: list[_Card], versions: dict[str, str]) -> Iterator[str]:

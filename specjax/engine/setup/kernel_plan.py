@@ -1,0 +1,38 @@
+"""The kernel that each of a model's operations would take on this device. The model may be abstract."""
+
+import functools
+from collections.abc import Iterator
+
+import jax
+import jax.numpy as jnp
+
+from specjax.kernels.choice import Choice, choose_backend
+from specjax.kernels.matmul.fused import choose_matmul
+from specjax.model.layers.linear import linears
+from specjax.model.target import Target
+from specjax.paged_attention.choice import choose_attention, choose_cache_write
+from specjax.paged_attention.pages import PAGE_SIZE
+from specjax.paged_attention.pool import Pool
+
+
+def kernel_plan(model: Target) -> dict[str, Choice]:
+    """For a decode step. Operations of one kind and shape are listed once."""
+    backend = choose_backend("auto", model.dtype)
+    plan = dict(_choices(model))
+    return plan if backend.backend == "mosaic" else dict.fromkeys(plan, backend)
+
+
+def _choices(model: Target) -> Iterator[tuple[str, Choice]]:
+    for layer, spec in enumerate(model.cache_specs()):
+        pool = jax.eval_shape(functools.partial(Pool.create, 1, 1, spec.kv_heads, PAGE_SIZE, spec.head_dim, spec.dtype))
+        rotary_dim = model.config.rope_of(layer).rotary_dim(spec.head_dim)
+        window = "" if spec.window is None else f", window {spec.window}"
+        yield f"attention, heads of {spec.head_dim}{window}", choose_attention("mosaic", pool)
+        yield f"cache write, RoPE on {rotary_dim} of {spec.head_dim}", choose_cache_write("mosaic", pool, rotary_dim)
+
+    in_layers = [(path.split(".", 2)[2], linear) for path, linear in linears(model) if path.startswith("layers.")]
+    for name, linear in [*in_layers, ("head", model.output_head)]:
+        spec = linear.spec
+        result = jnp.float32 if linear is model.output_head else model.dtype
+        choice = choose_matmul("mosaic", 1, model.dtype, linear.matrix(), gated=spec.gate is not None, result=result)
+        yield f"matmul {name}, {spec.outputs} x {spec.inputs}", choice
