@@ -13,7 +13,7 @@ from specjax.bench.results.summary import summarise
 from specjax.bench.results.text import render
 from specjax.errors import TrainingError
 from specjax.model.draft.export import export_eagle3, export_medusa
-from specjax.train.data import generator as writing
+from specjax.train.data import generator
 from specjax.train.data.cache import Cache
 from specjax.train.run import Run
 from tests.stored_formats import BENCH, KINDS, STOPPED_AT, TRAINING, TRAINING_V2, copy_inputs, train_in
@@ -41,7 +41,7 @@ def target():
 @pytest.fixture(params=[TRAINING, TRAINING_V2], ids=["v1", "v2"])
 def folder(request, tmp_path, monkeypatch):
     """A copy, in which a run fails if it cannot find its answers in the cache."""
-    monkeypatch.setattr(writing.Writer, "write", lambda *_: pytest.fail("The cached answers were not used"))
+    monkeypatch.setattr(generator.DataGenerator, "write", lambda *_: pytest.fail("The cached answers were not used"))
     copy_inputs(tmp_path)
     return shutil.copytree(request.param, tmp_path, dirs_exist_ok=True)
 

@@ -15,10 +15,10 @@ from urllib.parse import unquote
 
 import huggingface_hub
 import pytest
-from tests.model.conftest import GOLDEN
 
 from specjax.checkpoint.folder import open_checkpoint
 from specjax.errors import CheckpointError
+from tests.conftest import GOLDEN
 
 COMMIT = "a" * 40
 OLD_COMMIT = "1" * 40
@@ -26,7 +26,10 @@ OPEN_EACH = """
 import json, sys
 from specjax import LLM, DrafterConfig, load_model
 from specjax.errors import SpecjaxError
-from specjax.model.loading import convert, hub, open_checkpoint, read_config
+from specjax.checkpoint import hub
+from specjax.checkpoint.folder import open_checkpoint
+from specjax.model.loading.config import read_config
+from specjax.model.loading.conversion import convert
 from specjax.model.adapters.lora_loader import read_lora
 
 def listing(folder):

@@ -6,7 +6,6 @@ import shutil
 
 import pytest
 from safetensors.numpy import load_file, save_file
-from tests.model.conftest import GOLDEN
 
 from specjax.checkpoint.folder import open_checkpoint
 from specjax.errors import CheckpointError
@@ -15,6 +14,7 @@ from specjax.model.draft.export import export_eagle3, export_medusa
 from specjax.model.draft.medusa_loader import medusa_layout
 from specjax.model.loading.conversion import convert
 from specjax.model.loading.kinds import load_model
+from tests.conftest import GOLDEN
 from tests.model.test_golden import assert_matches
 
 TEMPLATE = "additional_chat_templates/tool_use.jinja"

@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from tests.model.conftest import GOLDEN
 
 from specjax.checkpoint.folder import open_checkpoint
 from specjax.checkpoint.tensor import Tensor
@@ -18,6 +17,7 @@ from specjax.model.layers.linear import linears
 from specjax.model.loading.conversion import convert
 from specjax.model.loading.kinds import load_model, loadable_tensors, target_layout
 from specjax.model.quantize import QuantizedLinear, ReorderedLinear, quantization_of, quantize
+from tests.conftest import GOLDEN
 from tests.model.test_golden import assert_matches
 
 PUBLISHED = {

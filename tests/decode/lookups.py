@@ -19,7 +19,7 @@ seeded = settings(derandomize=True, deadline=None, max_examples=150)
 @jax.jit
 def propose(drafter, tokens, lengths):
     rows = Rows.create(tokens, lengths, lengths + 1, tokens[:, :0], Sampling.create(len(tokens)), lengths)
-    context = Context(None, None, None, rows, jnp.ones(len(tokens), bool), "xla")
+    context = Context(None, None, rows, jnp.ones(len(tokens), bool), "xla")
     return drafter.propose(context, Memory(drafter.create_memory(None, len(tokens))))[0]
 
 

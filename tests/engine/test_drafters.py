@@ -10,7 +10,7 @@ from specjax import LLM, DrafterConfig, SamplingParams, SpecjaxError, load_draft
 from specjax.checkpoint.folder import open_checkpoint
 from specjax.decode import DynamicTree, StaticTree
 from specjax.engine.setup.drafters import build_drafter
-from specjax.model.loading.kinds import head_kind, load_model
+from specjax.model.loading.kinds import _holds_a_target, head_kind, load_model
 from specjax.text.tokenizer import Tokenizer
 from tests.tiny_models import tiny_model
 from tests.tiny_tokenizers import byte_level, metaspace
@@ -81,7 +81,7 @@ def test_each_head_is_recognised_and_refuses_another_target(folder):
 
 @pytest.mark.parametrize("kind", ["eagle", "medusa"])
 def test_a_target_and_its_head_load_from_one_checkpoint_and_a_head_alone_is_no_model(kind):
-    folders = {"model.norm.weight" in open_checkpoint(f).tensors: f for f in HEADS if f.parent.name == kind}
+    folders = {_holds_a_target(open_checkpoint(f)): f for f in HEADS if f.parent.name == kind}
     llm = LLM(folders[True], folders[True], max_model_len=32)
     assert type(llm._runner.speculator.drafter).__name__.lower() == kind
     with pytest.raises(SpecjaxError, match="pass it as the drafter"):

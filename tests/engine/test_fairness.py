@@ -153,13 +153,13 @@ def test_any_crowd_ends_with_the_pool_whole_and_few_preemptions(seed):
     steps_until_done(scheduler, requests)
     device = scheduler.runner
     assert all(each.length == each.limit for each in requests)
-    assert device.references == collections.Counter(device.cached_pages.values())
+    assert device.references == [collections.Counter(device.cached_pages[0].values())]
     assert scheduler.metrics().preemptions <= len(requests)
 
 
 def test_a_failure_spares_those_that_wait_unless_it_comes_again_before_any_success():
     scheduler = engine()
-    scheduler.runner.reset = scheduler.runner.references.clear
+    scheduler.runner.reset = scheduler.runner.references[0].clear
     requests = submit(scheduler, ("list",), 40, 100)
 
     def fail():

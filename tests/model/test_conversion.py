@@ -170,7 +170,8 @@ def test_lost_data_is_never_read_as_zeros(earlier, damage):
 
 KILLED_WHILE_CONVERTING = """
 import os, signal, sys
-from specjax.model.loading import convert, converted
+from specjax.checkpoint.formats import converted
+from specjax.model.loading.conversion import convert
 
 converted.write_part = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
 convert(*sys.argv[1:])

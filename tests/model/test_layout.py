@@ -5,11 +5,11 @@ from flax import nnx
 
 from specjax.checkpoint.folder import open_checkpoint
 from specjax.errors import CheckpointError, ConfigError
-from specjax.model.layers.block import Block
+from specjax.model.families.llama import llama_block
 from specjax.model.loading.config import read_config
 from specjax.model.loading.kinds import load_model
 from specjax.model.loading.layout import Layout
-from specjax.model.loading.target import layer_names
+from specjax.model.weight_map import STANDARD_WEIGHTS
 
 UP = "model.layers.1.mlp.up_proj.weight"
 
@@ -54,14 +54,14 @@ def test_an_unusable_dtype_is_refused(golden, dtype):
 
 class Head(nnx.Module):
     def __init__(self, config):
-        self.layer = Block(config, jnp.bfloat16, nnx.Rngs(0))
+        self.layer = llama_block(config, jnp.bfloat16, nnx.Rngs(0))
         self.offsets = nnx.Variable(jnp.zeros(2, jnp.int32))
         self.kept = nnx.Variable(jnp.zeros(2, bool))
 
 
 def head_layout(folder):
     checkpoint = open_checkpoint(folder)
-    names = layer_names("layer.", "model.layers.1.") | {"offsets": ("d2t",), "kept": ("t2d",)}
+    names = STANDARD_WEIGHTS.block_names("layer.", "model.layers.1.") | {"offsets": ("d2t",), "kept": ("t2d",)}
     abstract = nnx.eval_shape(lambda: Head(read_config(checkpoint)))
     return Layout(checkpoint, abstract, names, ignore=("model.", "lm_head."))
 

@@ -25,7 +25,8 @@ PEAK_OVER_WEIGHTS = """
 import pathlib, re, sys
 import jax
 jax.config.update("jax_platforms", "cpu")
-from specjax.model.loading import load_model, open_checkpoint
+from specjax.checkpoint.folder import open_checkpoint
+from specjax.model.loading.kinds import load_model
 
 def resident(key):
     return 1024 * int(re.search(key + r":\\s+(\\d+)", pathlib.Path("/proc/self/status").read_text())[1])

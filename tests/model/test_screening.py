@@ -4,7 +4,6 @@ import dataclasses
 import json
 
 import pytest
-from tests.model.conftest import GOLDEN
 
 from specjax import LLM, DrafterConfig
 from specjax.checkpoint.folder import open_checkpoint
@@ -14,6 +13,7 @@ from specjax.errors import CheckpointError, ConfigError, DrafterError
 from specjax.model.loading.config import read_config
 from specjax.model.loading.kinds import head_kind, load_model, target_config
 from specjax.model.loading.screening import check_head_fits, is_language_model, screen
+from tests.conftest import GOLDEN
 
 PLAIN = GOLDEN / "llama" / "plain"
 FOLDERS = sorted(str(path.parent.relative_to(GOLDEN)) for path in GOLDEN.glob("*/*/config.json"))

@@ -11,7 +11,7 @@ from specjax.checkpoint.folder import open_checkpoint
 from specjax.decode import Chunk, Sampling, step_rounds
 from specjax.decode.generation import begin, create_pools
 from specjax.decode.state import slots_per_round
-from specjax.model.families.llama import FINAL_STATE
+from specjax.model.target import FINAL_STATE
 
 GOLDEN = Path(__file__).parents[2] / "golden"
 

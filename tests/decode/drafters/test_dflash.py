@@ -12,9 +12,9 @@ from specjax.decode.drafters.dflash import DFlash
 from specjax.errors import CheckpointError, DrafterError
 from specjax.model.draft.dflash import DFlashConfig, DFlashNetwork, Sight, default_layer_ids, random_dflash
 from specjax.model.draft.dflash_loader import dflash_layout, is_dflash
-from specjax.model.families.llama import FINAL_STATE
 from specjax.model.loading.kinds import load_model
 from specjax.model.presets import preset_config
+from specjax.model.target import FINAL_STATE
 from tests.decode.drafters.parallel_rig import (
     GOLDEN,
     assert_matches_oracle,

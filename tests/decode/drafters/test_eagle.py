@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from specjax.cache.paged import KVCache
 from specjax.checkpoint.folder import open_checkpoint
 from specjax.decode import Sampling, StaticTree
 from specjax.decode.drafters.eagle import EAGLE_CHOICES, Eagle
@@ -52,7 +53,7 @@ def _draft(drafter, target, states, sampling, table):
     rows = Rows.create(jnp.asarray(TOKENS), LENGTHS, LENGTHS + 1, -jnp.ones((2, 1), int), sampling, jnp.arange(2))
     rows = rows.replace(cached=jnp.asarray(LENGTHS - 1))
     pool = jax.tree.map(lambda data: data + jnp.nan, drafter.create_pool(target, UNWRITTEN_PAGE + 1, PAGE_SIZE))
-    context = Context(target, None, jnp.asarray(TABLE), rows, jnp.ones(2, bool), "xla")
+    context = Context(target, KVCache((), (jnp.asarray(TABLE),), None), rows, jnp.ones(2, bool), "xla")
 
     def take_in(memory, offset):
         start = jnp.minimum(offset, rows.cached)  # the shorter row ends with empty chunks

@@ -147,7 +147,7 @@ def test_a_small_model_sees_sinks_and_window_as_one_short_text():
     # In one layer a key depends on no other token, so the cache must equal that of the short text.
     # With YaRN, moving a key must not lengthen it again.
     model = tiny_model(seed=1, num_layers=1, rope=RopeConfig(scaling=YarnScaling(4.0, 64), attention_factor=1.2))
-    drafter, context = Sparse(CHAIN, model, BUDGET, SINKS), Context(None, None, None, None, np.ones(2, bool), "xla")
+    drafter, context = Sparse(CHAIN, model, BUDGET, SINKS), Context(None, None, None, np.ones(2, bool), "xla")
     memory = Memory(drafter.create_memory(None, 2), drafter.create_pool(None, num_pages=100, page_size=64))
     assert memory.pool.data.size == 0
 
