@@ -1,4 +1,4 @@
-"""Decode plainly while a drafter rests, and let it catch up before it drafts again."""
+"""Decode plainly while speculation is paused, and let the drafter catch up before it drafts again."""
 
 import jax.numpy as jnp
 from jax import lax

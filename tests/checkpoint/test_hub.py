@@ -28,7 +28,6 @@ from specjax import LLM, DrafterConfig, load_model
 from specjax.errors import SpecjaxError
 from specjax.checkpoint import hub
 from specjax.checkpoint.folder import open_checkpoint
-from specjax.model.loading.config import read_config
 from specjax.model.loading.conversion import convert
 from specjax.model.adapters.lora_loader import read_lora
 
@@ -36,7 +35,7 @@ def listing(folder):
     return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
 
 def adapter(source, revision):
-    return len(read_lora(source, read_config(open_checkpoint(sys.argv[1])), 8, "float32", revision))
+    return len(read_lora(source, load_model(sys.argv[1]), 8, revision))
 
 ACTIONS = {
     "open": lambda source, revision: listing(open_checkpoint(source, revision=revision).folder),
@@ -152,7 +151,7 @@ REPOS = {
     "some/classifier": files("llama/plain", architectures=["LlamaForSequenceClassification"], num_hidden_layers=32),
     "some/nvfp4": files("llama/plain") | NVFP4,
     "some/head": files("eagle/original"),
-    "some/head@old": files("eagle/original", rope_scaling={"rope_type": "longrope"}),
+    "some/head@old": files("eagle/original", rope_scaling={"rope_type": "dynamic"}),
     "some/wider-head": files("eagle/original", hidden_size=32),
     "some/other-words": files("llama/plain", vocab_size=5000, num_hidden_layers=32),
     "some/dspark": files("dflash/z-lab", architectures=["Qwen3DSparkModel"], markov_rank=256),
@@ -184,7 +183,7 @@ EARLY_REFUSALS = {
     **{f"{action} some/nvfp4": "quant_algo 'NVFP4'" for action in ("load", "convert")},
     **{f"{action} some/dspark": "is a DSpark drafter" for action in ("draft", "convert")},
     "llm some/head": "is a drafter (EAGLE)",
-    "draft some/head@old": "longrope",
+    "draft some/head@old": "dynamic",
     "draft some/wider-head": "hidden size of 32, and this one has 16",
     "draft some/other-words": "a vocabulary of 5000 tokens",
     "draft some/peagle": "is a P-EAGLE drafter",

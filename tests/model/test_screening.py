@@ -8,7 +8,7 @@ import pytest
 from specjax import LLM, DrafterConfig
 from specjax.checkpoint.folder import open_checkpoint
 from specjax.checkpoint.hub import Snapshot
-from specjax.engine.setup.loaded_model import Source
+from specjax.engine.setup.loaded_model import LoadedModel
 from specjax.errors import CheckpointError, ConfigError, DrafterError
 from specjax.model.loading.config import read_config
 from specjax.model.loading.kinds import head_kind, load_model, target_config
@@ -21,7 +21,7 @@ FOLDERS = sorted(str(path.parent.relative_to(GOLDEN)) for path in GOLDEN.glob("*
 
 @pytest.fixture
 def no_weights(monkeypatch):
-    monkeypatch.setattr(Source, "load", lambda *_, **__: pytest.fail("The target's weights were asked for"))
+    monkeypatch.setattr(LoadedModel, "load", lambda *_, **__: pytest.fail("The target's weights were asked for"))
 
 
 @pytest.mark.parametrize("case", FOLDERS)

@@ -147,7 +147,7 @@ def _act_order(pieces: _Pieces, inputs: int, size: int) -> Int[np.ndarray, " K"]
         return None
     if not np.array_equal(found[order], together):
         raise pieces.error("g_idx", f"does not put the inputs in groups of {size}")
-    if pieces.prefix == "lm_head":  # its rows are also read apart from any product
+    if pieces.prefix == "lm_head":  # its rows are also read apart from any matmul
         raise pieces.error("g_idx", "is in act-order, which is not supported for the output head")
     return order
 

@@ -24,7 +24,7 @@ class Codes(NamedTuple):
 
 
 def _no_rows(rows: Rows) -> np.ndarray:
-    raise CheckpointError("a quantized tensor can only be the matrix of a product")
+    raise CheckpointError("a quantized tensor can only be the matrix of a matmul")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -64,7 +64,7 @@ def read_joined(parts: Sequence[QuantizedTensor], label: str) -> tuple[Quantized
     """The matrix that has the rows of all the parts, and the order of its inputs. `label` names them in an error."""
     unpacked, orders = zip(*(part.read_codes() for part in parts), strict=True)
     if not all(np.array_equal(order, orders[0]) for order in orders):
-        raise CheckpointError(f"{label} differ in their g_idx, and so cannot be one product")
+        raise CheckpointError(f"{label} differ in their g_idx, and so cannot be one matmul")
     return jax.block_until_ready(_join(unpacked)), orders[0]
 
 

@@ -115,7 +115,7 @@ def _check_pair(where: str, a: Tensor, b: Tensor, shape: tuple[int, int], max_ra
 
 
 def _values(source: str | Path, tensor: Tensor, scale: float, dtype: DTypeLike) -> np.ndarray:
-    """Every row's product reads every slot, where zero times a NaN would be NaN."""
+    """Every row's matmul reads every slot, where zero times a NaN would be NaN."""
     with np.errstate(over="ignore", invalid="ignore"):
         values = scale * tensor.read().astype(np.float32)
         finite = np.isfinite(values.astype(dtype)).all()

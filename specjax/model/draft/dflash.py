@@ -65,7 +65,7 @@ class DFlashNetwork(nnx.Module):
         self.config, shape, reduced = config, config.layers, config.draft_vocab_size
         self.fc = Linear(len(config.taps) * shape.hidden_size, shape.hidden_size, dtype, rngs, split="replicated")
         self.context_norm = RMSNorm(shape.hidden_size, shape.norm_eps, dtype)
-        # A second copy of every layer's key and value weights. All layers project the same context, so one product
+        # A second copy of every layer's key and value weights. All layers project the same context, so one matmul
         # does for them all, and it reads no query weights.
         entries = shape.num_layers * 2 * shape.num_kv_heads * shape.head_dim
         self.context_kv = Linear(shape.hidden_size, entries, dtype, rngs, split="replicated", bias=shape.qkv_bias)

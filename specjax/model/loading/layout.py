@@ -20,7 +20,7 @@ from specjax.model.loading.memory import check_fits_in_memory
 from specjax.model.quantize import QuantizedLinear, ReorderedLinear, coarsest, scheme_for
 from specjax.model.weight_map import Names
 
-# Given a layer's dotted path and the layer, with NumPy arrays unless they are packed, it returns the layer to use.
+# Given a layer's dotted path and the layer, with NumPy arrays unless they are quantized, it returns the layer to use.
 type Place = Callable[[str, Linear], Linear]
 
 # Older releases of transformers saved these tables, which follow from the configuration.
@@ -58,7 +58,7 @@ class Layout[M: nnx.Module]:
             self._check_quantization(self.names[path], allowed=path in matrices)
 
     def quantized(self, scheme: Scheme) -> Self:
-        """The layout with every product's tensors rounded as they are read, unless they are quantized already."""
+        """The layout with every matmul's tensors rounded as they are read, unless they are quantized already."""
         self.check()
         tensors = dict(self.checkpoint.tensors)
         schemes = {f"{path}.weight": scheme_for(linear.spec, scheme) for path, linear in linears(self.abstract)}
@@ -121,10 +121,10 @@ class Layout[M: nnx.Module]:
     def _check_quantization(self, names: Sequence[str], *, allowed: bool) -> None:
         source, parts = self.checkpoint.name, {name: self.checkpoint.tensors[name] for name in names}
         if not allowed and any(isinstance(part, QuantizedTensor) for part in parts.values()):
-            raise CheckpointError(f"{source} has {names[0]} quantized, which only the matrix of a product may be")
+            raise CheckpointError(f"{source} has {names[0]} quantized, which only the matrix of a matmul may be")
         if len(set(map(describe, parts.values()))) > 1:
             found = ", ".join(f"{name} {describe(part)}" for name, part in parts.items())
-            raise CheckpointError(f"{source} has {found}; they are one product here, and must be alike")
+            raise CheckpointError(f"{source} has {found}; they are one matmul here, and must be alike")
 
     def _read_linear(self, path: str, abstract: Linear) -> Linear:
         names = self.names[f"{path}.weight"]

@@ -135,7 +135,7 @@ def test_a_speculators_window_can_see_its_whole_block():
         ("z-lab", {"target_layer_ids": "all"}, "list of layer numbers"),
         ("z-lab", {"layer_types": ["linear_attention"] * 2}, "linear_attention"),
         ("z-lab", {"model_type": "gemma3"}, "gemma3"),
-        ("z-lab", {"num_hidden_layers": 10**9}, "too few tensors"),
+        ("z-lab", {"num_hidden_layers": 9_999}, "too few tensors"),
         ("z-lab", {"drop": "layers.1.self_attn.k_norm"}, "lacks 'layers.1.self_attn.k_norm.weight'"),
         ("z-lab-variants", {"attention_bias": False}, "holds 'layers.0.self_attn.k_proj.bias'"),
         ("speculators", {"target_hidden_size": 64}, r"target_hidden_size \(64\)"),

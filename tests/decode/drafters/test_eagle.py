@@ -63,7 +63,7 @@ def _draft(drafter, target, states, sampling, table):
 
     memory = Memory(drafter.create_memory(target, 2), pool)
     memory, _ = jax.lax.scan(take_in, memory, jnp.arange(0, states.shape[1], CHUNK))
-    tree, _ = drafter.propose(context.replace(table=table), memory)
+    tree, _ = drafter.propose(context.replace(target_cache=KVCache((), (table,), None)), memory)
     return tree.tokens[:, 1:], tree.drawn_from[:, :STEPS]
 
 

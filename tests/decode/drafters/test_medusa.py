@@ -156,7 +156,7 @@ def test_a_whole_model_loads_under_each_of_its_configs(target, monkeypatch):
     model_layout(edited(WHOLE, architectures=["MedusaModelLlama"]), None, MEDUSA_PREFIXES).check()
     listing = types.SimpleNamespace(siblings=[types.SimpleNamespace(rfilename="config.json")])
     monkeypatch.setattr(hub.hub, "model_info", lambda repo, **_: {"owner/base": listing}[repo])
-    monkeypatch.setattr(hub.hub, "hf_hub_download", lambda repo, name: {"owner/base": WHOLE / name}[repo])
+    monkeypatch.setattr(hub.hub, "hf_hub_download", lambda repo, name, **_: {"owner/base": WHOLE / name}[repo])
 
     def naming(base):
         return dataclasses.replace(edited(WHOLE), config={"base_model_name_or_path": base, "medusa_num_heads": 2})

@@ -10,4 +10,4 @@ def _build():
 
 
 # Both propose chains, so later branches and paths of more than one draft are the lookup's.
-CASES = [Case("hybrid", _build, branches=True)]
+CASES = [Case("combined", _build, branches=True)]
