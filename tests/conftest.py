@@ -13,6 +13,9 @@ from specjax.kernels.device import device_profile
 GOLDEN = Path(__file__).parent / "golden"
 _MAPS, _MOST_MAPS = Path("/proc/self/maps"), 30_000
 
+# The kernels' interpreter holds one of XLA's threads for each warpgroup, and would wait for ever on two cores.
+os.environ.setdefault("PJRT_NPROC", str(max(os.cpu_count(), 6)))
+
 # Compiling is most of the suite's time. Tiny models gain nothing from optimised code, and workers share programs.
 if jax.default_backend() == "cpu":
     jax.config.update("jax_disable_most_optimizations", True)

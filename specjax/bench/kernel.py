@@ -22,18 +22,20 @@ from specjax.bench.settings import KernelSettings
 from specjax.bench.workloads.arrays import random_array
 from specjax.bench.workloads.models import config_of, dtype_of
 from specjax.decode.loop import COMPILER_OPTIONS
+from specjax.decode.tree import Tree
 from specjax.errors import ConfigError
 from specjax.kernels.choice import Backend, choose_backend, refusal
 from specjax.model.config import ModelConfig, cache_settings
 from specjax.paged_attention.attention import attend
 from specjax.paged_attention.choice import choose_attention
-from specjax.paged_attention.masks import View, causal
+from specjax.paged_attention.masks import Order, View
 from specjax.paged_attention.pages import PAGE_SIZE, pages_for
 from specjax.paged_attention.pool import LARGEST_CODE, Pool, QuantizedPool
 from specjax.pytree import size_of
 
 _LEAST_BYTES = 2**28  # calls take turns over this much memory, five times an H100's L2 cache
 _MOST_LAYERS = 256
+_TREE_DEPTH = 8
 _LEAST_CALLS = 16  # in one pass of the loop, which has a cost of its own
 
 type Queries = Float[Array, "B Q H D"]
@@ -157,6 +159,15 @@ def _passes(contender: _Contender, problem: _Problem, queries: Queries, cache: A
     return lax.fori_loop(0, count, one_pass, queries)
 
 
+def _tree_view(table: Int[Array, "B P"], prefix: Int[Array, " B"], nodes: int) -> View:
+    """The nodes are equal chains from the root, as deep as EAGLE-3's tree."""
+    chains = max(-(-(nodes - 1) // _TREE_DEPTH), 1)
+    parents = jnp.broadcast_to(jnp.maximum(jnp.arange(nodes) - chains, 0), (len(prefix), nodes))
+    tree = Tree(parents, parents, jnp.full_like(prefix, nodes), min(nodes - 1, _TREE_DEPTH))
+    order = Order.of_tree(prefix, tree.lineage()) if chains > 1 else Order.causal(prefix, nodes)
+    return View(table, prefix, tree.live, tree.mask(), order)
+
+
 def _paged(backend: Backend, problem: _Problem) -> _Contender:
     config, batch, nodes = problem.config, problem.batch, problem.nodes
     pages = batch * pages_for(problem.context, PAGE_SIZE)
@@ -165,7 +176,7 @@ def _paged(backend: Backend, problem: _Problem) -> _Contender:
         shape = (problem.layers, 1 + pages, 2, config.num_kv_heads, PAGE_SIZE, config.head_dim)
         table = 1 + np.random.default_rng(0).permutation(pages).astype(np.int32).reshape(batch, -1)
         extent = jnp.full(batch, nodes, jnp.int32)
-        view = View(jnp.asarray(table), problem.context - extent, extent, jax.jit(lambda: causal(batch, nodes))())
+        view = jax.jit(_tree_view, static_argnums=2)(table, problem.context - extent, nodes)
         queries = random_array((batch, nodes, config.num_heads, config.head_dim), problem.dtype)
         return queries, (_random_pool(shape, problem.cache_dtype), view)
 

@@ -10,6 +10,7 @@ from specjax.cache.layout import CacheLayout
 from specjax.kernels.choice import Backend
 from specjax.paged_attention.attention import PagedCache, ReadOnlyCache
 from specjax.paged_attention.heads import Heads
+from specjax.paged_attention.masks import Order
 from specjax.paged_attention.pool import Pool
 from specjax.pytree import Struct, static
 
@@ -49,12 +50,21 @@ class KVCache(Struct):
     layout: CacheLayout = static()
 
     def extend(
-        self, backend: Backend, *, prefix: Int[Array, " B"], live: Int[Array, " B"], mask: UInt32[Array, "B Q W"] | int
+        self,
+        backend: Backend,
+        *,
+        prefix: Int[Array, " B"],
+        live: Int[Array, " B"],
+        mask: UInt32[Array, "B Q W"] | int,
+        lineage: Int[Array, "B Q depth+1"] | None = None,
     ) -> GroupedCache:
-        """For a pass that writes new entries; see `PagedCache.extend`."""
-        groups = [
-            PagedCache.extend(pool, table, backend, prefix=prefix, live=live, mask=mask) for pool, table in self._each()
-        ]
+        """For a pass that writes new entries; see `PagedCache.extend`. A tree that branches gives its `lineage`."""
+        groups = []
+        for pool, table in self._each():
+            cache = PagedCache.extend(pool, table, backend, prefix=prefix, live=live, mask=mask)
+            start = cache.view.prefix
+            order = Order.causal(start, cache.addresses.shape[1]) if lineage is None else Order.of_tree(start, lineage)
+            groups.append(cache.replace(view=cache.view.replace(order=order)))
         return GroupedCache(tuple(groups), self.layout)
 
     def revisit(

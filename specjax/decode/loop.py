@@ -1,5 +1,6 @@
 """The loops that keep a generation on the device."""
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int
@@ -8,6 +9,10 @@ from specjax.decode.prefill import prefill_chunk
 from specjax.decode.round import speculative_round
 from specjax.decode.rows import Status
 from specjax.decode.state import Speculator, State
+
+_BACKENDS = (
+    "xla_config_assigner_backends" if jax.__version_info__ >= (0, 12) else "xla_gpu_experimental_autotune_backends"
+)
 
 # By default XLA runs a GPU loop from the host, which waits for the condition on every pass. These options record the
 # whole loop as one CUDA graph. Only an outermost `jax.jit` accepts them, and other devices ignore them.
@@ -19,6 +24,10 @@ COMPILER_OPTIONS = {
     "xla_gpu_graph_min_graph_size": 1,
     # This fusion slices by a loop's counter from the host, and one such slice keeps every loop around it off the graph.
     "xla_gpu_enable_dynamic_slice_fusion": False,
+    # A dot must sum its inputs in order, or a token's bits depend on its batch. Triton's do if XLA has not split them,
+    # and cuBLAS splits by itself. JAX 0.12 renamed the list of back ends.
+    "xla_gpu_experimental_force_split_k": 1,
+    _BACKENDS: "TRITON,CUBLASLT,CUDNN,BLOCK_LEVEL_EMITTER,NATIVE_EMITTER",
 }
 
 

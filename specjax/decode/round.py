@@ -69,7 +69,8 @@ def _verify(speculator: Speculator, state: State, tree: Tree) -> tuple[State, Sc
     """One pass of the target. Node i takes the slot `cached + i`, at the position `cached + depth`."""
     rows = state.rows
     live = jnp.where(rows.running, tree.live, 0)
-    cache = state.cache.extend(speculator.backend, prefix=rows.cached, live=live, mask=tree.mask())
+    lineage = None if tree.is_chain else tree.lineage()
+    cache = state.cache.extend(speculator.backend, prefix=rows.cached, live=live, mask=tree.mask(), lineage=lineage)
     final, taps, cache = speculator.target(
         tree.tokens, rows.cached[:, None] + tree.depths(), cache, speculator.drafter.taps
     )

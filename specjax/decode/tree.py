@@ -5,11 +5,11 @@ from typing import Self
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
-from specjax.paged_attention.masks import pack
+from specjax.paged_attention.masks import RECENT, pack
 from specjax.pytree import Struct, static
 
 MAX_TREE_SIZE = 256
-MAX_DEPTH = 32
+MAX_DEPTH = RECENT
 
 
 def take(values: Array, index: Int[Array, "B ..."]) -> Array:

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.experimental.pallas.mosaic_gpu as plgpu
+import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Shaped
 
@@ -35,6 +36,12 @@ def step_depth(inputs: int, most: int) -> int:
     """How many of a matmul's inputs one step takes. `most` is a power of two, and `inputs` a multiple of 64."""
     depth = math.gcd(inputs, most)
     return 192 if depth == 64 and most > 192 and inputs % 192 == 0 else depth
+
+
+def in_eights(x: Shaped[Array, "... rows D"]) -> Shaped[Array, "... _ D"]:
+    """A swizzled copy moves whole groups of 8 rows, or one short group. It fills, or drops, what lies past the end."""
+    rows = x.shape[-2]
+    return jnp.pad(x, [(0, 0)] * (x.ndim - 2) + [(0, -rows % 8 if rows > 8 else 0), (0, 0)])
 
 
 def across(x: Shaped[Array, " rows"], columns: int) -> Shaped[Array, "rows columns"]:

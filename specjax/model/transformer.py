@@ -16,6 +16,7 @@ from specjax.cache.spec import Cache, CacheSpec, ModelCache
 from specjax.checkpoint.settings import Json
 from specjax.errors import DrafterError
 from specjax.kernels.choice import Backend
+from specjax.kernels.invariant import settled, stored
 from specjax.model.config import ModelConfig
 from specjax.model.layers.block import Block, Hidden
 from specjax.model.layers.linear import Embedding, Linear, output_head
@@ -91,6 +92,8 @@ class Transformer(nnx.Module, abc.ABC):
         self, x: Hidden, positions: Int[Array, "B Q"], cache: C, start: int = 0, stop: int | None = None
     ) -> tuple[list[Hidden], C]:
         """The residual stream before each of the layers from `start` up to `stop`, and after the last."""
+        x = stored(x)
+        positions = jax.lax.optimization_barrier(positions)  # or constant ones get their angles from the host's library
         states = [x]
         rotations = {}
         for index, spec in list(enumerate(self.cache_specs()))[start:stop]:
@@ -117,9 +120,9 @@ class Transformer(nnx.Module, abc.ABC):
 
     def local_logits(self, final: Float[Array, "... H"], backend: Backend) -> Float[Array, "... D"]:
         logits = self.output_head(final, backend, dtype=jnp.float32)
-        if self.config.logit_scale != 1:
-            logits *= self.config.logit_scale
-        return soft_cap(logits, self.config.logit_cap)
+        if self.config.logit_scale == 1 and self.config.logit_cap is None:
+            return logits
+        return settled(soft_cap(logits * self.config.logit_scale, self.config.logit_cap))
 
     def configured(self, **changes: Any) -> Self:
         copy = rebuilt(self)

@@ -57,7 +57,10 @@ class _Viewing(Struct):
 
     def for_layer(self, layer: int, window: int | None, sinks: int) -> Self:
         """For a layer that sees only the first `sinks` tokens and the last `window`."""
-        return self.replace(near=None if window is None else slide(self.view, window, sinks, self.pool.page_size))
+        if window is None:
+            return self.replace(near=None)
+        lanes = 1 if self.view.order is None else self.pool.lanes
+        return self.replace(near=slide(self.view, window, sinks, self.pool.page_size, lanes))
 
 
 class PagedCache(_Viewing):

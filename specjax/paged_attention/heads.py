@@ -1,8 +1,12 @@
 """What a layer hands to its cache. The rotation is left to the cache, so that one kernel can rotate and store."""
 
+from typing import Self
+
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float
 
+from specjax.kernels.invariant import is_half, stored
 from specjax.pytree import Struct, static
 
 
@@ -15,11 +19,18 @@ class Heads(Struct):
     kv_heads: int = static()
     scale: float | None = static(default=None)  # of the attention scores; None is 1 / sqrt(D)
 
+    @classmethod
+    def of(cls, fused: Array, cos: Array, sin: Array, kv_heads: int, scale: float | None) -> Self:
+        """For 16-bit heads the angles keep 13 bits. Products are then exact, so every kernel rotates alike."""
+        if is_half(fused.dtype):
+            cos, sin = (lax.reduce_precision(x, exponent_bits=8, mantissa_bits=12) for x in (cos, sin))
+        return cls(fused, cos, sin, kv_heads, scale)
+
     def rotated(self) -> tuple[Float[Array, "B Q H D"], Float[Array, "B Q Hkv D"], Float[Array, "B Q Hkv D"]]:
         """Queries, keys and values, as attention reads them."""
         count = self.fused.shape[-2]
         queries, keys, values = jnp.split(self.fused, [count - 2 * self.kv_heads, count - self.kv_heads], axis=-2)
-        return rotate(queries, self.cos, self.sin), rotate(keys, self.cos, self.sin), values
+        return stored(rotate(queries, self.cos, self.sin)), stored(rotate(keys, self.cos, self.sin)), values
 
 
 def rotate(

@@ -7,6 +7,7 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, BFloat16, Bool, Float, Int, Shaped
 
+from specjax.kernels.device import device_profile
 from specjax.paged_attention.pages import SPARE_PAGE
 from specjax.pytree import Struct, static
 
@@ -34,6 +35,19 @@ class Pool(Struct):
     def page_size(self) -> int:
         return self.data.shape[4]
 
+    @property
+    def lanes(self) -> int:
+        """Attention sums a row's pages in this many parts, of which each is a block's work if a GPU has few rows.
+
+        They fix the order of its sums, so they follow neither the batch nor the context. A power of two, from 4 on.
+        """
+        device = device_profile()
+        *_, kv_heads, _, head_dim = self.data.shape
+        if not device.is_gpu:
+            return 4
+        room = device.sms * (2 if isinstance(self, QuantizedPool) else 1) // kv_heads
+        return min(1 << max(room, 4).bit_length() - 1, 32 if head_dim <= 128 else 16)
+
     def locate(self, table: Int[Array, "B P"], slots: Int[Array, "B Q"], live: Bool[Array, "B Q"]) -> Int[Array, "B Q"]:
         """The address of each slot, `page * page_size + offset`. Slots that are not live fall in the spare page."""
         column = jnp.where(live, slots // self.page_size, 0)
@@ -52,6 +66,9 @@ class Pool(Struct):
     def read(self, addresses: Int[Array, "B Q"]) -> Float[Array, "layers B Q 2 Hkv D"]:
         # Without the barrier XLA may fuse this into a later write, which then needs a copy of the whole pool.
         return lax.optimization_barrier(self._get(self._in_every_layer(addresses)))
+
+    def read_layer(self, layer: Int[Array, ""], addresses: Int[Array, "B Q"]) -> Float[Array, "B Q 2 Hkv D"]:
+        return self._get(self._vectors(layer, addresses))
 
     def fill(self, addresses: Int[Array, "B Q"], entries: Float[Array, "layers B Q 2 Hkv D"]) -> Self:
         """The inverse of `read`."""

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from specjax.paged_attention.masks import WORD, View, pack, unpack, visible
-from specjax.paged_attention.pages import pages_for
+from specjax.paged_attention.masks import RECENT, WORD, Order, View, pack, unpack, visible
+from specjax.paged_attention.pages import SPARE_PAGE, pages_for
 
 
 def widest(windows: Sequence[int | None]) -> int | None:
@@ -16,8 +16,8 @@ def widest(windows: Sequence[int | None]) -> int | None:
     return max(filter(None, windows)) if windows and None not in windows else None
 
 
-@functools.partial(jax.jit, static_argnames=("window", "sinks", "page_size"))
-def slide(view: View, window: int, sinks: int, page_size: int) -> View:
+@functools.partial(jax.jit, static_argnames=("window", "sinks", "page_size", "lanes"))
+def slide(view: View, window: int, sinks: int, page_size: int, lanes: int = 1) -> View:
     """Of the slots that a query sees, keep the first `sinks` and the last `window`.
 
     A node sees just its ancestors, in order. So to count what it sees is to go by position, whatever its slot.
@@ -26,23 +26,32 @@ def slide(view: View, window: int, sinks: int, page_size: int) -> View:
     positions = prefix[..., None] + jnp.cumsum(trailing, axis=-1) - 1
     first = positions[..., -1] + 1 - window
     kept = trailing & ((positions >= first[..., None]) | (positions < sinks))
-    return since(view.replace(mask=pack(kept)), jnp.minimum(first, prefix), window, sinks, page_size)
+    return since(view.replace(mask=pack(kept)), jnp.minimum(first, prefix), window, sinks, page_size, lanes)
 
 
-def since(view: View, first: Int[Array, "B #Q"], reach: int, sinks: int, page_size: int) -> View:
+def since(view: View, first: Int[Array, "B #Q"], reach: int, sinks: int, page_size: int, lanes: int = 1) -> View:
     """Hide from each query the slots from `sinks` up to its `first`, which is `prefix - reach` or later.
 
-    The pages that lie wholly between the sinks and `prefix - reach` are never read, and may have been freed.
+    The pages that lie wholly between the sinks and `prefix - reach` are never read, and may have been freed. Their
+    columns leave the table `lanes` at a time, so that every other page stays in its lane; the rest get the spare page.
     """
-    width, sink_pages = view.table.shape[1], pages_for(sinks, page_size)
+    width = view.table.shape[1]
     if reach >= width * page_size:
         return view
-    columns = jnp.arange(min(sink_pages + pages_for(reach + page_size + view.mask.shape[-1] * WORD, page_size), width))
-    skipped = jnp.maximum((view.prefix - reach) // page_size - sink_pages, 0)
-    table = jnp.take_along_axis(view.table, columns + skipped[:, None] * (columns >= sink_pages), axis=1, mode="clip")
+    sink_pages = pages_for(sinks, page_size)
+    fixed = sink_pages + -sink_pages % lanes
+    span = reach if view.order is None else max(reach, RECENT)
+    needed = fixed + lanes - 1 + pages_for(span + page_size + view.mask.shape[-1] * WORD, page_size)
+    columns = jnp.arange(min(needed, width))
+    skipped = jnp.maximum((view.prefix - span) // page_size - fixed, 0) // lanes * lanes
+    true_columns = columns + skipped[:, None] * (columns >= fixed)
+    behind = (true_columns >= sink_pages) & (true_columns < (view.prefix[:, None] - reach) // page_size)
+    table = jnp.where(behind, SPARE_PAGE, jnp.take_along_axis(view.table, true_columns, axis=1, mode="clip"))
 
-    slots, shift = jnp.arange(len(columns) * page_size), skipped * page_size
-    true_slots = slots + shift[:, None, None] * (slots >= sink_pages * page_size)
+    slots = jnp.arange(len(columns) * page_size)
+    shift = skipped * page_size
+    true_slots = slots + shift[:, None, None] * (slots >= fixed * page_size)
     near = view.replace(prefix=view.prefix - shift)
     seen = visible(near, slots) & ((true_slots >= first[..., None]) | (true_slots < sinks))
-    return View(table, jnp.zeros_like(shift), near.prefix + view.extent, pack(seen))
+    order = view.order and Order(view.order.positions - shift[:, None], view.order.slots - shift[:, None, None])
+    return View(table, jnp.zeros_like(shift), near.prefix + view.extent, pack(seen), order)

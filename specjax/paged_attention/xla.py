@@ -1,70 +1,137 @@
-"""Paged attention in plain XLA, for any device and dtype."""
+"""Paged attention in plain XLA, for any device and dtype.
+
+Each run of four pages has a softmax of its own, and these are added up in order. Given an `Order`, a 16-bit query
+leaves out its latest keys there, and gathers them by position for one last run. So no sum depends on a tree's slots.
+"""
+
+import math
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from specjax.kernels.device import device_profile
-from specjax.paged_attention.masks import View, visible
+from specjax.kernels.invariant import batched_dot, exact_sum, is_half, settled, stored
+from specjax.paged_attention.masks import RECENT, Order, View, visible
 from specjax.paged_attention.pages import SPARE_PAGE, pages_for
 from specjax.paged_attention.pool import Pool
 
 _FLOOR = -1e30  # a finite stand-in for the maximum of no scores, which keeps `exp` away from inf - inf
+_RUN = 4  # pages; it divides `Pool.lanes`
 
-type _Softmax = tuple[Float[Array, "B Hkv G Q D"], Float[Array, "B Hkv G Q"], Float[Array, "B Hkv G Q"]]
+
+class _Softmax(NamedTuple):
+    """Both sums are over two to the power `top`, which is a whole number, so that rescaling them is exact."""
+
+    weighted: Float[Array, "... rows D"]
+    total: Float[Array, "... rows 1"]
+    top: Float[Array, "... rows 1"]
 
 
 def attend(
     queries: Float[Array, "B Q H D"], pool: Pool, layer: Int[Array, ""], view: View, scale: float
 ) -> Float[Array, "B Q H D"]:
-    """An online softmax over a few pages at a time, which stops at the end of the longest row."""
+    """It takes a few runs at a time, and stops at the end of the longest row."""
     batch, count, heads, dim = queries.shape
     _, num_pages, _, kv_heads, page_size, _ = pool.data.shape
-    grouped = queries.reshape(batch, count, kv_heads, heads // kv_heads, dim).transpose(0, 2, 3, 1, 4)
-    precision = lax.Precision.HIGHEST if queries.dtype == jnp.float32 else None
+    group = heads // kv_heads
+    order = view.order if is_half(queries.dtype) else None
+    rows = queries.reshape(batch, count, kv_heads, group, dim).swapaxes(1, 2).reshape(batch, kv_heads, -1, dim)
 
-    stride = min(_pages_per_step(batch, count), view.table.shape[1])
-    span = stride * page_size
+    runs = min(_runs_per_step(batch, count), pages_for(view.table.shape[1], _RUN))
+    stride = runs * _RUN
     table = jnp.pad(view.table, [(0, 0), (0, -view.table.shape[1] % stride)], constant_values=SPARE_PAGE)
     end = view.prefix + view.extent
 
-    def step(index: Int[Array, ""], carry: _Softmax) -> _Softmax:
-        weighted, top, total = carry
-        slots = index * span + jnp.arange(span)
-        pages = layer * num_pages + lax.dynamic_slice_in_dim(table, index * stride, stride, axis=1)
-        key_tiles = pages[:, None] * 2 * kv_heads + jnp.arange(kv_heads)[:, None]
+    def step(index: Int[Array, ""], so_far: _Softmax) -> _Softmax:
+        slots = index * stride * page_size + jnp.arange(stride * page_size)
+        pages = lax.dynamic_slice_in_dim(table, index * stride, stride, axis=1)
+        tiles = (layer * num_pages + pages).reshape(-1, 1, _RUN) * 2 * kv_heads + jnp.arange(kv_heads)[:, None]
         keys, values = (
-            pool.tiles(ids).astype(queries.dtype).reshape(batch, kv_heads, span, dim)
-            for ids in (key_tiles, key_tiles + kv_heads)
+            pool.tiles(ids).astype(queries.dtype).reshape(batch * runs, kv_heads, -1, dim)
+            for ids in (tiles, tiles + kv_heads)
         )
-        # A weight of zero does not cancel a stale NaN.
-        values = jnp.where((slots < end[:, None])[:, None, :, None], values, 0)
-
-        scores = jnp.einsum("bhgqd,bhsd->bhgqs", grouped, keys, precision=precision, preferred_element_type=jnp.float32)
-        scores = jnp.where(visible(view, slots)[:, None, None], scores * scale, -jnp.inf)
-        new_top = jnp.maximum(top, scores.max(axis=-1))
-        weights, fade = jnp.exp(scores - new_top[..., None]), jnp.exp(top - new_top)
-        update = jnp.einsum(
-            "bhgqs,bhsd->bhgqd",
-            weights.astype(values.dtype),
-            values,
-            precision=precision,
-            preferred_element_type=jnp.float32,
+        written = (slots < end[:, None]) & jnp.repeat(pages != SPARE_PAGE, page_size, axis=1)
+        seen = visible(view, slots)
+        if order is not None:
+            seen &= slots <= order.positions[..., None] - RECENT
+        seen = jnp.repeat(seen, group, axis=1).reshape(batch, count * group, runs, -1).swapaxes(1, 2)
+        parts = _softmax(
+            jnp.repeat(rows, runs, axis=0),
+            keys,
+            jnp.where(written.reshape(batch * runs, 1, -1, 1), values, 0),  # a weight of zero does not cancel a NaN
+            seen.reshape(batch * runs, 1, count * group, -1),
+            scale,
         )
-        return weighted * fade[..., None] + update, new_top, total * fade + weights.sum(axis=-1)
+        by_run = [jnp.unstack(field.reshape(batch, runs, *field.shape[1:]), axis=1) for field in parts]
+        return _added([so_far, *(_Softmax(*fields) for fields in zip(*by_run, strict=True))])
 
-    zeros = jnp.zeros(grouped.shape[:-1], jnp.float32)
-    start = (jnp.zeros(grouped.shape, jnp.float32), zeros + _FLOOR, zeros)
+    zeros = jnp.zeros((*rows.shape[:-1], 1), jnp.float32)
+    result = _Softmax(jnp.zeros(rows.shape, jnp.float32), zeros, zeros + _FLOOR)
     if stride == table.shape[1]:
-        weighted, _, total = step(jnp.int32(0), start)
+        result = step(jnp.int32(0), result)
     else:
-        weighted, _, total = lax.fori_loop(0, pages_for(end.max(), span), step, start)
-    out = weighted / jnp.where(total == 0, 1, total)[..., None]
-    return out.transpose(0, 3, 1, 2, 4).reshape(queries.shape).astype(queries.dtype)
+        result = lax.fori_loop(0, pages_for(end.max(), stride * page_size), step, result)
+    if order is not None:
+        result = _added([result, _recent(queries, pool, layer, view, order, scale)])
+    out = result.weighted * (1 / jnp.where(result.total == 0, 1, result.total))
+    out = out.reshape(batch, kv_heads, count, group, dim).swapaxes(1, 2)
+    return stored(out.reshape(queries.shape).astype(queries.dtype))
 
 
-def _pages_per_step(batch: int, queries: int) -> int:
+def _recent(
+    queries: Float[Array, "B Q H D"], pool: Pool, layer: Int[Array, ""], view: View, order: Order, scale: float
+) -> _Softmax:
+    batch, count, _, dim = queries.shape
+    kv_heads = pool.data.shape[3]
+    slots = order.slots_of(order.positions[..., None] + jnp.arange(1 - RECENT, 1))
+    seen = visible(view, slots)
+    addresses = pool.locate(view.table, slots.reshape(batch, -1), seen.reshape(batch, -1))
+    entries = pool.read_layer(layer, addresses.reshape(batch * count, RECENT)).astype(queries.dtype)
+    keys, values = entries.transpose(2, 0, 3, 1, 4)
+    seen = seen.reshape(batch * count, 1, 1, RECENT)
+    values = jnp.where(seen.swapaxes(2, 3), values, 0)
+    parts = _softmax(queries.reshape(batch * count, kv_heads, -1, dim), keys, values, seen, scale)
+    by_query = (field.reshape(batch, count, kv_heads, -1, field.shape[-1]).swapaxes(1, 2) for field in parts)
+    return _Softmax(*(field.reshape(batch, kv_heads, -1, field.shape[-1]) for field in by_query))
+
+
+def _softmax(
+    queries: Float[Array, "N Hkv rows D"],
+    keys: Float[Array, "N Hkv S D"],
+    values: Float[Array, "N Hkv S D"],
+    seen: Bool[Array, "N 1 #rows S"],
+    scale: float,
+) -> _Softmax:
+    scores = batched_dot("...qd,...sd->...qs", queries, keys)
+    scores = jnp.where(seen, settled(scores * (scale * math.log2(math.e))), -jnp.inf)
+    top = jnp.maximum(jnp.ceil(scores.max(axis=-1, keepdims=True)), _FLOOR)
+    weights = stored(jnp.exp2(scores - top).astype(values.dtype))
+    total = exact_sum(weights.astype(jnp.float32)) if is_half(weights.dtype) else weights.sum(axis=-1)
+    return _Softmax(batched_dot("...qs,...sd->...qd", weights, values), total[..., None], top)
+
+
+def _added(parts: list[_Softmax]) -> _Softmax:
+    top = parts[0].top
+    for part in parts[1:]:
+        top = jnp.maximum(top, part.top)
+    shares = [_power_of_two(part.top - top) for part in parts]
+    weighted = parts[0].weighted * shares[0]
+    total = parts[0].total * shares[0]
+    for part, share in zip(parts[1:], shares[1:], strict=True):
+        weighted += part.weighted * share
+        total += part.total * share
+    return _Softmax(weighted, total, top)
+
+
+def _power_of_two(exponent: Float[Array, "..."]) -> Float[Array, "..."]:
+    """Exactly, for a whole exponent up to 0."""
+    return lax.bitcast_convert_type((jnp.maximum(exponent, -127).astype(jnp.int32) + 127) << 23, jnp.float32)
+
+
+def _runs_per_step(batch: int, queries: int) -> int:
     """A step is a dozen launches on a GPU, so it has to be large there. On a CPU it should stay in the cache."""
     if device_profile().is_cpu:
-        return 4
-    return max(4, 32 // (batch * pages_for(queries, 256)))
+        return 1
+    return max(1, 8 // (batch * pages_for(queries, 256)))

@@ -30,7 +30,7 @@ PROMPT = np.random.default_rng(0).integers(48, size=140).tolist()
 GREEDY = SamplingParams(temperature=0, max_tokens=60, ignore_eos=True)
 DRAFTERS = {
     "model": lambda target: DrafterConfig(blurred(target, 0.02), depth=3, top_k=2),
-    "sparse": lambda target: DrafterConfig("self", budget=64),
+    "sparse": lambda target: DrafterConfig("self", budget=256),
     "sparse model": lambda target: DrafterConfig(blurred(target, 0.02), budget=64),
     "snapkv": lambda target: DrafterConfig("self", budget=64, selection="snapkv"),
     "eagle1": lambda target: DrafterConfig(random_eagle(target.config, "float32", version=1), depth=2),
@@ -55,7 +55,8 @@ def test_every_drafter_gives_the_targets_ids_cold_and_from_the_cache(name, kind)
         [result] = llm.generate([PROMPT], GREEDY)
         assert_greedy(model, result)
         assert result.cached_tokens == cached and result.stats.drafted
-        assert result.stats.accepted > 10 or kind not in ("model", "sparse", "snapkv")
+        sees_what_the_target_sees = kind == "model" or (kind == "sparse" and not model.config.windows)
+        assert result.stats.accepted > 10 or not sees_what_the_target_sees
     assert_pool_is_whole(llm)
 
 
@@ -64,7 +65,7 @@ def test_every_drafter_gives_the_targets_ids_cold_and_from_the_cache(name, kind)
 def test_lora_prompt_vectors_and_beams(name, tmp_path):
     model = load_model(FOLDERS[name], "float32")
     merged = write_lora(tmp_path / "a", model, 0)
-    llm = LLM(model, max_loras=1, max_prompt_vectors=8, **SMALL)
+    llm = LLM(model, max_loras=1, max_prompt_vectors=8, **SMALL | {"max_num_seqs": 3})
     llm.load_lora("a", tmp_path / "a")
     adapted, plain = llm.generate([PROMPT] * 2, [dataclasses.replace(GREEDY, lora="a"), GREEDY])
     assert_greedy(merged, adapted)

@@ -71,11 +71,15 @@ def test_a_prefix_that_the_window_has_left_is_still_found(llm, target):
 
 
 @pytest.mark.slow
-def test_what_needs_every_page_is_refused_if_they_cannot_fit(llm):
-    with pytest.raises(SpecjaxError, match=r"keep all 720 tokens.*kv_cache_tokens"):
-        llm.generate([tokens(0, 700)], dataclasses.replace(GREEDY, prompt_logprobs=0))
-    with pytest.raises(SpecjaxError, match="keep all 700 tokens"):
-        llm.pin_prefix(tokens(0, 700))
+def test_scores_and_pins_need_only_a_window_of_a_prompt_longer_than_the_cache(llm, target):
+    prompt = tokens(5, 700)
+    [result] = llm.generate([prompt], dataclasses.replace(GREEDY, return_prompt_logits=True))
+    expected = logits_of(target.configured(windows=WINDOWS, sinks=SINKS), np.array([prompt]))[0]
+    np.testing.assert_allclose(result.prompt_logits, expected, atol=2e-4)
+    llm.pin_prefix(prompt)
+    llm.generate([tokens(6, 700)], GREEDY)
+    assert llm.generate([prompt], dataclasses.replace(GREEDY, cache_salt="other"))[0].cached_tokens == 640
+    llm.release_cache()
 
 
 @pytest.mark.slow

@@ -3,10 +3,15 @@
 `SPECJAX_TEST_MODEL` names a local copy of SmolLM2-135M-Instruct, for a machine that cannot reach the hub.
 """
 
+import contextlib
 import json
 import os
+import re
 import subprocess
 import sys
+import threading
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -73,3 +78,59 @@ def test_the_command_answers_with_its_defaults():
     result = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True, text=True).stdout)
     assert (result["backend"], result["finish_reason"]) == ("mosaic", "stop")
     assert "Paris" in result["text"]
+
+
+@contextlib.contextmanager
+def server(*options):
+    """Yields a function that sends a body to a path, or with none, gets it."""
+    command = [sys.executable, "-m", "specjax", "serve", MODEL, "--port", "0", "--served-model-name", "m", *options]
+    with subprocess.Popen(
+        command, stderr=subprocess.PIPE, text=True, env=os.environ | {"SPECJAX_API_KEY": "k"}
+    ) as process:
+        try:
+            url = next(found[1] for line in process.stderr if (found := re.search(r"at (http://\S+)/v1$", line)))
+            threading.Thread(target=process.stderr.read, daemon=True).start()
+
+            def send(path, body=None):
+                headers = {"Authorization": "Bearer k", "Content-Type": "application/json"}
+                request = urllib.request.Request(url + path, body and json.dumps(body).encode(), headers)
+                with urllib.request.urlopen(request) as reply:
+                    return reply.read().decode()
+
+            yield send
+        finally:
+            process.kill()
+
+
+def test_64_requests_at_once_on_too_few_pages_equal_their_solo_runs():
+    topics = ["the sea", "a lost key", "sorting a list", "Rome", "bees", "a long winter", "prime numbers", "bread"]
+    bodies = [
+        {
+            "model": "m",
+            "messages": [
+                {"role": "user", "content": "Take your time. " * (number % 9) + f"Write about {topics[number % 8]}."}
+            ],
+            "max_tokens": 200,
+            "ignore_eos": True,
+            "temperature": 0.7 * (number % 2),
+            "top_p": 0.9,
+            "seed": number,
+            "logprobs": True,
+            "top_logprobs": 2,
+        }
+        for number in range(64)
+    ]
+    with server(
+        "--drafter", "suffix", "--max-num-seqs", "16", "--max-model-len", "512", "--kv-cache-tokens", "1024"
+    ) as send:
+
+        def answer(body):
+            return json.loads(send("/v1/chat/completions", body))["choices"]
+
+        with ThreadPoolExecutor(64) as pool:
+            together = list(pool.map(answer, bodies))
+        preemptions = float(re.search(r"^\S*preemptions_total (\S+)", send("/metrics"), re.MULTILINE)[1])
+        alone = [answer(body) for body in bodies]
+    print("preemptions:", preemptions, "tokens:", sum(len(each[0]["logprobs"]["content"]) for each in alone))
+    assert [number for number in range(64) if together[number] != alone[number]] == []
+    assert preemptions

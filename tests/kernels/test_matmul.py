@@ -63,16 +63,20 @@ FUSED = {
     "float16 norm": Case((64,), 128, 64, norm=True, gated=True, residual=True, dtype="float16"),
     "nothing to fuse": Case((1,), 320, 64),
     "GELU with a bias": Case((2,), 576, 64, norm=True, gated=True, bias=True, gelu=True, zero_centered=True),
+    "logits": Case((2,), 128, 64, norm=True, result="float32"),
+    "many tokens": Case((131,), 640, 64, norm=True, gated=True, bias=True),
+    "many tokens with a residual": Case((65,), 128, 64, residual=True, dtype="float16"),
 }
 UNFUSED = {
-    "many tokens": Case((65,), 128, 64, norm=True),
-    "logits": Case((2,), 128, 64, norm=True, result="float32"),
     "ragged inputs": Case((2,), 160, 64, norm=True),
     "ragged outputs": Case((2,), 128, 72, norm=True),
     "float32": Case((1, 6), 128, 64, norm=True, gated=True, residual=True, dtype="float32"),
     "float32, one token": Case((1, 1), 128, 64, norm=True, bias=True, dtype="float32"),
 }
 FULL_SIZE = {
+    "8B prefill gate": Case((2048,), 4096, 14336, norm=True, gated=True),
+    "8B prefill down": Case((1000,), 14336, 4096, residual=True),
+    "a head for many": Case((300,), 576, 49152, result="float32"),
     "8B qkv": Case((1,), 4096, 6144, norm=True),
     "8B gate": Case((10,), 4096, 14336, norm=True, gated=True),
     "8B down": Case((64,), 14336, 4096, residual=True),

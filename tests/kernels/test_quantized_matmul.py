@@ -1,4 +1,4 @@
-"""`matmul` with a packed weight, on both back ends, against a plain product.
+"""`matmul` with a quantized weight, on both back ends, against a plain product.
 
 Without a Hopper GPU the kernel is lowered for CUDA, and small cases run in the interpreter. That has neither PTX nor
 clusters, so `move_bits` and the sum over two blocks run only on the GPU.
@@ -15,9 +15,10 @@ import pytest
 from jax import lax
 
 from specjax.kernels.device import device_profile
-from specjax.kernels.matmul import sm90_quantized_codes, sm90_quantized_plan
 from specjax.kernels.matmul.fused import matmul
 from specjax.kernels.matmul.quantized import QuantizedMatrix
+from specjax.kernels.matmul.sm90 import codes as sm90_codes
+from specjax.kernels.matmul.sm90 import plan as sm90_plan
 from tests.devices import pretend_device
 from tests.kernels.products import assert_is_product, options_of
 from tests.parameters import named
@@ -94,6 +95,8 @@ FUSED = {
     ),
 }
 RARER = {
+    "many tokens": Case("int8", (65,), 1280, 64, norm=True),
+    "normed beforehand": Case("int8", (17,), 1280, 64, norm=True, bias=True),
     "int4, an odd number of spans": Case("int4", (2,), 384, 64, 128),
     "int8 in steps of 64": Case("int8", (8,), 320, 64, residual=True),
     "fp8 blocks": Case("fp8", (24,), 384, 64, 128, norm=True, residual=True, dtype="float16"),
@@ -103,7 +106,6 @@ RARER = {
     "int8 in float16": Case("int8", (8,), 128, 64, dtype="float16"),
 }
 UNFUSED = {
-    "many tokens": Case("int8", (65,), 128, 64, norm=True),
     "ragged inputs": Case("int4", (2,), 160, 64, 32),
     "ragged outputs": Case("fp8", (2,), 128, 72),
     "small groups": Case("int4", (2,), 256, 64, 16),
@@ -171,15 +173,21 @@ def test_kernel_matches_reference(case, monkeypatch):
         return case.check("mosaic")
     if jax.__version_info__ < (0, 12):
         pytest.skip("the interpreter runs this kernel from JAX 0.12 on")
-    choose = sm90_quantized_plan.choose
+    choose, workers = sm90_plan.choose, sm90_plan.workers
+
+    def few_workers(*arguments):
+        # The interpreter needs a core for each warpgroup.
+        chosen = workers(*arguments)
+        return chosen._replace(blocks=1, threads=min(chosen.threads * chosen.blocks, 2))
 
     def small_plan(*arguments):
-        # The interpreter needs a core for each warpgroup. Few stages make a small case reuse them.
+        # Few stages make a small case reuse them.
         plan = choose(*arguments)
-        return plan._replace(blocks=1, threads=min(plan.threads, 2), stages=min(plan.stages, 2))
+        return plan._replace(stages=min(plan.stages, 2))
 
-    monkeypatch.setattr(sm90_quantized_plan, "choose", small_plan)
-    monkeypatch.setattr(sm90_quantized_codes, "move_bits", move_bits)
+    monkeypatch.setattr(sm90_plan, "workers", few_workers)
+    monkeypatch.setattr(sm90_plan, "choose", small_plan)
+    monkeypatch.setattr(sm90_codes, "move_bits", move_bits)
     with plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)):
         case.check("mosaic")
 
@@ -201,9 +209,11 @@ def test_every_product_that_the_kernel_takes_has_a_plan():
                 like((rows, inputs // 4), jnp.uint16), like(groups, jnp.float16), like(groups, jnp.uint16)
             )
             x = like((tokens, inputs), jnp.bfloat16)
-            plan = sm90_quantized_plan.choose(x, weight, tokens <= 16, True, halves, jnp.float32)
-            assert plan.blocks * plan.threads <= steps
-            assert plan.groups(weight) <= 256  # the most that one copy takes
+            plan = sm90_plan.choose(x, weight, tokens <= 16, True, halves, jnp.float32)
+            workers = sm90_plan.workers(weight, halves)
+            assert plan.workers == workers if plan else tokens > 1  # more tokens are then taken in halves
+            assert workers.blocks * workers.threads <= steps
+            assert workers.groups(weight) <= 256  # the most that one copy takes
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="a GPU adds the workspace of its products")
@@ -235,6 +245,6 @@ def test_a_loop_keeps_its_weights_packed(tokens, width, matrices):
         Case("int4", (1,), 256, 8, 16, dtype="float32"),
     ],
 )
-def test_a_gpus_twin_for_one_or_two_tokens(case, monkeypatch):
+def test_a_gpus_xla_form(case, monkeypatch):
     pretend_device(monkeypatch, platform="gpu")
     case.check("xla")

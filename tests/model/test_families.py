@@ -37,7 +37,14 @@ def test_logits_match_transformers(name):
 )
 def test_check_model(name):
     report = check_model(FOLDERS[name], **np.load(FOLDERS[name] / "expected.npz"))
-    assert {"golden logits", "chunked prefill", "plain steps", "trees", "cached prefix"} <= report.errors.keys()
+    assert {
+        "golden logits",
+        "chunked prefill",
+        "plain steps",
+        "trees",
+        "cached prefix",
+        "same bits",
+    } <= report.errors.keys()
 
 
 @pytest.mark.parametrize("name", FOLDERS)

@@ -5,9 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from specjax.model.draft.export import export_llama
 from specjax.model.loading.conversion import convert
 from specjax.model.loading.kinds import load_model
+from specjax.model.saving import save_model
 from specjax.paged_attention.attention import PagedCache
 
 STORED = {
@@ -63,7 +63,7 @@ def test_reading_in_blocks_changes_nothing(golden, case, monkeypatch):
 
 @pytest.mark.parametrize("case", ["qwen2", "qwen3-yarn"])
 def test_a_family_survives_exporting_and_converting(golden, case, tmp_path):
-    export_llama(load_model(golden / "llama" / case), tmp_path / "exported")
+    save_model(load_model(golden / "llama" / case), tmp_path / "exported")
     converted = convert(tmp_path / "exported", tmp_path / "converted")
     assert_matches(load_model(converted, "float32"), golden / "llama" / case, atol=2e-5)
 

@@ -26,12 +26,14 @@ import pathlib, re, sys
 import jax
 jax.config.update("jax_platforms", "cpu")
 from specjax.checkpoint.folder import open_checkpoint
+from specjax.model.loading.config import read_config
 from specjax.model.loading.kinds import load_model
 
 def resident(key):
     return 1024 * int(re.search(key + r":\\s+(\\d+)", pathlib.Path("/proc/self/status").read_text())[1])
 
 jax.devices()
+read_config(open_checkpoint(sys.argv[1]))  # imports transformers, whose size does not follow the weights'
 before = resident("VmRSS")
 model = load_model(*sys.argv[1:])
 print((resident("VmHWM") - before) / sum(leaf.nbytes for leaf in jax.tree.leaves(model)))

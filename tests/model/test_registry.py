@@ -12,7 +12,7 @@ from safetensors.numpy import save_file
 
 from specjax import LLM, CheckpointError, ConfigError, DrafterError, ModelError, check_model, load_model, register_model
 from specjax.model import MLP, Attention, Block, ModelConfig, Transformer, common_fields, registry
-from specjax.model.draft.export import _named_tensors
+from specjax.model.loading.tensors import named_tensors
 from tests.tiny_models import randomised
 
 SETTINGS = {
@@ -51,7 +51,7 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.setattr(registry, "_FAMILIES", registry._FAMILIES | {"uneven": Uneven})
     model = randomised(registry.abstract_model(Uneven.read_config(SETTINGS), "float32"))
     del registry._FAMILIES["uneven"]
-    save_file(_named_tensors(model, model.weight_map.names(3)), tmp_path / "model.safetensors")
+    save_file(named_tensors(model, model.weight_map.names(3)), tmp_path / "model.safetensors")
     (tmp_path / "config.json").write_text(json.dumps(SETTINGS))
     return tmp_path
 

@@ -182,7 +182,7 @@ def test_page_masks_mean_what_the_view_means(trailing):
     mask = pack(jnp.asarray(rng.random((len(prefix), 4, trailing)) < 0.7))
     view = View(jnp.zeros((len(prefix), 1), int), prefix, jnp.asarray(rng.integers(0, trailing + 1, len(prefix))), mask)
     masks, _ = jax.jit(page_masks, static_argnums=(1, 2))(view, 1, 4)
-    words = np.asarray(masks).reshape(len(prefix), -1, 4).swapaxes(1, 2)
+    words = np.asarray(masks)[:, 0, 1:].reshape(len(prefix), -1, 4).swapaxes(1, 2)
     expected = np.asarray(pack(visible(view, jnp.arange(PAGE_SIZE + 32 * words.shape[-1]))))
     np.testing.assert_array_equal(words[:PAGE_SIZE], expected[:PAGE_SIZE, :, :-2])
     np.testing.assert_array_equal(words[PAGE_SIZE:], expected[PAGE_SIZE:, :, 2:])

@@ -10,6 +10,7 @@ from specjax.cache.paged import KVCache
 from specjax.decode.beam.choice import Beams, BeamSettings, Group, extend_groups
 from specjax.decode.beam.pages import first_cache, follow_parents
 from specjax.kernels.choice import Backend
+from specjax.kernels.invariant import logsumexp
 from specjax.model.target import Target
 from specjax.paged_attention.pages import pages_for
 from specjax.paged_attention.pool import Pool
@@ -76,7 +77,8 @@ def beam_search(
         prefix = jnp.full(width, cached)
         cache = forked.extend(backend, prefix=prefix, live=jnp.ones_like(prefix), mask=1)
         final, _, cache = target(search.groups.newest.reshape(width, 1), prefix[:, None], cache)
-        logprobs = jax.nn.log_softmax(target.logits(final, backend)).reshape(settings.groups, size, -1)
+        logits = target.logits(final, backend)
+        logprobs = (logits - logsumexp(logits)).reshape(settings.groups, size, -1)
         broken = jnp.isnan(logprobs)
         groups = extend_groups(search.groups, jnp.where(broken, -jnp.inf, logprobs), settings)
         return _Search(forked.replace(pools=cache.pools), groups, search.steps + 1, ~broken.any())

@@ -7,10 +7,13 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from specjax.decode.sampling.select import floor_for
+from specjax.kernels.invariant import exact_sum, settled
 from specjax.pytree import Struct
 
 type Logits = Float[Array, "B N V"]
 type Floor = Float[Array, "B N"]
+
+_ALL_ODDS = 2.0**30
 
 
 class Cutoffs(Struct):
@@ -68,17 +71,22 @@ class Cutoffs(Struct):
 
     def _terms(
         self, logits: Logits, temperature: Float[Array, " B"], wanted: Bool[Array, " B"]
-    ) -> tuple[Floor, Logits, Float[Array, "B N"]]:
-        """The floor of top-k and min-p, each token's odds, and the odds that top-p keeps."""
+    ) -> tuple[Floor, Int[Array, "B N V"], Int[Array, "B N"]]:
+        """The floor of top-k and min-p, each token's odds, and the odds that top-p keeps.
+
+        Odds are integers, so that their sums do not depend on the order in which they are taken.
+        """
 
         def by_count(logits: Logits) -> Floor:
-            return floor_for(logits, jnp.ones_like(logits), self.top_k[:, None].astype(jnp.float32))
+            return floor_for(logits, jnp.ones(logits.shape, jnp.int32), self.top_k[:, None])
 
         floor, best = _floor(wanted & (self.top_k > 0), by_count, logits), logits.max(axis=-1)
         odds = jnp.where(logits < floor[..., None], 0, jnp.exp((logits - best[..., None]) / temperature[:, None, None]))
-        # The best token has odds of 1, and is kept even at a top-p of 0.
-        budget = jnp.where(self.top_p < 1, jnp.maximum(self.top_p * odds.sum(axis=-1), 0.5), jnp.inf)
-        return jnp.fmax(floor, best + (temperature * jnp.log(self.min_p))[:, None]), odds, budget
+        whole_odds = jnp.round(odds * (_ALL_ODDS / exact_sum(odds))[..., None]).astype(jnp.int32)
+        # The best token is kept even at a top-p of 0.
+        budget = jnp.where(self.top_p < 1, jnp.maximum(self.top_p * _ALL_ODDS, 1), 1.5 * _ALL_ODDS).astype(jnp.int32)
+        floor = jnp.fmax(floor, best + settled(temperature * jnp.log(self.min_p))[:, None])
+        return floor, whole_odds, jnp.broadcast_to(budget, best.shape)
 
 
 def _floor(rows: Bool[Array, " B"], find: Callable[[Logits], Floor], logits: Logits) -> Floor:

@@ -2,12 +2,12 @@
 
 from typing import Self
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from specjax.decode.sampling.cutoffs import Logits
 from specjax.decode.sampling.select import top_k
+from specjax.kernels.invariant import logsumexp
 from specjax.pytree import Struct, static
 
 
@@ -18,7 +18,7 @@ class Logprobs(Struct):
 
     @classmethod
     def of(cls, logits: Logits, tokens: Int[Array, "B Q"], top: int) -> Self:
-        total = jax.nn.logsumexp(logits, axis=-1, keepdims=True)
+        total = logsumexp(logits)
         chosen = jnp.take_along_axis(logits, tokens[..., None], axis=-1, mode="clip")
         best, ids = top_k(logits, max(top, 1))
         return cls((chosen - total)[..., 0], ids[..., :top], (best - total)[..., :top])

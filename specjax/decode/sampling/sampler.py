@@ -47,7 +47,7 @@ class Sampling(Struct):
             array = jnp.asarray(value, dtype)
             if array.shape not in ((), (1,), (batch,)):
                 raise RequestError(f"A sampling setting is one value or {batch}, one per row, not {list(array.shape)}")
-            return jnp.broadcast_to(array, (batch,))
+            return array if array.shape == (batch,) else jnp.broadcast_to(array, (batch,))
 
         words = _key_words(seed, batch) if _is_key(seed, batch) else seed_words(seed)
         return cls(
@@ -108,7 +108,7 @@ def seed_words(seed: ArrayLike) -> tuple[ArrayLike, ArrayLike]:
     """The low and the high word of integer seeds. Those on the host are split there, since JAX would cut them."""
     given = seed if isinstance(seed, Array) else np.asarray(seed, object)
     if isinstance(given, Array) and jnp.issubdtype(given.dtype, jnp.integer):
-        return given, (given >> 32 if given.dtype.itemsize == 8 else 0)
+        return given, (given >> 32 if given.dtype.itemsize == 8 else jnp.zeros_like(given))
     if isinstance(given, Array) or not all(isinstance(each, numbers.Integral) for each in given.flat):
         raise RequestError(f"seed must be integers or a jax.random key, not {seed!r:.60}")
     wide = np.array([int(each) % 2**64 for each in given.flat], np.uint64).reshape(given.shape)

@@ -38,7 +38,7 @@ def staged_top_k(x: Float[Array, "... V"], k: int) -> Int[Array, "... k"]:
     return jnp.minimum(index, width - 1)
 
 
-def floor_for(x: Float[Array, "... V"], weights: Float[Array, "... V"], budget: Float[Array, "..."]) -> Array:
+def floor_for(x: Float[Array, "... V"], weights: Int[Array, "... V"], budget: Int[Array, "..."]) -> Array:
     """The highest floor at which the entries of `x` on or above it weigh at least `budget`; NaN if there is none."""
     # A CPU pays for each comparison, and a GPU for each pass.
     return lax.platform_dependent(
@@ -51,7 +51,7 @@ def floor_for(x: Float[Array, "... V"], weights: Float[Array, "... V"], budget: 
 
 
 def search_floor(
-    x: Float[Array, "... V"], weights: Float[Array, "... V"], budget: Float[Array, "..."], *, bits: int, unroll: bool
+    x: Float[Array, "... V"], weights: Int[Array, "... V"], budget: Int[Array, "..."], *, bits: int, unroll: bool
 ) -> Float[Array, "..."]:
     """Find it exactly, `bits` bits in each pass over `x`, on integers that sort as the floats do."""
     keys = _ordered(x)
@@ -59,7 +59,9 @@ def search_floor(
     def refine(done: Int[Array, ""], floor: UInt32[Array, "..."]) -> UInt32[Array, "..."]:
         step = jnp.uint32(1) << jnp.uint32(32 - bits * (done + 1))
         above = [jnp.where(keys >= (floor + digit * step)[..., None], weights, 0) for digit in range(1, 2**bits)]
-        sums = lax.reduce(above, [0.0] * len(above), functools.partial(jax.tree.map, jnp.add), [x.ndim - 1])
+        sums = lax.reduce(
+            above, [jnp.zeros((), weights.dtype)] * len(above), functools.partial(jax.tree.map, jnp.add), [x.ndim - 1]
+        )
         return floor + step * sum((weight >= budget).astype(jnp.uint32) for weight in sums)
 
     floor = lax.fori_loop(0, 32 // bits, refine, jnp.zeros(x.shape[:-1], jnp.uint32), unroll=unroll)

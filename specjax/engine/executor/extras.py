@@ -58,9 +58,9 @@ class Extras:
 
     def _check_memory(self, config: ModelConfig) -> None:
         """The tables are built on the host, so this comes before they are."""
-        per_rank = sum(len(each.modules) * (each.spec.inputs + each.spec.outputs) for each in self._layers.values())
+        per_slot = sum(each.rows(self._rank) * (each.spec.inputs + each.spec.outputs) for each in self._layers.values())
         tables = {
-            f"max_loras={self.max_loras} at max_lora_rank={self._rank}": self.max_loras * self._rank * per_rank,
+            f"max_loras={self.max_loras} at max_lora_rank={self._rank}": self.max_loras * per_slot,
             f"max_prompt_vectors={self.max_vectors}": self.vector_rows * config.hidden_size,
         }
         for setting, size in tables.items():

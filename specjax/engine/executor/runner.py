@@ -92,6 +92,7 @@ class Runner:
 
     def use(self, speculator: Speculator) -> None:
         self.speculator = speculator
+        self.levels.use(speculator.drafter)
         self._flats = [Flat.of(speculator.replace(drafter=drafter)) for drafter in self.levels.drafters]
 
     @property

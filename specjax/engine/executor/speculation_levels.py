@@ -13,10 +13,15 @@ class SpeculationLevels:
     def __init__(self, drafter: Drafter, max_num_seqs: int, *, adaptive: bool) -> None:
         self._adaptive = adaptive
         self.max_num_seqs = max_num_seqs
-        self.drafters = [drafter]
-        while adaptive and len(self.drafters) < _FORMS and (smaller := self.drafters[-1].smaller()):
-            self.drafters.append(smaller)
+        self.use(drafter)
         self.plain = len(self.drafters) if drafter.size > 1 else 0
+
+    def use(self, drafter: Drafter) -> None:
+        """After the first, a drafter may differ only in its weights."""
+        drafters = [drafter]
+        while self._adaptive and len(drafters) < _FORMS and (smaller := drafters[-1].smaller()):
+            drafters.append(smaller)
+        self.drafters = drafters
 
     def pauses(self, level: int) -> bool:
         """Whether there is a drafter, and this level does not use it."""

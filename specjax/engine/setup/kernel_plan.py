@@ -4,7 +4,6 @@ import functools
 from collections.abc import Iterator
 
 import jax
-import jax.numpy as jnp
 
 from specjax.kernels.choice import Choice, choose_backend
 from specjax.kernels.matmul.fused import choose_matmul
@@ -16,7 +15,7 @@ from specjax.paged_attention.pool import Pool
 
 
 def kernel_plan(model: Target) -> dict[str, Choice]:
-    """For a decode step. Operations of one kind and shape are listed once."""
+    """Operations of one kind and shape are listed once."""
     backend = choose_backend("auto", model.dtype)
     plan = dict(_choices(model))
     return plan if backend.backend == "mosaic" else dict.fromkeys(plan, backend)
@@ -32,7 +31,6 @@ def _choices(model: Target) -> Iterator[tuple[str, Choice]]:
 
     in_layers = [(path.split(".", 2)[2], linear) for path, linear in linears(model) if path.startswith("layers.")]
     for name, linear in [*in_layers, ("head", model.output_head)]:
-        spec = linear.spec
-        result = jnp.float32 if linear is model.output_head else model.dtype
-        choice = choose_matmul("mosaic", 1, model.dtype, linear.matrix(), gated=spec.gate is not None, result=result)
-        yield f"matmul {name}, {spec.outputs} x {spec.inputs}", choice
+        rows, inputs = linear.matrix().shape
+        choice = choose_matmul("mosaic", model.dtype, linear.matrix(), gated=linear.spec.gate is not None)
+        yield f"matmul {name}, {rows} x {inputs}", choice

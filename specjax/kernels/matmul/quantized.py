@@ -1,14 +1,14 @@
-"""A quantized matrix, in the form that a product reads."""
+"""A quantized matrix, in the form that a matmul reads."""
 
 import math
 from typing import Literal, Self
 
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, Shaped
 
+from specjax.kernels.invariant import stored
 from specjax.pytree import Struct
 
 type Unpacked = tuple[Shaped[Array, "N K"], Float[Array, "N G"], Float[Array, "N G"] | None]
@@ -79,33 +79,20 @@ class QuantizedMatrix(Struct):
         groups = codes.astype(jnp.float32).reshape(*scales.shape, -1) - (0 if zeros is None else zeros[..., None])
         return (groups * scales[..., None]).reshape(self.shape).astype(dtype)
 
-    def runs(self, x: Float[Array, "... K"]) -> list[tuple[Float[Array, "... words"], Float[Array, "N words"]]] | None:
-        """For each run, its part of `x` and its entries, each of which comes from the word in its place.
-
-        XLA can unpack those while it reads them. None if a run is in more than one group.
-        """
-        inputs, count = self.shape[1], self.shape[1] // self.codes.shape[1]
-        span, group = self.span, inputs // len(self.scales)
-        if group % (width := span // count):
-            return None
-
-        def by_word(field: Array, run: int) -> Float[Array, "N #words"]:
-            if group == inputs:
-                return field.T.astype(jnp.float32)
-            return jnp.repeat(field[np.arange(run * width, inputs, span) // group].T.astype(jnp.float32), width, axis=1)
-
-        def entries(run: int) -> Float[Array, "N words"]:
-            codes = (self.codes >> self.bits * run & 2**self.bits - 1).astype(jnp.uint8)
-            if self.zeros is not None:
-                return (codes - by_word(self.zeros, run)) * by_word(self.scales, run)
-            return codes.view(self._code).astype(jnp.float32) * by_word(self.scales, run)
-
-        spans = x.reshape(*x.shape[:-1], -1, count, width)
-        return [(spans[..., run, :].reshape(*x.shape[:-1], -1), entries(run)) for run in range(count)]
+    def operand(self, dtype: DTypeLike) -> tuple[Float[Array, "N K"], Float[Array, " N"] | None]:
+        """What the Hopper kernels multiply by. A whole row's scale is left out of it, and comes second."""
+        codes, scales, zeros = self.unpack()
+        groups = codes.astype(jnp.float32).reshape(*scales.shape, -1) - (0 if zeros is None else zeros[..., None])
+        if scales.shape[1] == 1:
+            return groups.reshape(self.shape).astype(dtype), scales[:, 0]
+        return (groups * stored(scales.astype(dtype))[..., None]).reshape(self.shape).astype(dtype), None
 
     @property
     def _code(self) -> DTypeLike:
         return jnp.int8 if self.kind == "int8" else jnp.float8_e4m3fn
+
+
+type Weight = Float[Array, "N K"] | QuantizedMatrix
 
 
 def _join(codes: Shaped[Array, "N K"], bits: int, word: DTypeLike) -> Shaped[Array, "N words"]:

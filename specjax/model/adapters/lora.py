@@ -5,7 +5,6 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, Self
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -13,6 +12,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from specjax.kernels.choice import Backend
+from specjax.kernels.matmul.fused import matmul
 from specjax.model.layers.linear import Linear, LinearSpec, linears, replace_linear
 from specjax.model.layers.norm import RMSNorm
 from specjax.model.parallel.sharding import device_share
@@ -32,6 +32,10 @@ class Adaptable:
 
     spec: LinearSpec
     modules: dict[str, slice]
+
+    def rows(self, rank: int) -> int:
+        """Of a slot. A GPU sums 16 terms at a time, and an adapter must fall into the same sixteens in any slot."""
+        return -(-rank * len(self.modules) // 16) * 16
 
 
 def adaptable_layers(model: Target) -> dict[str, Adaptable]:
@@ -63,8 +67,8 @@ class Adapters(Struct):
         downs: dict[str, Any] = {}
         ups: dict[str, Any] = {}
         for path, layer in layers.items():
-            down = np.zeros((1, rank * len(layer.modules), layer.spec.inputs), dtype)
-            up = np.zeros((1, rank * len(layer.modules), layer.spec.outputs), dtype)
+            down = np.zeros((1, layer.rows(rank), layer.spec.inputs), dtype)
+            up = np.zeros((1, layer.rows(rank), layer.spec.outputs), dtype)
             for nth, (module, outputs) in enumerate(layer.modules.items()):
                 if module in pairs:
                     a, b = pairs[module]
@@ -108,7 +112,8 @@ class _Adapted(Linear):
         self, x: Float[Array, "B Q K"], backend: Backend, *, norm: RMSNorm | None = None, **options: Any
     ) -> Float[Array, "B Q M"]:
         x = x if norm is None else norm(x)
-        precision = jax.lax.Precision.HIGHEST if x.dtype == jnp.float32 else None
-        low = jnp.einsum("bqk,srk->bqsr", x, self.down, precision=precision)
-        low = jnp.where((self.chosen[:, None] == jnp.arange(len(self.down)))[:, None, :, None], low, 0)
-        return self.base(x, backend, shift=jnp.einsum("bqsr,srn->bqn", low, self.up, precision=precision), **options)
+        slots, rank, _ = self.down.shape
+        low = matmul(x, self.down.reshape(slots * rank, -1), "xla")
+        low = jnp.where(self.chosen[:, None, None] == jnp.arange(slots * rank) // rank, low, 0)
+        shift = matmul(low, self.up.reshape(slots * rank, -1).T, "xla")
+        return self.base(x, backend, shift=shift, **options)

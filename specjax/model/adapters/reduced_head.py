@@ -12,8 +12,7 @@ from jaxtyping import Array, Float, Int
 
 from specjax.errors import ConfigError
 from specjax.kernels.choice import Backend
-from specjax.kernels.matmul.fused import Weight
-from specjax.kernels.matmul.quantized import QuantizedMatrix
+from specjax.kernels.matmul.quantized import QuantizedMatrix, Weight
 from specjax.model.layers.linear import Linear, LinearSpec, Part
 from specjax.model.target import Target
 from specjax.pytree import rebuilt

@@ -11,6 +11,7 @@ from jaxtyping import Array, Int
 
 from specjax.cache.spec import Cache
 from specjax.checkpoint.settings import Json, setting
+from specjax.kernels.invariant import stored
 from specjax.model.families.llama import LlamaConfig, llama_attention, llama_biases
 from specjax.model.layers.block import Block, Hidden
 from specjax.model.layers.mlp import MLP
@@ -48,9 +49,9 @@ class GraniteBlock(Block):
     def __call__[C: Cache](self, x: Hidden, rotation: Rotation, cache: C, layer: int) -> tuple[Hidden, C]:
         with jax.named_scope("attention"):
             update, cache = self.attention(x, rotation, cache, layer, norm=self.norm)
-            x = x + self.residual_scale * update
+            x = stored(x + self.residual_scale * update)
         with jax.named_scope("mlp"):
-            return x + self.residual_scale * self.mlp(x, cache.backend), cache
+            return stored(x + self.residual_scale * self.mlp(x, cache.backend)), cache
 
 
 class Granite(Transformer):

@@ -61,7 +61,7 @@ class Attention(nnx.Module):
                 queries = self.q_norm(queries)
                 keys = self.k_norm(keys)
             fused = jnp.concatenate([rotation.in_halves(queries), rotation.in_halves(keys), values], axis=-2)
-        return Heads(fused, rotation.cos, rotation.sin, self.kv_heads, self.scale)
+        return Heads.of(fused, rotation.cos, rotation.sin, self.kv_heads, self.scale)
 
     def __call__[C: Cache](
         self,

@@ -6,6 +6,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from specjax.cache.spec import Cache, CacheSpec
+from specjax.kernels.invariant import stored
 from specjax.model.layers.attention import Attention
 from specjax.model.layers.mlp import MLP
 from specjax.model.layers.norm import RMSNorm
@@ -43,6 +44,6 @@ class SandwichBlock(Block):
     def __call__[C: Cache](self, x: Hidden, rotation: Rotation, cache: C, layer: int) -> tuple[Hidden, C]:
         with jax.named_scope("attention"):
             update, cache = self.attention(x, rotation, cache, layer, norm=self.norm)
-            x = x + self.after_attention(update)
+            x = stored(x + self.after_attention(update))
         with jax.named_scope("mlp"):
-            return x + self.after_mlp(self.mlp(x, cache.backend)), cache
+            return stored(x + self.after_mlp(self.mlp(x, cache.backend))), cache

@@ -13,9 +13,11 @@ from jaxtyping import Array, Float, Int
 
 from specjax.kernels.activations import Activation
 from specjax.kernels.choice import Backend
-from specjax.kernels.matmul.fused import Weight, matmul
+from specjax.kernels.invariant import stored
+from specjax.kernels.matmul.fused import matmul
+from specjax.kernels.matmul.quantized import Weight
 from specjax.model.layers.norm import RMSNorm
-from specjax.model.parallel.mesh import AXIS
+from specjax.model.parallel.mesh import AXIS, sum_over_devices
 
 # How devices share a layer: by its outputs, by its inputs, by its tokens, or not at all.
 type Split = Literal["column", "row", "vocabulary", "replicated"]
@@ -102,7 +104,7 @@ class Linear(nnx.Module):
             residual=residual,
             dtype=dtype,
         )
-        return lax.psum(y, AXIS) if summed else y
+        return sum_over_devices(y) if summed else y
 
 
 def output_head(width: int, vocab_size: int, dtype: DTypeLike, rngs: nnx.Rngs) -> Linear:
@@ -123,7 +125,7 @@ class Embedding(Linear):
             own = tokens - self.spec.outputs * lax.axis_index(AXIS)
             held = (own >= 0) & (own < self.spec.outputs)
             rows = lax.psum(jnp.where(held[..., None], self.weight[...].at[own].get(mode="clip"), 0), AXIS)
-        return rows if scale == 1 else rows * scale
+        return rows if scale == 1 else stored(rows * scale)
 
 
 def linears(module: Any) -> Iterator[tuple[str, Linear]]:

@@ -9,10 +9,12 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Float
 
 from specjax.errors import ConfigError
+from specjax.kernels.invariant import is_half, stored
 
 AXIS = "specjax"  # a name that no mesh of a user's has
 STACKED, REPLICATED = PartitionSpec(AXIS), PartitionSpec()
@@ -66,6 +68,20 @@ def map_blocks[T](change: Callable[[T], T], tree: T) -> T:
     if (mesh := mesh_of(tree)) is None:
         return change(tree)
     return stack(mesh, lambda index: change(jax.tree.map(lambda x: _on(mesh.devices.flat[index], x), tree)))
+
+
+def sum_over_devices(own: Float[Array, "... H"]) -> Float[Array, "... H"]:
+    """An all-reduce adds in an order that follows the array's size, which only a sum of two is safe from.
+
+    So among more devices each adds up its share of the 16-bit entries in device order, and they trade the sums.
+    """
+    size = jax.lax.axis_size(AXIS)
+    if size == 2 or not is_half(own.dtype):
+        return stored(jax.lax.psum(own, AXIS))
+    shares = jnp.pad(own.ravel(), (0, -own.size % size)).reshape(size, -1)
+    terms = stored(jax.lax.all_to_all(shares, AXIS, 0, 0)).astype(jnp.float32)
+    total = functools.reduce(jnp.add, jnp.unstack(terms)).astype(own.dtype)
+    return stored(jax.lax.all_gather(stored(total), AXIS, tiled=True))[: own.size].reshape(own.shape)
 
 
 @jax.named_scope("gather_logits")

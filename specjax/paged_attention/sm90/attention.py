@@ -16,7 +16,8 @@ from specjax.paged_attention.masks import View
 from specjax.paged_attention.pages import PAGE_SIZE
 from specjax.paged_attention.pool import Pool, QuantizedPool
 from specjax.paged_attention.sm90 import narrow, wide
-from specjax.paged_attention.sm90.block import Block, Kernel, launch
+from specjax.paged_attention.sm90.block import Block, Kernel
+from specjax.paged_attention.sm90.launch import launch
 from specjax.paged_attention.sm90.softmax import attend_rows, fetch_queries, page_stages, tile_scratch
 
 
@@ -29,7 +30,7 @@ def attend(
     warpgroups = 1 if rows <= ROWS else 2
     if not isinstance(pool, QuantizedPool):
         kernel = _kernel(warpgroups, dim, queries.dtype)
-    elif rows <= narrow.MOST_ROWS:
+    elif rows <= narrow.MOST_ROWS and not (view.order and view.order.depth):
         kernel = narrow.kernel(rows, dim, queries.dtype)
     else:
         kernel = wide.kernel(warpgroups, dim, queries.dtype)

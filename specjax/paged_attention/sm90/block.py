@@ -1,32 +1,25 @@
-"""How the attention kernels divide their work.
+"""A block's share of attention: one key head of one sequence, a tile of the queries that read it, and some pages.
 
-A block takes one key head of one sequence, a tile of the queries that read it, and every n-th page. The queries of a
-group are rows of the same tile, so a page is fetched once for all of them.
+The queries of a group are rows of the same tile, so a page is fetched once for all of them. A row's far pages are dealt
+out in turn to `Pool.lanes` lanes, and its near pages are one lane more. A block takes one lane or all, and its steps
+count through the pages of those.
 """
 
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
-import jax.experimental.pallas as pl
 import jax.experimental.pallas.mosaic_gpu as plgpu
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int, UInt32
+from jaxtyping import Array, Bool, Float, UInt32
 
-from specjax.kernels.device import device_profile
 from specjax.kernels.sm90 import COMPILER_PARAMS, Ref
-from specjax.paged_attention.masks import WORD, View
-from specjax.paged_attention.pages import PAGE_SIZE
-from specjax.paged_attention.pool import Pool
-from specjax.paged_attention.sm90.mask import page_masks
-from specjax.paged_attention.sm90.merge import merge
+from specjax.paged_attention.masks import WORD
+from specjax.paged_attention.pages import PAGE_SIZE, SPARE_PAGE
+from specjax.paged_attention.sm90.mask import Bounds
 
 type Words = list[UInt32[Array, " rows"]]  # a page's mask, in two halves
-
-FLOOR = -1e30  # a finite stand-in for the maximum of no scores
-_MAX_SPLITS = 33  # of heads up to 128 wide: the merge holds them all in registers
 
 
 class Kernel(NamedTuple):
@@ -38,9 +31,16 @@ class Kernel(NamedTuple):
     params: plgpu.CompilerParams = COMPILER_PARAMS
 
 
-class Block:
-    """One block's share of the operands. Its step i reads the column `split + i * splits` of the table."""
+class Work(NamedTuple):
+    """How one launch is divided."""
 
+    lanes: int  # of far pages
+    has_near: bool  # whether it takes the near pages too
+    folds: bool  # whether one block takes all lanes, and adds them up
+    scale: float
+
+
+class Block:
     def __init__(
         self,
         queries: Ref,
@@ -49,24 +49,64 @@ class Block:
         table: Ref,
         masks: Ref,
         bounds: Ref,
+        near: tuple[Ref, Ref] | None,
         parts: Ref,
         log_totals: Ref,
         *,
-        scale: float,
+        work: Work,
     ) -> None:
-        self.pool, self.layer, self._table, self._masks = pool, layer[0], table, masks
-        self._split, self._splits, head = lax.axis_index("split"), parts.shape[0], lax.axis_index("head")
-        self._sequence, self.kv_head = lax.div(head, pool.data.shape[3]), lax.rem(head, pool.data.shape[3])
+        """`near` is the part and the log of its total that another kernel made of a tree's near pages."""
+        head = lax.axis_index("head")
+        self.pool = pool
+        self.layer = layer[0]
+        self.folds = work.folds
+        self.scale = math.log2(math.e) * work.scale
+        self.kv_head = lax.rem(head, pool.data.shape[3])
         # Later tiles of a causal chunk see more pages, so they start first.
         self.tile = bounds.shape[1] - 1 - lax.axis_index("tile")
-        self._first_masked, self._whole, seen, self._end = (bounds[self._sequence, self.tile, i] for i in range(4))
-        self.steps = lax.div(seen - self._split + self._splits - 1, self._splits)
-        self.queries, self.part = queries.at[head], parts.at[self._split, head]
-        self.log_total = log_totals.at[self._split, head]
-        self.scale = math.log2(math.e) * scale
+        self._sequence = lax.div(head, pool.data.shape[3])
+        self._table = table
+        self._masks = masks
+        self._lane = lax.axis_index("lane")
+        self._lanes = work.lanes
+        self._bounds = Bounds(*(bounds[self._sequence, self.tile, index] for index in range(len(Bounds._fields))))
+        self.queries = queries.at[head]
+        self.near = near and (near[0].at[head], near[1].at[head])
+        self.part = parts.at[self._lane, head]
+        self.log_total = log_totals.at[self._lane, head]
+
+        far = self._bounds.far
+        near_steps = self._bounds.near_stop - self._bounds.near_start if work.has_near else 0
+        if work.folds:
+            self._far_steps = far
+            self.steps = far + near_steps
+            self.lanes = jnp.minimum(far, work.lanes) + work.has_near
+        else:
+            is_far = self._lane < work.lanes
+            self._far_steps = jnp.where(is_far, lax.div(far - self._lane + work.lanes - 1, work.lanes), 0)
+            self.steps = jnp.where(is_far, self._far_steps, near_steps)
+
+    def lane_end(self, lane: Array) -> Array:
+        """The step after the last of this lane, in a block that folds. Lanes with no far page are left out."""
+        each, longer = self._per_lane()
+        is_far = lane < jnp.minimum(self._far_steps, self._lanes)
+        return jnp.where(is_far, (lane + 1) * each + jnp.minimum(lane + 1, longer), self.steps)
+
+    def _per_lane(self) -> tuple[Array, Array]:
+        """How many far pages each lane has, and how many lanes have one more."""
+        return lax.div(self._far_steps, self._lanes), lax.rem(self._far_steps, self._lanes)
 
     def _column(self, step: Array | int) -> Array:
-        return self._split + step * self._splits
+        lane, turn = self._lane, step
+        if self.folds:
+            each, longer = self._per_lane()
+            in_longer = step < longer * (each + 1)
+            size = jnp.where(in_longer, each + 1, jnp.maximum(each, 1))
+            offset = jnp.where(in_longer, step, step - longer)
+            lane = lax.div(offset, size)
+            turn = offset - lane * size
+        near = self._bounds.near_start + step - self._far_steps
+        return jnp.where(step < self._far_steps, lane + turn * self._lanes, near)
 
     # Page ids and mask words are read a step or more before they are needed, so a read may overshoot.
 
@@ -74,55 +114,23 @@ class Block:
         return self._table[self._sequence, jnp.minimum(self._column(step), self._table.shape[1] - 1)]
 
     def words(self, step: Array | int, rows: Any, layout: Any) -> Words:
-        page = jnp.clip(self._column(step) - self._first_masked, 0, self._masks.shape[1] - 1)
-        words = self._masks.at[self._sequence, page]
+        page = jnp.clip(self._column(step) - self._bounds.first_masked, 0, self._masks.shape[2] - 1)
+        words = self._masks.at[self._sequence, jnp.where(step < self._far_steps, 0, 1), page]
         return [plgpu.load(words.at[half, rows], layout=layout, optimized=False) for half in range(2)]
 
     def written(self, step: Array) -> Array:
         """The step's page may hold garbage from this slot on."""
-        return self._end - self._column(step) * PAGE_SIZE
+        return jnp.where(self.page(step) == SPARE_PAGE, 0, self._bounds.end - self._column(step) * PAGE_SIZE)
 
     def masked(self, step: Array, scores: Float[Array, "_ _"], words: Words, *, slot_axis: int) -> Float[Array, "_ _"]:
-        def seen() -> Bool[Array, "_ _"]:
+        def hidden() -> Float[Array, "_ _"]:
             low, high = (lax.broadcast_in_dim(word, scores.shape, [1 - slot_axis]) for word in words)
-            slot = plgpu.broadcasted_iota(jnp.uint32, scores.shape, slot_axis, layout=plgpu.Layout.WGMMA)
-            return lax.shift_right_logical(jnp.where(slot < WORD, low, high), slot & (WORD - 1)) & 1 == 1
+            return jnp.where(bits_of(low, high, scores.shape, slot_axis, plgpu.Layout.WGMMA), scores, -jnp.inf)
 
-        return lax.cond(self._column(step) < self._whole, lambda: scores, lambda: jnp.where(seen(), scores, -jnp.inf))
+        return lax.cond(self._column(step) < self._bounds.whole, lambda: scores, hidden)
 
 
-def launch(
-    kernel: Kernel, queries: Float[Array, "B Q H D"], pool: Pool, layer: Int[Array, ""], view: View, scale: float
-) -> Float[Array, "B Q H D"]:
-    batch, count, heads, dim = queries.shape
-    kv_heads = pool.data.shape[3]
-    group = heads // kv_heads
-    rows = count * group
-    tiles = pl.cdiv(rows, kernel.rows)
-    room = kernel.blocks_per_sm * device_profile().sms // (batch * kv_heads * tiles)
-    splits = max(1, min(room, view.table.shape[1], _MAX_SPLITS // pl.cdiv(dim, 128)))
-
-    # A copy moves whole groups of 8 rows, or one short group. It fills with zeros, or drops, what lies past the end.
-    folded = queries.reshape(batch, count, kv_heads, group, dim).swapaxes(1, 2).reshape(-1, rows, dim)
-    if rows > 8:
-        folded = jnp.pad(folded, [(0, 0), (0, -rows % 8), (0, 0)])
-    part_rows = rows + -rows % 8 if splits > 1 else folded.shape[1]
-    masks, bounds = page_masks(view, group, kernel.rows)
-    parts, log_totals = plgpu.kernel(
-        lambda *operands, **scratch: kernel.body(Block(*operands, scale=scale), **scratch),
-        out_type=[
-            jax.ShapeDtypeStruct((splits, len(folded), part_rows, dim), queries.dtype),
-            jax.ShapeDtypeStruct((splits, len(folded), masks.shape[-1]), jnp.float32),
-        ],
-        scratch_types=kernel.scratch,
-        grid=(tiles, splits, len(folded)),
-        grid_names=("tile", "split", "head"),
-        num_threads=kernel.warpgroups,
-        thread_name="warpgroup",
-        kernel_name="paged_attention",
-        compiler_params=kernel.params,
-    )(folded, pool, layer[None], view.table, masks, bounds)
-
-    if splits > 1:
-        return merge(parts, log_totals, queries.shape)
-    return parts[0, :, :rows].reshape(batch, kv_heads, count, group, dim).swapaxes(1, 2).reshape(queries.shape)
+def bits_of(low: Array, high: Array, shape: tuple[int, ...], slot_axis: int, layout: Any) -> Bool[Array, "_ _"]:
+    """A page's mask, with a bit for each slot along one axis."""
+    slot = plgpu.broadcasted_iota(jnp.uint32, shape, slot_axis, layout=layout)
+    return lax.shift_right_logical(jnp.where(slot < WORD, low, high), slot & (WORD - 1)) & 1 == 1

@@ -3,35 +3,64 @@
 This depends on no layer, so XLA computes it once for a forward pass.
 """
 
+from typing import NamedTuple
+
 import jax.numpy as jnp
 from jaxtyping import Array, Int, UInt32
 
-from specjax.paged_attention.masks import WORD, View
+from specjax.paged_attention.masks import RECENT, WORD, View
 from specjax.paged_attention.pages import PAGE_SIZE
 
 _ALL = 0xFFFFFFFF
 
 
-def page_masks(view: View, group: int, tile: int) -> tuple[UInt32[Array, "B J 2 R"], Int[Array, "B tiles 4"]]:
-    """Masks for the J pages from the one in which the prefix ends, and the bounds of each tile of `tile` rows.
+class Bounds[T](NamedTuple):
+    """Of a tile, in columns of the table."""
 
-    Row `q * group + g` belongs to query q. A tile's bounds are: the first of those J pages, how many pages all of
-    its rows see whole, how many pages any of them sees, and the first slot that may hold garbage.
+    first_masked: T  # the first of the pages that have masks
+    whole: T  # how many pages all of its rows see whole
+    far: T  # how many pages have far keys for any row
+    near_start: T
+    near_stop: T
+    end: T  # the first slot, and not column, that may hold garbage
+
+
+def near_column(positions: Int[Array, "..."]) -> Int[Array, "..."]:
+    """A query's near pages are those from this column on, which hold every key that a tree may have displaced."""
+    return jnp.maximum(positions + 1 - RECENT, 0) // PAGE_SIZE
+
+
+def page_masks(view: View, group: int, tile: int) -> tuple[UInt32[Array, "B 2 J 2 R"], Int[Array, "B tiles 6"]]:
+    """The far and the near masks for J pages around the prefix's end, and the `Bounds` of each tile of `tile` rows.
+
+    Row `q * group + g` belongs to query q. Without an `Order`, every key is far.
     """
     batch, count, _ = view.mask.shape
-    first, end = view.prefix // PAGE_SIZE, view.prefix + view.extent
-    words = _aligned(view)
+    first = view.prefix // PAGE_SIZE - 1
+    before = jnp.broadcast_to(jnp.where(first < 0, 0, jnp.uint32(_ALL))[:, None, None], (batch, count, 2))
+    words = jnp.concatenate([before, _aligned(view)], axis=-1)
+    columns = first[:, None, None] + jnp.arange(words.shape[-1]) // 2
+    is_near = False if view.order is None else columns >= near_column(view.order.positions)[..., None]
+    words = jnp.stack([jnp.where(is_near, 0, words), jnp.where(is_near, words, 0)], axis=1)
     # Repeating the last query as padding leaves the last tile's bounds as they are.
     query = jnp.minimum(jnp.arange(count * group + -(count * group) % tile) // group, count - 1)
-    masks = words[:, query].reshape(batch, len(query), -1, 2).transpose(0, 2, 3, 1)
+    masks = words[:, :, query].reshape(batch, 2, len(query), -1, 2).transpose(0, 1, 3, 4, 2)
 
-    tiled = masks.reshape(*masks.shape[:3], -1, tile)
-    pages = masks.shape[1]
+    pages = masks.shape[2]
+    far, near = jnp.unstack(masks.reshape(*masks.shape[:4], -1, tile), axis=1)
     page = jnp.arange(pages)[:, None, None, None]
-    whole = jnp.where(tiled == jnp.uint32(_ALL), pages, page).min(axis=(1, 2, 4))
-    seen = jnp.where(tiled == 0, 0, page + 1).max(axis=(1, 2, 4))
-    first, end = first[:, None], end[:, None]
-    return masks, jnp.stack(jnp.broadcast_arrays(first, first + whole, first + seen, end), axis=-1)
+    axes = (1, 2, 4)
+    start = first[:, None]
+    near_start = start + jnp.where(near == 0, pages, page).min(axis=axes)
+    bounds = Bounds(
+        first_masked=start,
+        whole=start + jnp.where(far == jnp.uint32(_ALL), pages, page).min(axis=axes),
+        far=jnp.maximum(start + jnp.where(far == 0, 0, page + 1).max(axis=axes), 0),
+        near_start=near_start,
+        near_stop=jnp.maximum(start + jnp.where(near == 0, 0, page + 1).max(axis=axes), near_start),
+        end=(view.prefix + view.extent)[:, None],
+    )
+    return masks, jnp.stack(jnp.broadcast_arrays(*bounds), axis=-1)
 
 
 def _aligned(view: View) -> UInt32[Array, "B Q words"]:

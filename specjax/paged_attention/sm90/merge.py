@@ -1,4 +1,4 @@
-"""Merges the softmaxes of a split context. XLA takes two or three kernels for this."""
+"""Merges the lanes that several blocks took. XLA takes two or three kernels for this."""
 
 import functools
 
@@ -10,26 +10,43 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from specjax.kernels.sm90 import COMPILER_PARAMS, EIGHT_ROWS, Ref, across
+from specjax.paged_attention.sm90.fold import FLOOR, Fold, Part
+
+
+def fold_lanes(parts: Ref, log_totals: Ref, head: Array, first_row: Array) -> Fold:
+    """Eight rows of every lane's part, in order. All are loaded before any is added."""
+    lanes, _, _, dim = parts.shape
+    eight = pl.ds(first_row, 8)
+    loaded = [load_part(parts.at[lane, head, eight], log_totals.at[lane, head, eight]) for lane in range(lanes)]
+    fold = Fold(
+        plgpu.layout_cast(jnp.zeros((8, dim), jnp.float32), EIGHT_ROWS),
+        plgpu.layout_cast(jnp.zeros(8, jnp.float32), EIGHT_ROWS.reduce(1)),
+        plgpu.layout_cast(jnp.full(8, FLOOR, jnp.float32), EIGHT_ROWS.reduce(1)),
+    )
+    for part in loaded:
+        fold = fold.add(part, functools.partial(across, columns=dim))
+    return fold
+
+
+def load_part(result: Ref, log_total: Ref) -> Part:
+    load = functools.partial(plgpu.load, optimized=False)
+    return load(result, layout=EIGHT_ROWS), load(log_total, layout=EIGHT_ROWS.reduce(1))
 
 
 def merge(
-    parts: Float[Array, "splits B*Hkv R D"], log_totals: Float[Array, "splits B*Hkv _"], shape: tuple[int, ...]
+    parts: Float[Array, "lanes B*Hkv R D"], log_totals: Float[Array, "lanes B*Hkv _"], shape: tuple[int, ...]
 ) -> Float[Array, "B Q H D"]:
-    """The mean of `parts`, weighted by two to the power `log_totals`, with its rows unfolded into `shape`."""
-    splits, folded_heads, rows, dim = parts.shape
+    """Fold the parts, and put the rows back into `shape`."""
+    _, folded_heads, rows, dim = parts.shape
     batch, count, heads, _ = shape
     kv_heads = folded_heads // batch
     group = heads // kv_heads
 
     def kernel(parts: Ref, log_totals: Ref, out: Ref, merged: Ref) -> None:
-        head, first = lax.axis_index("head"), lax.axis_index("rows") * 8
-        load, eight = functools.partial(plgpu.load, optimized=False), pl.ds(first, 8)
-        logs = [load(log_totals.at[split, head, eight], layout=EIGHT_ROWS.reduce(1)) for split in range(splits)]
-        values = [load(parts.at[split, head, eight], layout=EIGHT_ROWS) for split in range(splits)]
-        top = functools.reduce(jnp.maximum, logs)
-        shares = [jnp.exp2(log - top) for log in logs]
-        weighted = sum(value * across(share, dim) for value, share in zip(values, shares, strict=True))
-        merged[...] = (weighted * across(1 / functools.reduce(jnp.add, shares), dim)).astype(merged.dtype)
+        head = lax.axis_index("head")
+        first = lax.axis_index("rows") * 8
+        fold = fold_lanes(parts, log_totals, head, first)
+        merged[...] = fold.part(functools.partial(across, columns=dim), merged.dtype)[0]
         plgpu.commit_smem()
 
         @pl.loop(0, jnp.minimum(8, count * group - first))
@@ -46,6 +63,6 @@ def merge(
         scratch_types=[plgpu.SMEM((8, dim), parts.dtype)],
         grid=(folded_heads, rows // 8),
         grid_names=("head", "rows"),
-        kernel_name="merge_splits",
+        kernel_name="merge_lanes",
         compiler_params=COMPILER_PARAMS,
     )(parts, log_totals)

@@ -14,10 +14,9 @@ from jaxtyping import Array, Float
 
 from specjax.kernels.sm90 import COMPILER_PARAMS, SWIZZLED, Ref
 from specjax.paged_attention.pages import PAGE_SIZE
-from specjax.paged_attention.sm90.block import FLOOR, Block, Kernel, Words
+from specjax.paged_attention.sm90.block import Block, Kernel, Words
 from specjax.paged_attention.sm90.codes import KEYS, VALUES, Ring
-
-type _Carry = tuple[Float[Array, "D rows"], Float[Array, " rows"], Float[Array, "page_size rows"], Words]
+from specjax.paged_attention.sm90.fold import FLOOR, Fold, over_lanes
 
 MOST_ROWS = 16  # with 32, the wide kernel is faster
 _BY_COLUMN = plgpu.Layout.WGMMA.reduce(0)
@@ -45,8 +44,10 @@ def _body(
     count, dim = queries.shape
     rows = pl.ds(block.tile * count, count)  # computed, since a fixed slice may not overshoot a short group
 
-    def step(index: Array, carry: _Carry) -> _Carry:
-        weighted, top, totals, words = carry
+    spread = functools.partial(_down, size=dim)
+
+    def step(index: Array, carry: tuple[Fold, Words]) -> tuple[Fold, Words]:
+        (weighted, totals, top), words = carry
         next_words = block.words(index + 1, rows, _BY_COLUMN)
 
         def multiply(product: Ref) -> Array:
@@ -58,27 +59,36 @@ def _body(
             scores = pl.run_scoped(multiply, plgpu.ACC((PAGE_SIZE, count), jnp.float32))
             scores = block.masked(index, scores, words, slot_axis=0)
             new_top = jnp.maximum(top, scores.max(axis=0) * block.scale)
-            shares, fade = jnp.exp2(scores * block.scale - _down(new_top, PAGE_SIZE)), jnp.exp2(top - new_top)
-            _store_transposed(weights, shares)
-        weighted = pl.run_state(
-            lambda product: plgpu.wgmma(product, values.transpose((1, 0)), weights.transpose((1, 0)))
-        )(plgpu.ACC.init(weighted * _down(fade, dim)))
-        return weighted, new_top, totals * _down(fade, PAGE_SIZE) + shares, next_words
+            _store_transposed(weights, jnp.exp2(scores * block.scale - _down(new_top, PAGE_SIZE)))
+        fade = jnp.exp2(top - new_top)
+        ones = plgpu.layout_cast(jnp.ones((PAGE_SIZE, PAGE_SIZE), weights.dtype), plgpu.Layout.WGMMA)
+
+        def add(products: tuple[Ref, Ref]) -> None:
+            plgpu.wgmma(products[0], values.transpose((1, 0)), weights.transpose((1, 0)))
+            plgpu.wgmma(products[1], ones, weights.transpose((1, 0)))
+
+        faded = weighted * spread(fade), totals * _down(fade, PAGE_SIZE)
+        weighted, totals = pl.run_state(add)((plgpu.ACC.init(faded[0]), plgpu.ACC.init(faded[1])))
+        return Fold(weighted, totals, new_top), next_words
+
+    def nothing() -> Fold:
+        return Fold(
+            plgpu.layout_cast(jnp.zeros((dim, count), jnp.float32), plgpu.Layout.WGMMA),
+            plgpu.layout_cast(jnp.zeros(count, jnp.float32), _BY_COLUMN),
+            plgpu.layout_cast(jnp.full(count, FLOOR, jnp.float32), _BY_COLUMN),
+        )
+
+    def attend_lane(first: Array, last: Array, words: Words) -> tuple[Fold, Words]:
+        totals = plgpu.layout_cast(jnp.zeros((PAGE_SIZE, count), jnp.float32), plgpu.Layout.WGMMA)
+        lane, words = lax.fori_loop(first, last, step, (nothing()._replace(total=totals), words))
+        return lane._replace(total=lane.total.max(axis=0)), words
 
     ring.start(block)
     plgpu.copy_gmem_to_smem(block.queries.at[rows], queries, queries_ready)
-    start = (
-        plgpu.layout_cast(jnp.zeros((dim, count), jnp.float32), plgpu.Layout.WGMMA),
-        plgpu.layout_cast(jnp.full(count, FLOOR, jnp.float32), _BY_COLUMN),
-        plgpu.layout_cast(jnp.zeros((PAGE_SIZE, count), jnp.float32), plgpu.Layout.WGMMA),
-        block.words(0, rows, _BY_COLUMN),
-    )
+    words = block.words(0, rows, _BY_COLUMN)
     plgpu.barrier_wait(queries_ready)
-    weighted, top, totals, _ = lax.fori_loop(0, block.steps, step, start)
-
-    total = jnp.maximum(totals.sum(axis=0), 1e-30)  # a query that sees nothing gets zeros
-    log_total[...] = top + jnp.log2(total)
-    _store_transposed(queries, weighted * _down(1 / total, dim))
+    result, log_total[...] = over_lanes(block, attend_lane, nothing, words, spread).part(spread, queries.dtype)
+    _store_transposed(queries, result)
     plgpu.copy_smem_to_gmem(queries, block.part.at[rows])
     plgpu.copy_smem_to_gmem(log_total, block.log_total)
     plgpu.wait_smem_to_gmem(0, wait_read_only=True)

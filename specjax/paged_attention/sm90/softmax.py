@@ -9,14 +9,14 @@ import jax.experimental.pallas as pl
 import jax.experimental.pallas.mosaic_gpu as plgpu
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
-from specjax.kernels.sm90 import BY_ROW, ROWS, SWIZZLED, Ref, across
+from specjax.kernels.sm90 import BY_ROW, EIGHT_ROWS, ROWS, SWIZZLED, Ref, across
 from specjax.paged_attention.pages import PAGE_SIZE
-from specjax.paged_attention.sm90.block import FLOOR, Block, Words
+from specjax.paged_attention.sm90.block import Block, Words
+from specjax.paged_attention.sm90.fold import FLOOR, Fold, over_lanes
 
 type Borrow = Callable[[Array], AbstractContextManager[tuple[Ref, Ref]]]  # lends a step's keys and values
-type _Carry = tuple[Float[Array, "rows D"], Float[Array, " rows"], Float[Array, " rows"], Words]
 
 
 def page_stages(dim: int) -> int:
@@ -40,13 +40,31 @@ def fetch_queries(block: Block, query_tiles: Ref, queries_ready: Ref) -> None:
     plgpu.copy_gmem_to_smem(block.queries.at[rows], query_tiles.at[warpgroup], queries_ready.at[warpgroup])
 
 
-def attend_rows(block: Block, query_tiles: Ref, queries_ready: Ref, borrow: Borrow) -> None:
+def attend_rows(block: Block, query_tiles: Ref, queries_ready: Ref, borrow: Borrow, ones: Ref | None = None) -> None:
     """Follows `fetch_queries`."""
     warpgroup, rows = _own_rows(block, query_tiles)
-    query_tile, dim = query_tiles.at[warpgroup], query_tiles.shape[-1]
+    query_tile = query_tiles.at[warpgroup]
+    spread = functools.partial(across, columns=query_tiles.shape[-1])
+    ready = queries_ready.at[warpgroup]
+    fold = running_softmax(block, query_tile, ready, rows, borrow, None if ones is None else ones.at[warpgroup])
+    if block.near is not None:
+        plgpu.copy_gmem_to_smem(block.near[0].at[rows], query_tile, ready)
+        log_total = plgpu.load(block.near[1].at[rows], layout=BY_ROW, optimized=False)
+        plgpu.barrier_wait(ready)
+        fold = fold.add((plgpu.load(query_tile, layout=plgpu.Layout.WGMMA), log_total), spread)
 
-    def step(index: Array, carry: _Carry) -> _Carry:
-        weighted, top, total, words = carry
+    query_tile[...], block.log_total[rows] = fold.part(spread, query_tile.dtype)
+    plgpu.commit_smem()
+    plgpu.copy_smem_to_gmem(query_tile, block.part.at[rows])
+    plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+
+
+def running_softmax(block: Any, query_tile: Ref, ready: Ref, rows: Any, borrow: Borrow, ones: Ref | None) -> Fold:
+    """With room for `ones`, the tensor cores sum the weights too, in the order that `narrow.py` can match."""
+    dim = query_tile.shape[-1]
+
+    def step(index: Array, carry: tuple[Fold, Words]) -> tuple[Fold, Words]:
+        (weighted, total, top), words = carry
         next_words = block.words(index + 1, rows, BY_ROW)
         with borrow(index) as (keys, values):
 
@@ -57,27 +75,40 @@ def attend_rows(block: Block, query_tiles: Ref, queries_ready: Ref, borrow: Borr
             scores = pl.run_scoped(multiply, plgpu.ACC((ROWS, PAGE_SIZE), jnp.float32))
             scores = block.masked(index, scores, words, slot_axis=1)
             new_top = jnp.maximum(top, scores.max(axis=1) * block.scale)
-            weights, fade = jnp.exp2(scores * block.scale - across(new_top, PAGE_SIZE)), jnp.exp2(top - new_top)
-            weighted = pl.run_state(lambda product: plgpu.wgmma(product, weights.astype(values.dtype), values))(
-                plgpu.ACC.init(weighted * across(fade, dim))
-            )
-        return weighted, new_top, total * fade + weights.sum(axis=1), next_words
+            weights = jnp.exp2(scores * block.scale - across(new_top, PAGE_SIZE))
+            fade = jnp.exp2(top - new_top)
+            rounded = weights.astype(values.dtype)
+            weighted = add_product(weighted * across(fade, dim), rounded, values)
+        if ones is None:
+            total = total * fade + weights.sum(axis=1)
+        else:
+            total = add_product(total * across(fade, 8), rounded, ones.transpose((1, 0)))
+        return Fold(weighted, total, new_top), next_words
 
-    start = (
-        plgpu.layout_cast(jnp.zeros((ROWS, dim), jnp.float32), plgpu.Layout.WGMMA),
-        plgpu.layout_cast(jnp.full(ROWS, FLOOR, jnp.float32), BY_ROW),
-        plgpu.layout_cast(jnp.zeros(ROWS, jnp.float32), BY_ROW),
-        block.words(0, rows, BY_ROW),
-    )
-    plgpu.barrier_wait(queries_ready.at[warpgroup])
-    weighted, top, total, _ = lax.fori_loop(0, block.steps, step, start)
+    def nothing() -> Fold:
+        return Fold(
+            plgpu.layout_cast(jnp.zeros((ROWS, dim), jnp.float32), plgpu.Layout.WGMMA),
+            plgpu.layout_cast(jnp.zeros(ROWS, jnp.float32), BY_ROW),
+            plgpu.layout_cast(jnp.full(ROWS, FLOOR, jnp.float32), BY_ROW),
+        )
 
-    total = jnp.maximum(total, 1e-30)  # a query that sees nothing gets zeros
-    query_tile[...] = (weighted * across(1 / total, dim)).astype(query_tile.dtype)
-    plgpu.commit_smem()
-    plgpu.copy_smem_to_gmem(query_tile, block.part.at[rows])
-    block.log_total[rows] = top + jnp.log2(total)
-    plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+    def attend_lane(first: Array, last: Array, words: Words) -> tuple[Fold, Words]:
+        if ones is None:
+            return lax.fori_loop(first, last, step, (nothing(), words))
+        totals = plgpu.layout_cast(jnp.zeros((ROWS, 8), jnp.float32), plgpu.Layout.WGMMA)
+        lane, words = lax.fori_loop(first, last, step, (nothing()._replace(total=totals), words))
+        return lane._replace(total=lane.total.max(axis=1)), words
+
+    words = block.words(0, rows, BY_ROW)
+    if ones is not None:
+        ones[...] = plgpu.layout_cast(jnp.ones(ones.shape, ones.dtype), EIGHT_ROWS)
+        plgpu.commit_smem()
+    plgpu.barrier_wait(ready)
+    return over_lanes(block, attend_lane, nothing, words, functools.partial(across, columns=dim))
+
+
+def add_product(total: Array, left: Any, right: Ref) -> Array:
+    return pl.run_state(lambda product: plgpu.wgmma(product, left, right))(plgpu.ACC.init(total))
 
 
 def _own_rows(block: Block, query_tiles: Ref) -> tuple[Array, pl.Slice]:

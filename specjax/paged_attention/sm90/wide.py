@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from specjax.kernels.sm90 import ROWS, Ref
+from specjax.kernels.sm90 import ROWS, SWIZZLED, Ref
+from specjax.paged_attention.pages import PAGE_SIZE
 from specjax.paged_attention.sm90.block import Block, Kernel
 from specjax.paged_attention.sm90.codes import KEYS, VALUES, Ring
 from specjax.paged_attention.sm90.softmax import attend_rows, fetch_queries, page_stages, tile_scratch
@@ -21,6 +22,7 @@ def kernel(warpgroups: int, dim: int, dtype: jnp.dtype) -> Kernel:
     stages = page_stages(dim)
     scratch = tile_scratch(warpgroups, stages, dim, dtype) | {
         "ring": Ring.scratch(dim),
+        "ones": plgpu.SMEM((warpgroups, 8, PAGE_SIZE), dtype, transforms=SWIZZLED),
         "page_ready": plgpu.Barrier(num_barriers=stages),
         "page_used": plgpu.Barrier(num_barriers=stages, num_arrivals=warpgroups),
     }
@@ -34,6 +36,7 @@ def _body(
     keys: Ref,
     values: Ref,
     ring: Ring,
+    ones: Ref,
     queries_ready: Ref,
     page_ready: Ref,
     page_used: Ref,
@@ -62,6 +65,6 @@ def _body(
 
     def multiply() -> None:
         fetch_queries(block, query_tiles, queries_ready)
-        attend_rows(block, query_tiles, queries_ready, borrow)
+        attend_rows(block, query_tiles, queries_ready, borrow, ones)
 
     lax.cond(lax.axis_index("warpgroup") == query_tiles.shape[0], widen, multiply)

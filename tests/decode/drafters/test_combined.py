@@ -62,10 +62,10 @@ def test_copied_text_runs_long_and_new_text_still_drafts():
 def test_forwards_what_the_model_needs():
     target = tiny_model()
     model = DraftModel(DynamicTree(6, 4, 12), target)
-    hybrid = Combined(Suffix(), model)
-    assert (hybrid.size, hybrid.depth, hybrid.scratch_slots) == (43, 16, model.scratch_slots)
+    combined = Combined(Suffix(), model)
+    assert (combined.size, combined.depth, combined.scratch_slots) == (43, 16, model.scratch_slots)
     assert Combined(Suffix(), Tapping()).taps == (1,)
-    assert (hybrid.smaller().lookup.depth, hybrid.smaller().model.depth) == (8, 3)
+    assert (combined.smaller().lookup.depth, combined.smaller().model.depth) == (8, 3)
     assert Combined(NGram(1), model).smaller().model.depth == 3
     assert Combined(NGram(1), NGram(1)).smaller() is None
 

@@ -1,4 +1,4 @@
-"""`matmul` for a few tokens as one Mosaic GPU kernel. Such a product takes as long as reading the weight.
+"""`matmul` for a few tokens as one Mosaic GPU kernel. Such a matmul takes as long as reading the weight.
 
 A block streams a band of the weight's rows through shared memory. The tokens are the left operand, whose size is
 fixed, so that a band can be as narrow as it takes to give every SM one. Rows past the last token hold garbage, which
@@ -13,11 +13,13 @@ import jax.experimental.pallas as pl
 import jax.experimental.pallas.mosaic_gpu as plgpu
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from specjax.kernels.activations import Activation, activate
+from specjax.kernels.activations import Activation
 from specjax.kernels.device import device_profile
 from specjax.kernels.lowering_cache import lowered_once
+from specjax.kernels.matmul.sm90.formula import activated, add_squares, no_squares, norm_factor
 from specjax.kernels.norm import Norm
 from specjax.kernels.sm90 import (
     BY_ROW,
@@ -42,7 +44,7 @@ class _Plan(NamedTuple):
     direct: bool  # whether the tokens can be fetched straight into the layout of an operand
 
 
-def _plan(tokens: int, inputs: int, outputs: int, halves: int, normed: bool) -> _Plan:
+def _plan(tokens: int, inputs: int, outputs: int, halves: int, normed: bool, itemsize: int) -> _Plan:
     # Every block reads all the tokens, so only a few tokens can afford very narrow bands or two blocks to an SM.
     few = tokens <= 16
     device = device_profile()
@@ -53,13 +55,13 @@ def _plan(tokens: int, inputs: int, outputs: int, halves: int, normed: bool) -> 
     rows = band * halves * resident
     depth = step_depth(inputs, 512 if rows == 16 and not normed else 256 if rows <= 64 else 128)
     direct = not normed and tokens % 8 == 0 and depth < 512
-    fixed = 2 * ROWS * (band + (0 if direct else depth))
+    fixed = ROWS * (itemsize * band + (0 if direct else 2 * depth))
     stage = 2 * depth * (band * halves + (ROWS if direct else 8 * pl.cdiv(tokens, 8)) + normed)
     room = (device.shared_bytes - _SPARE_BYTES) // resident - fixed
     return _Plan(band, depth, min(room // stage, _MAX_STAGES, inputs // depth), direct)
 
 
-@lowered_once("gate")
+@lowered_once("gate", "dtype")
 def matmul(
     x: Float[Array, "T K"],
     weight: Float[Array, "N K"],
@@ -68,12 +70,13 @@ def matmul(
     residual: Float[Array, "T M"] | None,
     *,
     gate: Activation | None,
+    dtype: DTypeLike,
 ) -> Float[Array, "T M"]:
     tokens, inputs = x.shape
     halves = 1 if gate is None else 2
     normed = norm is not None
     outputs = len(weight) // halves
-    band, depth, stages, direct = _plan(tokens, inputs, outputs, halves, normed)
+    band, depth, stages, direct = _plan(tokens, inputs, outputs, halves, normed, jnp.dtype(dtype).itemsize)
     operand = functools.partial(plgpu.SMEM, dtype=x.dtype, transforms=SWIZZLED)
     scratch: dict[str, Any] = {
         "weights": operand((stages, halves * band, depth)),
@@ -83,7 +86,7 @@ def matmul(
         "staged": None if direct else operand((ROWS, depth)),
         "scales": plgpu.SMEM((stages, depth), x.dtype) if normed else None,
         "squares": plgpu.SMEM((ROWS,), jnp.float32),
-        "result": plgpu.SMEM((ROWS, band), x.dtype),
+        "result": plgpu.SMEM((ROWS, band), dtype),
         "stage_ready": plgpu.Barrier(num_barriers=stages, num_arrivals=halves + 1 + normed),
         "residual_ready": plgpu.Barrier(),
         "biases": None if bias is None else [plgpu.SMEM((band,), bias.dtype)] * halves,
@@ -91,7 +94,7 @@ def matmul(
     }
     return plgpu.kernel(
         functools.partial(_kernel, gate=gate),
-        out_type=jax.ShapeDtypeStruct((tokens, outputs), x.dtype),
+        out_type=jax.ShapeDtypeStruct((tokens, outputs), dtype),
         scratch_types=scratch,
         grid=(pl.cdiv(outputs, band),),
         grid_names=("band",),
@@ -129,8 +132,8 @@ def _kernel(
     block = lax.axis_index("band")
 
     def fetch(index: Array) -> None:
-        # Blocks start at different columns, so that they do not all ask for the same lines of `x` at once.
-        stage, columns = lax.rem(index, stages), pl.ds(lax.rem(index + block, steps) * depth, depth)
+        stage = lax.rem(index, stages)
+        columns = pl.ds(index * depth, depth)
         ready = stage_ready.at[stage]
         for half in range(halves):
             rows = pl.ds(half * outputs + block * band, band)
@@ -151,16 +154,15 @@ def _kernel(
             plgpu.commit_smem()
         plgpu.wgmma(product, fetched.at[stage] if staged is None else staged, weights.at[stage].transpose((1, 0)))
         if norm is not None:
-            total += jnp.square(plain.astype(jnp.float32)).sum(axis=1)
+            total = add_squares(total, plain)
         plgpu.wgmma_wait(0)
         pl.when(index + stages < steps)(lambda: fetch(index + stages))
         return total
 
     def multiply(product: Ref) -> Array:
-        zeros = plgpu.layout_cast(jnp.zeros(padded, jnp.float32), EIGHT_ROWS.reduce(1))
-        total = lax.fori_loop(0, steps, functools.partial(step, product), zeros)
+        total = lax.fori_loop(0, steps, functools.partial(step, product), None if norm is None else no_squares(padded))
         if norm is not None:
-            squares[:padded] = total
+            squares[:padded] = total.sum(axis=1)
         return product[...]
 
     pl.loop(0, stages)(fetch)
@@ -171,16 +173,15 @@ def _kernel(
             plgpu.copy_gmem_to_smem(bias.at[pl.ds(half * outputs + block * band, band)], buffer, bias_ready)
     y = pl.run_scoped(multiply, plgpu.ACC((ROWS, halves * band), jnp.float32))
 
+    factors = None
     if norm is not None:
-        # The norm's divisor is one number for a token, so it can wait until after the product.
-        y *= across(lax.rsqrt(plgpu.load(squares, layout=BY_ROW, optimized=False) / inputs + norm.eps), halves * band)
-    parts = [y] if gate is None else [y[:, :band], y[:, band:]]
+        factors = across(norm_factor(plgpu.load(squares, layout=BY_ROW, optimized=False), inputs, norm.eps), band)
+    shifts = None
     if bias is not None:
         plgpu.barrier_wait(bias_ready)
-        for half, buffer in enumerate(biases):
-            shift = plgpu.load(buffer, layout=plgpu.Layout.WGMMA.reduce(0), optimized=False).astype(jnp.float32)
-            parts[half] += lax.broadcast_in_dim(shift, (ROWS, band), [1])
-    y = parts[0] if gate is None else activate(gate, parts[0]) * parts[1]
+        loaded = [plgpu.load(buffer, layout=plgpu.Layout.WGMMA.reduce(0), optimized=False) for buffer in biases]
+        shifts = [lax.broadcast_in_dim(each.astype(jnp.float32), (ROWS, band), [1]) for each in loaded]
+    y = activated([y] if gate is None else [y[:, :band], y[:, band:]], None, factors, shifts, gate)
     if residual is not None:
         plgpu.barrier_wait(residual_ready)
         y += plgpu.load(result, layout=plgpu.Layout.WGMMA, optimized=False)

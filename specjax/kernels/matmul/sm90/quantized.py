@@ -1,4 +1,4 @@
-"""`matmul` for a few tokens and a packed weight as one Mosaic GPU kernel.
+"""`matmul` for a few tokens and a quantized weight as one Mosaic GPU kernel.
 
 The weight is the left operand, which a matrix instruction can take from registers, and the tokens are the narrow right
 one. A band is then always 64 rows, too few bands to fill the card, so several warpgroups (the workers) share a band's
@@ -16,11 +16,13 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from specjax.kernels.activations import Activation, activate
+from specjax.kernels.activations import Activation
 from specjax.kernels.lowering_cache import lowered_once
-from specjax.kernels.matmul import sm90_quantized_codes, sm90_quantized_plan
 from specjax.kernels.matmul.quantized import QuantizedMatrix
-from specjax.kernels.matmul.sm90_quantized_plan import Buffers, Plan
+from specjax.kernels.matmul.sm90 import codes as sm90_codes
+from specjax.kernels.matmul.sm90 import plan as sm90_plan
+from specjax.kernels.matmul.sm90.formula import activated, add_squares, no_squares, norm_factor
+from specjax.kernels.matmul.sm90.plan import Buffers, Plan
 from specjax.kernels.norm import Norm
 from specjax.kernels.sm90 import BY_ROW, COMPILER_PARAMS, EIGHT_ROWS, ROWS, Ref, store_anyhow
 
@@ -34,21 +36,25 @@ def matmul(
     x: Float[Array, "T K"],
     weight: QuantizedMatrix,
     norm: Norm | None,
+    factors: Float[Array, " _"] | None,
     bias: Float[Array, " N"] | None,
     residual: Float[Array, "T M"] | None,
     *,
     gate: Activation | None,
     dtype: DTypeLike,
 ) -> Float[Array, "T M"]:
+    """It takes a `norm`, or the `factors` of `prenorm`, or neither. There must be a plan for it."""
     tokens, inputs = x.shape
     halves = 1 if gate is None else 2
     normed, biased = norm is not None, bias is not None
-    plan = sm90_quantized_plan.choose(x, weight, normed, biased, halves, dtype)
-    blocks, threads, _, stages = plan
+    plan = sm90_plan.choose(x, weight, normed, biased, halves, dtype)
+    assert plan is not None
+    blocks, threads, _ = plan.workers
+    stages = plan.stages
     outputs = weight.shape[0] // halves
     meeting = functools.partial(plgpu.ClusterBarrier, collective_axes=("block",)) if blocks > 1 else plgpu.Barrier
     scratch: dict[str, Any] = {
-        "buffers": sm90_quantized_plan.buffers(plan, x, weight, normed, biased, halves, dtype),
+        "buffers": sm90_plan.buffers(plan, x, weight, normed, biased, halves, dtype),
         "stage_ready": plgpu.Barrier(num_barriers=threads * stages, num_arrivals=halves + 1 + normed),
         "scales_ready": plgpu.Barrier(
             num_barriers=threads, num_arrivals=halves * (1 + (weight.zeros is not None) + biased)
@@ -68,13 +74,14 @@ def matmul(
         thread_name="thread",
         kernel_name=f"matmul_{weight.kind}_{weight.shape[0]}x{inputs}",
         compiler_params=_COMPILER_PARAMS,
-    )(x, weight, norm, bias, residual)
+    )(x, weight, norm, factors, bias, residual)
 
 
 def _kernel(
     x: Ref,
     weight: Any,  # a `QuantizedMatrix` of references
     norm: Any,  # a `Norm` whose weight is a reference, or None
+    factors: Ref | None,
     bias: Ref | None,
     residual: Ref | None,
     out: Ref,
@@ -88,13 +95,13 @@ def _kernel(
     gate: Activation | None,
 ) -> None:
     tokens, inputs = x.shape
-    blocks, threads, depth, stages = plan
+    (blocks, threads, granule), depth, stages = plan
     span = weight.span
     band, thread = lax.axis_index("band"), lax.axis_index("thread")
     own = Buffers(*(None if buffer is None else buffer.at[thread] for buffer in buffers))
     halves, padded, _ = own.product.shape
     workers, worker = blocks * threads, thread + (threads * lax.axis_index("block") if blocks > 1 else 0)
-    first, last = (lax.div((worker + i) * (inputs // depth), workers) for i in range(2))
+    first, last = (lax.div((worker + i) * (inputs // granule), workers) * (granule // depth) for i in range(2))
     group, width = inputs // weight.scales.shape[0], own.words.shape[-1]
     rows = [pl.ds(half * out.shape[1] + band * ROWS, ROWS) for half in range(halves)]
 
@@ -106,11 +113,11 @@ def _kernel(
                 weight.codes.at[rows[half], pl.ds(index * width, width)], own.words.at[stage, half], ready
             )
         plgpu.copy_gmem_to_smem(x.at[:, columns], own.fetched.at[stage, :tokens], ready)
-        if own.factors is not None:
-            plgpu.copy_gmem_to_smem(norm.weight.at[columns], own.factors.at[stage], ready)
+        if own.norm_weights is not None:
+            plgpu.copy_gmem_to_smem(norm.weight.at[columns], own.norm_weights.at[stage], ready)
 
     def fetch_scales() -> None:
-        groups = plan.groups(weight)
+        groups = plan.workers.groups(weight)
         mine = pl.ds(lax.div(first * depth, group), groups)
         for half in range(halves):
             for source, buffer in ((weight.scales, own.scales), (weight.zeros, own.zeros)):
@@ -125,13 +132,13 @@ def _kernel(
 
     def operand(words: Array, half: int, column: Array) -> Array:
         """A span of the weight, which starts at this column of the worker's share. A whole row's scale comes later."""
-        codes = sm90_quantized_codes.decode(words, weight.kind, x.dtype)
+        codes = sm90_codes.decode(words, weight.kind, x.dtype)
         size = min(group, span)
         pieces = []
         for start in range(0, span, size):
             piece = codes[:, start : start + size]
             if own.zeros is not None:
-                zeros = sm90_quantized_codes.biased(by_row(own.zeros, half, column + start), x.dtype)
+                zeros = sm90_codes.biased(by_row(own.zeros, half, column + start), x.dtype)
                 piece -= _spread(zeros, piece.shape, 0, _MATRIX)
             if group < inputs:
                 scales = by_row(own.scales, half, column + start).astype(jnp.float32).astype(x.dtype)
@@ -147,9 +154,9 @@ def _kernel(
 
         fetched = own.fetched.at[stage]
         values = repeated(fetched.at[0]) if tokens == 1 else plgpu.load(fetched, layout=EIGHT_ROWS, optimized=False)
-        if own.factors is not None:
-            total += jnp.square(values.astype(jnp.float32)).sum(axis=1)
-            values = norm.scaled(values, repeated(own.factors.at[stage]))
+        if own.norm_weights is not None:
+            total = add_squares(total, values)
+            values = norm.scaled(values, repeated(own.norm_weights.at[stage]))
         staged[...] = values
         plgpu.commit_smem()
         return total
@@ -173,15 +180,13 @@ def _kernel(
         return total
 
     def multiply(*products: Ref) -> None:
-        zeros = plgpu.layout_cast(jnp.zeros(padded, jnp.float32), EIGHT_ROWS.reduce(1))
+        zeros = None if own.squares is None else no_squares(padded)
         total = lax.fori_loop(first, last, functools.partial(step, products), zeros)
         if own.squares is not None:
-            store_anyhow(own.squares.at[:padded], total)
+            store_anyhow(own.squares.at[:padded], total.sum(axis=1))
         for half, product in enumerate(products):
-            y = product[...]
-            if group == inputs:
-                y *= _spread(by_row(own.scales, half, 0).astype(jnp.float32), y.shape, 0, _MATRIX)
-            store_anyhow(own.product.at[half].transpose((1, 0)), plgpu.layout_cast(y, plgpu.Layout.WGMMA_TRANSPOSED))
+            y = plgpu.layout_cast(product[...], plgpu.Layout.WGMMA_TRANSPOSED)
+            store_anyhow(own.product.at[half].transpose((1, 0)), y)
 
     def summed(buffer: Ref, index: tuple[Any, ...], layout: Any) -> Array:
         peers = [plgpu.cluster_ref(buffer, {"block": block}) for block in range(blocks)] if blocks > 1 else [buffer]
@@ -198,16 +203,24 @@ def _kernel(
             copy = functools.partial(plgpu.copy_gmem_to_smem, window(residual, token), own.result.at[: min(tokens, 8)])
             pl.when(token < tokens)(lambda: copy(residual_ready.at[thread]))
 
+    def by_column(vectors: list[Ref]) -> list[Array]:
+        loaded = [plgpu.load(vector, layout=EIGHT_ROWS.reduce(0), optimized=False) for vector in vectors]
+        return [_spread(each.astype(jnp.float32), (8, ROWS), 1, EIGHT_ROWS) for each in loaded]
+
     def finish(token: Array) -> None:
-        y = [summed(buffers.product, (half, pl.ds(token, 8)), EIGHT_ROWS) for half in range(halves)]
-        if buffers.squares is not None:
-            squares = summed(buffers.squares, (pl.ds(token, 8),), EIGHT_ROWS.reduce(1))
-            y = [half * _spread(lax.rsqrt(squares / inputs + norm.eps), half.shape, 0, EIGHT_ROWS) for half in y]
-        if own.bias is not None:
-            for half in range(halves):
-                shift = plgpu.load(own.bias.at[half], layout=EIGHT_ROWS.reduce(0), optimized=False)
-                y[half] += _spread(shift.astype(jnp.float32), y[half].shape, 1, EIGHT_ROWS)
-        z = y[0] if gate is None else activate(gate, y[0]) * y[1]
+        eight = pl.ds(token, 8)
+        factor = None
+        if factors is not None:
+            factor = plgpu.load(factors.at[eight], layout=EIGHT_ROWS.reduce(1), optimized=False)
+        elif buffers.squares is not None:
+            factor = norm_factor(summed(buffers.squares, (eight,), EIGHT_ROWS.reduce(1)), inputs, norm.eps)
+        z = activated(
+            [summed(buffers.product, (half, eight), EIGHT_ROWS) for half in range(halves)],
+            by_column([own.scales.at[half, 0] for half in range(halves)]) if group == inputs else None,
+            None if factor is None else _spread(factor, (8, ROWS), 0, EIGHT_ROWS),
+            None if own.bias is None else by_column([own.bias.at[half] for half in range(halves)]),
+            gate,
+        )
         if residual is not None:
             plgpu.barrier_wait(residual_ready.at[thread])
             z += plgpu.load(own.result, layout=EIGHT_ROWS, optimized=False)

@@ -1,0 +1,1 @@
+"""`matmul` for Hopper GPUs, in Pallas Mosaic GPU."""
