@@ -15,9 +15,9 @@ from flax import nnx
 
 from specjax.cache.none import NoCache
 from specjax.errors import RequestError, TrainingError
-from specjax.model.draft.export import export_llama
 from specjax.model.families.llama import Llama, LlamaConfig, llama_block
 from specjax.model.layers.rope import Rotation
+from specjax.model.saving import save_model
 from specjax.text.prompt_files import read_text
 from specjax.train.fitting.optimiser import optimiser, rate_share
 from specjax.train.recipes.recipe import cast
@@ -138,4 +138,4 @@ def pretrain(training: np.ndarray, held_out: np.ndarray, size: Size, seconds: fl
     model = cast(jax.device_get(model), jnp.dtype(jnp.bfloat16))
     model.config = config
     model.layers = nnx.List([jax.tree.map(lambda x, n=n: x[n], model.layers[0]) for n in range(size.layers)])
-    export_llama(model, folder)
+    save_model(model, folder)

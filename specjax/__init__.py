@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from specjax.decode.scoring import token_logprobs as token_logprobs
     from specjax.engine.check_model import check_model as check_model
     from specjax.engine.llm import LLM as LLM
     from specjax.engine.params.beam import Beam as Beam
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
     from specjax.model.loading.kinds import load_model as load_model
     from specjax.model.presets import random_model as random_model
     from specjax.model.registry import register_model as register_model
+    from specjax.model.saving import save_model as save_model
 
 __version__ = "0.1.0"
 
@@ -61,6 +63,8 @@ _HOMES = {
     "load_model": "model.loading.kinds",
     "random_model": "model.presets",
     "register_model": "model.registry",
+    "save_model": "model.saving",
+    "token_logprobs": "decode.scoring",
 }
 
 __all__ = list(_HOMES)

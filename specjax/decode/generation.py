@@ -1,11 +1,14 @@
 """A whole generation as one pure function, for use inside your own `jax.jit`."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int
 
 from specjax.decode.controls.pipeline import Controls
+from specjax.decode.data_parallel import on_own_rows
 from specjax.decode.drafting.drafter import Drafter, Plain
 from specjax.decode.loop import COMPILER_OPTIONS, prefill, run_rounds
 from specjax.decode.rescore import rescore_all
@@ -67,20 +70,39 @@ def generate(
     is `[E]` or `[B, E]`. Traced values cannot raise, so a bad prompt shows in `Generation.status`. `logprobs` and
     `prompt_logprobs` ask for that many rivals beside each token. Entries past a row's tokens mean nothing.
     """
-    speculator, state = begin(
-        model,
-        prompts,
-        prompt_lengths,
-        max_tokens=max_tokens,
-        drafter=drafter,
-        acceptance=acceptance,
-        sampling=sampling,
-        stop_tokens=stop_tokens,
-        pools=pools,
-        backend=backend,
-    )
+    _check_shapes(prompts, prompt_lengths, max_tokens, sampling)
     _check_scores(model, logprobs, logprobs_mode, prompt_logprobs)
-    (batch, width), start = prompts.shape, state.rows.lengths
+
+    def run(prompts: Array, per_row: Any, shared: Any, pools: Pools | None) -> Generation:
+        lengths, sampling, stops = per_row
+        model, drafter, acceptance = shared
+        options: dict[str, Any] = {
+            "drafter": drafter,
+            "acceptance": acceptance,
+            "sampling": sampling,
+            "stop_tokens": stops,
+        }
+        speculator, state = begin(
+            model, prompts, lengths, max_tokens=max_tokens, pools=pools, backend=backend, **options
+        )
+        return _run(speculator, state, max_tokens, logprobs, logprobs_mode, prompt_logprobs, return_logits)
+
+    per_row = prompt_lengths, sampling, _stops(model, stop_tokens, len(prompts))
+    return on_own_rows(run, prompts, per_row, (model, drafter, acceptance), pools)
+
+
+def _run(
+    speculator: Speculator,
+    state: State,
+    max_tokens: int,
+    logprobs: int | None,
+    logprobs_mode: str,
+    prompt_logprobs: int | None,
+    return_logits: bool,
+) -> Generation:
+    batch, length = state.rows.tokens.shape
+    width = length - max_tokens
+    start = state.rows.lengths
     if logprobs is not None:
         everyone = jnp.ones(batch, bool)
         scoring = Scoring(everyone, everyone & (logprobs_mode == "processed_logprobs"), logprobs)
@@ -88,7 +110,8 @@ def generate(
         state = state.replace(rows=rows, token_log=TokenLog.open(rows, max_tokens))
     state = run_rounds(speculator, prefill(speculator, state, min(width, _PREFILL_WIDTH)), max_rounds=max_tokens)
 
-    rows, count = state.rows, state.rows.lengths - start
+    rows = state.rows
+    count = rows.lengths - start
     return Generation(
         tokens=jnp.where(jnp.arange(max_tokens) < count[:, None], rows.window(start, max_tokens), -1),
         lengths=count,
@@ -134,12 +157,11 @@ def begin(
     speculator = Speculator(model, drafter, pools.backend(backend, model), acceptance or SharedNoise())
 
     lengths = jnp.asarray(prompt_lengths, jnp.int32)
-    stops = jnp.atleast_2d(jnp.asarray(model.config.eos_token_ids if stop_tokens is None else stop_tokens, jnp.int32))
     rows = Rows.create(
         tokens=jnp.pad(jnp.asarray(prompts, jnp.int32), [(0, 0), (0, max_tokens)]),
         lengths=lengths,
         limits=jnp.minimum(lengths + max_tokens, model.config.max_positions),
-        stop_tokens=jnp.broadcast_to(stops, (batch, stops.shape[1])),
+        stop_tokens=_stops(model, stop_tokens, batch),
         sampling=sampling or Sampling.create(batch),
         priorities=jnp.arange(batch),
     )
@@ -147,6 +169,11 @@ def begin(
     bad = unknown.any(axis=1) | (lengths < 1) | (lengths > min(width, model.config.max_positions))
 
     return speculator, State.create(speculator, rows.mark(bad, Status.BAD_PROMPT), pools)
+
+
+def _stops(model: Target, stop_tokens: ArrayLike | None, batch: int) -> Int[Array, "B E"]:
+    stops = jnp.atleast_2d(jnp.asarray(model.config.eos_token_ids if stop_tokens is None else stop_tokens, jnp.int32))
+    return stops if len(stops) == batch else jnp.broadcast_to(stops, (batch, stops.shape[1]))
 
 
 def _check_shapes(prompts: Array, prompt_lengths: Array, max_tokens: int, sampling: Sampling | None) -> None:

@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Int
 
 from specjax.cache.none import NoCache
 from specjax.decode.drafting.drafter import Context, Drafter, Memory
+from specjax.decode.scoring import token_logprobs
 from specjax.decode.tree import Tree
 from specjax.engine.llm import LLM
 from specjax.engine.params.sampling import SamplingParams
@@ -56,18 +57,19 @@ def check_model(
     prompt_length: int = 200,
     tolerance: float = 1e-4,
 ) -> ModelReport:
-    """Run a model in float32 in every way that specjax can, and raise a `ModelError` that names the first to differ.
+    """Run a model in every way that specjax can, and raise a `ModelError` that names the first to differ.
 
-    One pass over `tokens`, with no cache, must give `logits`, which come from another implementation. Such a pass is
-    then the reference for the engine, whose cache starts full of NaN: a prefill in chunks and single steps, trees, a
-    cached prefix, and two devices if there are two. Make `prompt_length` longer than the model's sliding window.
+    In float32, a pass over `tokens` with no cache must give `logits`, which come from another implementation. Such a
+    pass is then the reference for the engine, whose cache starts full of NaN: a prefill in chunks and single steps,
+    trees, a cached prefix, and two devices if there are two. Last, in bfloat16, those ways must give the same bits.
+    Make `prompt_length` longer than the model's sliding window.
     """
     if (tokens is None) != (logits is None):
         raise ConfigError("Give both tokens and the logits that are expected for them, or neither")
     target = load_model(model, "float32") if isinstance(model, str | Path) else cast(model, jnp.float32)
     length = prompt_length + _NEW_TOKENS
-    if not PAGE_SIZE + 2 <= prompt_length <= target.config.max_positions - _NEW_TOKENS:
-        most = target.config.max_positions - _NEW_TOKENS
+    if not PAGE_SIZE + 2 <= prompt_length <= target.config.max_positions - _NEW_TOKENS - 1:
+        most = target.config.max_positions - _NEW_TOKENS - 1
         raise ConfigError(f"prompt_length must be from {PAGE_SIZE + 2} to {most} for this model, not {prompt_length}")
     report = ModelReport({}, {})
 
@@ -110,7 +112,39 @@ def check_model(
         report.skipped["two devices"] = objection
     else:
         generate("two devices", _poisoned_engine(target, text, tensor_parallel_size=2))
+    _check_bits(cast(target, jnp.bfloat16), prompt)
+    report.errors["same bits"] = 0.0
     return report
+
+
+def _check_bits(target: Target, prompt: list[int]) -> None:
+    """Each way to a token must give it the very logprob that plain steps do."""
+    params = SamplingParams(seed=0, max_tokens=_NEW_TOKENS, ignore_eos=True, logprobs=0)
+    length = len(prompt) + _NEW_TOKENS
+    [plain] = LLM(target, max_model_len=length, max_num_seqs=1).generate([prompt], params)
+    text = prompt + plain.token_ids
+    room = min(2 * length, target.config.max_positions)
+    llm = LLM(target, _Oracle(jnp.asarray(text)), adaptive=False, max_model_len=room, max_num_seqs=2)
+    cold, _ = llm.generate([prompt, prompt[::-1]], params)
+    warm, _ = llm.generate([prompt, prompt[:1]], params)
+    [scored] = llm.generate([text], dataclasses.replace(params, max_tokens=1, prompt_logprobs=0, cache_salt="cold"))
+
+    def values(logprobs: Any) -> list[float]:
+        return [each.logprob for each in logprobs]
+
+    expected = values(plain.logprobs)
+    ways = {
+        "in trees, beside another row": values(cold.logprobs),
+        "after a cached prefix": values(warm.logprobs),
+        "as a prompt": values((scored.prompt_logprobs or [])[len(prompt) :]),
+        "in token_logprobs": token_logprobs(target, np.array([text]))[0, len(prompt) - 1 :].tolist(),
+    }
+    for way, found in ways.items():
+        if found != expected:
+            raise ModelError(
+                f"In the check 'same bits' a logprob differs {way}. Pass each 16-bit result of your own layers "
+                "through `stored`, and take no sum but with a `Linear` or a norm."
+            )
 
 
 @jax.jit

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, Literal
 
 import jax
-from flax import nnx
 from jax.typing import DTypeLike
 
 from specjax.decode.controls.custom import LogitsProcessor, StoppingCriterion
@@ -35,9 +34,16 @@ from specjax.engine.scheduler.scheduler import Scheduler
 from specjax.engine.scheduler.warm_up import warm_up
 from specjax.engine.scheduler.worker import Worker
 from specjax.engine.setup.capacity import check_capacity_settings, most_rows, plan_capacity
-from specjax.engine.setup.drafters import DrafterLike, build_drafter, screen_drafter
+from specjax.engine.setup.drafters import (
+    DrafterLike,
+    build_drafter,
+    is_copy_of_target,
+    screen_drafter,
+    with_new_network,
+)
 from specjax.engine.setup.loaded_model import FoundTarget, LoadConfig, LoadedModel
 from specjax.engine.setup.rules import build_rule, check_rule_fits, may_adapt
+from specjax.engine.setup.weights import NewWeights
 from specjax.errors import ConfigError, RequestError
 from specjax.kernels.choice import check_backend_name
 from specjax.model.adapters.lora_loader import read_lora
@@ -154,6 +160,7 @@ class LLM:
         self._scheduler = Scheduler(self._runner)
         self._thread = Worker(self._scheduler)
         self._progress = progress
+        self._copy_of_target = drafter if is_copy_of_target(drafter) else None
         self._max_lora_rank = max_lora_rank
         self._pins: list[Prompt] = []
 
@@ -291,11 +298,25 @@ class LLM:
         self._pins = []
         self._worker.post(self._scheduler.restart).result()
 
-    def update_weights(self, weights: Target | nnx.State) -> None:
-        """Use these values for the target from now on. Nothing compiles, and the caller's arrays are only read."""
+    def update_weights(self, weights: NewWeights | None = None, *, drafter: NewWeights | None = None) -> None:
+        """Use these values for the target, or its drafter's network, from now on. Nothing compiles.
+
+        Each is a module, its `nnx.State`, or a dict of tensors under Hugging Face's names, and is only read.
+        """
         if self._runner.broadcaster:
             raise ConfigError("update_weights cannot reach the other hosts; build a new LLM on each")
-        speculator, self._pins = self._runner.speculator.replace(target=self._model.with_values(weights)), []
+        if weights is None and drafter is None:
+            raise ConfigError("update_weights needs the target's new weights, or the drafter's")
+        if drafter is not None and self._copy_of_target:
+            raise ConfigError("This drafter is a quantized copy of the target, and follows the target's weights")
+        target = self._runner.speculator.target if weights is None else self._model.with_values(weights)
+        drafting = self._runner.speculator.drafter
+        if drafter is not None:
+            drafting = with_new_network(drafting, drafter, target)
+        elif self._copy_of_target:
+            drafting = build_drafter(self._copy_of_target, target, None)
+        speculator = self._runner.speculator.replace(target=target, drafter=drafting)
+        self._pins = []
 
         def swap() -> None:
             self._scheduler.clear()

@@ -1,6 +1,7 @@
 """Language models and drafters' networks. The names here are those that a family of your own is written with."""
 
 from specjax.checkpoint.settings import setting
+from specjax.kernels.invariant import stored
 from specjax.model.config import ModelConfig
 from specjax.model.layers.attention import Attention
 from specjax.model.layers.block import Block, SandwichBlock
@@ -26,5 +27,6 @@ __all__ = [
     "common_fields",
     "register_model",
     "setting",
+    "stored",
     "windows_by_layer",
 ]

@@ -42,6 +42,7 @@ class ModelConfig:
     windows: tuple[int | None, ...] = ()  # for each layer, how many of the latest tokens it sees; None is all
     sinks: int = 0  # the first tokens, which layers with a window see as well
     kv_dtype: str | None = None  # of its cache: "int8" or "float8_e4m3fn"; None is that of the weights
+    source: str | None = dataclasses.field(default=None, compare=False, repr=False)  # the JSON that it was read from
 
     def __post_init__(self) -> None:
         for name in _SIZES:

@@ -17,8 +17,8 @@ from jax import numpy as jnp
 
 from specjax.cli import main
 from specjax.model import registry
-from specjax.model.draft.export import export_llama, export_medusa
 from specjax.model.draft.medusa import random_medusa
+from specjax.model.saving import export_medusa, save_model
 from tests.docs.pages import PAGES, PROGRAMS, ROOT, blocks, commands, page_id
 from tests.tiny_loras import write_lora
 from tests.tiny_models import tiny_model
@@ -70,7 +70,7 @@ def stand_ins(tmp_path_factory):
     folder = tmp_path_factory.mktemp("stand-ins")
     model = tiny_model(num_layers=1, vocab_size=320, max_positions=2048, eos_token_ids=(EOS,))
     for name in MODELS:
-        export_llama(model, folder / name)
+        save_model(model, folder / name)
         byte_level().save_pretrained(folder / name)
     export_medusa(random_medusa(model.config, jnp.float32), folder / "path/to/medusa")
     own = shutil.copytree(ROOT / "tests/golden/families/qwen3", folder / "path/to/my-model") / "config.json"
@@ -158,7 +158,7 @@ def examples(page):
 @pytest.mark.parametrize("page", [p for p in PAGES if p.stem not in PAGES_NOT_RUN and any(examples(p))], ids=page_id)
 def test_a_page_runs(page):
     if "specjax train Hugging" in page.read_text():  # it fails unless the drafter learns
-        export_llama(learnable_model(max_positions=2048), Path("HuggingFaceTB/SmolLM2-135M-Instruct"))
+        save_model(learnable_model(max_positions=2048), Path("HuggingFaceTB/SmolLM2-135M-Instruct"))
     with contextlib.ExitStack() as stack:
         reader = Reader(stack)
         for example in examples(page):

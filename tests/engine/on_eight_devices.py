@@ -9,7 +9,17 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from specjax import LLM, BeamSearchParams, DrafterConfig, Llama, SamplingParams, SpecjaxError, check_model
+from specjax import (
+    LLM,
+    BeamSearchParams,
+    DrafterConfig,
+    Llama,
+    SamplingParams,
+    SpecjaxError,
+    check_model,
+    decode,
+    token_logprobs,
+)
 from specjax.decode import DynamicTree
 from specjax.decode.drafters.eagle import Eagle
 from specjax.decode.drafting.drafter import Plain
@@ -18,11 +28,11 @@ from specjax.engine.executor import programs
 from specjax.engine.executor.dispatch import Flat, on_each_device
 from specjax.engine.executor.request_encoder import RequestEncoder
 from specjax.model.draft.eagle import random_eagle
-from specjax.model.draft.export import export_llama
 from specjax.model.parallel.mesh import make_mesh, replicate
 from specjax.model.parallel.sharding import shard
 from specjax.model.presets import preset_config
 from specjax.model.quantize import quantize
+from specjax.model.saving import save_model
 from specjax.pytree import Struct
 from tests.decode.cases import every_case
 from tests.decode.reference import logits_of
@@ -62,7 +72,7 @@ def collectives(llm):
 
 def test_four_devices_load_a_checkpoint_and_agree_with_a_dense_pass_in_two_sums_a_layer(tmp_path):
     target = tiny_model(**SHAPE, qkv_bias=True, out_bias=True, mlp_bias=True)
-    export_llama(target, tmp_path / "model")
+    save_model(target, tmp_path / "model")
     llm = LLM(tmp_path / "model", "ngram", tensor_parallel_size=4, **SMALL)
     [found] = ids(llm, [GREEDY])
     assert found == logits_of(target, np.array([PROMPT + found]))[0, len(PROMPT) - 1 : -1].argmax(axis=-1).tolist()
@@ -91,6 +101,53 @@ def test_state_of_a_new_kind_must_say_how_devices_share_it():
     flat = Flat.of(Speculator(shard(make_mesh(2), tiny_model()), Plain(), "xla"))
     with pytest.raises(TypeError, match="how devices share a Recurrent"):
         on_each_device(lambda _, part: part, flat, Recurrent(jnp.zeros(2)))
+
+
+@pytest.mark.parametrize("way", ["explicit", "shard_map"])
+def test_rows_that_are_split_over_devices_generate_and_train_as_on_one(way):
+    model = tiny_model(num_layers=1)
+    prompts, lengths = decode.pad_prompts([[1, 2, 1], [4], [5, 6, 7], [8, 9]])
+
+    def roll_out(model, prompts, lengths, seeds):
+        sampling = decode.Sampling.create(len(prompts), temperature=0.8, seed=seeds)
+        out = decode.generate(model, prompts, lengths, max_tokens=6, drafter=decode.NGram(), sampling=sampling)
+        return out.tokens, token_logprobs(model, out.tokens)
+
+    def with_gradient(function):
+        def total(model, *rows):
+            tokens, logprobs = function(model, *rows)
+            return logprobs.sum(), tokens
+
+        return jax.jit(jax.grad(total, has_aux=True))
+
+    rows = prompts, lengths, np.arange(4)
+    expected = jax.device_get(with_gradient(roll_out)(model, *rows))
+    data = jax.P("data")
+    with jax.set_mesh(jax.make_mesh((2,), ("data",))):
+        split = jax.shard_map(roll_out, in_specs=(jax.P(), data, data, data), out_specs=data)
+        placed = jax.device_put(model, jax.P()), *jax.device_put(rows, data)
+        found = with_gradient(roll_out if way == "explicit" else split)(*placed)
+        assert found[1].sharding.spec[0] == "data"
+        if way == "explicit":  # and each device's pools can be used again
+            first = decode.jit_generate(*placed[:3], max_tokens=2)
+            again = decode.jit_generate(*placed[:3], max_tokens=2, pools=first.pools)
+            assert again.tokens.tolist() == first.tokens.tolist()
+    for ours, theirs in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-4)
+
+
+@pytest.mark.slow
+def test_on_four_devices_a_tree_in_a_batch_has_the_bits_of_plain_steps_alone():
+    target = tiny_model(**SHAPE)
+    options = SMALL | {"dtype": "bfloat16", "tensor_parallel_size": 4}
+    drafter = DrafterConfig(blurred(target, 0.03), depth=3, top_k=2)
+    requests = [dataclasses.replace(params, logprobs=2) for params in REQUESTS]
+    alone = LLM(target, **options).generate([PROMPT] * 3, requests)
+    together = LLM(target, drafter, **options | {"max_num_seqs": 3}).generate([PROMPT] * 3, requests)
+    assert [each.logprobs for each in together] == [each.logprobs for each in alone]
+    whole = np.array([PROMPT + alone[0].token_ids])
+    dense = token_logprobs(target, whole)[0, len(PROMPT) - 1 :]
+    np.testing.assert_allclose([each.logprob for each in alone[0].logprobs], dense, atol=0.25)
 
 
 def test_a_size_that_does_not_divide_the_model_is_refused():

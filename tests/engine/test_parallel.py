@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from specjax.model.draft.export import export_llama
+from specjax.model.saving import save_model
 from tests.tiny_loras import write_lora
 from tests.tiny_models import tiny_model
 
@@ -29,7 +29,7 @@ def test_on_eight_devices(marks):
 
 @pytest.mark.slow
 def test_two_hosts_give_the_ids_of_one_device(tmp_path):
-    export_llama(model := tiny_model(), tmp_path / "model")
+    save_model(model := tiny_model(), tmp_path / "model")
     write_lora(tmp_path / "lora", model, 0)
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = str(free.getsockname()[1])

@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 
-from specjax.model.draft.export import export_llama
+from specjax.model.saving import save_model
 from specjax.train.job import train
 from specjax.train.settings import Settings
 from tests.tiny_tokenizers import byte_level
@@ -19,7 +19,7 @@ def model():
 def save_target(tmp_path_factory):
     def save(model):
         folder = tmp_path_factory.mktemp("target")
-        export_llama(model, folder)
+        save_model(model, folder)
         byte_level().save_pretrained(folder)
         return folder
 

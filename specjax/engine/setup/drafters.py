@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+import jax
 from flax import nnx
 
 from specjax.checkpoint.folder import Checkpoint, find_checkpoint
@@ -22,7 +23,7 @@ from specjax.decode.drafting.drafter import Drafter, Plain
 from specjax.decode.drafting.shapes import DynamicTree, StaticTree, TreeShape, check_range
 from specjax.decode.tree import MAX_DEPTH
 from specjax.engine.params.drafter_config import DrafterConfig
-from specjax.engine.setup.weights import snapshot
+from specjax.engine.setup.weights import NewWeights, snapshot, with_values
 from specjax.errors import DrafterError
 from specjax.model.config import ModelConfig
 from specjax.model.draft.dflash import DFlashNetwork
@@ -121,6 +122,21 @@ def build_drafter(spec: DrafterLike, target: Target, tokenizer: Tokenizer | None
         kind, unused = type(drafter).__name__, " or ".join(settings.unused)
         raise DrafterError(f"As it is set up, the drafter {kind} has no use for {unused}")
     return _placed(drafter, target)
+
+
+def with_new_network(drafter: Drafter, weights: NewWeights, target: Target) -> Drafter:
+    """The same drafter, with other values in its one network."""
+    parts, structure = jax.tree.flatten(drafter, is_leaf=lambda part: isinstance(part, nnx.Module))
+    networks = [index for index, part in enumerate(parts) if isinstance(part, nnx.Module)]
+    if len(networks) != 1:
+        raise DrafterError(f"The drafter {type(drafter).__name__} has {len(networks)} networks to update, and not one")
+    [index] = networks
+    parts[index] = snapshot(with_values(parts[index], weights, target.dtype))
+    return _placed(jax.tree.unflatten(structure, parts), target)
+
+
+def is_copy_of_target(spec: DrafterLike) -> bool:
+    return isinstance(spec, DrafterConfig) and spec.source == "self" and spec.quantization is not None
 
 
 def _placed(drafter: Drafter, target: Target) -> Drafter:

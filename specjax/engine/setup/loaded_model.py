@@ -7,14 +7,13 @@ from typing import Any, Self
 
 import jax
 import numpy as np
-from flax import nnx
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from specjax.checkpoint.folder import Checkpoint
 from specjax.checkpoint.tensor import float_dtype
 from specjax.checkpoint.token_map import read_token_map
-from specjax.engine.setup.weights import cast, snapshot, with_values
+from specjax.engine.setup.weights import NewWeights, cast, snapshot, with_values
 from specjax.errors import ConfigError
 from specjax.kernels.device import device_profile
 from specjax.kernels.matmul.rounding import scheme_named
@@ -124,7 +123,7 @@ class LoadedModel:
         source = cls(abstract, tokenizer, eos, None if kept is None else [*kept, *eos], mesh)
         return source, source._ready(target.configured(**load_config.settings(target.config)))
 
-    def with_values(self, weights: Target | nnx.State) -> Target:
+    def with_values(self, weights: NewWeights) -> Target:
         return self._ready(with_values(self.abstract, weights, self.abstract.dtype))
 
     def _ready(self, model: Target) -> Target:

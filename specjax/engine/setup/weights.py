@@ -1,5 +1,6 @@
 """Weights that the caller already holds on the device."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -9,12 +10,18 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from specjax.errors import ConfigError
-from specjax.kernels.matmul.quantized import QuantizedMatrix
+from specjax.kernels.matmul.quantized import QuantizedMatrix, Weight
 from specjax.kernels.matmul.rounding import pack
+from specjax.model.draft.eagle import EagleHead
+from specjax.model.draft.eagle_loader import eagle_names
+from specjax.model.draft.medusa import MedusaHeads
+from specjax.model.draft.medusa_loader import medusa_names
+from specjax.model.loading.tensors import joined_tensors
 from specjax.model.quantize import is_quantized
+from specjax.model.registry import family_of
 from specjax.model.target import Target
 
-type Weight = jax.Array | QuantizedMatrix
+type NewWeights = nnx.Module | nnx.State | Mapping[str, Any]
 
 
 def snapshot[T](module: T, dtype: DTypeLike | None = None) -> T:
@@ -36,15 +43,19 @@ def cast[T](module: T, dtype: DTypeLike | None) -> T:
     return jax.tree.map(one, module, is_leaf=is_quantized)
 
 
-def with_values[M](module: M, values: M | nnx.State, dtype: DTypeLike) -> M:
+def with_values[M](module: M, values: NewWeights, dtype: DTypeLike) -> M:
     """`module` with the arrays of `values`, which must match it name for name and shape for shape.
 
     Where `module` is quantized and `values` are not, they are quantized as it is.
     """
-    if not isinstance(values, nnx.Module | nnx.State):
-        raise ConfigError(f"New weights must be an NNX model or its nnx.State, not {type(values).__name__}")
     graph, state = nnx.split(module)
-    old, new = _by_name(state), _by_name(nnx.state(values) if isinstance(values, nnx.Module) else values)
+    old = _by_name(state)
+    if isinstance(values, nnx.Module | nnx.State):
+        new = _by_name(nnx.state(values) if isinstance(values, nnx.Module) else values)
+    elif isinstance(values, Mapping):
+        new = _from_tensors(module, values)
+    else:
+        raise ConfigError(f"New weights must be an NNX model, its nnx.State or a dict, not {type(values).__name__}")
     if isinstance(module, Target) and module.config.tie_embeddings and "head.weight" in old:
         new.setdefault("head.weight", new.get("embedding.weight"))
     for name in sorted(old.keys() | new.keys()):
@@ -62,6 +73,25 @@ def with_values[M](module: M, values: M | nnx.State, dtype: DTypeLike) -> M:
             )
     filled = jax.tree.unflatten(jax.tree.structure(state, is_leaf=is_quantized), [new[name] for name in old])
     return cast(nnx.merge(graph, filled), dtype)
+
+
+def _from_tensors(module: Any, tensors: Mapping[str, Any]) -> dict[str, Any]:
+    """They have the names that a checkpoint would give them."""
+    match module:
+        case Target(config=config):
+            weight_map = family_of(config.model_type).weight_map
+            root = weight_map.root_in(tensors)
+            names = weight_map.names(config.num_layers, root)
+            spare = [name for name in tensors if str(name).startswith(weight_map.ignored)]
+            if config.tie_embeddings:
+                names["head.weight"] = names["embedding.weight"]
+                spare.append(root.head_weight)
+            return joined_tensors(module, names, tensors, spare)
+        case EagleHead():
+            return joined_tensors(module, eagle_names(module.config), tensors, ["t2d", "d2t"])
+        case MedusaHeads():
+            return joined_tensors(module, medusa_names(module.config), tensors, [])
+    raise ConfigError(f"The new weights of a {type(module).__name__} must be a network or its nnx.State")
 
 
 def _by_name(state: nnx.State) -> dict[str, Any]:

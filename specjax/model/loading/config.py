@@ -1,6 +1,7 @@
 """From config.json, in any of its published spellings, to the configuration of a family."""
 
 import dataclasses
+import json
 
 from specjax.checkpoint import files, hub
 from specjax.checkpoint.folder import Checkpoint
@@ -37,7 +38,9 @@ def config_from_json(raw: Json) -> ModelConfig:
     text = family.text_settings({**raw, "model_type": model_type})
     eos = dict.fromkeys(_eos_token_ids(raw) + _eos_token_ids(text))
     try:
-        return dataclasses.replace(family.read_config(with_defaults(text)), eos_token_ids=tuple(eos))
+        config = family.read_config(with_defaults(text))
+        source = json.dumps({key: value for key, value in text.items() if key != "quantization_config"})
+        return dataclasses.replace(config, eos_token_ids=tuple(eos), source=source)
     except ConfigError as error:
         raise CheckpointError(f"config.json is inconsistent: {error}") from None
 

@@ -1,0 +1,131 @@
+"""The contract: in 16 bits, a token's logprobs depend only on the tokens before it. XLA's optimisations are on."""
+
+import dataclasses
+
+import jax
+import numpy as np
+import pytest
+
+import specjax
+from specjax import LLM, DrafterConfig, SamplingParams
+from tests.parameters import named
+from tests.tiny_loras import write_lora
+from tests.tiny_models import blurred, tiny_model
+
+ON_GPU = jax.default_backend() == "gpu"
+SHAPE = {"vocab_size": 320, "hidden_size": 192, "intermediate_size": 320, "head_dim": 64, "qkv_bias": True}
+if ON_GPU:
+    SHAPE |= {"hidden_size": 1536, "intermediate_size": 2048, "num_heads": 16, "num_kv_heads": 8, "head_dim": 128}
+LONGEST, NEW = (1300 if ON_GPU else 300), 40
+
+
+@dataclasses.dataclass(frozen=True)
+class Mix:
+    drafter: str = "model,depth=4,top_k=3,tree_size=12"
+    dtype: str = "bfloat16"
+    quantization: str | None = None
+    kv_cache_dtype: str = "auto"
+    sliding_window: tuple | None = None
+    attention_sinks: int = 0
+    max_loras: int = 0
+    qk_norm: bool = False
+    adaptive: bool = False
+
+
+QUICK = {
+    "a tree": Mix(qk_norm=True),
+    "float16, int4, 8-bit pages, a window and LoRA": Mix(
+        "suffix", "float16", "int4", "int8", (100, None), attention_sinks=3, max_loras=2
+    ),
+}
+MORE = {
+    "an int4 copy of an int8 target": Mix("self,quantization=int4,depth=3,top_k=2", quantization="int8", adaptive=True),
+    "a chain, fp8 and short windows": Mix("model,depth=5", "bfloat16", "fp8", "fp8", (20, 70), max_loras=2),
+}
+
+
+@pytest.fixture(autouse=True)
+def optimised():
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
+
+
+def draw(random, text, lora):
+    options = [
+        {"temperature": 0},
+        {"temperature": random.uniform(0.5, 1.5), "top_p": 0.9},
+        {"top_k": 20, "min_p": 0.02},
+        {"repetition_penalty": 1.1, "presence_penalty": 0.3, "frequency_penalty": 0.07},
+        {"allowed_token_ids": [1, 2, 3], "logit_bias": {2: 0.3}},
+        {"no_repeat_ngram_size": 9, "bad_words": [[3, 3, 3]]},
+        {"logprobs_mode": "processed_logprobs"},
+        {"lora": lora},
+    ]
+    settings = {"seed": int(random.integers(2**31)), "max_tokens": NEW, "logprobs": 3}
+    for option in options:
+        settings |= option if random.random() < 0.35 else {}
+    length = random.choice([1, 50, 127, 128, LONGEST - 60, LONGEST])
+    return [*text[: length - 1], int(random.integers(320))], SamplingParams(**settings)
+
+
+def check(mix, backend, tmp_path):
+    random = np.random.default_rng(0)
+    model = tiny_model(**SHAPE, qk_norm=mix.qk_norm)
+    drafter = DrafterConfig.parse(mix.drafter)
+    if drafter.source == "model":
+        drafter = dataclasses.replace(drafter, source=blurred(model, 0.05))
+    names = ("dtype", "quantization", "kv_cache_dtype", "sliding_window", "attention_sinks", "max_loras")
+    options = {name: getattr(mix, name) for name in names} | {"backend": backend}
+    context = LONGEST + NEW + 1
+    alone = LLM(model, max_num_seqs=1, max_model_len=context, enable_prefix_caching=False, **options)
+    sizes = {"max_num_seqs": 8, "max_model_len": context + 150, "kv_cache_tokens": context + 200}
+    crowded = LLM(model, drafter, adaptive=mix.adaptive, **sizes, **options)
+    crowded._runner.levels.bucket = lambda rows: 8  # one program in place of three
+    if mix.max_loras:
+        for seed, name in enumerate("ab"):
+            write_lora(tmp_path / name, model, seed, scale=0.02)
+        for llm, order in ((alone, "ab"), (crowded, "ba")):  # so the adapter is in another slot
+            for name in order:
+                llm.load_lora(name, tmp_path / name)
+
+    text = random.integers(1, 4, LONGEST).tolist()
+    drawn = [draw(random, text, "a" if mix.max_loras else None) for _ in range(16)]
+    # These cannot all reach their ends in the pool, so some are preempted.
+    drawn[:0] = [([seed], SamplingParams(seed=seed, max_tokens=context // 2 - 20, logprobs=0)) for seed in range(4)]
+    expected = alone.generate(*zip(*drawn, strict=True))
+    found = crowded.generate(*zip(*drawn, strict=True))
+    differing = [index for index, (a, b) in enumerate(zip(found, expected, strict=True)) if a.logprobs != b.logprobs]
+    assert differing == []
+    metrics = crowded.metrics()
+    assert metrics.preemptions and metrics.cached_tokens and (metrics.accepted > 20 or mix.adaptive)
+
+    for (prompt, params), result in zip(drawn, expected, strict=True):
+        if params.logprobs_mode == "raw_logprobs":
+            scoring = SamplingParams(max_tokens=1, prompt_logprobs=params.logprobs, lora=params.lora, cache_salt="cold")
+            [scored] = crowded.generate([prompt + result.token_ids], scoring)
+            assert scored.prompt_logprobs[len(prompt) :] == result.logprobs
+
+    if not mix.max_loras:
+        raw = [
+            result
+            for result, (_, params) in zip(expected, drawn, strict=True)
+            if params.logprobs_mode == "raw_logprobs"
+        ]
+        tokens, _ = specjax.decode.pad_prompts([result.prompt_token_ids + result.token_ids for result in raw])
+        scores = np.asarray(specjax.token_logprobs(alone._runner.speculator.target, tokens, backend=backend))
+        for row, result in zip(scores, raw, strict=True):
+            own = row[len(result.prompt_token_ids) - 1 :][: len(result.token_ids)]
+            assert own.tolist() == [each.logprob for each in result.logprobs]
+
+
+@pytest.mark.parametrize("mix", named(QUICK) + named(MORE, pytest.mark.slow))
+def test_xla(mix, tmp_path):
+    check(mix, "xla", tmp_path)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mix", named(QUICK | MORE))
+def test_mosaic(mix, tmp_path):
+    check(mix, "mosaic", tmp_path)
