@@ -6,13 +6,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from specjax.cache.recurrent import FromZeros
 from specjax.kernels.choice import Backend
 from specjax.kernels.device import device_profile
 from specjax.paged_attention.heads import Heads
 from specjax.pytree import Struct, static
 
 
-class NoCache(Struct):
+class NoCache(Struct, FromZeros):
     """Each token sees those before it, and nothing is kept."""
 
     window: int | None = static(default=None)

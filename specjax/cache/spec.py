@@ -1,12 +1,14 @@
 """What a layer declares that it keeps, and what it expects of the cache that keeps it."""
 
 import dataclasses
-from typing import Protocol, Self
+from collections.abc import Sequence
+from typing import Protocol, Self, runtime_checkable
 
 import numpy as np
 from jaxtyping import Array, Float
 
 from specjax.kernels.choice import Backend
+from specjax.kernels.scan import Steps
 from specjax.paged_attention.heads import Heads
 
 
@@ -21,6 +23,31 @@ class CacheSpec:
     sinks: int = 0  # the first tokens, which a layer with a window sees as well
 
 
+@dataclasses.dataclass(frozen=True)
+class RecurrentSpec:
+    """The state of one recurrent layer, and the last inputs of its convolution, for one row on one device."""
+
+    heads: int
+    key_heads: int
+    key_dim: int
+    value_dim: int
+    channels: int
+    kernel_size: int
+    dtype: np.dtype  # of the inputs; the state is always float32
+
+
+type LayerSpec = CacheSpec | RecurrentSpec | None
+
+
+def attention_specs(specs: Sequence[LayerSpec]) -> dict[int, CacheSpec]:
+    """Those of the layers that keep keys and values, by layer."""
+    return {layer: spec for layer, spec in enumerate(specs) if isinstance(spec, CacheSpec)}
+
+
+def is_recurrent(specs: Sequence[LayerSpec]) -> bool:
+    return any(isinstance(spec, RecurrentSpec) for spec in specs)
+
+
 class Cache(Protocol):
     """Where a forward pass keeps its keys and values, and how it attends to them."""
 
@@ -33,3 +60,13 @@ class Cache(Protocol):
 class ModelCache(Cache, Protocol):
     def for_layer(self, layer: int, window: int | None, sinks: int) -> Self:
         """Made ready for this layer. Unlike in `attend`, its number is never traced here."""
+
+
+@runtime_checkable
+class RecurrentCache(Protocol):
+    """What a recurrent layer expects of a `Cache`. It calls each once, in this order."""
+
+    def with_earlier(self, inputs: Float[Array, "B Q C"], kernel_size: int) -> tuple[Float[Array, "B Q W C"], Self]:
+        """Each token's inputs, after those of the tokens that lead up to it."""
+
+    def scan(self, steps: Steps) -> tuple[Float[Array, "B Q H V"], Self]: ...

@@ -13,10 +13,12 @@ class Root(NamedTuple):
 
     model: str
     head: str
+    embedding: str = "embed_tokens"
+    norm: str = "norm"
 
     @property
     def embedding_weight(self) -> str:
-        return f"{self.model}.embed_tokens.weight"
+        return f"{self.model}.{self.embedding}.weight"
 
     @property
     def head_weight(self) -> str:
@@ -24,7 +26,7 @@ class Root(NamedTuple):
 
     @property
     def norm_weight(self) -> str:
-        return f"{self.model}.norm.weight"
+        return f"{self.model}.{self.norm}.weight"
 
 
 USUAL_ROOT = Root("model", "lm_head")
@@ -32,9 +34,8 @@ USUAL_ROOT = Root("model", "lm_head")
 
 @dataclasses.dataclass(frozen=True)
 class WeightMap:
-    block: (
-        Names  # from each module of a block to the stored modules that make it. One that a block lacks is passed over
-    )
+    # From each module or variable of a block to the stored ones that make it. One that a block lacks is passed over.
+    block: Names
     roots: tuple[Root, ...] = (USUAL_ROOT,)  # each way in which checkpoints are known to nest the model
     ignored: tuple[str, ...] = ()  # how the names of tensors start that belong to no language model
 
@@ -54,9 +55,9 @@ class WeightMap:
     def block_names(self, path: str, prefix: str) -> dict[str, tuple[str, ...]]:
         """For a block at `path` in a module, stored under `prefix`. Both end with a dot."""
         return {
-            f"{path}{module}.{leaf}": tuple(f"{prefix}{source}.{leaf}" for source in sources)
+            f"{path}{module}{leaf}": tuple(f"{prefix}{source}{leaf}" for source in sources)
             for module, sources in self.block.items()
-            for leaf in ("weight", "bias")
+            for leaf in ("", ".weight", ".bias")
         }
 
     def with_block(self, changes: Names) -> "WeightMap":

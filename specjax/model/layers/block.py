@@ -1,22 +1,33 @@
 """A layer of a transformer: attention, then an MLP, each added to the residual stream."""
 
+import abc
+
 import jax
 from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from specjax.cache.spec import Cache, CacheSpec
+from specjax.cache.spec import Cache, CacheSpec, LayerSpec
 from specjax.kernels.invariant import stored
 from specjax.model.layers.attention import Attention
-from specjax.model.layers.mlp import MLP
+from specjax.model.layers.mlp import FeedForward
 from specjax.model.layers.norm import RMSNorm
 from specjax.model.layers.rope import Rotation
 
 type Hidden = Float[Array, "B Q H"]
 
 
-class Block(nnx.Module):
-    def __init__(self, norm: RMSNorm | None, attention: Attention, mlp: MLP) -> None:
+class Layer(nnx.Module, abc.ABC):
+    @abc.abstractmethod
+    def cache_spec(self, dtype: DTypeLike) -> LayerSpec:
+        """What it keeps between passes. `dtype` is that of keys and values."""
+
+    @abc.abstractmethod
+    def __call__[C: Cache](self, x: Hidden, rotation: Rotation, cache: C, layer: int) -> tuple[Hidden, C]: ...
+
+
+class Block(Layer):
+    def __init__(self, norm: RMSNorm | None, attention: Attention, mlp: FeedForward) -> None:
         self.norm = norm
         self.attention = attention
         self.mlp = mlp
@@ -35,7 +46,7 @@ class SandwichBlock(Block):
     """Each half has a norm after it as well."""
 
     def __init__(
-        self, norm: RMSNorm, attention: Attention, after_attention: RMSNorm, mlp: MLP, after_mlp: RMSNorm
+        self, norm: RMSNorm, attention: Attention, after_attention: RMSNorm, mlp: FeedForward, after_mlp: RMSNorm
     ) -> None:
         super().__init__(norm, attention, mlp)
         self.after_attention = after_attention

@@ -1,5 +1,7 @@
 """The gated feed-forward network."""
 
+from typing import Protocol
+
 from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
@@ -9,9 +11,15 @@ from specjax.model.config import ModelConfig
 from specjax.model.layers.linear import Linear, Part
 
 
-class MLP(nnx.Module):
-    """It has the norm that comes before it."""
+class FeedForward(Protocol):
+    """The half of a layer that takes each token alone. It has the norm that comes before it."""
 
+    def __call__(
+        self, x: Float[Array, "B Q H"], backend: Backend, *, residual: Float[Array, "B Q H"] | None = None
+    ) -> Float[Array, "B Q H"]: ...
+
+
+class MLP(nnx.Module):
     def __init__(self, config: ModelConfig, dtype: DTypeLike, rngs: nnx.Rngs, *, bias: bool = False) -> None:
         width = config.hidden_size
         half = Part("MLP channels", config.intermediate_size)
