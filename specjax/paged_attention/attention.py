@@ -27,14 +27,15 @@ def attend(
     view: View,
     backend: Backend,
     scale: float | None = None,
+    sink_logits: Float[Array, " H"] | None = None,
 ) -> Float[Array, "B Q H D"]:
     """Softmax attention over the slots that `view` shows. Query head h reads key head `h // (H / Hkv)`."""
     scale = score_scale(scale, queries.shape[-1])
-    if choose_attention(backend, pool).backend == "mosaic":
+    if choose_attention(backend, pool, sink_logits=sink_logits is not None).backend == "mosaic":
         from specjax.paged_attention.sm90 import attention as sm90_attention  # Pallas takes a second to import
 
         return sm90_attention.attend(queries, pool, jnp.asarray(layer), view, scale=scale)
-    return xla.attend(queries, pool, jnp.asarray(layer), view, scale)
+    return xla.attend(queries, pool, jnp.asarray(layer), view, scale, sink_logits)
 
 
 def store(
@@ -95,7 +96,7 @@ class PagedCache(_Viewing):
         # With the index opaque, all layers have the same kernels, which XLA then compiles once.
         index = jax.lax.optimization_barrier(jnp.int32(layer))
         queries, pool = store(heads, self.pool, index, self.addresses, self.backend)
-        mixed = attend(queries, pool, index, self.near or self.view, self.backend, heads.scale)
+        mixed = attend(queries, pool, index, self.near or self.view, self.backend, heads.scale, heads.sink_logits)
         return mixed, self.replace(pool=pool)
 
 
@@ -105,4 +106,5 @@ class ReadOnlyCache(_Viewing):
     backend: Backend = static()
 
     def attend(self, layer: Int[Array, ""] | int, heads: Heads) -> tuple[Float[Array, "B Q H D"], Self]:
-        return attend(heads.rotated()[0], self.pool, layer, self.near or self.view, self.backend, heads.scale), self
+        view = self.near or self.view
+        return attend(heads.rotated()[0], self.pool, layer, view, self.backend, heads.scale, heads.sink_logits), self

@@ -18,6 +18,7 @@ class Heads(Struct):
     sin: Float[Array, "#B #Q 1 half"]
     kv_heads: int = static()
     scale: float | None = static(default=None)  # of the attention scores; None is 1 / sqrt(D)
+    sink_logits: Float[Array, " H"] | None = None  # a further score in each head's softmax, whose value is zero
 
     @classmethod
     def of(cls, fused: Array, cos: Array, sin: Array, kv_heads: int, scale: float | None) -> Self:

@@ -11,7 +11,12 @@ from specjax.paged_attention.pool import Pool, QuantizedPool
 
 
 def attend(
-    queries: Float[Array, "B Q H D"], pool: Pool, layer: Int[Array, ""], view: View, scale: float | None = None
+    queries: Float[Array, "B Q H D"],
+    pool: Pool,
+    layer: Int[Array, ""],
+    view: View,
+    scale: float | None = None,
+    sink_logits: Float[Array, " H"] | None = None,
 ) -> Float[Array, "B Q H D"]:
     batch, count, _, dim = queries.shape
     kv_heads = pool.data.shape[3]
@@ -27,5 +32,9 @@ def attend(
 
     grouped = queries.astype(jnp.float32).reshape(batch, count, kv_heads, -1, dim)
     scores = jnp.einsum("bqhgd,bhsd->bqhgs", grouped, keys, precision="highest") * score_scale(scale, dim)
-    weights = jax.nn.softmax(scores, where=visible(view, slots)[:, :, None, None])
+    seen = visible(view, slots)[:, :, None, None]
+    weights = jax.nn.softmax(scores, where=seen)
+    if sink_logits is not None:
+        total = jax.nn.logsumexp(scores, axis=-1, where=seen, keepdims=True)
+        weights *= jax.nn.sigmoid(total - sink_logits.reshape(kv_heads, -1, 1))
     return jnp.einsum("bqhgs,bhsd->bqhgd", weights, values, precision="highest").reshape(queries.shape)

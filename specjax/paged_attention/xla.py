@@ -30,7 +30,12 @@ class _Softmax(NamedTuple):
 
 
 def attend(
-    queries: Float[Array, "B Q H D"], pool: Pool, layer: Int[Array, ""], view: View, scale: float
+    queries: Float[Array, "B Q H D"],
+    pool: Pool,
+    layer: Int[Array, ""],
+    view: View,
+    scale: float,
+    sink_logits: Float[Array, " H"] | None = None,
 ) -> Float[Array, "B Q H D"]:
     """It takes a few runs at a time, and stops at the end of the longest row."""
     batch, count, heads, dim = queries.shape
@@ -75,6 +80,8 @@ def attend(
         result = lax.fori_loop(0, pages_for(end.max(), stride * page_size), step, result)
     if order is not None:
         result = _added([result, _recent(queries, pool, layer, view, order, scale)])
+    if sink_logits is not None:
+        result = _added([result, _sink(jnp.tile(sink_logits.reshape(kv_heads, group), count)[..., None])])
     out = result.weighted * (1 / jnp.where(result.total == 0, 1, result.total))
     out = out.reshape(batch, kv_heads, count, group, dim).swapaxes(1, 2)
     return stored(out.reshape(queries.shape).astype(queries.dtype))
@@ -110,6 +117,13 @@ def _softmax(
     weights = stored(jnp.exp2(scores - top).astype(values.dtype))
     total = exact_sum(weights.astype(jnp.float32)) if is_half(weights.dtype) else weights.sum(axis=-1)
     return _Softmax(batched_dot("...qs,...sd->...qd", weights, values), total[..., None], top)
+
+
+def _sink(logits: Float[Array, "Hkv rows 1"]) -> _Softmax:
+    """One key with this score, and a value of zero."""
+    scores = settled(logits.astype(jnp.float32) * math.log2(math.e))
+    top = jnp.maximum(jnp.ceil(scores), _FLOOR)
+    return _Softmax(jnp.zeros_like(top), settled(jnp.exp2(scores - top)), top)
 
 
 def _added(parts: list[_Softmax]) -> _Softmax:

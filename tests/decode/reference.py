@@ -20,7 +20,12 @@ class NoCache(Struct):
         queries, keys, values = heads.rotated()
         index = np.arange(queries.shape[1])
         near = None if self.window is None else (index[:, None] - index < self.window) | (index < self.sinks)
-        return jax.nn.dot_product_attention(queries, keys, values, mask=near, scale=heads.scale, is_causal=True), self
+        mixed, log_total = jax.nn.dot_product_attention(
+            queries, keys, values, mask=near, scale=heads.scale, is_causal=True, return_residual=True
+        )
+        if heads.sink_logits is not None:
+            mixed *= jax.nn.sigmoid(log_total - heads.sink_logits)[..., None]
+        return mixed, self
 
 
 @jax.jit

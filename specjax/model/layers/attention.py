@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
@@ -12,6 +13,7 @@ from specjax.model.config import ModelConfig
 from specjax.model.layers.linear import Linear, Part
 from specjax.model.layers.norm import RMSNorm
 from specjax.model.layers.rope import Rotation
+from specjax.model.parallel.mesh import AXIS
 from specjax.paged_attention.heads import Heads
 
 
@@ -29,8 +31,12 @@ class Attention(nnx.Module):
         qk_norm: bool = False,
         scale: float | None = None,
         inputs: int | None = None,
+        sink_logits: bool = False,
     ) -> None:
-        """`scale` multiplies the scores, in place of 1 / sqrt(head_dim). `inputs` is the hidden size by default."""
+        """`scale` multiplies the scores, in place of 1 / sqrt(head_dim). `inputs` is the hidden size by default.
+
+        With `sink_logits` each head has a learned score that takes a share of its softmax, and adds nothing.
+        """
         self.head_dim = config.head_dim
         self.scale = scale
         queries = Part("query heads", config.num_heads, config.head_dim)
@@ -40,6 +46,7 @@ class Attention(nnx.Module):
         self.out = Linear(queries.size, config.hidden_size, dtype, rngs, split="row", bias=out_bias)
         self.q_norm = config.create_norm(dtype, config.head_dim) if qk_norm else None
         self.k_norm = config.create_norm(dtype, config.head_dim) if qk_norm else None
+        self.sink_logits = nnx.Param(jnp.zeros(config.num_heads, dtype)) if sink_logits else None
 
     @property
     def heads(self) -> int:
@@ -61,7 +68,11 @@ class Attention(nnx.Module):
                 queries = self.q_norm(queries)
                 keys = self.k_norm(keys)
             fused = jnp.concatenate([rotation.in_halves(queries), rotation.in_halves(keys), values], axis=-2)
-        return Heads.of(fused, rotation.cos, rotation.sin, self.kv_heads, self.scale)
+        heads = Heads.of(fused, rotation.cos, rotation.sin, self.kv_heads, self.scale)
+        if self.sink_logits is None:
+            return heads
+        device = 0 if self.qkv.spec.devices == 1 else lax.axis_index(AXIS)
+        return heads.replace(sink_logits=self.sink_logits[...].reshape(-1, self.heads)[device])
 
     def __call__[C: Cache](
         self,
