@@ -34,10 +34,12 @@ def save_model(model: Target, folder: str | Path, *, tokenizer: str | Path | Non
     folder = expand(folder).absolute()
     settings = _settings(config) | {"eos_token_id": config.eos_token_ids or None, "dtype": model.dtype.name}
     source = None if tokenizer is None else local_folder(tokenizer) or hub.fetch_tokenizer(str(tokenizer), None)
-    names = family_of(config.model_type).weight_map.names(config.num_layers)
+    weight_map = family_of(config.model_type).weight_map
+    names = weight_map.names(config.num_layers, weight_map.roots[0])
     try:
         _refuse_another_model(folder)
-        write_folder(folder, settings | {_SAVED_KEY: True}, named_tensors(model, names))
+        tensors = named_tensors(model, names, transposed_experts=weight_map.transposed_experts)
+        write_folder(folder, settings | {_SAVED_KEY: True}, tensors)
         if source is not None:
             _copy_tokenizer(source, folder)
     except OSError as error:

@@ -4,7 +4,8 @@ import dataclasses
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-# From a variable's dotted path to the tensors that are stacked along their first axis to make it.
+# From a variable's dotted path to the tensors that are stacked along their first axis to make it. A `*` in the
+# names stands for each expert's number in turn.
 type Names = Mapping[str, tuple[str, ...]]
 
 
@@ -38,30 +39,44 @@ class WeightMap:
     block: Names
     roots: tuple[Root, ...] = (USUAL_ROOT,)  # each way in which checkpoints are known to nest the model
     ignored: tuple[str, ...] = ()  # how the names of tensors start that belong to no language model
+    spellings: tuple[Names, ...] = ()  # other names for entries of `block`, taken where a checkpoint has them
+    transposed_experts: bool = False  # whether a tensor that holds all experts is `[E, in, out]`, not `[E, out, in]`
 
     def root_in(self, tensors: Collection[str]) -> Root:
         return next((root for root in self.roots if root.norm_weight in tensors), self.roots[0])
 
-    def names(self, num_layers: int, root: Root = USUAL_ROOT) -> dict[str, tuple[str, ...]]:
+    def names(
+        self, num_layers: int, root: Root = USUAL_ROOT, tensors: Collection[str] = ()
+    ) -> dict[str, tuple[str, ...]]:
+        """In the spelling that `tensors` have."""
         names: dict[str, tuple[str, ...]] = {
             "embedding.weight": (root.embedding_weight,),
             "norm.weight": (root.norm_weight,),
             "head.weight": (root.head_weight,),
         }
         for index in range(num_layers):
-            names |= self.block_names(f"layers.{index}.", f"{root.model}.layers.{index}.")
+            names |= self.block_names(f"layers.{index}.", f"{root.model}.layers.{index}.", tensors)
         return names
 
-    def block_names(self, path: str, prefix: str) -> dict[str, tuple[str, ...]]:
+    def block_names(self, path: str, prefix: str, tensors: Collection[str] = ()) -> dict[str, tuple[str, ...]]:
         """For a block at `path` in a module, stored under `prefix`. Both end with a dot."""
-        return {
-            f"{path}{module}{leaf}": tuple(f"{prefix}{source}{leaf}" for source in sources)
-            for module, sources in self.block.items()
-            for leaf in ("", ".weight", ".bias")
-        }
+        names = _in_full(self.block, path, prefix)
+        for spelling in self.spellings:
+            for variable, sources in _in_full(spelling, path, prefix).items():
+                if sources[0].replace("*", "0") in tensors:
+                    names[variable] = sources
+        return names
 
-    def with_block(self, changes: Names) -> "WeightMap":
-        return dataclasses.replace(self, block={**self.block, **changes})
+    def with_block(self, changes: Names, *spellings: Names) -> "WeightMap":
+        return dataclasses.replace(self, block={**self.block, **changes}, spellings=self.spellings + spellings)
+
+
+def _in_full(block: Names, path: str, prefix: str) -> dict[str, tuple[str, ...]]:
+    return {
+        f"{path}{module}{leaf}": tuple(f"{prefix}{source}{leaf}" for source in sources)
+        for module, sources in block.items()
+        for leaf in ("", ".weight", ".bias")
+    }
 
 
 # The names that most of transformers' models use.
@@ -76,4 +91,17 @@ STANDARD_WEIGHTS = WeightMap(
         "mlp.gate_up": ("mlp.gate_proj", "mlp.up_proj"),
         "mlp.down": ("mlp.down_proj",),
     }
+)
+
+# A `MixtureOfExperts` as most checkpoints have it, and then as transformers holds it in memory.
+EXPERT_WEIGHTS = STANDARD_WEIGHTS.with_block(
+    {
+        "mlp.router.linear": ("mlp.gate",),
+        "mlp.experts.up": ("mlp.experts.*.gate_proj", "mlp.experts.*.up_proj"),
+        "mlp.experts.down": ("mlp.experts.*.down_proj",),
+    },
+    {
+        "mlp.experts.up.weight": ("mlp.experts.gate_up_proj",),
+        "mlp.experts.down.weight": ("mlp.experts.down_proj",),
+    },
 )

@@ -16,6 +16,7 @@ from specjax.model.draft.eagle import EagleHead
 from specjax.model.draft.eagle_loader import eagle_names
 from specjax.model.draft.medusa import MedusaHeads
 from specjax.model.draft.medusa_loader import medusa_names
+from specjax.model.layers.linear import Float32Param
 from specjax.model.loading.tensors import joined_tensors
 from specjax.model.quantize import is_quantized
 from specjax.model.registry import family_of
@@ -34,13 +35,15 @@ def snapshot[T](module: T, dtype: DTypeLike | None = None) -> T:
 
 
 def cast[T](module: T, dtype: DTypeLike | None) -> T:
-    """Its arrays stay where they are. Quantized matrices are never cast."""
+    """Its arrays stay where they are. Quantized matrices are never cast, nor is a `Float32Param`."""
 
-    def one(weight: Weight) -> Weight:
+    def one(weight: Any) -> Any:
+        if isinstance(weight, Float32Param):
+            return jax.tree.map(lambda array: array if array.dtype == np.float32 else array.astype(np.float32), weight)
         is_float = isinstance(weight, jax.Array | np.ndarray) and jnp.issubdtype(weight.dtype, jnp.floating)
-        return weight.astype(dtype) if dtype is not None and is_float else weight  # type: ignore[union-attr]
+        return weight.astype(dtype) if dtype is not None and is_float else weight
 
-    return jax.tree.map(one, module, is_leaf=is_quantized)
+    return jax.tree.map(one, module, is_leaf=lambda node: is_quantized(node) or isinstance(node, Float32Param))
 
 
 def with_values[M](module: M, values: NewWeights, dtype: DTypeLike) -> M:
@@ -81,12 +84,12 @@ def _from_tensors(module: Any, tensors: Mapping[str, Any]) -> dict[str, Any]:
         case Target(config=config):
             weight_map = family_of(config.model_type).weight_map
             root = weight_map.root_in(tensors)
-            names = weight_map.names(config.num_layers, root)
+            names = weight_map.names(config.num_layers, root, tensors)
             spare = [name for name in tensors if str(name).startswith(weight_map.ignored)]
             if config.tie_embeddings:
                 names["head.weight"] = names["embedding.weight"]
                 spare.append(root.head_weight)
-            return joined_tensors(module, names, tensors, spare)
+            return joined_tensors(module, names, tensors, spare, transposed_experts=weight_map.transposed_experts)
         case EagleHead():
             return joined_tensors(module, eagle_names(module.config), tensors, ["t2d", "d2t"])
         case MedusaHeads():

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,6 +15,7 @@ from specjax.kernels.choice import Backend
 from specjax.kernels.matmul.fused import matmul
 from specjax.model.layers.linear import Linear, LinearSpec, linears, replace_linear
 from specjax.model.layers.norm import RMSNorm
+from specjax.model.layers.router import Router
 from specjax.model.parallel.sharding import device_share
 from specjax.model.registry import family_of
 from specjax.model.target import Target
@@ -39,11 +40,12 @@ class Adaptable:
 
 
 def adaptable_layers(model: Target) -> dict[str, Adaptable]:
-    """By their paths in a model that is not split. It may be abstract."""
+    """By their paths in a model that is not split. It may be abstract. Experts and their routers are left out."""
     weight_map = family_of(model.config.model_type).weight_map
+    routers = [module.linear for _, module in nnx.iter_modules(cast(nnx.Module, model)) if isinstance(module, Router)]
     found = {}
     for path, linear in linears(model):
-        if path.startswith("layers."):
+        if path.startswith("layers.") and not linear.spec.experts and linear not in routers:
             _, index, module = path.split(".", 2)
             names = [f"layers.{index}.{name}" for name in weight_map.block[module]]
             sizes = [part.size for part in linear.spec.parts] if len(names) > 1 else [linear.spec.outputs]

@@ -13,6 +13,7 @@ from specjax.checkpoint.settings import Json
 from specjax.checkpoint.tensor import FLOATS, Tensor
 from specjax.errors import CheckpointError
 from specjax.model.adapters.lora import Lora, adaptable_layers
+from specjax.model.layers.linear import linears
 from specjax.model.registry import family_of
 from specjax.model.target import Target
 
@@ -58,7 +59,7 @@ def read_lora(source: str | Path, model: Target, max_rank: int, revision: str | 
     for name in tensors:
         found = _NAME.fullmatch(name)
         if not found or found[2] not in roots or found[3] not in shapes:
-            raise CheckpointError(f"{source} holds {name!r}; only LoRA on this model's attention and MLPs is supported")
+            raise CheckpointError(f"{source} holds {name!r}; only LoRA on {_adaptable_parts(model)} is supported")
         a, b = (tensors.get(f"{name[: found.start(4)]}{half}.weight") for half in "AB")
         if a is None or b is None:
             raise CheckpointError(f"{source} has only one of lora_A and lora_B for {found[1]}")
@@ -100,6 +101,12 @@ def _read_settings(source: str | Path, folder: Path) -> Json:
             "have PEFT convert it to a plain LoRA as it saves"
         )
     return raw
+
+
+def _adaptable_parts(model: Target) -> str:
+    if any(linear.spec.experts for _, linear in linears(model)):
+        return "this model's attention and dense MLPs, and none on its experts or their routers,"
+    return "this model's attention and MLPs"
 
 
 def _check_pair(where: str, a: Tensor, b: Tensor, shape: tuple[int, int], max_rank: int) -> int:

@@ -19,8 +19,8 @@ from specjax.kernels.matmul.quantized import Weight
 from specjax.model.layers.norm import RMSNorm
 from specjax.model.parallel.mesh import AXIS, sum_over_devices
 
-# How devices share a layer: by its outputs, by its inputs, by its tokens, or not at all.
-type Split = Literal["column", "row", "vocabulary", "replicated"]
+# How devices share a layer: by its outputs, by its inputs, by its tokens, by whole experts, or not at all.
+type Split = Literal["column", "row", "vocabulary", "expert", "replicated"]
 # What it becomes in a quantized model: whatever was asked for, always int8, or nothing else.
 type Quantization = Literal["any", "int8", "never"]
 
@@ -49,10 +49,19 @@ class LinearSpec:
     quantization: Quantization
     gate: Activation | None  # the result is then `gate(first half) * second half`
     devices: int = 1  # above one, the sizes are those of one device's share
+    experts: int = 0  # if any, the other sizes are one expert's, and the matrix has the rows of each in turn
 
     @property
     def outputs(self) -> int:
         return sum(part.size for part in self.parts)
+
+    @property
+    def rows(self) -> int:
+        return self.outputs * (self.experts or 1)
+
+
+class Float32Param(nnx.Param):
+    """It stays in float32 whatever the model's dtype is."""
 
 
 class Linear(nnx.Module):
@@ -69,11 +78,13 @@ class Linear(nnx.Module):
         bias: bool = False,
         gate: Activation | None = None,
         quantization: Quantization = "any",
+        experts: int = 0,
     ) -> None:
+        """One with `experts` is not called, but multiplied by `Experts`."""
         parts = (Part("outputs", outputs),) if isinstance(outputs, int) else tuple(outputs)
-        self.spec = LinearSpec(inputs, parts, split, quantization, gate)
-        self.weight = nnx.Param(_INITIAL_SCALE * jax.random.normal(rngs.params(), (self.spec.outputs, inputs), dtype))
-        self.bias = nnx.Param(jnp.zeros(self.spec.outputs, dtype)) if bias else None
+        self.spec = LinearSpec(inputs, parts, split, quantization, gate, experts=experts)
+        self.weight = nnx.Param(_INITIAL_SCALE * jax.random.normal(rngs.params(), (self.spec.rows, inputs), dtype))
+        self.bias = nnx.Param(jnp.zeros(self.spec.rows, dtype)) if bias else None
 
     def matrix(self) -> Weight:
         return self.weight.get_value()

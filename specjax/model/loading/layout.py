@@ -108,7 +108,7 @@ class Layout[M: nnx.Module]:
     def _check_variable(self, names: Sequence[str], wanted: jax.ShapeDtypeStruct) -> None:
         parts = [self.checkpoint.tensors[name] for name in names]
         if _joined_shape(parts) != wanted.shape:
-            found = " + ".join(f"{name} {list(part.shape)}" for name, part in zip(names, parts, strict=True))
+            found = _listed({name: str(list(part.shape)) for name, part in zip(names, parts, strict=True)}, " + ")
             raise CheckpointError(
                 f"{self.checkpoint.name} has {found} where config.json calls for {list(wanted.shape)}"
             )
@@ -123,16 +123,19 @@ class Layout[M: nnx.Module]:
         if not allowed and any(isinstance(part, QuantizedTensor) for part in parts.values()):
             raise CheckpointError(f"{source} has {names[0]} quantized, which only the matrix of a matmul may be")
         if len(set(map(describe, parts.values()))) > 1:
-            found = ", ".join(f"{name} {describe(part)}" for name, part in parts.items())
+            found = _listed({name: describe(part) for name, part in parts.items()}, ", ")
             raise CheckpointError(f"{source} has {found}; they are one matmul here, and must be alike")
 
     def _read_linear(self, path: str, abstract: Linear) -> Linear:
         names = self.names[f"{path}.weight"]
         bias = None if abstract.bias is None else self._read(f"{path}.bias", abstract.bias)
         if parts := [part for name in names if isinstance(part := self.checkpoint.tensors[name], QuantizedTensor)]:
-            matrix, order = read_joined(parts, f"{' and '.join(names)} in {self.checkpoint.name}")
+            label = f"the experts of {path}" if abstract.spec.experts else " and ".join(names)
+            matrix, order = read_joined(parts, f"{label} in {self.checkpoint.name}")
             if order is None:
                 return QuantizedLinear(abstract.spec, matrix, bias)
+            if abstract.spec.experts:
+                raise CheckpointError(f"{self.checkpoint.name} has {label} in act-order (g_idx), which is unsupported")
             return ReorderedLinear(abstract.spec, matrix, bias, order)
         linear = nnx.clone(abstract)
         arrays = {"weight": self._read(f"{path}.weight", abstract.weight), "bias": bias}
@@ -179,3 +182,11 @@ def _kind(dtype: np.dtype) -> str:
 def _some(names: set[str]) -> str:
     shown = ", ".join(map(repr, sorted(names)[:3]))
     return shown if len(names) <= 3 else f"{shown} and {len(names) - 3} more tensors"
+
+
+def _listed(facts: dict[str, str], separator: str) -> str:
+    """Of the hundreds of tensors that experts may have, the first few, and the first with each other fact."""
+    firsts = {fact: name for name, fact in reversed(facts.items())}
+    shown = [f"{name} {fact}" for nth, (name, fact) in enumerate(facts.items()) if nth < 4 or firsts[fact] == name]
+    more = [f"{len(facts) - len(shown)} more"] if len(shown) < len(facts) else []
+    return separator.join(shown + more)

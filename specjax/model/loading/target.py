@@ -13,6 +13,7 @@ from specjax.checkpoint.tensor import Tensor
 from specjax.errors import CheckpointError
 from specjax.kernels.matmul.quantized import Scheme
 from specjax.model.loading.config import read_config
+from specjax.model.loading.experts import for_each_expert, with_stacked_experts
 from specjax.model.loading.layout import Layout
 from specjax.model.quantize import untie
 from specjax.model.registry import abstract_model
@@ -32,7 +33,10 @@ def model_layout(
     abstract = abstract_model(config, chosen_dtype(checkpoint, dtype))
     checkpoint = with_quantized_tensors(checkpoint)
     root = abstract.weight_map.root_in(checkpoint.tensors)
-    names = abstract.weight_map.names(config.num_layers, root)
+    names = for_each_expert(abstract, abstract.weight_map.names(config.num_layers, root, checkpoint.tensors))
+    transposed = abstract.weight_map.transposed_experts
+    tensors = with_stacked_experts(abstract, names, checkpoint.tensors, transposed=transposed)
+    checkpoint = dataclasses.replace(checkpoint, tensors=tensors)
     ignored = drafter_prefixes + abstract.weight_map.ignored
     if config.tie_embeddings and isinstance(checkpoint.tensors.get(root.head_weight), QuantizedTensor):
         untie(abstract)
@@ -54,7 +58,7 @@ def quantized_model(layout: Layout[Transformer], scheme: Scheme) -> Layout[Trans
     table = stored[layout.names["embedding.weight"][0]]
     tensors = {**stored, root.embedding_weight: table, root.head_weight: rounded(table, "int8")}
     checkpoint = dataclasses.replace(layout.checkpoint, tensors=tensors)
-    return Layout(checkpoint, abstract, abstract.weight_map.names(abstract.config.num_layers, root), layout.ignore)
+    return Layout(checkpoint, abstract, {**layout.names, "embedding.weight": (root.embedding_weight,)}, layout.ignore)
 
 
 def _tied_embedding(checkpoint: Checkpoint, root: Root) -> str:

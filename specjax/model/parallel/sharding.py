@@ -21,10 +21,14 @@ from specjax.pytree import rebuilt
 _ALL = slice(None)
 
 
-def check_divides(model: Target, size: int) -> None:
-    """The model may be abstract."""
-    columns = [linear.spec for _, linear in linears(model) if linear.spec.split == "column"]
-    parts = list(dict.fromkeys(part for spec in columns for part in spec.parts))
+def check_divides(model: Target, size: int, *, expert_parallel: bool = False) -> None:
+    """The model may be abstract. With `expert_parallel` a device has some whole experts, and not a slice of each."""
+    specs = [_as_split(linear.spec, expert_parallel) for _, linear in linears(model)]
+    if expert_parallel and not any(spec.experts for spec in specs):
+        raise ConfigError("enable_expert_parallel is for a mixture of experts, and this model has none")
+    columns = [part for spec in specs if spec.split == "column" for part in spec.parts]
+    experts = [Part("experts", spec.experts) for spec in specs if spec.split == "expert"]
+    parts = list(dict.fromkeys(columns + experts))
 
     def divides(size: int) -> bool:
         return all(part.count % size == 0 or (part.shareable and size % part.count == 0) for part in parts)
@@ -36,7 +40,7 @@ def check_divides(model: Target, size: int) -> None:
 
 
 def device_share(spec: LinearSpec, size: int, index: int) -> tuple[Int[np.ndarray, " N"] | slice, slice]:
-    """The outputs and the inputs that device `index` has."""
+    """The rows and the columns of the matrix that device `index` has."""
     local = _local_spec(spec, size)
     match spec.split:
         case "column":
@@ -45,7 +49,9 @@ def device_share(spec: LinearSpec, size: int, index: int) -> tuple[Int[np.ndarra
                 start + index * whole.count // size * whole.unit + np.arange(own.size)
                 for start, whole, own in zip(starts, spec.parts, local.parts, strict=False)
             ]
-            return np.concatenate(runs), _ALL
+            return (np.arange(0, spec.rows, spec.outputs)[:, None] + np.concatenate(runs)).ravel(), _ALL
+        case "expert":
+            return slice(index * local.rows, (index + 1) * local.rows), _ALL
         case "row":
             return _ALL, slice(index * local.inputs, (index + 1) * local.inputs)
         case "vocabulary":
@@ -54,21 +60,27 @@ def device_share(spec: LinearSpec, size: int, index: int) -> tuple[Int[np.ndarra
             return _ALL, _ALL
 
 
-def shard_linear(mesh: Mesh, linear: Linear) -> Linear:
+def shard_linear(mesh: Mesh, linear: Linear, *, expert_parallel: bool = False) -> Linear:
     """Its arrays may be on the host, or abstract."""
+    linear = rebuilt(linear)
+    linear.spec = _as_split(linear.spec, expert_parallel)
     cut = functools.partial(_cut, mesh.size)
     if isinstance(jax.tree.leaves(linear)[0], jax.ShapeDtypeStruct):
         return stack(mesh, lambda index: jax.eval_shape(functools.partial(cut, index), linear))
     return stack(mesh, lambda index: cut(index, linear))
 
 
-def shard[M: Target](mesh: Mesh, model: M) -> M:
+def shard[M: Target](mesh: Mesh, model: M, *, expert_parallel: bool = False) -> M:
     """The model for running under `shard_map`. Layers that `shard_linear` split while they loaded stay as they are."""
     model = rebuilt(model)
     for path, linear in linears(model):
         if not is_stacked(jax.tree.leaves(linear)[0]):
-            replace_linear(model, path, shard_linear(mesh, linear))
+            replace_linear(model, path, shard_linear(mesh, linear, expert_parallel=expert_parallel))
     return replicate(mesh, model)
+
+
+def _as_split(spec: LinearSpec, expert_parallel: bool) -> LinearSpec:
+    return dataclasses.replace(spec, split="expert") if expert_parallel and spec.experts else spec
 
 
 def _local_spec(spec: LinearSpec, size: int) -> LinearSpec:
@@ -78,6 +90,8 @@ def _local_spec(spec: LinearSpec, size: int) -> LinearSpec:
             return dataclasses.replace(split, parts=tuple(_local_part(part, size) for part in spec.parts))
         case "row":
             return dataclasses.replace(split, inputs=spec.inputs // size)
+        case "expert" if spec.experts:
+            return dataclasses.replace(split, experts=spec.experts // size)
         case "replicated":
             return split
     raise ConfigError(f"A Linear is split by column, by row, by vocabulary or is replicated, not {spec.split!r}")

@@ -1,0 +1,136 @@
+"""A mixture of experts: many small MLPs, of which a router picks a few for each token."""
+
+import dataclasses
+from typing import Protocol
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+from specjax.kernels.activations import Activation, activate
+from specjax.kernels.choice import Backend
+from specjax.kernels.invariant import stored
+from specjax.kernels.matmul.grouped import Groups, grouped_matmul
+from specjax.model.config import ModelConfig
+from specjax.model.layers.linear import Linear, Part
+from specjax.model.layers.norm import RMSNorm
+from specjax.model.layers.router import ExpertSizes, Router, Routing, SoftmaxRouter, sum_in_order
+from specjax.model.parallel.mesh import AXIS, sum_over_devices
+
+CHANNELS = "expert channels"
+
+
+class ExpertActivation(Protocol):
+    """What lies between an expert's two matmuls. It must be hashable, and take each channel by itself."""
+
+    def parts(self, width: int) -> tuple[Part, ...]:
+        """The outputs of the first matmul, for an expert of this many channels."""
+
+    def __call__(self, x: Float[Array, "... N"]) -> Float[Array, "... width"]:
+        """In float32."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Gated:
+    """`gate(first half) * second half`."""
+
+    gate: Activation = "silu"
+
+    def parts(self, width: int) -> tuple[Part, ...]:
+        return (Part(CHANNELS, width),) * 2
+
+    def __call__(self, x: Float[Array, "... 2*width"]) -> Float[Array, "... width"]:
+        first, second = jnp.split(x, 2, axis=-1)
+        return activate(self.gate, first) * second
+
+
+@dataclasses.dataclass(frozen=True)
+class ReluSquared:
+    def parts(self, width: int) -> tuple[Part, ...]:
+        return (Part(CHANNELS, width),)
+
+    def __call__(self, x: Float[Array, "... width"]) -> Float[Array, "... width"]:
+        return jnp.square(jax.nn.relu(x))
+
+
+class Experts(nnx.Module):
+    """Each of its two matrices has the rows of one expert after those of another."""
+
+    def __init__(
+        self,
+        inputs: int,
+        sizes: ExpertSizes,
+        activation: ExpertActivation,
+        dtype: DTypeLike,
+        rngs: nnx.Rngs,
+        *,
+        bias: bool = False,
+    ) -> None:
+        self.activation = activation
+        parts = activation.parts(sizes.width)
+        self.up = Linear(inputs, parts, dtype, rngs, split="column", bias=bias, experts=sizes.count)
+        self.down = Linear(sizes.width, inputs, dtype, rngs, split="row", bias=bias, experts=sizes.count)
+
+    @jax.named_scope("experts")
+    def __call__(
+        self,
+        x: Float[Array, "... H"],
+        routing: Routing,
+        backend: Backend,
+        *,
+        residual: Float[Array, "... H"] | None = None,
+    ) -> Float[Array, "... H"]:
+        spec = self.down.spec
+        chosen = routing.experts.reshape(-1, routing.experts.shape[-1])
+        if spec.split == "expert":
+            chosen = chosen - spec.experts * lax.axis_index(AXIS)
+        groups = Groups.of(chosen, spec.experts)
+
+        wide = _multiply(self.up, groups.spread(x.reshape(-1, x.shape[-1])), groups, backend)
+        inner = self.activation(wide).astype(x.dtype)
+        results = groups.collect(_multiply(self.down, inner, groups, backend))
+        total = sum_in_order(results * routing.weights.reshape(*chosen.shape, 1), axis=1).reshape(x.shape)
+
+        if residual is not None and spec.devices > 1:
+            residual = jnp.where(lax.axis_index(AXIS) == 0, residual, 0)  # the sum takes it once
+        if residual is not None:
+            total = total + stored(residual)
+        y = stored(total.astype(x.dtype))
+        return sum_over_devices(y) if spec.devices > 1 else y
+
+
+class MixtureOfExperts(nnx.Module):
+    """A `FeedForward`."""
+
+    def __init__(self, norm: RMSNorm, router: Router, experts: Experts) -> None:
+        self.norm = norm
+        self.router = router
+        self.experts = experts
+
+    def __call__(
+        self, x: Float[Array, "B Q H"], backend: Backend, *, residual: Float[Array, "B Q H"] | None = None
+    ) -> Float[Array, "B Q H"]:
+        normed = self.norm(x)
+        return self.experts(normed, self.router(normed, backend), backend, residual=residual)
+
+
+def gated_mixture(
+    config: ModelConfig, sizes: ExpertSizes, dtype: DTypeLike, rngs: nnx.Rngs, *, normalize: bool = True
+) -> MixtureOfExperts:
+    """The usual kind: a softmax router, and experts like the config's gated MLP."""
+    router = SoftmaxRouter(config.hidden_size, sizes, dtype, rngs, normalize=normalize)
+    experts = Experts(config.hidden_size, sizes, Gated(config.activation), dtype, rngs)
+    return MixtureOfExperts(config.create_norm(dtype), router, experts)
+
+
+def _multiply(
+    linear: Linear, x: Float[Array, "tiles M K"], groups: Groups, backend: Backend
+) -> Float[Array, "tiles M N"]:
+    """With the bias, in float32."""
+    y = grouped_matmul(x, linear.matrix(), groups, backend).astype(jnp.float32)
+    if linear.bias is None:
+        return y
+    return y + linear.bias[...].reshape(linear.spec.experts, 1, -1)[groups.experts]
