@@ -16,12 +16,16 @@ _FAMILIES: dict[str, str | type[Transformer]] = {
     "gemma3_text": "specjax.model.families.gemma3:Gemma3",
     "glm": "specjax.model.families.glm4:Glm4",
     "glm4": "specjax.model.families.glm4:Glm4",
+    "gpt_oss": "specjax.model.families.gpt_oss:GptOss",
     "granite": "specjax.model.families.granite:Granite",
+    "granitemoe": "specjax.model.families.granitemoe:GraniteMoe",
     "llama": "specjax.model.families.llama:Llama",
     "mistral": "specjax.model.families.mistral:Mistral",
+    "mixtral": "specjax.model.families.mixtral:Mixtral",
     "phi3": "specjax.model.families.phi3:Phi3",
     "qwen2": "specjax.model.families.qwen2:Qwen2",
     "qwen3": "specjax.model.families.qwen3:Qwen3",
+    "qwen3_moe": "specjax.model.families.qwen3_moe:Qwen3Moe",
     "smollm3": "specjax.model.families.smollm3:SmolLM3",
 }
 _ENTRY_POINTS = "specjax.models"

@@ -44,6 +44,11 @@ PARAMETERS = {
     "phi-3-mini": 3_821_079_552,
     "phi-4": 14_659_507_200,
     "smollm3-3b": 3_075_098_624,
+    "gpt-oss-20b": 20_914_757_184,
+    "gpt-oss-120b": 116_829_156_672,
+    "granite-3.1-1b-a400m": 1_334_628_352,
+    "mixtral-8x7b": 46_702_792_704,
+    "qwen3-30b-a3b": 30_532_122_624,
 }
 TINY = LlamaConfig(
     vocab_size=64, hidden_size=64, intermediate_size=64, num_layers=2, num_heads=2, num_kv_heads=1, head_dim=32

@@ -13,8 +13,9 @@ from specjax.cache.spec import Cache
 from specjax.checkpoint.settings import Json, setting
 from specjax.kernels.invariant import stored
 from specjax.model.families.llama import LlamaConfig, llama_attention, llama_biases
+from specjax.model.layers.attention import Attention
 from specjax.model.layers.block import Block, Hidden
-from specjax.model.layers.mlp import MLP
+from specjax.model.layers.mlp import MLP, FeedForward
 from specjax.model.layers.rope import Rotation
 from specjax.model.loading.common_settings import common_fields, refuse_windows
 from specjax.model.presets import sizes
@@ -41,9 +42,8 @@ class GraniteConfig(LlamaConfig):
 
 
 class GraniteBlock(Block):
-    def __init__(self, config: GraniteConfig, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
-        attention = llama_attention(config, dtype, rngs, scale=config.attention_scale)
-        super().__init__(config.create_norm(dtype), attention, MLP(config, dtype, rngs, bias=config.mlp_bias))
+    def __init__(self, config: GraniteConfig, dtype: DTypeLike, attention: Attention, mlp: FeedForward) -> None:
+        super().__init__(config.create_norm(dtype), attention, mlp)
         self.residual_scale = config.residual_scale
 
     def __call__[C: Cache](self, x: Hidden, rotation: Rotation, cache: C, layer: int) -> tuple[Hidden, C]:
@@ -55,7 +55,7 @@ class GraniteBlock(Block):
 
 
 class Granite(Transformer):
-    architectures = ("GraniteForCausalLM",)
+    architectures: ClassVar[tuple[str, ...]] = ("GraniteForCausalLM",)
     presets: ClassVar[Mapping[str, Json]] = {"granite-3.3-8b": _3_3 | sizes(40, 4096, 12_800, 32, 8)}
 
     @classmethod
@@ -72,7 +72,8 @@ class Granite(Transformer):
 
     @classmethod
     def create_block(cls, config: GraniteConfig, index: int, dtype: DTypeLike, rngs: nnx.Rngs) -> Block:
-        return GraniteBlock(config, dtype, rngs)
+        attention = llama_attention(config, dtype, rngs, scale=config.attention_scale)
+        return GraniteBlock(config, dtype, attention, MLP(config, dtype, rngs, bias=config.mlp_bias))
 
     def embed(self, tokens: Int[Array, "B Q"]) -> Hidden:
         assert isinstance(self.config, GraniteConfig)
