@@ -124,7 +124,7 @@ def test_a_quantized_checkpoint_takes_only_its_own_scheme_which_packs_its_head(t
     for attempt in (load_model, lambda source, quantization: convert(source, tmp_path, quantization=quantization)):
         with pytest.raises(ConfigError, match="quantized as int4 already, and cannot be made int8"):
             attempt(source, quantization="int8")
-        with pytest.raises(ConfigError, match="must be int8, fp8 or int4, not 'nf4'"):
+        with pytest.raises(ConfigError, match="must be int8, fp8, int4, mxfp4, nvfp4, int4-f32 or int8-asym, not 'nf4'"):
             attempt(source, quantization="nf4")
 
 

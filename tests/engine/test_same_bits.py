@@ -41,6 +41,8 @@ QUICK = {
 MORE = {
     "an int4 copy of an int8 target": Mix("self,quantization=int4,depth=3,top_k=2", quantization="int8", adaptive=True),
     "a chain, fp8 and short windows": Mix("model,depth=5", "bfloat16", "fp8", "fp8", (20, 70), max_loras=2),
+    "nvfp4 and LoRA": Mix("suffix", quantization="nvfp4", max_loras=2),
+    "an int4 copy of an mxfp4 target": Mix("self,quantization=int4,depth=3,top_k=2", quantization="mxfp4"),
 }
 
 

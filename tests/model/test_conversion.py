@@ -148,7 +148,7 @@ def test_a_source_that_would_not_load_is_not_converted(copy_of, tmp_path):
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({"format_version": 3}, "version 3.*upgrade specjax"),
+        ({"format_version": 4}, "version 4.*upgrade specjax"),
         ({"parts": ["../earlier/weights-00000"]}, "not a file in its own folder"),
         ({"parts": ["weights-00001"]}, "weights-00001 is missing"),
         ({"parts": None}, "damaged"),

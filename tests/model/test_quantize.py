@@ -1,3 +1,5 @@
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -20,7 +22,7 @@ from tests.tiny_models import TINY, randomised, tiny_model
 
 STATES = np.random.default_rng(0).standard_normal((2, TINY.hidden_size), np.float32)
 # The error of rounding normal weights, as a share of their size.
-ERRORS = {"int8": 0.008, "fp8": 0.03, "int4": 0.1}
+ERRORS = {"int8": 0.008, "fp8": 0.03, "int4": 0.1, "int4-f32": 0.1, "mxfp4": 0.12, "nvfp4": 0.1, "int8-asym": 0.007}
 
 dense = jax.jit(lambda packed: packed.dense(jnp.float32))
 logits = jax.jit(Llama.logits)
@@ -41,7 +43,7 @@ def schemes(module):
 
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_each_row_is_rounded_at_its_own_scale(scheme):
-    matrix = np.random.default_rng(0).standard_normal((32, 48), np.float32)
+    matrix = np.random.default_rng(0).standard_normal((32, 64 if scheme == "mxfp4" else 48), np.float32)
     sizes = np.float32(10.0 ** np.linspace(-3, 3, 32))[:, None]
     matrix[3], matrix[4], matrix[5, 7] = 0, abs(matrix[4]), 0
     found = np.asarray(dense(pack(matrix * sizes, scheme))) / sizes
@@ -128,5 +130,6 @@ def test_packed_medusa_heads_give_nearly_the_same_logits():
 @pytest.mark.slow
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_random_packed_weights_are_the_rounded_random_weights(scheme):
-    small, plain = random_model(TINY, jnp.bfloat16, 3, scheme), random_model(TINY, jnp.bfloat16, 3)
+    config = dataclasses.replace(TINY, intermediate_size=64) if scheme == "mxfp4" else TINY
+    small, plain = random_model(config, jnp.bfloat16, 3, scheme), random_model(config, jnp.bfloat16, 3)
     jax.tree.map(np.testing.assert_array_equal, small, quantize(plain, scheme))

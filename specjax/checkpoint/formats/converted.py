@@ -15,9 +15,10 @@ from specjax.checkpoint.quantized.tensor import QuantizedTensor
 from specjax.checkpoint.tensor import Tensor
 from specjax.errors import CheckpointError
 
-# Version 2 adds quantized matrices. A folder with none is written as version 1, which older releases read.
-# Either may list checksums, which those releases neither wrote nor need.
-_FORMAT_VERSIONS = (1, 2)
+# Version 2 adds quantized matrices, and version 3 more schemes. A folder gets the lowest version that holds it, which
+# the most releases read. Any may list checksums, which the first releases neither wrote nor need.
+_FORMAT_VERSIONS = (1, 2, 3)
+_SCHEMES_OF_VERSION_2 = ("int8", "fp8", "int4")
 _PART_BYTES = 128 << 20
 
 
@@ -26,7 +27,7 @@ def open_converted(folder: Path) -> dict[str, Tensor]:
     manifest = files.read_json(path)
     if (version := manifest.get("format_version")) not in _FORMAT_VERSIONS:
         raise CheckpointError(
-            f"{folder} has format version {version!r}, and this specjax reads versions 1 and 2; "
+            f"{folder} has format version {version!r}, and this specjax reads versions 1 to 3; "
             "upgrade specjax, or convert the source again"
         )
     tensors: dict[str, Tensor] = {}
@@ -50,7 +51,8 @@ def write_converted(folder: Path, tensors: Mapping[str, Tensor], advance: Callab
     listing = _listing(folder)
     manifest = {"format_version": 1, "parts": parts, "files": listing, "crc32": folder_checksums(folder, listing)}
     if entries := {name: entry_of(tensor) for name, tensor in tensors.items() if isinstance(tensor, QuantizedTensor)}:
-        manifest |= {"format_version": 2, "quantized": entries}
+        version = 2 if all(entry["scheme"] in _SCHEMES_OF_VERSION_2 for entry in entries.values()) else 3
+        manifest |= {"format_version": version, "quantized": entries}
     (folder / files.MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
 
 

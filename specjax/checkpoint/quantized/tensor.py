@@ -12,10 +12,20 @@ from jaxtyping import Int
 
 from specjax.checkpoint.tensor import Rows, Tensor
 from specjax.errors import CheckpointError
-from specjax.kernels.matmul.quantized import QuantizedMatrix, Scheme, Unpacked
+from specjax.kernels.matmul.quantized import CODE_BITS, QuantizedMatrix, Scheme, Unpacked
 from specjax.kernels.matmul.rounding import group_count, round_matrix
 
 type AnyArray = jax.Array | np.ndarray
+
+_GROUP_BYTES: dict[Scheme, int] = {
+    "int4": 5,
+    "mxfp4": 1,
+    "nvfp4": 1,
+    "int4-f32": 5,
+    "fp8": 4,
+    "int8-asym": 5,
+    "int8": 4,
+}
 
 
 class Codes(NamedTuple):
@@ -39,7 +49,8 @@ class QuantizedTensor(Tensor):
     @property
     def nbytes(self) -> int:
         rows, inputs = self.shape
-        return rows * (inputs // 2 + 5 * self.groups if self.scheme == "int4" else inputs + 4 * self.groups)
+        global_scale = 4 if self.scheme == "nvfp4" else 0
+        return rows * (inputs * CODE_BITS[self.scheme] // 8 + _GROUP_BYTES[self.scheme] * self.groups + global_scale)
 
 
 def rounded(tensor: Tensor, scheme: Scheme) -> QuantizedTensor:

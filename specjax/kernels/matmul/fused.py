@@ -10,6 +10,7 @@ from specjax.kernels.matmul import xla
 from specjax.kernels.matmul.quantized import QuantizedMatrix, Weight
 from specjax.kernels.norm import Norm
 
+_KERNEL_SCHEMES = ("int8", "fp8", "int4")
 _MOST_GROUPS = 512  # scales behind one output that the quantized kernel has room for
 
 
@@ -49,6 +50,8 @@ def choose_matmul(backend: Backend, dtype: DTypeLike, weight: Weight, *, gated: 
 def _objection(dtype: DTypeLike, weight: Weight, halves: int) -> str | None:
     rows, inputs = weight.shape
     outputs = rows // halves
+    if isinstance(weight, QuantizedMatrix) and weight.kind not in _KERNEL_SCHEMES:
+        return f"it reads int8, fp8 and int4, not {weight.kind}"
     if inputs % 64:
         return f"it needs a multiple of 64 inputs, not {inputs}"
     if not isinstance(weight, QuantizedMatrix):

@@ -7,16 +7,19 @@ from typing import get_args
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, UInt8
 
 from specjax.errors import ConfigError
+from specjax.kernels.matmul.float4 import LARGEST_E2M1, e2m1_codes, e8m0_codes, e8m0_values
 from specjax.kernels.matmul.quantized import QuantizedMatrix, Scheme, Unpacked
 
 SCHEMES: tuple[Scheme, ...] = get_args(Scheme)
+FLOAT4_GROUPS: dict[Scheme, int] = {"mxfp4": 32, "nvfp4": 16}  # the inputs that share a scale
 
 _GROUP = 128
 _SMALLEST_GROUP = 8  # below this, a group's scale and zero outweigh what its codes save
 _LARGEST_CODE = 15
+_LARGEST_FP8 = float(jnp.finfo(jnp.float8_e4m3fn).max)
 _CLIPS = (1.0, 0.96, 0.92, 0.88, 0.84)  # the shares of a group's range that its codes may cover
 
 
@@ -24,15 +27,20 @@ def scheme_named(name: object) -> Scheme:
     for scheme in SCHEMES:
         if name == scheme:
             return scheme
-    raise ConfigError(f"quantization must be int8, fp8 or int4, not {name!r}")
+    raise ConfigError(f"quantization must be int8, fp8, int4, mxfp4, nvfp4, int4-f32 or int8-asym, not {name!r}")
 
 
 def group_count(inputs: int, scheme: Scheme) -> int:
     """How many scales a row of this width gets."""
-    if scheme != "int4":
+    if scheme in FLOAT4_GROUPS:
+        size = FLOAT4_GROUPS[scheme]
+        if inputs % size:
+            raise ConfigError(f"{scheme} needs widths that are multiples of {size}, not {inputs}; use int8")
+        return inputs // size
+    if scheme not in ("int4", "int4-f32"):
         return 1
     if inputs % _SMALLEST_GROUP:
-        raise ConfigError(f"int4 needs widths that are multiples of {_SMALLEST_GROUP}, not {inputs}; use int8")
+        raise ConfigError(f"{scheme} needs widths that are multiples of {_SMALLEST_GROUP}, not {inputs}; use int8")
     return inputs // math.gcd(inputs, _GROUP)
 
 
@@ -45,16 +53,29 @@ def pack(matrix: Float[Array, "N K"] | QuantizedMatrix, scheme: Scheme) -> Quant
 
 @functools.partial(jax.jit, static_argnames="scheme")
 def round_matrix(matrix: Float[Array, "N K"], scheme: Scheme) -> Unpacked:
-    if scheme == "int4":
-        return _round_groups(matrix.reshape(len(matrix), group_count(matrix.shape[1], scheme), -1))
+    groups = matrix.reshape(len(matrix), group_count(matrix.shape[1], scheme), -1)
+    match scheme:
+        case "int4":
+            return _round_groups(groups)
+        case "int4-f32":
+            codes, scales, zeros = _round_groups(groups)
+            return codes, scales, zeros.astype(jnp.uint8)
+        case "mxfp4":
+            return _round_mxfp4(groups.astype(jnp.float32))
+        case "nvfp4":
+            return _round_nvfp4(groups.astype(jnp.float32))
+        case "int8-asym":
+            return _round_asymmetric(matrix.astype(jnp.float32))
     wide = matrix.astype(jnp.float32)
-    largest = 127 if scheme == "int8" else float(jnp.finfo(jnp.float8_e4m3fn).max)
+    largest = 127 if scheme == "int8" else _LARGEST_FP8
     scales = _nonzero(jnp.abs(wide).max(axis=1, keepdims=True) / largest)
     codes = jnp.clip(wide / scales, -largest, largest)
     return jnp.round(codes).astype(jnp.int8) if scheme == "int8" else codes.astype(jnp.float8_e4m3fn), scales, None
 
 
-def _round_groups(groups: Float[Array, "N G size"]) -> Unpacked:
+def _round_groups(
+    groups: Float[Array, "N G size"],
+) -> tuple[UInt8[Array, "N K"], Float[Array, "N G"], Float[Array, "N G"]]:
     """Each group keeps the clipping that leaves it the least squared error."""
     low = groups.min(axis=-1, keepdims=True, initial=0).astype(jnp.float32)
     high = groups.max(axis=-1, keepdims=True, initial=0).astype(jnp.float32)
@@ -72,6 +93,30 @@ def _round_groups(groups: Float[Array, "N G size"]) -> Unpacked:
     clips = jnp.array(_CLIPS)
     codes, scales = rounded(clips[lax.map(error, clips).argmin(axis=0)])
     return codes.astype(jnp.uint8).reshape(len(groups), -1), scales[..., 0], zeros[..., 0]
+
+
+def _round_mxfp4(groups: Float[Array, "N G size"]) -> Unpacked:
+    """A group's largest weight is scaled to between 3.5 and 7, which are the values that round to its two top codes."""
+    scales = e8m0_codes(jnp.abs(groups).max(axis=-1) / 3.5)
+    codes = e2m1_codes(groups / _nonzero(e8m0_values(scales))[..., None])
+    return codes.reshape(len(groups), -1), scales, None
+
+
+def _round_nvfp4(groups: Float[Array, "N G size"]) -> Unpacked:
+    """The global scale is a row's own, so that matrices round alike whether they are joined before or after."""
+    wanted = jnp.abs(groups).max(axis=-1) / LARGEST_E2M1
+    global_scales = _nonzero(wanted.max(axis=1, keepdims=True) / _LARGEST_FP8)
+    # Without the barrier, XLA may divide by a scale that it never rounded.
+    scales = lax.optimization_barrier(jnp.minimum(wanted / global_scales, _LARGEST_FP8).astype(jnp.float8_e4m3fn))
+    codes = e2m1_codes(groups / _nonzero(scales.astype(jnp.float32) * global_scales)[..., None])
+    return codes.reshape(len(groups), -1), scales, jnp.broadcast_to(global_scales, scales.shape)
+
+
+def _round_asymmetric(matrix: Float[Array, "N K"]) -> Unpacked:
+    low = matrix.min(axis=1, keepdims=True, initial=0)
+    scales = _nonzero((matrix.max(axis=1, keepdims=True, initial=0) - low) / 255)
+    zeros = jnp.round(-low / scales) - 128
+    return jnp.clip(jnp.round(matrix / scales) + zeros, -128, 127).astype(jnp.int8), scales, zeros
 
 
 def _nonzero(scales: Array) -> Array:
