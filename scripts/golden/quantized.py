@@ -143,6 +143,10 @@ def write(folder: Path, store: Callable[[torch.nn.Linear], Stored], settings: di
     save_file(tensors, folder / "model.safetensors")
     config = SHAPE | {"model_type": "llama", "quantization_config": settings}
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+    save_logits(model, folder)
+
+
+def save_logits(model: LlamaForCausalLM, folder: Path) -> None:
     tokens = torch.randint(SHAPE["vocab_size"], (1, LENGTH))
     np.savez(folder / "expected.npz", tokens=tokens.numpy(), logits=model(tokens).logits.numpy())
 

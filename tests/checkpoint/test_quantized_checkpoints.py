@@ -29,6 +29,15 @@ PUBLISHED = {
     "fp8-blocks": "fp8",
     "fp8-channel": "fp8",
     "fp8-tensor": "fp8",
+    "ct-int4": "int4",
+    "ct-int4-asymmetric": "int4",
+    "ct-int4-float32": "int4-f32",
+    "ct-act-order": "int4",
+    "ct-int8": "int8",
+    "ct-int8-asymmetric": "int8-asym",
+    "ct-mxfp4": "mxfp4",
+    "ct-nvfp4": "nvfp4",
+    "modelopt-nvfp4": "nvfp4",
 }
 LAYER = "model.layers.0.self_attn"
 
@@ -55,7 +64,7 @@ def edited(case, arrays=None, **settings):
 def test_a_published_layout_gives_the_logits_of_its_own_library(case):
     model = load_model(GOLDEN / "quantized" / case, "float32")
     assert quantization_of(model) == PUBLISHED[case]
-    kind = ReorderedLinear if case == "gptq-act-order" else QuantizedLinear
+    kind = ReorderedLinear if case.endswith("act-order") else QuantizedLinear
     assert {type(linear) for _, linear in linears(model.layers)} == {kind}
     assert_matches(model, GOLDEN / "quantized" / case, atol=2e-5)
 
@@ -96,7 +105,7 @@ def test_nvidias_fp8_release_converts(tmp_path):
 
 
 @pytest.mark.parametrize("where", ["beside", "inside"])
-@pytest.mark.parametrize("algorithm", ["NVFP4", "W4A8_AWQ", "FP8_PB_WO", "MXFP8", "MIXED_PRECISION"])
+@pytest.mark.parametrize("algorithm", ["NVFP4_AWQ", "W4A8_AWQ", "FP8_PB_WO", "MXFP8", "MIXED_PRECISION"])
 def test_nvidias_other_algorithms_are_refused_by_name(where, algorithm, tmp_path):
     with pytest.raises(CheckpointError, match=f"quant_algo '{algorithm}'"):
         load_model(nvidia_release(tmp_path, **{where: {"quant_algo": algorithm}}))
@@ -124,7 +133,9 @@ def test_a_quantized_checkpoint_takes_only_its_own_scheme_which_packs_its_head(t
     for attempt in (load_model, lambda source, quantization: convert(source, tmp_path, quantization=quantization)):
         with pytest.raises(ConfigError, match="quantized as int4 already, and cannot be made int8"):
             attempt(source, quantization="int8")
-        with pytest.raises(ConfigError, match="must be int8, fp8, int4, mxfp4, nvfp4, int4-f32 or int8-asym, not 'nf4'"):
+        with pytest.raises(
+            ConfigError, match="must be int8, fp8, int4, mxfp4, nvfp4, int4-f32 or int8-asym, not 'nf4'"
+        ):
             attempt(source, quantization="nf4")
 
 
@@ -200,7 +211,7 @@ def test_each_layer_is_placed_once_and_what_comes_back_is_kept(scheme):
         ("gptq-8", {"checkpoint_format": "gptq_v2"}, "qzeros is not symmetric"),
         ("fp8-blocks", {"weight_block_size": [16, 16]}, "weight_scale_inv is float32"),
         ("fp8-blocks", {"weight_block_size": 128}, "weight_block_size"),
-        ("fp8-blocks", {"quant_method": "modelopt", "quant_algo": "NVFP4"}, "'NVFP4'"),
+        ("fp8-blocks", {"quant_method": "modelopt", "quant_algo": "NVFP4_SVD"}, "'NVFP4_SVD'"),
         ("fp8-tensor", {"format": "pack-quantized"}, "'pack-quantized'"),
         ("fp8-tensor", {"config_groups": {"a": {"weights": {"type": "int"}}}}, "type 'int'"),
         ("fp8-tensor", {"transform_config": {"config_groups": {"R1": {}}}}, "transform_config"),

@@ -210,6 +210,14 @@ def test_quantized_weights_and_pages_and_a_quantized_copy_as_drafter(scheme, acc
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("case", ["ct-mxfp4", "ct-nvfp4", "ct-int4-float32", "ct-int8-asymmetric"])
+def test_a_published_checkpoint_in_a_scheme_with_no_kernel(case, golden):
+    options = SMALL | {"dtype": "float32"}
+    folder = golden / "quantized" / case
+    assert ids(LLM(folder, tensor_parallel_size=2, **options), [GREEDY]) == ids(LLM(folder, **options), [GREEDY])
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", [None, "int4"])
 def test_llama_70b_compiles_for_eight_devices(scheme):
     mesh, config = make_mesh(8), preset_config("llama-3.1-70b")

@@ -1,33 +1,30 @@
 """What `quantization_config` in a published config.json says of the tensors."""
 
-import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 from specjax.checkpoint import files
+from specjax.checkpoint.quantized.forms import Awq, CompressedIntegers, Float4, Float8, Form, Gptq, Mixed
 from specjax.checkpoint.settings import Json, setting
 from specjax.errors import CheckpointError
+from specjax.kernels.matmul.rounding import FLOAT4_GROUPS
 
-
-@dataclasses.dataclass(frozen=True)
-class Float8:
-    block: tuple[int, int] | None = None  # the outputs and inputs that share a scale, unless a row or the matrix does
-
-
-@dataclasses.dataclass(frozen=True)
-class Awq:
-    group_size: int | None  # None if a row is one group
-
-
-@dataclasses.dataclass(frozen=True)
-class Gptq:
-    group_size: int | None
-    bits: int
-    zero_offset: int  # the first version of the format stores each zero less one
-
-
-type Format = Float8 | Awq | Gptq
+# Each of compressed-tensors' formats, with the types and widths of code that it is read with.
+_COMPRESSED_CODES = {
+    "pack-quantized": [("int", 4), ("int", 8)],
+    "int-quantized": [("int", 4), ("int", 8)],
+    "float-quantized": [("float", 8)],
+    "naive-quantized": [("int", 4), ("int", 8), ("float", 8)],
+    "mxfp4-pack-quantized": [("float", 4)],
+    "nvfp4-pack-quantized": [("float", 4)],
+}
+_MODELOPT_ALGORITHMS: dict[str, Form] = {
+    "fp8": Float8(),
+    "fp8_per_channel_per_token": Float8(),
+    "nvfp4": Float4("modelopt", "nvfp4"),
+    "w4a16_nvfp4": Float4("modelopt", "nvfp4"),
+}
 
 
 def with_modelopt_quantization(config: dict[str, Any], folder: Path) -> dict[str, Any]:
@@ -44,16 +41,17 @@ def with_modelopt_quantization(config: dict[str, Any], folder: Path) -> dict[str
     return config | {"quantization_config": settings | {"quant_method": "modelopt"}}
 
 
-def quantization_format(config: Json) -> Format | None:
+def quantization_format(config: Json) -> Form | Mixed | None:
     """None if the checkpoint is not quantized. Whatever would be misread is refused."""
     if not (raw := setting(config, "quantization_config", dict, {})):
-        return None
-    readers: dict[str, Callable[[Json], Format]] = {
+        return _early_compressed_tensors(setting(config, "compression_config", dict, {}))
+    readers: dict[str, Callable[[Json], Form | Mixed]] = {
         "fp8": _fp8,
         "compressed-tensors": _compressed_tensors,
         "modelopt": _modelopt,
         "awq": _awq,
         "gptq": _gptq,
+        "mxfp4": lambda _: Float4("gpt-oss", "mxfp4"),
     }
     return readers[_one_of(raw, "quant_method", *readers, default=_unnamed_method(raw))](raw)
 
@@ -69,29 +67,90 @@ def _fp8(raw: Json) -> Float8:
     return Float8(_block(raw, "weight_block_size"))
 
 
-def _compressed_tensors(raw: Json) -> Float8:
-    _one_of(raw, "format", "float-quantized", "naive-quantized")
+def _early_compressed_tensors(raw: Json) -> Form | Mixed | None:
+    """Early releases wrote under another key, also for weights that are only pruned."""
+    if "config_groups" in raw:
+        return _compressed_tensors(raw)
+    _refuse_sparsity(raw)
+    return None
+
+
+def _refuse_sparsity(raw: Json) -> None:
+    """Pruned weights that are stored in full are plain weights."""
     _one_of(setting(raw, "sparsity_config", dict, {}), "format", "dense", default="dense")
-    _refuse(raw, "transform_config")
-    groups, blocks = setting(raw, "config_groups", dict), set()
-    for name in groups:
-        weights = setting(setting(groups, name, dict), "weights", dict)
-        _one_of(weights, "type", "float")
-        _one_of(weights, "num_bits", 8)
-        _one_of(weights, "symmetric", True, default=True)
-        _one_of(weights, "strategy", "tensor", "channel", "block", default="tensor")
-        blocks.add(_block(weights, "block_structure"))
-    if len(sizes := blocks - {None}) > 1:
+
+
+def _compressed_tensors(raw: Json) -> Form | Mixed:
+    layout = _one_of(raw, "format", *_COMPRESSED_CODES, "mixed-precision")
+    _refuse_sparsity(raw)
+    for key in ("transform_config", "moe_sparsity_config"):
+        _refuse(raw, key)
+    named = setting(raw, "config_groups", dict)
+    groups = [setting(named, name, dict) for name in named]
+    # A group with no weights is about activations alone.
+    forms = [_compressed_group(group, layout) for group in groups if group.get("weights") is not None]
+    if not forms:
+        raise CheckpointError("config_groups in quantization_config has no weights")
+    if len({form.block for form in forms if isinstance(form, Float8)} - {None}) > 1:
         raise CheckpointError("more than one block_structure in quantization_config is not supported")
-    return Float8(next(iter(sizes), None))
+    # Scales by row or by matrix are read under a form with blocks too.
+    blocks = next((form for form in forms if isinstance(form, Float8) and form.block), Float8())
+    return _together(blocks if isinstance(form, Float8) else form for form in forms)
 
 
-def _modelopt(raw: Json) -> Float8:
+def _compressed_group(group: Json, shared_layout: str) -> Form:
+    layout = _one_of(group, "format", *_COMPRESSED_CODES, default=shared_layout)
+    if isinstance(group.get("targets"), list) and "Embedding" in group["targets"]:
+        raise CheckpointError("the target 'Embedding' in quantization_config is not supported")
+    weights = setting(group, "weights", dict)
+    _refuse(weights, "dynamic")
+    kind = _one_of(weights, "type", "int", "float", default="int")
+    bits = int(_one_of(weights, "num_bits", 4, 8, default=8))
+    if (kind, bits) not in _COMPRESSED_CODES[layout]:
+        raise CheckpointError(
+            f"format {layout!r} with type {kind!r} and num_bits {bits} in quantization_config is not supported"
+        )
+    by_default = "tensor" if weights.get("group_size") in (None, -1) else "group"
+    if kind == "int":
+        strategy = _one_of(weights, "strategy", "tensor", "channel", "group", default=by_default)
+        size = setting(weights, "group_size", int) if strategy == "group" else None
+        symmetric = setting(weights, "symmetric", bool, default=True)
+        return CompressedIntegers(bits, packed=layout == "pack-quantized", symmetric=symmetric, group_size=size)
+    _one_of(weights, "symmetric", True, default=True)
+    if bits == 8:
+        _one_of(weights, "strategy", "tensor", "channel", "block", default=by_default)
+        return Float8(_block(weights, "block_structure"))
+    form = Float4("compressed-tensors", "mxfp4" if layout.startswith("mxfp4") else "nvfp4")
+    _one_of(weights, "strategy", "group", "tensor_group", default=by_default)
+    _one_of(weights, "group_size", FLOAT4_GROUPS[form.scheme])
+    scales = "torch.uint8" if form.scheme == "mxfp4" else "torch.float8_e4m3fn"
+    _one_of(weights, "scale_dtype", scales, default=scales)
+    return form
+
+
+def _modelopt(raw: Json) -> Form | Mixed:
     """With no `quant_algo` only the cache was quantized, and no matrix is stored in 8 bits."""
-    _one_of(
-        setting(raw, "quantization", dict, dict(raw)), "quant_algo", "fp8", "fp8_per_channel_per_token", default="fp8"
-    )
-    return Float8()
+    settings = setting(raw, "quantization", dict, dict(raw))
+    if _one_of(settings, "quant_algo", *_MODELOPT_ALGORITHMS, "mixed_precision", default="fp8") != "mixed_precision":
+        return _modelopt_layer(settings)
+    layers = setting(settings, "quantized_layers", dict, {})
+    if not layers:
+        raise CheckpointError(f"quant_algo {settings['quant_algo']!r} in quantization_config needs quantized_layers")
+    return _together(_modelopt_layer(setting(layers, name, dict)) for name in layers)
+
+
+def _modelopt_layer(raw: Json) -> Form:
+    for key in ("pre_quant_scale", "has_zero_point"):
+        _refuse(raw, key)
+    form = _MODELOPT_ALGORITHMS[_one_of(raw, "quant_algo", *_MODELOPT_ALGORITHMS, default="fp8")]
+    if isinstance(form, Float4):
+        _one_of(raw, "group_size", FLOAT4_GROUPS[form.scheme], default=FLOAT4_GROUPS[form.scheme])
+    return form
+
+
+def _together(forms: Iterable[Form]) -> Form | Mixed:
+    distinct = tuple(dict.fromkeys(forms))
+    return distinct[0] if len(distinct) == 1 else Mixed(distinct)
 
 
 def _awq(raw: Json) -> Awq:

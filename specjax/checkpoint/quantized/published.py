@@ -1,9 +1,9 @@
-"""Where fp8, AWQ and GPTQ checkpoints keep the codes and scales of a matrix."""
+"""Finding the quantized matrices of a published checkpoint, and reading those of fp8, AWQ and GPTQ."""
 
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -11,16 +11,27 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from specjax.checkpoint.folder import Checkpoint, stored_dtype
-from specjax.checkpoint.quantized.config import Awq, Float8, Gptq, quantization_format
+from specjax.checkpoint.quantized.compressed_integers import compressed_integers
+from specjax.checkpoint.quantized.config import quantization_format
+from specjax.checkpoint.quantized.float4 import compressed_float4, gpt_oss_experts, modelopt_float4
+from specjax.checkpoint.quantized.forms import Awq, CompressedIntegers, Float4, Float8, Form, Gptq, forms_in, scheme_of
+from specjax.checkpoint.quantized.pieces import BYTES, FLOAT8, SIGNED_BYTES, WORDS, Pieces
 from specjax.checkpoint.quantized.tensor import Codes, QuantizedTensor, fields_of
-from specjax.checkpoint.tensor import FLOATS, Tensor
+from specjax.checkpoint.tensor import FLOATS
 from specjax.errors import CheckpointError
 from specjax.kernels.matmul.quantized import Scheme, Unpacked
+from specjax.kernels.matmul.rounding import SCHEMES
 
 # They are for engines that quantize activations, or keys and values, by scales fixed beforehand.
-_UNUSED = (".input_scale", ".output_scale", ".q_scale", ".k_scale", ".v_scale", ".kv_scale", ".prob_scale")
+_UNUSED = (
+    *(f".{of}_{part}" for of in ("input", "output", "q", "k", "v") for part in ("scale", "zero_point", "global_scale")),
+    ".kv_scale",
+    ".prob_scale",
+    ".k_proj.k_bias",
+    ".v_proj.v_bias",
+)
 _AWQ_FIELDS = (0, 4, 1, 5, 2, 6, 3, 7)  # where in a word each of eight neighbouring outputs lies
-_WORDS = (np.dtype(np.int32),)
+_BLOCKS = "_blocks"
 
 
 def with_quantized_tensors(checkpoint: Checkpoint) -> Checkpoint:
@@ -31,45 +42,63 @@ def with_quantized_tensors(checkpoint: Checkpoint) -> Checkpoint:
     dtype = stored_dtype(checkpoint)
     for name, tensor in checkpoint.tensors.items():
         prefix, _, leaf = name.rpartition(".")
-        pieces = _Pieces(checkpoint.name, tensors, prefix, dtype)
-        if isinstance(form, Float8) and leaf == "weight" and tensor.dtype == jnp.float8_e4m3fn:
-            tensors[name] = _float8(pieces, form)
-        elif not isinstance(form, Float8) and leaf == "qweight":
-            tensors[f"{prefix}.weight"] = _awq(pieces, form) if isinstance(form, Awq) else _gptq(pieces, form)
+        forms = [own for own in forms_in(form) if _keeps_codes_in(own, leaf, tensor.dtype)]
+        if forms:
+            unquantized = name.removesuffix(_BLOCKS) if leaf.endswith(_BLOCKS) else f"{prefix}.weight"
+            if unquantized != name and unquantized in tensors:
+                raise CheckpointError(f"{checkpoint.name} holds both {unquantized!r} and its codes, {name!r}")
+            tensors[unquantized] = _matrix(Pieces(checkpoint.name, tensors, prefix, dtype), leaf, forms)
     return dataclasses.replace(checkpoint, tensors=tensors)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Pieces:
-    """The tensors of one layer. Each leaves the checkpoint as it is taken."""
-
-    source: str
-    tensors: dict[str, Tensor]
-    prefix: str
-    dtype: np.dtype
-
-    def has(self, leaf: str) -> bool:
-        return f"{self.prefix}.{leaf}" in self.tensors
-
-    def take(self, leaf: str, dtypes: tuple[np.dtype, ...], *shapes: tuple[int, ...]) -> Tensor:
-        """With no `shapes`, any matrix will do."""
-        name = f"{self.prefix}.{leaf}"
-        if (tensor := self.tensors.pop(name, None)) is None:
-            raise CheckpointError(f"{self.source} lacks {name!r}, which its quantization_config calls for")
-        fits = tensor.shape in shapes if shapes else len(tensor.shape) == 2 and all(tensor.shape)
-        if tensor.dtype not in dtypes or not fits:
-            raise self.error(leaf, f"is {tensor.dtype}{list(tensor.shape)}, which does not fit its quantization_config")
-        return tensor
-
-    def matrix(self, shape: tuple[int, ...], scheme: Scheme, groups: int, read: Callable[[], Codes]) -> QuantizedTensor:
-        return QuantizedTensor(shape, self.dtype, scheme=scheme, groups=groups, read_codes=read)
-
-    def error(self, leaf: str, fault: str) -> CheckpointError:
-        return CheckpointError(f"{self.source}: {self.prefix}.{leaf} {fault}")
+def stored_scheme(checkpoint: Checkpoint) -> Scheme | None:
+    """The coarsest scheme that its matrices load as. While they are still on the hub, its config has to say."""
+    if checkpoint.on_hub is None:
+        tensors = with_quantized_tensors(checkpoint).tensors.values()
+        schemes = [tensor.scheme for tensor in tensors if isinstance(tensor, QuantizedTensor)]
+    else:
+        form = quantization_format(checkpoint.config)
+        schemes = [] if form is None else [scheme_of(own) for own in forms_in(form)]
+    return min(schemes, key=SCHEMES.index, default=None)
 
 
-def _float8(pieces: _Pieces, form: Float8) -> QuantizedTensor:
-    codes = pieces.take("weight", (np.dtype(jnp.float8_e4m3fn),))
+def _keeps_codes_in(form: Form, leaf: str, dtype: np.dtype) -> bool:
+    match form:
+        case Float8():
+            return leaf == "weight" and dtype in FLOAT8
+        case CompressedIntegers(packed=True):
+            return leaf == "weight_packed" and dtype in WORDS
+        case CompressedIntegers():
+            return leaf == "weight" and dtype in SIGNED_BYTES
+        case Float4(writer="compressed-tensors"):
+            return leaf == "weight_packed" and dtype in BYTES
+        case Float4(writer="modelopt"):
+            return leaf == "weight" and dtype in BYTES
+        case Float4():
+            return leaf.endswith(_BLOCKS)
+    return leaf == "qweight"
+
+
+def _matrix(pieces: Pieces, leaf: str, forms: Sequence[Form]) -> QuantizedTensor:
+    """`forms` all keep their codes alike, so they are of one class."""
+    match forms[0]:
+        case Float8() as form:
+            return _float8(pieces, form)
+        case Awq() as form:
+            return _awq(pieces, form)
+        case Gptq() as form:
+            return _gptq(pieces, form)
+        case Float4(writer="compressed-tensors"):
+            return compressed_float4(pieces, [form.scheme for form in forms if isinstance(form, Float4)])
+        case Float4(writer="modelopt"):
+            return modelopt_float4(pieces)
+        case Float4():
+            return gpt_oss_experts(pieces, leaf.removesuffix(_BLOCKS))
+    return compressed_integers(pieces, [form for form in forms if isinstance(form, CompressedIntegers)])
+
+
+def _float8(pieces: Pieces, form: Float8) -> QuantizedTensor:
+    codes = pieces.take("weight", FLOAT8)
     rows, inputs = codes.shape
     height, width = form.block or (rows, inputs)
     blocks = (math.ceil(rows / height), math.ceil(inputs / width))
@@ -87,11 +116,11 @@ def _float8(pieces: _Pieces, form: Float8) -> QuantizedTensor:
     return pieces.matrix(codes.shape, "fp8", len(groups), read)
 
 
-def _awq(pieces: _Pieces, form: Awq) -> QuantizedTensor:
-    codes = pieces.take("qweight", _WORDS)
+def _awq(pieces: Pieces, form: Awq) -> QuantizedTensor:
+    codes = pieces.take("qweight", WORDS)
     inputs, words = codes.shape
     groups = _even_groups(inputs, form.group_size or inputs)
-    zeros = pieces.take("qzeros", _WORDS, (groups[-1] + 1, words))
+    zeros = pieces.take("qzeros", WORDS, (groups[-1] + 1, words))
     scales = pieces.take("scales", FLOATS, (groups[-1] + 1, 8 * words))
 
     def read() -> Codes:
@@ -108,14 +137,14 @@ def _unpack_awq(codes: Int[Array, "K N/8"], scales: Array, zeros: Int[Array, "G 
     return by_output(codes), scales.T.astype(jnp.float32), by_output(zeros).astype(jnp.float32)
 
 
-def _gptq(pieces: _Pieces, form: Gptq) -> QuantizedTensor:
-    codes, in_word = pieces.take("qweight", _WORDS), 32 // form.bits
+def _gptq(pieces: Pieces, form: Gptq) -> QuantizedTensor:
+    codes, in_word = pieces.take("qweight", WORDS), 32 // form.bits
     rows, inputs = codes.shape[1], codes.shape[0] * in_word
     size = form.group_size or inputs
     groups = _even_groups(inputs, size)
-    zeros = pieces.take("qzeros", _WORDS, (groups[-1] + 1, math.ceil(rows / in_word)))
+    zeros = pieces.take("qzeros", WORDS, (groups[-1] + 1, math.ceil(rows / in_word)))
     scales = pieces.take("scales", FLOATS, (groups[-1] + 1, rows))
-    order = _act_order(pieces, inputs, size)
+    order = pieces.act_order("g_idx", inputs, size)
 
     def read() -> Codes:
         unpacked = _unpack_gptq(codes.read(), scales.read()[groups], zeros.read()[groups], order, form)
@@ -135,21 +164,6 @@ def _unpack_gptq(words: Array, scales: Array, zeros: Array, order: Int[Array, " 
         codes = (codes.astype(jnp.int32) - 128).astype(jnp.int8)
     zeros = (fields_of(zeros, form.bits).T[: len(codes)] + form.zero_offset) & (2**form.bits - 1)
     return codes if order is None else codes[:, order], scales.T.astype(jnp.float32), zeros.astype(jnp.float32)
-
-
-def _act_order(pieces: _Pieces, inputs: int, size: int) -> Int[np.ndarray, " K"] | None:
-    """The order of inputs that brings each group together, or None if they are together already."""
-    if not pieces.has("g_idx"):
-        return None
-    found = pieces.take("g_idx", (*_WORDS, np.dtype(np.int64)), (inputs,)).read()
-    together, order = np.arange(inputs) // size, np.argsort(found, kind="stable").astype(np.int32)
-    if np.array_equal(found, together):
-        return None
-    if not np.array_equal(found[order], together):
-        raise pieces.error("g_idx", f"does not put the inputs in groups of {size}")
-    if pieces.prefix == "lm_head":  # its rows are also read apart from any matmul
-        raise pieces.error("g_idx", "is in act-order, which is not supported for the output head")
-    return order
 
 
 def _even_groups(inputs: int, size: int) -> Int[np.ndarray, " G"]:
