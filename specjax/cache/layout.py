@@ -2,6 +2,7 @@
 
 Layers with equal heads share one array, so that committing a path is one gather and one scatter for each. Layers that
 see everything keep all of a row's pages. Layers with a window have a table of their own, and give their pages back.
+Recurrent layers keep one state for each row, in a pool with no pages.
 """
 
 import collections
@@ -11,7 +12,9 @@ from typing import Self
 
 import numpy as np
 
-from specjax.cache.spec import CacheSpec
+from specjax.cache.recurrent import StatePool
+from specjax.cache.spec import LayerSpec, RecurrentSpec, attention_specs, is_recurrent
+from specjax.errors import ConfigError
 from specjax.paged_attention.pages import pages_for
 from specjax.paged_attention.pool import Pool
 
@@ -45,22 +48,39 @@ class CacheGroup:
 
 
 @dataclasses.dataclass(frozen=True)
+class RecurrentGroup:
+    layers: tuple[int, ...]
+    spec: RecurrentSpec
+
+    @classmethod
+    def among(cls, specs: Sequence[LayerSpec]) -> Self | None:
+        own = {layer: spec for layer, spec in enumerate(specs) if isinstance(spec, RecurrentSpec)}
+        if len(set(own.values())) > 1:
+            raise ConfigError("A model's recurrent layers must all have the same sizes")
+        return cls(tuple(own), own[min(own)]) if own else None
+
+
+@dataclasses.dataclass(frozen=True)
 class CacheLayout:
     groups: tuple[CacheGroup, ...]
     windows: tuple[Window | None, ...]  # for each table; None keeps every page. A drafter's pool is on the first
+    recurrent: RecurrentGroup | None = None
 
     @classmethod
-    def whole(cls, specs: Sequence[CacheSpec]) -> Self:
+    def whole(cls, specs: Sequence[LayerSpec]) -> Self:
         """One table, from which no page is freed while its row runs."""
         return cls._grouped(specs, (None,))
 
     @classmethod
-    def sliding(cls, specs: Sequence[CacheSpec], drafter_horizon: int | None, *, drafter_has_pool: bool) -> Self:
-        """A drafter reads that far back in its own pool, or if it has none, in the target's."""
-        windowed = [spec for spec in specs if spec.window is not None]
-        if not windowed or (drafter_horizon is None and not drafter_has_pool):
+    def sliding(cls, specs: Sequence[LayerSpec], drafter_horizon: int | None, *, drafter_has_pool: bool) -> Self:
+        """A drafter reads that far back in its own pool, or if it has none, in the target's.
+
+        A model with recurrent layers is scored from its first token on, and so keeps every page.
+        """
+        windowed = [spec for spec in attention_specs(specs).values() if spec.window is not None]
+        if not windowed or is_recurrent(specs) or (drafter_horizon is None and not drafter_has_pool):
             return cls.whole(specs)
-        one_table = len(windowed) == len(specs) and drafter_horizon is not None
+        one_table = len(windowed) == len(attention_specs(specs)) and drafter_horizon is not None
         horizons = [spec.window or 0 for spec in windowed]
         if one_table or not drafter_has_pool:
             horizons.append(drafter_horizon or 0)
@@ -68,12 +88,13 @@ class CacheLayout:
         return cls._grouped(specs, (window,) if one_table else (None, window))
 
     @classmethod
-    def _grouped(cls, specs: Sequence[CacheSpec], windows: tuple[Window | None, ...]) -> Self:
+    def _grouped(cls, specs: Sequence[LayerSpec], windows: tuple[Window | None, ...]) -> Self:
         layers = collections.defaultdict(list)
-        for layer, spec in enumerate(specs):
+        for layer, spec in attention_specs(specs).items():
             table = 0 if spec.window is None else len(windows) - 1
             layers[table, spec.kv_heads, spec.head_dim, spec.dtype].append(layer)
-        return cls(tuple(CacheGroup(tuple(members), *key) for key, members in layers.items()), windows)
+        groups = tuple(CacheGroup(tuple(members), *key) for key, members in layers.items())
+        return cls(groups, windows, RecurrentGroup.among(specs))
 
     def find(self, layer: int) -> tuple[int, int]:
         """A layer's group, and its index in that group's pool."""
@@ -83,3 +104,6 @@ class CacheLayout:
     def create_pools(self, num_pages: Sequence[int], page_size: int) -> tuple[Pool, ...]:
         """With this many pages for each table."""
         return tuple(group.create_pool(num_pages[group.table], page_size) for group in self.groups)
+
+    def create_states(self, slots: int) -> StatePool | None:
+        return self.recurrent and StatePool.create(self.recurrent.spec, len(self.recurrent.layers), slots)

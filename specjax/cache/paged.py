@@ -1,4 +1,4 @@
-"""The target's keys and values: a pool for each group of layers, each reached through its page table."""
+"""The target's cache: a pool for each group of layers, each reached through its page table, and recurrent state."""
 
 from typing import Self
 
@@ -7,7 +7,9 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from specjax.cache.layout import CacheLayout
+from specjax.cache.recurrent import RecurrentPass, StatePool
 from specjax.kernels.choice import Backend
+from specjax.kernels.scan import Steps
 from specjax.paged_attention.attention import PagedCache, ReadOnlyCache
 from specjax.paged_attention.heads import Heads
 from specjax.paged_attention.masks import Order
@@ -19,19 +21,23 @@ class GroupedCache(Struct):
     """What one forward pass is given. It hands each layer to the cache of that layer's group."""
 
     groups: tuple[PagedCache | ReadOnlyCache, ...]
+    recurrent: RecurrentPass | None
     layout: CacheLayout = static()
+    backend: Backend = static()
     group: int = static(default=0)  # of the next layer
     index: Int[Array, ""] | int = 0  # of that layer in its group; a leaf, so that a group's layers share one trace
-
-    @property
-    def backend(self) -> Backend:
-        return self.groups[0].backend
 
     @property
     def pools(self) -> tuple[Pool, ...]:
         return tuple(cache.pool for cache in self.groups)
 
+    @property
+    def states(self) -> StatePool | None:
+        return self.recurrent and self.recurrent.pool
+
     def for_layer(self, layer: int, window: int | None, sinks: int) -> Self:
+        if self.layout.recurrent and layer in self.layout.recurrent.layers:
+            return self.replace(group=0, index=self.layout.recurrent.layers.index(layer))
         group, index = self.layout.find(layer)
         chosen = self.replace(group=group, index=index)
         return chosen._with(self.groups[group].for_layer(index, window, sinks))
@@ -39,6 +45,22 @@ class GroupedCache(Struct):
     def attend(self, layer: int, heads: Heads) -> tuple[Float[Array, "B Q H D"], Self]:
         mixed, cache = self.groups[self.group].attend(self.index, heads)
         return mixed, self._with(cache.replace(near=None))
+
+    def with_earlier(self, inputs: Float[Array, "B Q C"], kernel_size: int) -> tuple[Float[Array, "B Q W C"], Self]:
+        assert self.recurrent is not None
+        windows, recurrent = self.recurrent.with_earlier(self.index, inputs)
+        return windows, self.replace(recurrent=recurrent)
+
+    def scan(self, steps: Steps) -> tuple[Float[Array, "B Q H V"], Self]:
+        assert self.recurrent is not None
+        outputs, recurrent = self.recurrent.scan(self.index, steps)
+        return outputs, self.replace(recurrent=recurrent)
+
+    def tentative(self, size: int, lineage: Int[Array, "B Q depth+1"] | None) -> Self:
+        """For drafts. Pages need nothing more, as a rejected slot is written again, but a state cannot go back."""
+        if self.recurrent is None or self.layout.recurrent is None:
+            return self
+        return self.replace(recurrent=self.recurrent.tentative(self.layout.recurrent.spec, size, lineage))
 
     def _with(self, cache: PagedCache | ReadOnlyCache) -> Self:
         return self.replace(groups=(*self.groups[: self.group], cache, *self.groups[self.group + 1 :]))
@@ -48,6 +70,8 @@ class KVCache(Struct):
     pools: tuple[Pool, ...]
     tables: tuple[Int[Array, "B P"], ...]
     layout: CacheLayout = static()
+    states: StatePool | None = None
+    slots: Int[Array, " B"] | None = None  # each row's in `states`
 
     def extend(
         self,
@@ -65,12 +89,15 @@ class KVCache(Struct):
             start = cache.view.prefix
             order = Order.causal(start, cache.addresses.shape[1]) if lineage is None else Order.of_tree(start, lineage)
             groups.append(cache.replace(view=cache.view.replace(order=order)))
-        return GroupedCache(tuple(groups), self.layout)
+        recurrent = None
+        if self.states is not None and self.slots is not None:
+            recurrent = RecurrentPass(self.states, self.slots, prefix, live)
+        return GroupedCache(tuple(groups), recurrent, self.layout, backend)
 
     def revisit(
         self, backend: Backend, *, prefix: Int[Array, " B"], live: Int[Array, " B"], width: int
     ) -> GroupedCache:
-        """For a second pass over entries that are cached already."""
+        """For a second pass over entries that are cached already. The states must be those at `prefix`, and advance."""
         writing = self.extend(backend, prefix=prefix, live=live, mask=width)
         return writing.replace(groups=tuple(ReadOnlyCache(each.pool, each.view, backend) for each in writing.groups))
 

@@ -7,23 +7,24 @@ from jaxtyping import Array, Float
 
 from specjax.cache.layout import CacheLayout
 from specjax.cache.paged import KVCache
-from specjax.cache.spec import CacheSpec
+from specjax.cache.recurrent import FromZeros
+from specjax.cache.spec import CacheSpec, LayerSpec
 from specjax.kernels.choice import Backend
 from specjax.paged_attention.heads import Heads
 from specjax.paged_attention.pages import PAGE_SIZE, pages_for
 from specjax.pytree import Struct, static
 
 
-class ScratchCache(Struct):
-    specs: tuple[CacheSpec, ...] = static()
+class ScratchCache(Struct, FromZeros):
+    specs: tuple[LayerSpec, ...] = static()
     backend: Backend = static()
-    spec: CacheSpec | None = static(default=None)  # of the next layer
+    spec: LayerSpec = static(default=None)  # of the next layer
 
     def for_layer(self, layer: int, window: int | None, sinks: int) -> Self:
         return self.replace(spec=self.specs[layer])
 
     def attend(self, layer: int, heads: Heads) -> tuple[Float[Array, "B T H D"], Self]:
-        assert self.spec is not None
+        assert isinstance(self.spec, CacheSpec)
         batch, length = heads.fused.shape[:2]
         width = pages_for(length, PAGE_SIZE)
         layout = CacheLayout.whole([self.spec])

@@ -44,7 +44,8 @@ def create_pools(
 ) -> Pools:
     """Room for `batch` rows of `max_length` tokens each, prompt and output together."""
     drafter = drafter or Plain()
-    return Pools.create(model, drafter, 1 + batch * pages_per_row(drafter, max_length, page_size), page_size)
+    num_pages = 1 + batch * pages_per_row(drafter, max_length, page_size)
+    return Pools.create(model, drafter, num_pages, page_size, slots=batch)
 
 
 def generate(

@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array, Int
 
 from specjax.decode.drafting.drafter import Chunk
 from specjax.decode.rows import Status
@@ -9,13 +10,16 @@ from specjax.decode.state import Speculator, State
 
 
 @jax.named_scope("prefill")
-def prefill_chunk(speculator: Speculator, state: State, width: int) -> State:
+def prefill_chunk(speculator: Speculator, state: State, width: int, until: Int[Array, " B"] | None = None) -> State:
     """Cache up to `width` more tokens of each prefilling row, and set it running once only the newest is left.
 
     The newest token is the root of the first round, so the first token is sampled and drafted like any other.
+    No row is cached past `until`.
     """
     start = state.rows.cached
     count = jnp.clip(state.rows.lengths - 1 - start, 0, width)
+    if until is not None:
+        count = jnp.clip(until - start, 0, count)
     state = state.reserve(state.rows.status == Status.PREFILLING, count + 1)
     active = state.rows.status == Status.PREFILLING
 
@@ -25,7 +29,7 @@ def prefill_chunk(speculator: Speculator, state: State, width: int) -> State:
         tokens[:, :-1], start[:, None] + jnp.arange(width), cache, speculator.drafter.taps
     )
     rows = state.rows.replace(cached=jnp.where(active, start + count, start))
-    state = state.replace(pools=cache.pools, rows=rows.mark(active & (rows.cached == rows.lengths - 1), Status.RUNNING))
+    state = state.after(cache).replace(rows=rows.mark(active & (rows.cached == rows.lengths - 1), Status.RUNNING))
 
     chunk = Chunk(start, count, tokens, taps)
     return state.hand_over(

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from specjax.cache.recurrent import RecurrentPass
 from specjax.decode.drafting.drafter import Chunk
 from specjax.decode.drafting.guide import Guide
 from specjax.decode.sampling.verify import sample_and_accept
@@ -42,12 +43,13 @@ def speculative_round(speculator: Speculator, state: State) -> tuple[State, Roun
     with jax.named_scope("draft"):
         state, proposed, tree = _draft(speculator, state)
     with jax.named_scope("verify"):
-        state, scores, taps = _verify(speculator, state, tree)
+        state, scores, taps, recurrent = _verify(speculator, state, tree)
     with jax.named_scope("accept"):
         result = sample_and_accept(speculator.rule, tree, scores, state.rows, speculator.fsm_table)
         token_log = state.token_log and state.token_log.record(state.rows, tree, result.path, result.logprobs)
         rows, path = result.apply(state.rows, tree)
     with jax.named_scope("commit"):
+        state = state.replace(states=recurrent and recurrent.commit(path.nodes, path.length))
         state = _commit(speculator, state.replace(rows=rows, token_log=token_log), active, tree, path, taps)
     return state, RoundInfo(proposed.replace(drawn_from=None), path)
 
@@ -65,18 +67,20 @@ def _draft(speculator: Speculator, state: State) -> tuple[State, Tree, Tree]:
     return state.remember(memory, rows.running), proposed, tree.replace(live=jnp.where(rows.speculate, tree.live, 1))
 
 
-def _verify(speculator: Speculator, state: State, tree: Tree) -> tuple[State, Scores, Taps]:
+def _verify(speculator: Speculator, state: State, tree: Tree) -> tuple[State, Scores, Taps, RecurrentPass | None]:
     """One pass of the target. Node i takes the slot `cached + i`, at the position `cached + depth`."""
     rows = state.rows
     live = jnp.where(rows.running, tree.live, 0)
     lineage = None if tree.is_chain else tree.lineage()
     cache = state.cache.extend(speculator.backend, prefix=rows.cached, live=live, mask=tree.mask(), lineage=lineage)
+    if tree.size > 1:
+        cache = cache.tentative(tree.size, lineage)
     final, taps, cache = speculator.target(
         tree.tokens, rows.cached[:, None] + tree.depths(), cache, speculator.drafter.taps
     )
     head, vocabulary = Vocabulary.of(speculator.target)
     scores = Scores(head.logits(final, speculator.backend), vocabulary, head.config.vocab_size)
-    return state.replace(pools=cache.pools), scores, taps
+    return state.after(cache), scores, taps, cache.recurrent
 
 
 def _commit(

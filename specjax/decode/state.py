@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
 from specjax.cache.layout import CacheLayout
-from specjax.cache.paged import KVCache
+from specjax.cache.paged import GroupedCache, KVCache
+from specjax.cache.recurrent import StatePool
 from specjax.decode.controls.grammar import FsmTable
 from specjax.decode.drafting.drafter import Chunk, Context, Drafter, InPlace, Memory
 from specjax.decode.drafting.shapes import check_range
@@ -15,6 +16,7 @@ from specjax.decode.rows import Rows, Status
 from specjax.decode.sampling.accept import Rule, SharedNoise
 from specjax.decode.token_log import TokenLog
 from specjax.decode.tree import MAX_DEPTH, MAX_TREE_SIZE
+from specjax.errors import RequestError
 from specjax.kernels.choice import Backend, choose_backend, refusal
 from specjax.model.target import Target
 from specjax.paged_attention.choice import choose_attention
@@ -22,21 +24,27 @@ from specjax.paged_attention.pages import PAGE_SIZE, PageTable, pages_for
 from specjax.paged_attention.pool import Pool
 from specjax.pytree import Struct, static
 
+type _PerRow = tuple[Rows, tuple[Array, ...], Array | None, Any]
+
 _SHARED_NOISE = SharedNoise()
 
 
 class Pools(Struct):
-    """The memory for keys and values. It holds nothing that outlives a generation, and can be used again."""
+    """The memory for keys, values and states. It holds nothing that outlives a generation, and can be used again."""
 
     target: tuple[Pool, ...]  # one for each group of its layout
     drafter: Pool | None
+    states: StatePool | None  # of its recurrent layers
     layout: CacheLayout = static()
     num_pages: tuple[int, ...] = static()  # for each table, with its spare page
+    page_size: int = static()
 
     @classmethod
-    def create(cls, target: Target, drafter: Drafter, num_pages: int, page_size: int = PAGE_SIZE) -> Self:
-        """With one table, on which every row keeps all of its pages."""
-        return cls.laid_out(target, drafter, CacheLayout.whole(target.cache_specs()), (num_pages,), page_size)
+    def create(
+        cls, target: Target, drafter: Drafter, num_pages: int, page_size: int = PAGE_SIZE, slots: int = 1
+    ) -> Self:
+        """With one table, on which every row keeps all of its pages. A recurrent model needs a slot for each row."""
+        return cls.laid_out(target, drafter, CacheLayout.whole(target.cache_specs()), (num_pages,), page_size, slots)
 
     @classmethod
     def laid_out(
@@ -46,9 +54,11 @@ class Pools(Struct):
         layout: CacheLayout,
         num_pages: tuple[int, ...],
         page_size: int = PAGE_SIZE,
+        slots: int = 0,
     ) -> Self:
         pools = layout.create_pools(num_pages, page_size)
-        return cls(pools, drafter.create_pool(target, num_pages[0], page_size), layout, num_pages)
+        drafters = drafter.create_pool(target, num_pages[0], page_size)
+        return cls(pools, drafters, layout.create_states(slots), layout, num_pages, page_size)
 
     def each(self) -> list[Pool]:
         return [*self.target] if self.drafter is None else [*self.target, self.drafter]
@@ -86,6 +96,8 @@ class State(Struct):
     rows: Rows
     pages: tuple[PageTable, ...]  # one for each table of the layout
     pools: tuple[Pool, ...]  # the target's
+    states: StatePool | None  # the target's too
+    slots: Int[Array, " B"] | None  # each row's in `states`, which is too large for `select` and `merge` to copy
     memory: Memory
     layout: CacheLayout = static()
     token_log: TokenLog | None = None  # open only during a run of rounds, so `select` and `merge` never meet it
@@ -93,18 +105,25 @@ class State(Struct):
     @classmethod
     def create(cls, speculator: Speculator, rows: Rows, pools: Pools) -> Self:
         batch, max_length = rows.tokens.shape
-        slots = max_length + slots_per_round(speculator.drafter)
-        page_size = pools.target[0].page_size
-        pages = tuple(PageTable.create(batch, slots, count, page_size) for count in pools.num_pages)
+        if pools.states and pools.states.slots < batch:
+            raise RequestError(f"The pools hold the recurrent state of {pools.states.slots} rows, not of {batch}")
+        width = max_length + slots_per_round(speculator.drafter)
+        pages = tuple(PageTable.create(batch, width, count, pools.page_size) for count in pools.num_pages)
         memory = Memory(speculator.drafter.create_memory(speculator.target, batch), pools.drafter)
-        return cls(rows, pages, pools.target, memory, pools.layout)
+        slots = None if pools.states is None else jnp.arange(batch)
+        return cls(rows, pages, pools.target, pools.states, slots, memory, pools.layout)
 
     @property
     def cache(self) -> KVCache:
-        return KVCache(self.pools, tuple(pages.table for pages in self.pages), self.layout)
+        return KVCache(self.pools, tuple(pages.table for pages in self.pages), self.layout, self.states, self.slots)
+
+    def after(self, cache: GroupedCache) -> Self:
+        """With what a pass of the target wrote."""
+        return self.replace(pools=cache.pools, states=cache.states)
 
     def all_pools(self) -> Pools:
-        return Pools(self.pools, self.memory.pool, self.layout, tuple(pages.num_pages for pages in self.pages))
+        num_pages = tuple(pages.num_pages for pages in self.pages)
+        return Pools(self.pools, self.memory.pool, self.states, self.layout, num_pages, self.pages[0].page_size)
 
     def context(self, speculator: Speculator, active: Bool[Array, " B"]) -> Context:
         return Context(speculator.target, self.cache, self.rows, active, speculator.backend)
@@ -145,10 +164,10 @@ class State(Struct):
         """The inverse of `select`. The indices must differ."""
         return part._with_rows(jax.tree.map(lambda x, new: x.at[indices].set(new), self._per_row(), part._per_row()))
 
-    def _per_row(self) -> tuple[Rows, tuple[Array, ...], Any]:
-        return self.rows, self.cache.tables, self.memory.rows
+    def _per_row(self) -> _PerRow:
+        return self.rows, self.cache.tables, self.slots, self.memory.rows
 
-    def _with_rows(self, per_row: tuple[Rows, tuple[Array, ...], Any]) -> Self:
-        rows, tables, memory = per_row
+    def _with_rows(self, per_row: _PerRow) -> Self:
+        rows, tables, slots, memory = per_row
         pages = tuple(old.replace(table=table) for old, table in zip(self.pages, tables, strict=True))
-        return self.replace(rows=rows, pages=pages, memory=self.memory.replace(rows=memory))
+        return self.replace(rows=rows, pages=pages, slots=slots, memory=self.memory.replace(rows=memory))

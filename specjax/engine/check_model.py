@@ -162,7 +162,8 @@ def _poisoned_engine(target: Target, text: Int[np.ndarray, " T"], **options: Any
     }
     llm = LLM(target, _Oracle(jnp.asarray(text)), adaptive=False, **sizes, **options)
     device = llm._runner.device
-    device.state = device.state.replace(pools=jax.tree.map(lambda array: array * np.nan, device.state.pools))
+    pools, states = jax.tree.map(lambda array: array * np.nan, (device.state.pools, device.state.states))
+    device.state = device.state.replace(pools=pools, states=states)
     return llm
 
 

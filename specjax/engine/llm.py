@@ -261,6 +261,12 @@ class LLM:
                 f"With this drafter, pinning keeps all {request.limit} tokens in the cache, which holds fewer; "
                 "raise kv_cache_tokens or max_num_seqs"
             )
+        snapshots = self._scheduler.kv_manager.snapshots
+        if snapshots and not snapshots.can_pin():
+            raise RequestError(
+                "The cache has no room for the recurrent state of another pinned prefix; raise max_num_seqs, "
+                "or call release_cache"
+            )
         self._run([request])
         self._pins.append(copy.deepcopy(prompt))
 

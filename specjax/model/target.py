@@ -5,7 +5,7 @@ from typing import Any, Protocol, Self, runtime_checkable
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from specjax.cache.spec import CacheSpec, ModelCache
+from specjax.cache.spec import LayerSpec, ModelCache
 from specjax.kernels.choice import Backend
 from specjax.model.config import ModelConfig
 from specjax.model.layers.linear import Embedding, Linear
@@ -32,8 +32,8 @@ class Target(Protocol):
     @property
     def output_head(self) -> Linear: ...
 
-    def cache_specs(self) -> tuple[CacheSpec, ...]:
-        """One for each layer."""
+    def cache_specs(self) -> tuple[LayerSpec, ...]:
+        """One for each layer, and None for a layer that keeps nothing."""
 
     def create_pool(self, num_pages: int, page_size: int) -> Pool:
         """One pool for all its layers, as a drafter needs."""

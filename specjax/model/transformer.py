@@ -12,24 +12,26 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from specjax.cache.layout import CacheLayout
-from specjax.cache.spec import Cache, CacheSpec, ModelCache
+from specjax.cache.spec import Cache, CacheSpec, LayerSpec, ModelCache, attention_specs, is_recurrent
 from specjax.checkpoint.settings import Json
 from specjax.errors import DrafterError
 from specjax.kernels.choice import Backend
 from specjax.kernels.invariant import settled, stored
 from specjax.model.config import ModelConfig
-from specjax.model.layers.block import Block, Hidden
+from specjax.model.layers.block import Hidden, Layer
 from specjax.model.layers.linear import Embedding, Linear, output_head
-from specjax.model.layers.rope import Rotation
+from specjax.model.layers.rope import RopeConfig, Rotation
 from specjax.model.parallel.mesh import gather_logits
 from specjax.model.target import soft_cap
 from specjax.model.weight_map import STANDARD_WEIGHTS, WeightMap
 from specjax.paged_attention.pool import Pool
 from specjax.pytree import rebuilt
 
+_NO_ROPE = RopeConfig(fraction=0)
+
 
 @jax.jit
-def _run_layer[C: Cache](layer: Block, x: Hidden, rotation: Rotation, cache: C, index: int) -> tuple[Hidden, C]:
+def _run_layer[C: Cache](layer: Layer, x: Hidden, rotation: Rotation, cache: C, index: int) -> tuple[Hidden, C]:
     """Layers of one kind differ only in their weights and their index, so one trace serves them all."""
     return layer(x, rotation, cache, index)
 
@@ -48,7 +50,7 @@ class Transformer(nnx.Module, abc.ABC):
 
     @classmethod
     @abc.abstractmethod
-    def create_block(cls, config: Any, index: int, dtype: DTypeLike, rngs: nnx.Rngs) -> Block:
+    def create_block(cls, config: Any, index: int, dtype: DTypeLike, rngs: nnx.Rngs) -> Layer:
         """Layer number `index`. `config` is what `read_config` returns."""
 
     @classmethod
@@ -72,14 +74,16 @@ class Transformer(nnx.Module, abc.ABC):
     def output_head(self) -> Linear:
         return self.embedding if self.head is None else self.head
 
-    def cache_specs(self) -> tuple[CacheSpec, ...]:
+    def cache_specs(self) -> tuple[LayerSpec, ...]:
         specs = [layer.cache_spec(self.config.kv_dtype or self.dtype) for layer in self.layers]
-        for index, window in enumerate(self.config.windows):
-            if window is not None:
-                specs[index] = dataclasses.replace(specs[index], window=window, sinks=self.config.sinks)
+        for index, spec in attention_specs(specs).items():
+            if self.config.windows and self.config.windows[index] is not None:
+                specs[index] = dataclasses.replace(spec, window=self.config.windows[index], sinks=self.config.sinks)
         return tuple(specs)
 
     def create_pool(self, num_pages: int, page_size: int) -> Pool:
+        if is_recurrent(self.cache_specs()):
+            raise DrafterError("A model with recurrent layers cannot draft; use a trained head or a lookup")
         pools = CacheLayout.whole(self.cache_specs()).create_pools([num_pages], page_size)
         if len(pools) > 1:
             raise DrafterError("A model whose heads differ by layer cannot draft; use a trained head or a lookup")
@@ -97,10 +101,14 @@ class Transformer(nnx.Module, abc.ABC):
         states = [x]
         rotations = {}
         for index, spec in list(enumerate(self.cache_specs()))[start:stop]:
-            kind = self.config.rope_of(index), spec.head_dim
+            kind = _NO_ROPE, 0
+            if isinstance(spec, CacheSpec):
+                kind = self.config.rope_of(index), spec.head_dim
+                cache = cache.for_layer(index, spec.window, spec.sinks)
+            elif spec is not None:
+                cache = cache.for_layer(index, None, 0)
             if kind not in rotations:
                 rotations[kind] = Rotation.at(positions, *kind)
-            cache = cache.for_layer(index, spec.window, spec.sinks)
             x, cache = _run_layer(self.layers[index], x, rotations[kind], cache, index)
             states.append(x)
         return states, cache

@@ -5,10 +5,11 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.special
 
+from specjax.cache.recurrent import FromZeros
 from specjax.pytree import Struct, static
 
 
-class NoCache(Struct):
+class NoCache(Struct, FromZeros):
     window: int | None = static(default=None)
     sinks: int = static(default=0)
     backend = "xla"

@@ -8,6 +8,7 @@ import pytest
 
 import specjax
 from specjax import LLM, DrafterConfig, SamplingParams
+from tests.model.test_families import FOLDERS
 from tests.parameters import named
 from tests.tiny_loras import write_lora
 from tests.tiny_models import blurred, tiny_model
@@ -30,6 +31,7 @@ class Mix:
     max_loras: int = 0
     qk_norm: bool = False
     adaptive: bool = False
+    family: str | None = None  # its golden checkpoint, in place of a Llama
 
 
 QUICK = {
@@ -43,6 +45,8 @@ MORE = {
     "a chain, fp8 and short windows": Mix("model,depth=5", "bfloat16", "fp8", "fp8", (20, 70), max_loras=2),
     "nvfp4 and LoRA": Mix("suffix", quantization="nvfp4", max_loras=2),
     "an int4 copy of an mxfp4 target": Mix("self,quantization=int4,depth=3,top_k=2", quantization="mxfp4"),
+    "delta nets": Mix("suffix", family="qwen3_5_text", max_loras=2),
+    "Mamba-2": Mix("suffix", "float16", family="mamba2"),
 }
 
 
@@ -54,7 +58,7 @@ def optimised():
     jax.config.update("jax_disable_most_optimizations", before)
 
 
-def draw(random, text, lora):
+def draw(random, text, lora, vocab_size):
     options = [
         {"temperature": 0},
         {"temperature": random.uniform(0.5, 1.5), "top_p": 0.9},
@@ -69,12 +73,13 @@ def draw(random, text, lora):
     for option in options:
         settings |= option if random.random() < 0.35 else {}
     length = random.choice([1, 50, 127, 128, LONGEST - 60, LONGEST])
-    return [*text[: length - 1], int(random.integers(320))], SamplingParams(**settings)
+    return [*text[: length - 1], int(random.integers(vocab_size))], SamplingParams(**settings)
 
 
 def check(mix, backend, tmp_path):
     random = np.random.default_rng(0)
-    model = tiny_model(**SHAPE, qk_norm=mix.qk_norm)
+    model = specjax.load_model(FOLDERS[mix.family]) if mix.family else tiny_model(**SHAPE, qk_norm=mix.qk_norm)
+    model = model.configured(max_positions=2 * LONGEST)
     drafter = DrafterConfig.parse(mix.drafter)
     if drafter.source == "model":
         drafter = dataclasses.replace(drafter, source=blurred(model, 0.05))
@@ -93,7 +98,7 @@ def check(mix, backend, tmp_path):
                 llm.load_lora(name, tmp_path / name)
 
     text = random.integers(1, 4, LONGEST).tolist()
-    drawn = [draw(random, text, "a" if mix.max_loras else None) for _ in range(16)]
+    drawn = [draw(random, text, "a" if mix.max_loras else None, model.config.vocab_size) for _ in range(16)]
     # These cannot all reach their ends in the pool, so some are preempted.
     drawn[:0] = [([seed], SamplingParams(seed=seed, max_tokens=context // 2 - 20, logprobs=0)) for seed in range(4)]
     expected = alone.generate(*zip(*drawn, strict=True))
@@ -128,6 +133,6 @@ def test_xla(mix, tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("mix", named(QUICK | MORE))
+@pytest.mark.parametrize("mix", named({name: mix for name, mix in (QUICK | MORE).items() if not mix.family}))
 def test_mosaic(mix, tmp_path):
     check(mix, "mosaic", tmp_path)

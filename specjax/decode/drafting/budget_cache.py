@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
+from specjax.cache.spec import attention_specs
 from specjax.decode.drafting.drafter import Context, InPlace
 from specjax.errors import DrafterError
 from specjax.model.target import Target
@@ -24,7 +25,13 @@ type Entries = Float[Array, "layers B Q 2 Hkv D"]
 
 def common_heads(model: Target) -> tuple[int, int]:
     """The number and the size of the key heads in each of its layers."""
-    heads = {(spec.kv_heads, spec.head_dim) for spec in model.cache_specs()}
+    specs = attention_specs(model.cache_specs())
+    if len(specs) < model.config.num_layers:
+        raise DrafterError(
+            "Sparse drafting needs a model whose layers all keep keys and values, as recurrent layers do not; "
+            "use a trained head or a lookup"
+        )
+    heads = {(spec.kv_heads, spec.head_dim) for spec in specs.values()}
     if len(heads) > 1:
         raise DrafterError("Sparse drafting needs a model whose layers all have the same heads")
     return heads.pop()

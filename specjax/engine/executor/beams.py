@@ -52,6 +52,8 @@ def _search(
 
 def check_fits(prompt_length: int, params: BeamSearchParams, capacity: Capacity, page_size: int = PAGE_SIZE) -> None:
     """Refuse a search that the context or the cache cannot hold."""
+    if capacity.layout.recurrent:
+        raise RequestError("Beam search does not run on a model with recurrent layers; draw samples with n instead")
     if prompt_length >= capacity.max_model_len:
         raise RequestError(
             f"The prompt has {prompt_length} tokens, and the context holds {capacity.max_model_len} with the beams; "

@@ -8,6 +8,7 @@ import jax
 from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array, Float, Int
 
+from specjax.cache.recurrent import StatePool
 from specjax.decode.beam.choice import Beams, BeamSettings
 from specjax.decode.controls.pipeline import Controls
 from specjax.decode.drafting.drafter import Memory
@@ -61,7 +62,7 @@ class Flat(Struct):
         )
 
 
-_SPLIT = (_Stacked, Adapters, Pool, Memory)
+_SPLIT = (_Stacked, Adapters, Pool, StatePool, Memory)
 _REPLICATED = (Rows, PageTable, Sampling, Controls, Logprobs, Report, Beams, BeamSettings)
 _BY_FIELD = (Flat, State)
 

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
+from specjax.cache.recurrent import StatePool
 from specjax.decode import paused
 from specjax.decode.controls.grammar import FsmTable
 from specjax.decode.loop import run_rounds
@@ -41,7 +42,9 @@ def create(
     speculator = flat.whole()
     rows = Rows.create(**jax.tree.map(lambda x: jnp.repeat(x, capacity.max_num_seqs, axis=0), blank))
     with_spare = tuple(pages + 1 for pages in capacity.pages)
-    pools = Pools.laid_out(speculator.target, speculator.drafter, capacity.layout, with_spare)
+    pools = Pools.laid_out(
+        speculator.target, speculator.drafter, capacity.layout, with_spare, slots=capacity.state_slots
+    )
     cached_pages = [jnp.full(pages, SPARE_PAGE, jnp.int32) for pages in with_spare]
     return State.create(speculator, rows, pools), cached_pages, jnp.zeros(cells, jnp.int32)
 
@@ -68,10 +71,12 @@ def admit(
 
 
 @program("width")
-def prefill(flat: Flat, state: State, slots: Int[Array, " n"], width: int) -> tuple[State, Array]:
+def prefill(
+    flat: Flat, state: State, slots: Int[Array, " n"], until: Int[Array, " n"], width: int
+) -> tuple[State, Array]:
     """The second result is only there to be waited for, as the next program takes the state."""
     part = _select(state, slots)
-    part = prefill_chunk(flat.whole(part.rows.adapter), part, width)
+    part = prefill_chunk(flat.whole(part.rows.adapter), part, width, until)
     return state.merge(slots, part), part.rows.status
 
 
@@ -104,12 +109,22 @@ def burst(
     return state.merge(slots, part.replace(token_log=None)), report, token_log.logprobs
 
 
-@program("width", "top", donate=())
+@program("width", "top")
 def score(
     flat: Flat, state: State, slot: Slot, start: Int[Array, " 1"], width: int, top: int
-) -> tuple[Logits, Logprobs]:
+) -> tuple[State, tuple[Logits, Logprobs]]:
+    """The recurrent state that scoring builds is in the slot after the rows' own."""
     part = state.select(slot)
-    return jax.tree.map(lambda x: x[0], rescore(flat.whole(part.rows.adapter), part, start, width, top))
+    if part.slots is not None:
+        part = part.replace(slots=jnp.full_like(part.slots, len(state.rows.status)))
+    states, scores = rescore(flat.whole(part.rows.adapter), part, start, width, top)
+    return state.replace(states=states), jax.tree.map(lambda x: x[0], scores)
+
+
+@functools.partial(jax.jit, donate_argnames="states")
+def copy_state(states: StatePool, slots: Int[Array, " 2"]) -> StatePool:
+    """From the first slot to the second."""
+    return states.copy(slots[0], slots[1])
 
 
 @functools.partial(jax.jit, donate_argnames=("pages", "cached_pages"))

@@ -137,9 +137,9 @@ class Runner:
         )
 
     @_broadcast
-    def prefill(self, slots: Sequence[int], width: int) -> None:
-        """A chunk of one row, or the narrowest chunk of up to `group_size`."""
-        self.device.state, self.last_chunk = programs.prefill(*self._prefill_arguments(slots, width))
+    def prefill(self, slots: Sequence[int], width: int, until: Sequence[int]) -> None:
+        """A chunk of one row, or the narrowest chunk of up to `group_size`. Each stops at its entry of `until`."""
+        self.device.state, self.last_chunk = programs.prefill(*self._prefill_arguments(slots, width, until))
 
     @_broadcast
     def catch_up(self, slot: int) -> None:
@@ -155,7 +155,14 @@ class Runner:
 
     @_broadcast
     def score(self, slot: int, start: int) -> tuple[Array, Logprobs]:
-        return programs.score(*self._score_arguments(slot, start))
+        self.device.state, scores = programs.score(*self._score_arguments(slot, start))
+        return scores
+
+    @_broadcast
+    def copy_state(self, source: int, destination: int) -> None:
+        """From one slot of the recurrent layers' pool to another."""
+        state = self.device.state
+        self.device.state = state.replace(states=programs.copy_state(state.states, _ints(source, destination)))
 
     @_broadcast
     def cache_pages(self, table: int, slot: int, handles: Sequence[int]) -> None:
@@ -215,19 +222,24 @@ class Runner:
             self.prefill(*shape)
         self.catch_up(0)
         self.score(0, 0)
+        if self.capacity.layout.recurrent:
+            self.copy_state(0, 0)
         for table in tables:
             self.cache_pages(table, 0, ())
             self.release(table, (), ())
         self.write_fsm_table(0, np.zeros(BLOCK, np.int32))
 
-    def _prefill_shapes(self, rows: int) -> list[tuple[range, int]]:
-        """Those that this many requests at once can need."""
-        group = [(range(self.group_size), self.chunk_widths[0])] if 1 < self.group_size <= 2 * rows else []
-        return [*((range(1), width) for width in self.chunk_widths), *group]
+    def _prefill_shapes(self, rows: int) -> list[tuple[range, int, range]]:
+        """Arguments of `prefill` in each shape that this many requests at once can need."""
+        shapes = [(range(1), width) for width in self.chunk_widths]
+        if 1 < self.group_size <= 2 * rows:
+            shapes.append((range(self.group_size), self.chunk_widths[0]))
+        return [(slots, width, slots) for slots, width in shapes]
 
-    def _prefill_arguments(self, slots: Sequence[int], width: int) -> tuple[Any, ...]:
-        padded = self._padded(slots, 1 if len(slots) == 1 else self.group_size)
-        return self._weights(), self.device.state, _ints(*padded), width
+    def _prefill_arguments(self, slots: Sequence[int], width: int, until: Sequence[int]) -> tuple[Any, ...]:
+        size = 1 if len(slots) == 1 else self.group_size
+        rows = _ints(*self._padded(slots, size)), _ints(*self._padded(until, size))
+        return self._weights(), self.device.state, *rows, width
 
     def _padded(self, slots: Sequence[int], size: int) -> list[int]:
         return [*slots, *[self.capacity.max_num_seqs] * (size - len(slots))]

@@ -11,6 +11,7 @@ from specjax.engine.requests.request import Request
 from specjax.engine.scheduler.block_manager import BlockManager
 from specjax.engine.scheduler.buffer_allocator import BLOCK, VECTOR_BLOCK, BufferAllocator, cells_of, fsm_table_cells
 from specjax.engine.scheduler.sequence import RunningSequence
+from specjax.engine.scheduler.snapshots import Snapshots
 from specjax.paged_attention.pages import PAGE_SIZE
 
 _log = logging.getLogger("specjax")
@@ -21,6 +22,8 @@ class KVCacheManager:
         self._runner = runner
         self.running: dict[Request, RunningSequence] = {}  # oldest first
         self.tables = [BlockManager(runner, table) for table in range(len(runner.capacity.pages))]
+        self.snapshots = Snapshots(runner) if runner.capacity.layout.recurrent else None
+        self._scored: tuple[RunningSequence, int] | None = None  # whose tokens, and how many, the scoring state has
         self._fsm_table = BufferAllocator(
             fsm_table_cells(runner.request_encoder.vocab_size), BLOCK, cells_of, runner.write_fsm_table
         )
@@ -55,7 +58,11 @@ class KVCacheManager:
     def is_being_cached(self, request: Request) -> bool:
         """Whether another request is about to cache the first of its pages that is missing."""
         keys = self.keys(request)
-        page = len(self._hit(request, keys))
+        if snapshots := self.snapshots:
+            resumed = len(self._hit(request, keys))
+            if any(snapshots.is_coming(keys, resumed, sequence) for sequence in self.running.values()):
+                return True
+        page = len(self._cached_pages(request, keys))
         filling = (sequence for sequence in self.running.values() if sequence.filling and sequence.offered <= page)
         return page < len(keys) and any(sequence.keys[page : page + 1] == [keys[page]] for sequence in filling)
 
@@ -89,6 +96,8 @@ class KVCacheManager:
         cached = PAGE_SIZE * len(hit)
         sequence = RunningSequence(request, self._slots.pop(), keys, len(hit), cached, cached)
         self.running[request] = sequence
+        if self.snapshots:
+            self.snapshots.restore(sequence, len(self._cached_pages(request, keys)))
         request.waiting_keys = None
         row = runner.request_encoder.row(request, fsm_table_offset, vector_offset)
         runner.admit(sequence.slot, row, [table.take(sequence, hit) for table in self.tables])
@@ -112,9 +121,16 @@ class KVCacheManager:
     def score_chunk(self, sequence: RunningSequence) -> None:
         """Read the next of the prompt logprobs or raw logits that it asks for."""
         request = sequence.request
-        logits, logprobs = self._runner.score(sequence.slot, request.unscored.start)
-        logits, logprobs = jax.device_get((logits if request.wants_logits else None, logprobs))
-        request.add_scores(logits, logprobs, sequence.cached)
+        wanted = start = request.unscored.start
+        width = self._runner.chunk_widths[0]
+        if self.snapshots:
+            start = self._scored[1] if self._scored and self._scored[0] is sequence else 0
+            self._scored = sequence, start + width
+        logits, logprobs = self._runner.score(sequence.slot, start)
+        if wanted < start + width:
+            scores = jax.device_get((logits if request.wants_logits else None, logprobs))
+            logits, logprobs = jax.tree.map(lambda entries: entries[wanted - start :], scores)
+            request.add_scores(logits, logprobs, sequence.cached)
 
     def make_room(self, growth: int) -> bool:
         """Evict cached pages until every row could grow by this many tokens, if that is enough."""
@@ -127,11 +143,19 @@ class KVCacheManager:
             _log.warning("A request needs the whole cache, so the pinned prefixes may be evicted.")
             for table in self.tables:
                 table.cache.unpin_all()
+            if self.snapshots:
+                self.snapshots.cache.unpin_all()
         if is_short():
             return False
         for table, count in lacking.items():
             table.evict(count)
         return True
+
+    def offer_chunk(self, sequence: RunningSequence) -> None:
+        """After each chunk of its prefill."""
+        self.offer(sequence, sequence.keys)
+        if self.snapshots:
+            self.snapshots.offer(sequence)
 
     def offer(self, sequence: RunningSequence, keys: list[bytes]) -> None:
         """Put the full pages that both the target and the drafter have written into the prefix cache."""
@@ -155,12 +179,18 @@ class KVCacheManager:
             table.leave(sequences)
 
     def empty_cache(self) -> None:
+        if self.snapshots:
+            self.snapshots.empty()
         for table in self.tables:
             table.cache.unpin_all()
             table.evict(table.cache.evictable)
 
     def _hit(self, request: Request, keys: list[bytes], *, pinned: bool = False) -> list[bytes]:
-        """The first keys, as many as every table can resume after."""
+        """The first keys, as many as every layer can resume after."""
+        keys = self._cached_pages(request, keys, pinned=pinned)
+        return keys[: self.snapshots.longest_hit(keys, pinned=pinned)] if self.snapshots else keys
+
+    def _cached_pages(self, request: Request, keys: list[bytes], *, pinned: bool = False) -> list[bytes]:
         for table in self.tables:  # only the last can have a window, and the others resume anywhere within their hit
             keys = keys[: table.longest_hit(request, keys, pinned=pinned)]
         return keys

@@ -178,16 +178,17 @@ class Scheduler:
                 return self._pause() if self.bursts.in_flight else self._preempt_for_pages()
             filling = preemption.prefill_order(filling)
             first = filling[: runner.group_size]
-            group = list(itertools.takewhile(lambda sequence: sequence.unfilled <= runner.chunk_widths[0], first))
+            group = list(itertools.takewhile(lambda sequence: sequence.until_stop <= runner.chunk_widths[0], first))
             group = group if 2 * len(group) >= runner.group_size else filling[:1]
-            width = runner.chunk_width(group[0].unfilled, budget)
-            runner.prefill([sequence.slot for sequence in group], width)
+            width = runner.chunk_width(group[0].until_stop, budget)
+            until = [sequence.cached + sequence.until_stop for sequence in group]
+            runner.prefill([sequence.slot for sequence in group], width, until)
             budget -= width * len(group)
             preemption.note_prefill(filling, group, width * len(group))
             for sequence in group:
-                sequence.cached = sequence.drafter_cached = sequence.cached + min(width, sequence.unfilled)
+                sequence.cached = sequence.drafter_cached = sequence.cached + min(width, sequence.until_stop)
                 sequence.filling = sequence.unfilled > 0
-                self.kv_manager.offer(sequence, sequence.keys)
+                self.kv_manager.offer_chunk(sequence)
                 if not sequence.filling and sequence.request.length == sequence.request.limit:
                     sequence.request.output.end("length")
             self.kv_manager.slide(group)

@@ -3,6 +3,7 @@
 import dataclasses
 
 from specjax.engine.requests.request import Request
+from specjax.paged_attention.pages import PAGE_SIZE
 
 
 @dataclasses.dataclass(eq=False)
@@ -17,6 +18,7 @@ class RunningSequence:
     ahead: int = 0  # the most tokens that the bursts in flight can add
     drafter_paused: bool = False
     passed_over: int = 0  # tokens prefilled for other groups while it was filling
+    snapshots_due: list[int] = dataclasses.field(default_factory=list)  # after this many pages, in order
     first_length: int = dataclasses.field(init=False)
 
     def __post_init__(self) -> None:
@@ -26,3 +28,8 @@ class RunningSequence:
     def unfilled(self) -> int:
         """The tokens left to prefill, while it is filling."""
         return self.request.length - 1 - self.cached
+
+    @property
+    def until_stop(self) -> int:
+        """Those of them that may go in one chunk."""
+        return self.snapshots_due[0] * PAGE_SIZE - self.cached if self.snapshots_due else self.unfilled

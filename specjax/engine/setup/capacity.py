@@ -10,7 +10,7 @@ import numpy as np
 import psutil
 from jax.experimental import multihost_utils
 
-from specjax.cache.layout import CacheLayout
+from specjax.cache.layout import CacheLayout, RecurrentGroup
 from specjax.decode.drafting.drafter import Drafter, has_pool
 from specjax.decode.state import Pools, pages_per_row, slots_per_round
 from specjax.engine.executor.speculation_levels import SpeculationLevels
@@ -27,6 +27,9 @@ from specjax.pytree import size_of
 
 _SHARE_OF_FREE_MEMORY = 0.5  # by default, the rest is for whatever else the caller runs on the device
 _LEAST_SHARE_FOR_WINDOWS = 0.25  # of the cache, so that the longest context does not crowd out every other row
+_SHARE_FOR_SNAPSHOTS = 0.125  # of the free memory
+_SNAPSHOTS_PER_ROW = 4
+_LEAST_SNAPSHOTS = 4
 _UNFRAGMENTED = 0.97
 _COPIES_OF_LOGITS = 5
 _CPU_POOL_BYTES = 2**30  # a CPU runs few rows at once, so by default its pool grows past this only to hold one
@@ -41,6 +44,12 @@ class Capacity:
     layout: CacheLayout
     pages: tuple[int, ...]  # of each table, not counting the spare one
     most_pages: tuple[int, ...]  # that a row holds in each table while it is prefilled
+    snapshots: int = 0  # of a recurrent state, that the prefix cache can hold
+
+    @property
+    def state_slots(self) -> int:
+        """One for each row, then one for scoring, then the snapshots."""
+        return self.max_num_seqs + 1 + self.snapshots
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,12 +101,23 @@ def plan_capacity(
     )
     tables = _tables(target, drafter, layout, length)
     free = max(_free_bytes(target, utilization or 1) - _working_bytes(target, levels, length), 0)
+    snapshots = 0
+    if state_bytes := _bytes_of(lambda: layout.create_states(1)):
+        affordable = int(free * _SHARE_FOR_SNAPSHOTS) // state_bytes
+        snapshots = max(min(affordable, _SNAPSHOTS_PER_ROW * rows), _LEAST_SNAPSHOTS)
+        needed = (rows + 1 + snapshots) * state_bytes
+        if needed > free:
+            raise ConfigError(
+                f"The recurrent state of {rows} rows needs {needed / 1e9:.1f} GB; {free / 1e9:.1f} GB is free. "
+                "Lower max_num_seqs."
+            )
+        free -= needed
     if kv_cache_tokens is None:
         budget = free if utilization else int(free * _SHARE_OF_FREE_MEMORY)
         if device_profile().is_cpu:
             budget = min(budget, max(_bytes(tables, [table.per_row for table in tables]), _CPU_POOL_BYTES))
         pages = _divide(budget, tables, rows, whole_row_first=max_model_len is not None)
-        if device_profile().is_cpu or not utilization:
+        if device_profile().is_cpu or not utilization or not layout.groups:
             pages[0] = min(pages[0], rows * pages_per_row(drafter, length))
     else:
         asked = pages_for(kv_cache_tokens, PAGE_SIZE)
@@ -117,7 +137,8 @@ def plan_capacity(
         )
     if fits < length:
         _log.warning("The cache has room for %d of the model's %d tokens of context.", fits, length)
-    return Capacity(min(length, fits), rows, layout, tuple(pages), tuple(table.per_row for table in tables))
+    most_pages = tuple(table.per_row for table in tables)
+    return Capacity(min(length, fits), rows, layout, tuple(pages), most_pages, snapshots)
 
 
 def _tables(target: Target, drafter: Drafter, layout: CacheLayout, length: int) -> list[_Table]:
@@ -166,7 +187,19 @@ def _working_bytes(target: Target, levels: SpeculationLevels, length: int) -> in
     )
     # A burst works on a copy of its rows.
     per_row = 2 * (4 * rows * length + _bytes_of(lambda: levels.drafters[0].create_memory(target, rows)))
-    return max(logits, chunk) + per_row + 4 * fsm_table_cells(config.vocab_size)
+    return max(logits, chunk) + per_row + _replay_bytes(target, levels) + 4 * fsm_table_cells(config.vocab_size)
+
+
+def _replay_bytes(target: Target, levels: SpeculationLevels) -> int:
+    """For recurrent layers: each node's record in all of them, and in one, a state for each node on the way down."""
+    group = RecurrentGroup.among(target.cache_specs())
+    if group is None:
+        return 0
+    spec = group.spec
+    state = 4 * spec.heads * spec.key_dim * spec.value_dim
+    records = 2 * 4 * spec.channels * len(group.layers)
+    states = min(levels.most_nodes, levels.max_num_seqs * (levels.drafters[0].depth + 1)) + 2 * levels.max_num_seqs
+    return levels.most_nodes * records + states * state
 
 
 def _free_bytes(target: Target, utilization: float) -> int:

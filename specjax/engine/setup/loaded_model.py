@@ -10,6 +10,7 @@ import numpy as np
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
+from specjax.cache.spec import attention_specs
 from specjax.checkpoint.folder import Checkpoint
 from specjax.checkpoint.tensor import float_dtype
 from specjax.checkpoint.token_map import read_token_map
@@ -62,6 +63,9 @@ class LoadConfig:
         dataclasses.replace(config, **self.settings(config))
         if self.quantization is not None:
             scheme_named(self.quantization)
+        pages_are_set = self.kv_cache_dtype != "auto" or self.sliding_window is not None
+        if pages_are_set and not attention_specs(abstract_model(config, np.float32).cache_specs()):
+            raise ConfigError("kv_cache_dtype and sliding_window are for attention layers, and this model has none")
         if (mesh := self.mesh) is None:
             return
         if self.token_map is not None:

@@ -1,4 +1,4 @@
-"""A layer of a transformer: attention, then an MLP, each added to the residual stream."""
+"""A layer of a transformer: attention or a recurrent mixer, then an MLP, each added to the residual stream."""
 
 import abc
 
@@ -7,11 +7,12 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from specjax.cache.spec import Cache, CacheSpec, LayerSpec
+from specjax.cache.spec import Cache, CacheSpec, LayerSpec, RecurrentSpec
 from specjax.kernels.invariant import stored
 from specjax.model.layers.attention import Attention
 from specjax.model.layers.mlp import FeedForward
 from specjax.model.layers.norm import RMSNorm
+from specjax.model.layers.recurrent import Mixer
 from specjax.model.layers.rope import Rotation
 
 type Hidden = Float[Array, "B Q H"]
@@ -58,3 +59,19 @@ class SandwichBlock(Block):
             x = stored(x + self.after_attention(update))
         with jax.named_scope("mlp"):
             return stored(x + self.after_mlp(self.mlp(x, cache.backend))), cache
+
+
+class RecurrentBlock(Layer):
+    def __init__(self, norm: RMSNorm, mixer: Mixer, mlp: FeedForward | None = None) -> None:
+        self.norm = norm
+        self.mixer = mixer
+        self.mlp = mlp
+
+    def cache_spec(self, dtype: DTypeLike) -> RecurrentSpec:
+        return self.mixer.cache_spec()
+
+    def __call__[C: Cache](self, x: Hidden, rotation: Rotation, cache: C, layer: int) -> tuple[Hidden, C]:
+        with jax.named_scope("recurrent"):
+            x, cache = self.mixer(x, cache, norm=self.norm, residual=x)
+        with jax.named_scope("mlp"):
+            return x if self.mlp is None else self.mlp(x, cache.backend, residual=x), cache

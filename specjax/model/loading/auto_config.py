@@ -30,15 +30,18 @@ def with_defaults(raw: Json) -> dict[str, Any]:
     if raw["model_type"] not in transformers.CONFIG_MAPPING:
         return dict(raw)
 
-    given = _arguments(raw, transformers.CONFIG_MAPPING[raw["model_type"]])
+    config_class = transformers.CONFIG_MAPPING[raw["model_type"]]
+    given = _arguments(raw, config_class)
     heads = setting(raw, "num_attention_heads", int, 0)
-    if heads and raw.get("head_dim"):
+    if heads and raw.get("head_dim") and hasattr(config_class, "num_attention_heads"):
         # Some releases demand that the heads divide the width even then, which a drafter's need not.
         given["hidden_size"] = heads * hidden_size
     try:
         known = transformers.AutoConfig.for_model(raw["model_type"], **given).to_dict()
     except Exception as error:  # its validators raise many types
-        raise CheckpointError(f"config.json does not fit its model_type: {brief(error, 300)}") from error
+        raise CheckpointError(
+            f"config.json does not fit its model_type: {brief(error.__cause__ or error, 300)}"
+        ) from error
 
     rope = _merged(known.get("rope_parameters") or {}, setting(raw, "rope_parameters", dict, {}))
     return {**raw, **known, "model_type": raw["model_type"], "hidden_size": hidden_size, "rope_parameters": rope}

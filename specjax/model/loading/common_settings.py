@@ -8,7 +8,7 @@ from specjax.kernels.activations import Activation
 from specjax.model.layers.rope import LongRopeScaling, RopeConfig, YarnScaling
 from specjax.model.loading.rope_config import rope_from_json
 
-FULL, SLIDING = "full_attention", "sliding_attention"
+FULL, SLIDING, RECURRENT = "full_attention", "sliding_attention", "linear_attention"
 
 _ACTIVATIONS: dict[str, Activation] = {"silu": "silu", "gelu_pytorch_tanh": "gelu_tanh"}
 _MOST_POSITIONS = 2**31 - 1  # they are int32
@@ -39,11 +39,18 @@ def common_fields(settings: Json, *, partial_rope: bool = False) -> dict[str, An
     }
 
 
+def layer_types(settings: Json, known: tuple[str, ...]) -> tuple[str, ...]:
+    kinds = settings.get("layer_types")
+    if not isinstance(kinds, list) or any(kind not in known for kind in kinds):
+        raise CheckpointError(f"layer_types may list only {' and '.join(map(repr, known))}, not {kinds!r:.80}")
+    if len(kinds) != settings["num_hidden_layers"]:
+        raise CheckpointError(f"layer_types lists {len(kinds)} layers, and there are {settings['num_hidden_layers']}")
+    return tuple(kinds)
+
+
 def windows_by_layer(settings: Json) -> tuple[int | None, ...]:
     """`ModelConfig.windows`, for a family in which `layer_types` says which layers slide."""
-    kinds = settings.get("layer_types")
-    if not isinstance(kinds, list) or any(kind not in (FULL, SLIDING) for kind in kinds):
-        raise CheckpointError(f"layer_types may list only {FULL!r} and {SLIDING!r}, not {kinds!r:.80}")
+    kinds = layer_types(settings, (FULL, SLIDING))
     if SLIDING not in kinds:
         return ()
     if settings.get("sliding_window") is None:
