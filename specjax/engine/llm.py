@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import logging
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, Literal
 
@@ -31,7 +32,7 @@ from specjax.engine.requests.prompts import Prompt
 from specjax.engine.requests.request import Request
 from specjax.engine.requests.results import Delta, Metrics, Result
 from specjax.engine.scheduler.scheduler import Scheduler
-from specjax.engine.scheduler.warm_up import warm_up
+from specjax.engine.scheduler.warm_up import warm_up, warm_up_in_background
 from specjax.engine.scheduler.worker import Worker
 from specjax.engine.setup.capacity import check_capacity_settings, most_rows, plan_capacity
 from specjax.engine.setup.drafters import (
@@ -338,6 +339,15 @@ class LLM:
         sizes = possible if batch_sizes is None else batch_sizes
         self._worker.post(lambda: warm_up(self._scheduler, sizes, progress=self._progress)).result()
         self._pin_again()
+
+    def warm_up_in_background(self) -> list[Future[None]]:
+        """Compile what one request needs, and the rest from then on. Each future is a program that is to come.
+
+        Meanwhile requests use the programs that are ready, and wait for a place in the largest batch among them.
+        """
+        futures = self._worker.post(lambda: warm_up_in_background(self._scheduler, progress=self._progress)).result()
+        self._pin_again()
+        return futures
 
     def metrics(self) -> Metrics:
         return self._scheduler.metrics()

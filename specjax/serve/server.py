@@ -28,7 +28,7 @@ _LAST_WORDS_SECONDS = 1  # for requests that were cut off to send their error
 
 
 def serve(llm: LLM, settings: ServerSettings) -> None:
-    """Answer HTTP requests until SIGTERM or SIGINT. Call `llm.warm_up()` first, or early requests will compile."""
+    """Answer HTTP requests until SIGTERM or SIGINT. Warm the `llm` up first, or early requests will compile."""
     with listen(settings) as listener, _short_pauses():
         asyncio.run(_run(llm, settings, listener))
 

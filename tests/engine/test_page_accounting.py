@@ -12,6 +12,7 @@ from specjax import SamplingParams
 from specjax.cache.layout import CacheLayout, Window
 from specjax.decode import NGram, Status
 from specjax.decode.sampling.logprobs import Logprobs
+from specjax.engine.executor.compiler import Compiler
 from specjax.engine.executor.runner import Runner
 from specjax.engine.executor.speculation_levels import SpeculationLevels
 from specjax.engine.executor.transfer import Report
@@ -33,6 +34,7 @@ class Device:
 
     chunk_width, chunk_widths, brief_prefill = Runner.chunk_width, WIDTHS, WIDTHS[-1]
     write_fsm_table = write_vectors = last_chunk = None
+    compiler = Compiler()
     extras = SimpleNamespace(vector_rows=0)
     request_encoder = SimpleNamespace(vocab_size=32, row=lambda request, *offsets: request)
 
@@ -57,9 +59,12 @@ class Device:
         lengths = {"length": request.length, "limit": max(request.limit, request.length + 1)}
         self.rows[slot] = SimpleNamespace(tables=tables, cached=cached, drafted=0, **lengths)
 
-    def prefill(self, slots, width):
-        for row in map(self.rows.get, slots):
-            count = min(row.length - 1 - row.cached, width)
+    def compile(self, programs):
+        return []
+
+    def prefill(self, slots, width, until):
+        for row, stop in zip(map(self.rows.get, slots), until, strict=True):
+            count = min(min(row.length - 1, stop) - row.cached, width)
             self._run(row, count + 1)
             row.cached = row.drafted = row.cached + count
 

@@ -103,6 +103,7 @@ class Server:
             return re.search(r"at (http://127\.0\.0\.1:(\d+))/v1\n", self.log())
 
         self.url, self._port = until(address).groups()
+        until(lambda: "Every batch size is ready" in self.log())
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=KEY, max_retries=0)
 
     def chat(self, content="hi", *, messages=None, extra=None, **options):

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -397,8 +398,8 @@ def test_no_control_compiles_after_warm_up(server):
     ]
     for index, control in enumerate(controls):
         server.complete(ids(1 + 13 * index), max_tokens=5, n=1 + index % 4, extra=control)
-    warm_up, serving = server.log().split("/v1\n")
-    assert "Compiling" in warm_up and serving == ""
+    warm_up, serving = server.log().split("Every batch size is ready\n")
+    assert "Compiling" in warm_up and re.fullmatch(r"(Serving .*\n)?", serving)
 
 
 def test_sigterm_drains(server):

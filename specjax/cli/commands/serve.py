@@ -5,6 +5,8 @@ from __future__ import annotations
 import itertools
 import json
 import os
+import threading
+from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -101,10 +103,16 @@ def serve(
         generation_config="auto" if generation_config else "specjax",
     )
     terminal.say(Served.of(llm, settings).describe())
-    llm.warm_up()
+    compiling = llm.warm_up_in_background()
     if pinned:
         llm.pin_prefix(pinned)
+    threading.Thread(target=_report, args=[compiling], daemon=True).start()
     server.serve(llm, settings)
+
+
+def _report(compiling: list[Future[None]]) -> None:
+    wait(compiling)
+    terminal.say("Every batch size is ready")
 
 
 def _keys_in_environment() -> list[str] | None:

@@ -6,6 +6,7 @@ import os
 import traceback
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future
 from typing import Any, Concatenate
 
 import jax
@@ -18,6 +19,7 @@ from specjax.decode.sampling.logprobs import Logprobs
 from specjax.decode.state import Speculator, State
 from specjax.engine.executor import beams, programs
 from specjax.engine.executor.broadcast import Broadcaster
+from specjax.engine.executor.compiler import Compiler, Lower, Program
 from specjax.engine.executor.dispatch import Flat
 from specjax.engine.executor.extras import Extras
 from specjax.engine.executor.programs import CachedPages
@@ -79,10 +81,11 @@ class Runner:
         self.broadcaster = Broadcaster() if mesh and mesh.is_multi_process else None
         if self.broadcaster:
             weakref.finalize(self, self.broadcaster.close)
+        self.compiler = Compiler()
         profile = device_profile()
         self.chunk_widths = chunk_widths(capacity.max_model_len)
         self.brief_prefill = profile.prefill_between_bursts
-        self.group_size = profile.prefill_batch if capacity.max_num_seqs >= profile.prefill_batch else 1
+        self._group_size = profile.prefill_batch if capacity.max_num_seqs >= profile.prefill_batch else 1
         self.last_chunk: Array | None = None  # ready when the last prefill or catch-up is done
         memory = jax.eval_shape(lambda: speculator.drafter.create_memory(speculator.target, 1))
         self.drafter_has_pool = has_pool(speculator.drafter, speculator.target)
@@ -130,31 +133,39 @@ class Runner:
         row = _ints(slot), words, np.stack([self._wide(each) for each in handles]), self.request_encoder
         device.state = programs.admit(self._weights(), device.state, device.cached_pages, *row)
 
+    @property
+    def group_size(self) -> int:
+        """How many rows a prefill can take at once."""
+        return 1 if self.compiler.is_deferred(self._group_prefill) else self._group_size
+
     def chunk_width(self, tokens: int, most: int) -> int:
-        """The widest chunk that is at least half full, or else the narrowest."""
-        return max(
-            (width for width in self.chunk_widths if width <= min(2 * tokens, most)), default=self.chunk_widths[0]
-        )
+        """The widest chunk that is ready and at least half full, or else the narrowest."""
+        ready = (width for width in self.chunk_widths if not self.compiler.is_deferred(Program("prefill", 1, width)))
+        return max((width for width in ready if width <= min(2 * tokens, most)), default=self.chunk_widths[0])
 
     @_broadcast
     def prefill(self, slots: Sequence[int], width: int, until: Sequence[int]) -> None:
         """A chunk of one row, or the narrowest chunk of up to `group_size`. Each stops at its entry of `until`."""
+        self.compiler.wait(Program("prefill", 1, width) if len(slots) == 1 else self._group_prefill)
         self.device.state, self.last_chunk = programs.prefill(*self._prefill_arguments(slots, width, until))
 
     @_broadcast
     def catch_up(self, slot: int) -> None:
         """Hand the drafter the tokens that it has not seen."""
         if self.drafter_remembers:
+            self.compiler.wait(Program("catch_up"))
             self.device.state, self.last_chunk = programs.catch_up(self._weights(), self.device.state, _ints(slot))
 
     @_broadcast
     def burst(self, slots: Sequence[int], bucket: int, level: int, rounds: int) -> tuple[Report, Logprobs]:
+        self.compiler.wait(Program("burst", bucket, level))
         arguments = self._burst_arguments(slots, bucket, level, rounds)
         self.device.state, report, logprobs = programs.burst(*arguments)
         return report, logprobs
 
     @_broadcast
     def score(self, slot: int, start: int) -> tuple[Array, Logprobs]:
+        self.compiler.wait(Program("score"))
         self.device.state, scores = programs.score(*self._score_arguments(slot, start))
         return scores
 
@@ -203,25 +214,31 @@ class Runner:
         self.device.state = self.device.state.replace(pools=pools)
         return found
 
-    def lowerings(self, bursts: Iterable[tuple[int, int]], rows: int) -> list[Callable[[], jax.stages.Lowered]]:
-        """The large programs, so that they can be compiled side by side. A burst is a bucket and a level."""
-        start = self._weights(), self.device.state, _ints(0)
-        calls: list[tuple[Any, ...]] = [
-            *((programs.burst, *self._burst_arguments((), *form, 0)) for form in bursts),
-            *((programs.prefill, *self._prefill_arguments(*shape)) for shape in self._prefill_shapes(rows)),
-            (programs.score, *self._score_arguments(0, 0)),
-            *([(programs.catch_up, *start)] if self.drafter_remembers else []),
-        ]
-        return [functools.partial(program.lower, *arguments) for program, *arguments in calls]
+    def passes(self, rows: int) -> list[Program]:
+        """The large programs, but for the bursts, that this many requests at once can need."""
+        passes = [Program("prefill", 1, width) for width in self.chunk_widths]
+        if 1 < self._group_size <= 2 * rows:
+            passes.append(self._group_prefill)
+        if self.drafter_remembers:
+            passes.append(Program("catch_up"))
+        return [*passes, Program("score")]
 
-    def run_each_once(self, rows: int) -> None:
-        """Run every program but the bursts once, on an empty row. No slot may be in use."""
+    def compile(self, wanted: Iterable[Program], *, deferred: bool = False) -> list[Future[None]]:
+        """Start on these. Several hosts cannot: all must compile a program at one point, which is its first call."""
+        lowerings = {} if self.broadcaster else {program: self._lowering(program) for program in wanted}
+        return self.compiler.submit(lowerings, deferred=deferred)
+
+    def run_each_once(self, passes: Iterable[Program]) -> None:
+        """Run these and every small program once, on an empty row. No slot may be in use."""
         tables = range(len(self.capacity.pages))
         self.admit(0, self.request_encoder.blank(), [() for _ in tables])
-        for shape in self._prefill_shapes(rows):
-            self.prefill(*shape)
-        self.catch_up(0)
-        self.score(0, 0)
+        for kind, rows, width in passes:
+            if kind == "prefill":
+                self.prefill(range(rows), width, range(rows))
+            elif kind == "catch_up":
+                self.catch_up(0)
+            else:
+                self.score(0, 0)
         if self.capacity.layout.recurrent:
             self.copy_state(0, 0)
         for table in tables:
@@ -229,15 +246,26 @@ class Runner:
             self.release(table, (), ())
         self.write_fsm_table(0, np.zeros(BLOCK, np.int32))
 
-    def _prefill_shapes(self, rows: int) -> list[tuple[range, int, range]]:
-        """Arguments of `prefill` in each shape that this many requests at once can need."""
-        shapes = [(range(1), width) for width in self.chunk_widths]
-        if 1 < self.group_size <= 2 * rows:
-            shapes.append((range(self.group_size), self.chunk_widths[0]))
-        return [(slots, width, slots) for slots, width in shapes]
+    @property
+    def _group_prefill(self) -> Program:
+        return Program("prefill", self._group_size, self.chunk_widths[0])
+
+    def _lowering(self, program: Program) -> Lower:
+        """It holds shapes alone, as the state will have been donated by the time that it runs."""
+        kind, rows, size = program
+        match kind:
+            case "burst":
+                arguments = self._burst_arguments((), rows, size, 0)
+            case "prefill":
+                arguments = self._prefill_arguments(range(rows), size, range(rows))
+            case "score":
+                arguments = self._score_arguments(0, 0)
+            case "catch_up":
+                arguments = self._weights(), self.device.state, _ints(0)
+        return functools.partial(getattr(programs, kind).lower, *jax.tree.map(_shape, arguments))
 
     def _prefill_arguments(self, slots: Sequence[int], width: int, until: Sequence[int]) -> tuple[Any, ...]:
-        size = 1 if len(slots) == 1 else self.group_size
+        size = 1 if len(slots) == 1 else self._group_size
         rows = _ints(*self._padded(slots, size)), _ints(*self._padded(until, size))
         return self._weights(), self.device.state, *rows, width
 
@@ -266,6 +294,13 @@ class Runner:
         wide = np.full(self.device.state.pages[0].table.shape[1], NO_HANDLE, np.int32)
         wide[: len(handles)] = handles
         return wide
+
+
+def _shape(leaf: Any) -> Any:
+    if not isinstance(leaf, jax.Array):
+        return leaf
+    sharding = leaf.sharding if leaf.committed else None
+    return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding, weak_type=leaf.weak_type)
 
 
 def _ints(*values: int) -> np.ndarray:

@@ -34,6 +34,10 @@ class SpeculationLevels:
         """The batch size of the program that runs this many rows."""
         return min(size for size in (*_BATCH_BUCKETS, self.max_num_seqs) if size >= rows)
 
+    @property
+    def buckets(self) -> list[int]:
+        return sorted({self.bucket(rows) for rows in range(1, self.max_num_seqs + 1)})
+
     def choices(self, bucket: int) -> tuple[int, ...]:
         """The levels worth having at this batch size, largest first."""
         if not self._adaptive:
@@ -44,6 +48,5 @@ class SpeculationLevels:
     @property
     def most_nodes(self) -> int:
         """In any one round."""
-        buckets = {self.bucket(rows) for rows in range(1, self.max_num_seqs + 1)}
         sizes = [drafter.size for drafter in self.drafters] + [1]
-        return max(bucket * sizes[self.choices(bucket)[0]] for bucket in buckets)
+        return max(bucket * sizes[self.choices(bucket)[0]] for bucket in self.buckets)

@@ -1,6 +1,7 @@
 """Runs bursts of the device loop one ahead: the next is queued before the host reads the last one's report."""
 
 import dataclasses
+import itertools
 import time
 from collections.abc import Sequence
 
@@ -9,6 +10,7 @@ import jax
 from specjax.decode.paused import RECORDED_WIDTH
 from specjax.decode.sampling.logprobs import Logprobs
 from specjax.decode.token_log import TREE_DRAFTS
+from specjax.engine.executor.compiler import Program
 from specjax.engine.executor.programs import most_rounds
 from specjax.engine.executor.runner import Runner
 from specjax.engine.executor.transfer import Report
@@ -49,11 +51,30 @@ class Bursts:
         self._controllers: dict[tuple[int, tuple[int, ...]], AdaptiveController] = {}
         self._compiled: set[tuple[AdaptiveController, int]] = set()
         self.in_flight: InFlightBurst | None = None
+        self._buckets = runner.levels.buckets
+        self._compiling_since: float | None = None
+
+    @property
+    def most_rows(self) -> int:
+        """That the programs which are ready can run."""
+        ready = itertools.takewhile(lambda bucket: self._ready(bucket, self._levels.choices(bucket)), self._buckets)
+        return max(ready, default=self._buckets[0])
+
+    def compile_first(self, sequences: Sequence[RunningSequence]) -> None:
+        """An engine's first burst compiles beside the prefill that comes before it."""
+        if self._compiled or self._compiling_since:
+            return
+        if decoding := [sequence for sequence in sequences if sequence.request.length < sequence.request.limit]:
+            plan = self.plan(decoding, hurried=False)
+            self._compiling_since = time.perf_counter()
+            self._runner.compile([Program("burst", plan.bucket, plan.level)])
 
     def plan(self, sequences: Sequence[RunningSequence], *, hurried: bool) -> Plan:
         bucket = self._levels.bucket(len(sequences))
         speculating = any(sequence.request.params.speculate for sequence in sequences)
-        controller = self._controller(bucket, self._levels.choices(bucket) if speculating else (self._levels.plain,))
+        choices = self._levels.choices(bucket)
+        wanted = choices if speculating else (self._levels.plain,)
+        controller = self._controller(bucket, self._ready(bucket, wanted) or self._ready(bucket, choices) or wanted)
         trying = self.in_flight is not None and self.in_flight.plan.controller.is_trial(self.in_flight.plan.level)
         level, rounds = controller.choose(_SHORT_SECONDS if hurried or trying else _LONG_SECONDS, may_try=not trying)
         if self._levels.pauses(level) and self._runner.speculator.drafter.taps and bucket >= _LARGE_BUCKET:
@@ -71,7 +92,7 @@ class Bursts:
 
     def prepare(self, controller: AdaptiveController, bucket: int, level: int) -> None:
         """Compile a burst, by running it for no rounds. Nothing may be in flight."""
-        began = time.perf_counter()
+        began = (not self._compiled and self._compiling_since) or time.perf_counter()
         jax.device_get(self._runner.burst((), bucket, level, 0))
         self._compiled.add((controller, level))
         controller.note_compiled(level, seconds=time.perf_counter() - began)
@@ -137,6 +158,11 @@ class Bursts:
                 plan.level, rounds=most, tokens_per_row=tokens, seconds=seconds, setup_seconds=burst.setup_seconds
             )
         return burst
+
+    def _ready(self, bucket: int, levels: tuple[int, ...]) -> tuple[int, ...]:
+        return tuple(
+            level for level in levels if not self._runner.compiler.is_deferred(Program("burst", bucket, level))
+        )
 
     def _controller(self, bucket: int, choices: tuple[int, ...]) -> AdaptiveController:
         if (bucket, choices) not in self._controllers:

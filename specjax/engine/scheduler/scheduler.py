@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 import jax
 
 from specjax.decode.rows import Status
+from specjax.engine.executor.compiler import Program
 from specjax.engine.executor.runner import Runner
 from specjax.engine.requests.request import Request
 from specjax.engine.requests.results import Metrics
@@ -67,6 +68,7 @@ class Scheduler:
     def step(self) -> None:
         self._admit()
         self._make_way()
+        self.bursts.compile_first(list(self.kv_manager.running.values()))
         readers = any(request.streaming for request in self.kv_manager.running)
         self._prefill(self.runner.brief_prefill if readers else self.runner.chunk_widths[-1])
         self._score()
@@ -103,13 +105,17 @@ class Scheduler:
                 request.error = error
             self._finish(failed)
 
+    @property
+    def _is_full(self) -> bool:
+        return self.kv_manager.full or len(self.kv_manager.running) >= self.bursts.most_rows
+
     def _admit(self) -> None:
         """In fair order, but a request lets others pass while it waits for a prefix or for room for its grammar."""
-        if self.kv_manager.full or not self._waiting:
+        if self._is_full or not self._waiting:
             return
         shares = self._shares()
         passed: set[Request] = set()
-        while not self.kv_manager.full and len(passed) <= self.runner.capacity.max_num_seqs:
+        while not self._is_full and len(passed) <= self.runner.capacity.max_num_seqs:
             request = next((each for each in self._waiting.in_order(shares) if each not in passed), None)
             if request is None:
                 return
@@ -138,7 +144,7 @@ class Scheduler:
             self._start(request)
 
     def _next_claim(self) -> tuple[Request, list[RunningSequence]] | None:
-        if not self._waiting:
+        if not self._waiting or self.bursts.most_rows < self.runner.capacity.max_num_seqs:
             return None
         kv_manager = self.kv_manager
         capacity = self.runner.capacity
@@ -200,7 +206,9 @@ class Scheduler:
             for sequence in self.kv_manager.running.values()
             if not sequence.filling and sequence.request.output.finish_reason
         ]
-        if sequence := next((sequence for sequence in ended if sequence.request.unscored), None):
+        would_stall = self.runner.compiler.is_deferred(Program("score")) and len(ended) < len(self.kv_manager.running)
+        sequence = next((sequence for sequence in ended if sequence.request.unscored), None)
+        if sequence and not would_stall:
             self.kv_manager.score_chunk(sequence)
         self._finish([sequence.request for sequence in ended if not sequence.request.unscored])
 

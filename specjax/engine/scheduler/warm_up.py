@@ -1,36 +1,58 @@
-"""Compiles every program that serving can need, several at a time."""
+"""Compiling what serving can need: all of it at once, or enough for one request and the rest meanwhile."""
 
 import gc
-import os
-from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
+from specjax.engine.executor.compiler import Program
+from specjax.engine.executor.runner import Runner
 from specjax.engine.scheduler.scheduler import Scheduler
 
 
 def warm_up(scheduler: Scheduler, batch_sizes: Iterable[int], *, progress: bool) -> None:
+    runner = scheduler.runner
+    buckets = sorted({runner.levels.bucket(rows) for rows in batch_sizes})
+    _compile_now(scheduler, _bursts(runner, buckets), runner.passes(max(buckets, default=1)), progress)
+    scheduler.bursts.prepare_all(buckets)
+
+
+def warm_up_in_background(scheduler: Scheduler, *, progress: bool) -> list[Future[None]]:
+    """Returns what is still under way."""
+    runner = scheduler.runner
+    rows = runner.capacity.max_num_seqs
+    if runner.broadcaster:
+        warm_up(scheduler, range(1, rows + 1), progress=progress)
+        return []
+    bursts = _bursts(runner, runner.levels.buckets)
+    passes = runner.passes(rows)
+    needed = [passes[0], *(program for program in passes if program.kind == "catch_up")]
+    _compile_now(scheduler, bursts[:1], needed, progress)
+    # Room for more requests matters most, then their prefill, and least a choice of how much to speculate.
+    count = len(runner.levels.buckets)
+    return runner.compile([*bursts[:count], *passes, *bursts[count:]], deferred=True)
+
+
+def _bursts(runner: Runner, buckets: Sequence[int]) -> list[Program]:
+    """First the one that each bucket starts with."""
+    levels = runner.levels
+    first = [Program("burst", bucket, levels.choices(bucket)[0]) for bucket in buckets]
+    every = [Program("burst", bucket, level) for bucket in buckets for level in (*levels.choices(bucket), levels.plain)]
+    return list(dict.fromkeys(first + every))
+
+
+def _compile_now(scheduler: Scheduler, bursts: list[Program], passes: list[Program], progress: bool) -> None:
     scheduler.clear()
     scheduler.restart()  # running each program once overwrites the FSM table
-    runner, levels = scheduler.runner, scheduler.runner.levels
-    buckets = sorted({levels.bucket(rows) for rows in batch_sizes})
-    bursts = [(bucket, level) for bucket in buckets for level in {*levels.choices(bucket), levels.plain}]
-    rows = max(buckets, default=1)
-    # Every host has to compile a program at the same point, which is when it first runs.
-    lowerings = [] if runner.broadcaster else runner.lowerings(bursts, rows)
-
     columns = "Compiling", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
     with Progress(*columns, console=Console(stderr=True), disable=not progress) as bar:
-        task = bar.add_task("", total=len(lowerings) + 1)
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
-            # Lowering is Python, and gains nothing from threads.
-            compiling = [pool.submit(lower().compile) for lower in lowerings]
-            for future in compiling:
-                future.result()
-                bar.advance(task)
-        runner.run_each_once(rows)
-        scheduler.bursts.prepare_all(buckets)
+        futures = scheduler.runner.compile(bursts + passes)
+        task = bar.add_task("", total=len(futures) + 1)
+        for future in futures:
+            future.result()
+            bar.advance(task)
+        scheduler.runner.run_each_once(passes)
         bar.advance(task)
     gc.collect()  # tracing leaves so many objects that a full collection is due, and that takes seconds

@@ -1,0 +1,96 @@
+"""Compiles the engine's large programs on other threads, side by side and while the engine runs."""
+
+import atexit
+import logging
+import os
+import threading
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from typing import Literal, NamedTuple
+
+import jax
+
+type Lower = Callable[[], jax.stages.Lowered]
+
+_log = logging.getLogger("specjax")
+_LOWERING = threading.Lock()  # it is Python, and gains nothing from threads
+
+
+class Program(NamedTuple):
+    kind: Literal["burst", "prefill", "score", "catch_up"]
+    rows: int = 1
+    size: int = 0  # a burst's speculation level, or a prefill's width
+
+
+class Compiler:
+    """What it compiles lands in JAX's own caches, where the program's first call finds it."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._queue: dict[Program, Lower] = {}
+        self._futures: dict[Program, Future[None]] = {}
+        self._deferred: set[Program] = set()
+        self._threads: set[threading.Thread] = set()
+
+    def submit(self, programs: Mapping[Program, Lower], *, deferred: bool = False) -> list[Future[None]]:
+        """They begin in order. The scheduler does without `deferred` ones until they are ready, and keeps a core."""
+        cores = max((os.cpu_count() or 1) - deferred, 1)
+        with self._lock:
+            new = {program: lower for program, lower in programs.items() if program not in self._futures}
+            self._queue |= new
+            self._futures |= {program: Future() for program in new}
+            if deferred:
+                self._deferred.update(new)
+            for _ in range(min(len(new), cores - len(self._threads))):
+                if not self._threads:
+                    atexit.register(self._shut_down)
+                thread = threading.Thread(target=self._run, name="specjax-compiler", daemon=True)
+                self._threads.add(thread)
+                thread.start()
+            return [self._futures[program] for program in programs]
+
+    def is_deferred(self, program: Program) -> bool:
+        return program in self._deferred
+
+    def wait(self, program: Program) -> None:
+        """Before a call. A program that has not begun is left to the call, which compiles it at once."""
+        with self._lock:
+            is_taken_back = self._queue.pop(program, None) is not None
+        if is_taken_back:
+            self._finish(program)
+        elif program in self._futures:
+            self._futures[program].result()
+
+    def _run(self) -> None:
+        while job := self._next():
+            program, lower = job
+            try:
+                with _LOWERING:
+                    lowered = lower()
+                lowered.compile()
+            except Exception:  # its first call meets the same error, and has somebody to tell
+                _log.debug("Compiling %s failed", program, exc_info=True)
+            self._finish(program)
+
+    def _next(self) -> tuple[Program, Lower] | None:
+        with self._lock:
+            if self._queue:
+                program = next(iter(self._queue))
+                return program, self._queue.pop(program)
+            self._threads.remove(threading.current_thread())
+            if not self._threads:
+                atexit.unregister(self._shut_down)
+            return None
+
+    def _finish(self, program: Program) -> None:
+        self._deferred.discard(program)
+        self._futures[program].set_result(None)
+
+    def _shut_down(self) -> None:
+        """A thread that is inside XLA while the interpreter is torn down would crash it."""
+        with self._lock:
+            while self._queue:
+                del self._futures[self._queue.popitem()[0]]
+            threads = list(self._threads)
+        for thread in threads:
+            thread.join()
