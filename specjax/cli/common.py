@@ -14,7 +14,9 @@ Model = Annotated[str, typer.Argument(help="A hub id, a Hugging Face folder or a
 Revision = Annotated[str | None, typer.Option(help="The commit, tag or branch on the hub.", show_default="main")]
 Dtype = Annotated[str, typer.Option(help="float32, bfloat16, float16, or auto: as stored, but float32 on a CPU.")]
 Backend = Annotated[str, typer.Option(help="mosaic, xla, or auto: Mosaic kernels wherever they can run.")]
-Quantization = Annotated[str | None, typer.Option(help="int8, fp8 or int4, to pack the weights as they load.")]
+Quantization = Annotated[
+    str | None, typer.Option(help="A scheme, such as int8, fp8 or int4, to pack the weights as they load.")
+]
 KvCacheDtype = Annotated[str, typer.Option(help="int8, fp8, or auto: the model's dtype.")]
 Acceptance = Annotated[
     str, typer.Option(help="shared-noise, rejection, threshold:SINGLE,ACCUMULATED or typical[:THRESHOLD,ALPHA].")

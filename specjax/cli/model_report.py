@@ -1,7 +1,7 @@
 """What `specjax doctor` says of a model. No weights are fetched or read."""
 
 from specjax.checkpoint.folder import Checkpoint, stored_dtype
-from specjax.checkpoint.quantized.config import Awq, Float8, Gptq, quantization_format
+from specjax.checkpoint.quantized.published import stored_scheme
 from specjax.checkpoint.tensor import float_dtype
 from specjax.engine.setup.kernel_plan import kernel_plan
 from specjax.errors import ConfigError
@@ -22,7 +22,7 @@ def model_report(
         checkpoint = find_target(name, revision)
         config = target_config(checkpoint)
         stored = _stored_dtype(checkpoint)
-        quantization = quantization or _stored_scheme(checkpoint)
+        quantization = quantization or stored_scheme(checkpoint)
     elif revision is None:
         config = preset_config(name)
         stored = "bfloat16"
@@ -46,14 +46,3 @@ def _stored_dtype(checkpoint: Checkpoint) -> str:
     if checkpoint.on_hub is None:
         return stored_dtype(checkpoint).name
     return checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype") or "float32"
-
-
-def _stored_scheme(checkpoint: Checkpoint) -> str | None:
-    match quantization_format(checkpoint.config):
-        case Float8():
-            return "fp8"
-        case Gptq(bits=8):
-            return "int8"
-        case Awq() | Gptq():
-            return "int4"
-    return None

@@ -101,3 +101,10 @@ def test_a_checkpoint_is_described_and_its_options_need_it(doctor, golden):
     code, out = doctor(words=[golden / "families/smollm3"])
     assert code == 0 and {"cache write, RoPE on 0 of 8", "cache write, RoPE on 8 of 8"} <= kernels(out).keys()
     assert doctor(words=["--quantization", "int8"])[0] != 0
+
+
+def test_a_checkpoint_in_a_scheme_with_no_kernel_says_so(doctor, golden, monkeypatch):
+    pretend_device(monkeypatch, platform="gpu", compute_capability=(9, 0))
+    code, out = doctor(words=[golden / "quantized/ct-nvfp4", "--dtype", "bfloat16"])
+    assert code == 0 and "weights in nvfp4" in out
+    assert kernels(out)["matmul attention.qkv, 96 x 32"].endswith("it reads int8, fp8 and int4, not nvfp4")

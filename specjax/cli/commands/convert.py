@@ -14,7 +14,9 @@ def convert(
     dtype: Annotated[
         str | None, typer.Option(help="float32, bfloat16 or float16.", show_default="as stored in the source")
     ] = None,
-    quantize: Annotated[str | None, typer.Option(help="Pack the matrices: int8, fp8 or int4.")] = None,
+    quantize: Annotated[
+        str | None, typer.Option(help="Pack the matrices in a scheme, such as int8, fp8 or int4.")
+    ] = None,
     revision: common.Revision = None,
 ) -> None:
     """Write a checkpoint as an Orbax folder, with its config, tokenizer and chat template."""
