@@ -22,7 +22,8 @@ LLAMA3_ROPE = {
 def randomised(module: torch.nn.Module) -> Any:
     """Libraries start norms at one, and biases and some matrices at zero, which would hide one that was not loaded."""
     for name, parameter in module.named_parameters():
-        parameter.normal_(mean=1.0 if "norm" in name else 0.0, std=0.3)
+        scales_by_itself = "norm" in name and bool(parameter.any())  # and not by one plus itself
+        parameter.normal_(mean=float(scales_by_itself), std=0.3)
     return module.eval()
 
 

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 from common import GOLDEN_ROOT, randomised
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 SHAPE: dict[str, Any] = {
     "vocab_size": 48,
@@ -39,12 +39,16 @@ def write(name: str, given: str | None = None) -> None:
         settings["text_config"] = SHAPE | settings["text_config"]
     else:
         settings = SHAPE | settings
+    auto = AutoModelForImageTextToText if "vision_config" in settings else AutoModelForCausalLM
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**{"model_type": name} | settings))
+    model = auto.from_config(AutoConfig.for_model(**{"model_type": name} | settings))
+    for buffer_name, buffer in model.named_buffers():
+        if buffer_name.endswith("correction_bias"):
+            buffer.normal_(std=0.3)
     shutil.rmtree(folder, ignore_errors=True)
     randomised(model).to(torch.bfloat16).save_pretrained(folder)
 
-    reloaded = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    reloaded = auto.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
     tokens = torch.randint(SHAPE["vocab_size"], (1, LENGTH))
     np.savez(folder / "expected.npz", tokens=tokens.numpy(), logits=reloaded(tokens).logits.numpy())
 

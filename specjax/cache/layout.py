@@ -106,4 +106,5 @@ class CacheLayout:
         return tuple(group.create_pool(num_pages[group.table], page_size) for group in self.groups)
 
     def create_states(self, slots: int) -> StatePool | None:
-        return self.recurrent and StatePool.create(self.recurrent.spec, len(self.recurrent.layers), slots)
+        group = self.recurrent
+        return None if group is None else StatePool.create(group.spec, len(group.layers), slots)

@@ -33,7 +33,7 @@ class GroupedCache(Struct):
 
     @property
     def states(self) -> StatePool | None:
-        return self.recurrent and self.recurrent.pool
+        return None if self.recurrent is None else self.recurrent.pool
 
     def for_layer(self, layer: int, window: int | None, sinks: int) -> Self:
         if self.layout.recurrent and layer in self.layout.recurrent.layers:

@@ -23,12 +23,16 @@ _FAMILIES: dict[str, str | type[Transformer]] = {
     "mamba2": "specjax.model.families.mamba2:Mamba2",
     "mistral": "specjax.model.families.mistral:Mistral",
     "mixtral": "specjax.model.families.mixtral:Mixtral",
+    "nemotron_h": "specjax.model.families.nemotron_h:NemotronH",
     "phi3": "specjax.model.families.phi3:Phi3",
     "qwen2": "specjax.model.families.qwen2:Qwen2",
-    "qwen3_5": "specjax.model.families.qwen3_5:Qwen35",
-    "qwen3_5_text": "specjax.model.families.qwen3_5:Qwen35",
     "qwen3": "specjax.model.families.qwen3:Qwen3",
+    "qwen3_5": "specjax.model.families.qwen3_5:Qwen35",
+    "qwen3_5_moe": "specjax.model.families.qwen3_5_moe:Qwen35Moe",
+    "qwen3_5_moe_text": "specjax.model.families.qwen3_5_moe:Qwen35Moe",
+    "qwen3_5_text": "specjax.model.families.qwen3_5:Qwen35",
     "qwen3_moe": "specjax.model.families.qwen3_moe:Qwen3Moe",
+    "qwen3_next": "specjax.model.families.qwen3_next:Qwen3Next",
     "smollm3": "specjax.model.families.smollm3:SmolLM3",
 }
 _ENTRY_POINTS = "specjax.models"

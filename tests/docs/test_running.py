@@ -17,8 +17,9 @@ from jax import numpy as jnp
 
 from specjax.cli import main
 from specjax.model import registry
+from specjax.model.draft.export import export_medusa
 from specjax.model.draft.medusa import random_medusa
-from specjax.model.saving import export_medusa, save_model
+from specjax.model.saving import save_model
 from tests.docs.pages import PAGES, PROGRAMS, ROOT, blocks, commands, page_id
 from tests.tiny_loras import write_lora
 from tests.tiny_models import tiny_model

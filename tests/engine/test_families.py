@@ -25,6 +25,7 @@ from tests.tiny_loras import write_lora
 from tests.tiny_models import blurred
 
 UNLIKE_LLAMA = ("gemma3_text", "glm4", "phi3", "granite", "smollm3")
+RECURRENT = ("qwen3_next", "mamba2", "nemotron_h")
 SMALL = {"max_num_seqs": 1, "adaptive": False, "max_model_len": 200}
 PROMPT = np.random.default_rng(0).integers(48, size=140).tolist()
 GREEDY = SamplingParams(temperature=0, max_tokens=60, ignore_eos=True)
@@ -57,6 +58,20 @@ def test_every_drafter_gives_the_targets_ids_cold_and_from_the_cache(name, kind)
         assert result.cached_tokens == cached and result.stats.drafted
         sees_what_the_target_sees = kind == "model" or (kind == "sparse" and not model.config.windows)
         assert result.stats.accepted > 10 or not sees_what_the_target_sees
+    assert_pool_is_whole(llm)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["attention model", "eagle3 and suffix", "medusa", "dflash"])
+@pytest.mark.parametrize("name", RECURRENT)
+def test_every_drafter_that_applies_to_recurrent_layers(name, kind):
+    model = load_model(FOLDERS[name], "float32")
+    drafter = DRAFTERS[kind](model) if kind in DRAFTERS else DrafterConfig(FOLDERS["llama"], depth=2, top_k=6)
+    llm = LLM(model, drafter, **SMALL)
+    for cached in (0, 128):
+        [result] = llm.generate([PROMPT], GREEDY)
+        assert_greedy(model, result)
+        assert result.cached_tokens == cached and result.stats.drafted
     assert_pool_is_whole(llm)
 
 

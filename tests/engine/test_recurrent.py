@@ -69,6 +69,7 @@ def test_a_slot_forgets_the_row_before_even_for_a_prompt_of_one_token(llm, model
     assert cached_tokens(llm, model, [text(0, 20)] * 3 + [[5], [6], [7]]) == [0] * 6
 
 
+@pytest.mark.slow
 def test_preempted_rows_resume_with_their_own_state(llm, model):
     before = llm.metrics().preemptions
     long = dataclasses.replace(GREEDY, max_tokens=CONTEXT - 30)

@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import pytest
 
 from specjax.kernels import lowering_cache
-from specjax.kernels.matmul import sm90_dense, sm90_quantized
 from specjax.kernels.matmul.rounding import pack
+from specjax.kernels.matmul.sm90 import dense, quantized
 from specjax.paged_attention.attention import PagedCache
 from specjax.paged_attention.heads import Heads
 from specjax.paged_attention.pool import LARGEST_CODE, Pool
@@ -61,11 +61,9 @@ def test_pools_that_differ_only_in_a_static_field_are_kept_apart(kept):
 @pytest.mark.parametrize("packed", [False, True])
 def test_a_kept_kernel_gives_the_same_program(kept, packed):
     x, weight = jax.ShapeDtypeStruct((3, 256), jnp.bfloat16), jax.ShapeDtypeStruct((192, 256), jnp.bfloat16)
-    module, settings = (sm90_quantized, {"dtype": x.dtype}) if packed else (sm90_dense, {})
+    module, extras = (quantized, [None] * 4) if packed else (dense, [None] * 3)
     weight = jax.eval_shape(lambda matrix: pack(matrix, "int4"), weight) if packed else weight
-    first, second = (
-        as_a_new_process(module.matmul, x, weight, None, None, None, gate=None, **settings) for _ in range(2)
-    )
+    first, second = (as_a_new_process(module.matmul, x, weight, *extras, gate=None, dtype=x.dtype) for _ in range(2))
     assert "mosaic_gpu" in first and first == second and len(list(kept.iterdir())) == 1
     assert not jax.config.jax_export_ignore_forward_compatibility
 

@@ -13,8 +13,8 @@ from specjax.model.registry import model_types
 from tests.decode.reference import logits_of
 
 FOLDERS = {folder.name: folder for folder in sorted((Path(__file__).parents[1] / "golden/families").iterdir())}
-# One whose layers keep everything, one whose layers all slide, and one that has both.
-ONE_OF_EACH_KIND = ("llama", "mistral", "gemma3_text")
+# One whose layers keep everything, one whose layers all slide, one that has both, and one with a state and experts.
+ONE_OF_EACH_KIND = ("llama", "mistral", "gemma3_text", "qwen3_next")
 
 
 def assert_golden(model, name, atol=3e-5):

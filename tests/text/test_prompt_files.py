@@ -170,7 +170,7 @@ def test_fuzzed_files_are_read_or_refused_in_one_line(tmp_path, name, text):
 
 @pytest.mark.parametrize(("suffix", "last"), [("jsonl", "Name a prime."), ("csv", 'Say "yes"; then stop')])
 def test_the_examples_in_the_docs(tmp_path, request, suffix, last):
-    page = (request.config.rootpath / "docs" / "files.md").read_text()
+    page = (request.config.rootpath / "docs/reference/files.md").read_text()
     (path := tmp_path / f"example.{suffix}").write_text(page.split(f"```{suffix}\n")[1].split("```")[0])
     first, *_, final = read_prompts(path)
     assert (first.turns[0], final.turns[0]) == ("Why is the sky blue?", last)

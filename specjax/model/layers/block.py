@@ -19,9 +19,9 @@ type Hidden = Float[Array, "B Q H"]
 
 
 class Layer(nnx.Module, abc.ABC):
-    @abc.abstractmethod
     def cache_spec(self, dtype: DTypeLike) -> LayerSpec:
-        """What it keeps between passes. `dtype` is that of keys and values."""
+        """What it keeps between passes, if anything. `dtype` is that of keys and values."""
+        return None
 
     @abc.abstractmethod
     def __call__[C: Cache](self, x: Hidden, rotation: Rotation, cache: C, layer: int) -> tuple[Hidden, C]: ...

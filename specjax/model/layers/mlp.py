@@ -9,10 +9,13 @@ from jaxtyping import Array, Float
 from specjax.kernels.choice import Backend
 from specjax.model.config import ModelConfig
 from specjax.model.layers.linear import Linear, Part
+from specjax.model.layers.norm import RMSNorm
 
 
 class FeedForward(Protocol):
     """The half of a layer that takes each token alone. It has the norm that comes before it."""
+
+    norm: RMSNorm
 
     def __call__(
         self, x: Float[Array, "B Q H"], backend: Backend, *, residual: Float[Array, "B Q H"] | None = None

@@ -34,7 +34,7 @@ def load_model(
 ) -> Transformer:
     """Load a language model onto the default device, in `dtype` or else as it is stored.
 
-    `quantization` is "int8", "fp8" or "int4", and packs each matrix as it is read. `revision` is the commit, tag or
+    `quantization` is a scheme such as "int8", and packs each matrix as it is read. `revision` is the commit, tag or
     branch of a hub id.
     """
     dtype = None if dtype is None else float_dtype(dtype)
