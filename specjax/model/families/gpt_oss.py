@@ -15,6 +15,7 @@ from specjax.errors import CheckpointError
 from specjax.model.config import ModelConfig
 from specjax.model.layers.attention import Attention
 from specjax.model.layers.block import Block
+from specjax.model.layers.expert_block import ExpertBlock
 from specjax.model.layers.experts import CHANNELS, Experts, MixtureOfExperts
 from specjax.model.layers.linear import Part
 from specjax.model.layers.router import ExpertSizes, SoftmaxRouter
@@ -97,4 +98,5 @@ class GptOss(Transformer):
         attention = Attention(config, dtype, rngs, qkv_bias=bias, out_bias=bias, sink_logits=True)
         router = SoftmaxRouter(config.hidden_size, config.experts, dtype, rngs, bias=True)
         experts = Experts(config.hidden_size, config.experts, config.gate, dtype, rngs, bias=True)
-        return Block(config.create_norm(dtype), attention, MixtureOfExperts(config.create_norm(dtype), router, experts))
+        mixture = MixtureOfExperts(config.create_norm(dtype), router, experts)
+        return ExpertBlock(config.create_norm(dtype), attention, mixture)

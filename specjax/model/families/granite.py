@@ -15,6 +15,7 @@ from specjax.kernels.invariant import stored
 from specjax.model.families.llama import LlamaConfig, llama_attention, llama_biases
 from specjax.model.layers.attention import Attention
 from specjax.model.layers.block import Block, Hidden
+from specjax.model.layers.experts import feed_forward
 from specjax.model.layers.mlp import MLP, FeedForward
 from specjax.model.layers.rope import Rotation
 from specjax.model.loading.common_settings import common_fields, refuse_windows
@@ -51,7 +52,7 @@ class GraniteBlock(Block):
             update, cache = self.attention(x, rotation, cache, layer, norm=self.norm)
             x = stored(x + self.residual_scale * update)
         with jax.named_scope("mlp"):
-            return stored(x + self.residual_scale * self.mlp(x, cache.backend)), cache
+            return stored(x + self.residual_scale * feed_forward(self.mlp, x, cache)), cache
 
 
 class Granite(Transformer):

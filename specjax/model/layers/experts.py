@@ -8,14 +8,17 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
+from specjax.cache.paged import GroupedCache
+from specjax.cache.spec import Cache
 from specjax.kernels.activations import Activation, activate
 from specjax.kernels.choice import Backend
 from specjax.kernels.invariant import stored
 from specjax.kernels.matmul.grouped import Groups, grouped_matmul
 from specjax.model.config import ModelConfig
 from specjax.model.layers.linear import Linear, Part
+from specjax.model.layers.mlp import FeedForward
 from specjax.model.layers.norm import RMSNorm
 from specjax.model.layers.router import ExpertSizes, Router, Routing, SoftmaxRouter, sum_in_order
 from specjax.model.parallel.mesh import AXIS, sum_over_devices
@@ -111,10 +114,25 @@ class MixtureOfExperts(nnx.Module):
         self.experts = experts
 
     def __call__(
-        self, x: Float[Array, "B Q H"], backend: Backend, *, residual: Float[Array, "B Q H"] | None = None
+        self,
+        x: Float[Array, "B Q H"],
+        backend: Backend,
+        *,
+        residual: Float[Array, "B Q H"] | None = None,
+        live: Bool[Array, "B Q"] | None = None,
     ) -> Float[Array, "B Q H"]:
         normed = self.norm(x)
-        return self.experts(normed, self.router(normed, backend), backend, residual=residual)
+        return self.experts(normed, self.router(normed, backend).only(live), backend, residual=residual)
+
+
+def feed_forward(
+    mlp: FeedForward, x: Float[Array, "B Q H"], cache: Cache, *, residual: Float[Array, "B Q H"] | None = None
+) -> Float[Array, "B Q H"]:
+    """Calls it, and tells a mixture which tokens of a target's pass are padding."""
+    if not isinstance(mlp, MixtureOfExperts) or not isinstance(cache, GroupedCache) or not cache.groups:
+        return mlp(x, cache.backend, residual=residual)
+    live = jnp.arange(x.shape[1]) < cache.groups[0].view.extent[:, None]
+    return mlp(x, cache.backend, residual=residual, live=live)
 
 
 def gated_mixture(

@@ -10,13 +10,15 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from specjax.checkpoint.settings import Json, setting
 from specjax.errors import ConfigError
 from specjax.kernels.choice import Backend
 from specjax.kernels.invariant import logsumexp, settled
 from specjax.model.layers.linear import Float32Param, Linear
+
+NO_EXPERT = -1
 
 _MOST_EXPERTS = 10_000  # so that an absurd count is refused for what it is, and not by running out of memory
 
@@ -43,6 +45,10 @@ class ExpertSizes:
 class Routing(NamedTuple):
     experts: Int[Array, "... k"]  # the best first
     weights: Float[Array, "... k"]  # in float32
+
+    def only(self, live: Bool[Array, "..."] | None) -> Self:
+        """The other tokens go to no expert, so padding costs no weights."""
+        return self if live is None else self._replace(experts=jnp.where(live[..., None], self.experts, NO_EXPERT))
 
 
 class Router(nnx.Module, abc.ABC):
