@@ -14,6 +14,7 @@ import numpy as np
 
 from specjax.bench.measure import trace
 from specjax.bench.measure.bandwidth import measure_bandwidth
+from specjax.bench.measure.experts import DISTINCT_EXPERTS
 from specjax.bench.measure.first_token import FirstToken
 from specjax.bench.measure.limit import round_bytes
 from specjax.bench.measure.loop import HEADROOM, Loop, Sampled
@@ -164,7 +165,11 @@ def _time(case: _Case, bandwidth: float) -> None:
     simulated = isinstance(speculator.rule, Simulated)
     measured = not simulated and row["drafter"] != PLAIN
     timing, tokens, context = loop.time(case.sampled, _ROUNDS_TO_MEASURE_ACCEPTANCE if measured else 1)
-    least_seconds = round_bytes(speculator.target, speculator.drafter, row["batch"], context) / bandwidth
+    least_bytes = round_bytes(speculator.target, speculator.drafter, row["batch"], context)
+    if loop.has_experts:
+        row["distinct_experts"], expert_bytes = loop.count_experts(case.sampled)
+        least_bytes += expert_bytes
+    least_seconds = least_bytes / bandwidth
     row |= {
         "acceptance": "simulated" if simulated else "measured" if measured else None,
         "tokens_per_round": tokens,
@@ -200,6 +205,8 @@ def _conclude(report: Report) -> None:
         report.notes.append(CONTROLS)
     if any(row.get("acceptance") == "simulated" for row in report.table("rounds")):
         report.notes += [SIMULATED, ACCEPTANCE_MODEL]
+    if any("distinct_experts" in row for row in report.table("rounds")):
+        report.notes.append(DISTINCT_EXPERTS)
 
 
 def _trace(case: _Case, settings: RoundsSettings, report: Report) -> None:

@@ -4,6 +4,7 @@ import functools
 
 import jax
 
+from specjax.bench.measure.experts import expert_bytes
 from specjax.decode.drafters.combined import Combined
 from specjax.decode.drafters.dflash import DFlash
 from specjax.decode.drafters.draft_model import DraftModel
@@ -20,6 +21,7 @@ from specjax.pytree import size_of
 
 
 def round_bytes(target: Target, drafter: Drafter, batch: int, context: float) -> float:
+    """Experts are left out, as which of them are read depends on the tokens."""
     return _pass(target, batch, context) + _drafting(target, drafter, batch, context)
 
 
@@ -29,6 +31,7 @@ def cache_bytes(config: ModelConfig, itemsize: int, tokens: float) -> float:
 
 def _pass(model: Target, batch: int, context: float) -> float:
     weights = size_of(model) - size_of(model.embedding) + (size_of(model.embedding) if model.head is None else 0)
+    weights -= expert_bytes(model)
     cache = 0.0
     for spec in model.cache_specs():
         seen = context if spec.window is None else min(context, spec.window + spec.sinks)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
+from specjax.bench.measure.experts import Tally, counted, expert_bytes
 from specjax.bench.measure.timing import REPEATS, Compiler, Timing, time_passes
 from specjax.bench.workloads.arrays import random_array
 from specjax.bench.workloads.controls import controls_for
@@ -26,6 +27,7 @@ from specjax.pytree import size_of
 
 HEADROOM = 512  # the tokens that a row may grow by while it is timed
 _PREFILL_TOKENS = 2048
+_COUNTED_ROUNDS = 8
 
 # A trace shows only the first pass of a loop that is one graph, even if XLA is told to use no graphs while a profiler
 # runs. So the program that is traced records only the code between loops.
@@ -69,6 +71,12 @@ class Loop:
         has_graphs = device_profile().is_gpu
         self._profiled = compiler.compile(rounds, _PROFILED) if traced and has_graphs else self._timed
 
+        self.has_experts = expert_bytes(speculator) > 0
+        if self.has_experts:
+            self._tally = Tally()
+            self._counted_leaves, structure = jax.tree.flatten(counted(speculator, self._tally))
+            self._counting = compiler.compile(_rounds.lower(self._counted_leaves, structure, state, np.int32(0)))
+
     @property
     def compile_seconds(self) -> float:
         return self._lowering_seconds + self._timed.result()[1]
@@ -105,6 +113,15 @@ class Loop:
             raise GenerationError(f"A row ended with the status {Status(ended.pop()).name} while it was timed")
         grown = float(np.mean(rows.lengths - context))
         return timing, grown / float(np.mean(rows.counts.rounds)), context + grown / 2
+
+    def count_experts(self, sampled: Sampled) -> tuple[float, float]:
+        """The distinct experts in a layer's pass, and the bytes of experts in a round, over the first rounds."""
+        before = dataclasses.replace(self._tally)
+        state = self._counting.result()[0](self._counted_leaves, self.start(sampled), np.int32(_COUNTED_ROUNDS))
+        jax.block_until_ready(state)
+        jax.effects_barrier()
+        distinct = (self._tally.experts - before.experts) / (self._tally.passes - before.passes)
+        return distinct, (self._tally.bytes - before.bytes) / _COUNTED_ROUNDS
 
     def _settings(self, sampled: Sampled) -> tuple[Sampling, Controls]:
         batch = len(self.prompts)
