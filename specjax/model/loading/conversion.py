@@ -19,7 +19,7 @@ from specjax.checkpoint.quantized.tensor import QuantizedTensor
 from specjax.checkpoint.tensor import FLOATS, Tensor, float_dtype
 from specjax.errors import CheckpointError, brief
 from specjax.kernels.matmul.rounding import scheme_named
-from specjax.model.loading.kinds import loadable_tensors
+from specjax.model.loading.kinds import head_kind, loadable_tensors, target_layout
 from specjax.model.loading.screening import screen
 from specjax.paths import expand
 
@@ -48,7 +48,10 @@ def convert(
     checkpoint = checkpoint.with_weights()
     if checkpoint.folder.resolve() == out:
         raise CheckpointError(f"{out} is the source itself; choose another folder to write to")
-    tensors = {name: _cast(tensor, chosen) for name, tensor in loadable_tensors(checkpoint, scheme).items()}
+    tensors = dict(loadable_tensors(checkpoint, scheme))
+    if chosen is not None:
+        kept = set() if head_kind(checkpoint) else target_layout(checkpoint, None, None).float32_tensors()
+        tensors |= {name: _cast(tensor, chosen) for name, tensor in tensors.items() if name not in kept}
     size = sum(tensor.nbytes for tensor in tensors.values())
     try:
         with _staged(out) as folder:
@@ -62,8 +65,8 @@ def convert(
     return out
 
 
-def _cast(tensor: Tensor, dtype: np.dtype | None) -> Tensor:
-    if dtype is None or tensor.dtype not in FLOATS:
+def _cast(tensor: Tensor, dtype: np.dtype) -> Tensor:
+    if tensor.dtype not in FLOATS:
         return tensor
     if isinstance(tensor, QuantizedTensor):
         return dataclasses.replace(tensor, dtype=dtype)

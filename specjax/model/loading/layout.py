@@ -15,7 +15,7 @@ from specjax.checkpoint.quantized.tensor import QuantizedTensor, describe, read_
 from specjax.checkpoint.tensor import FLOATS, Tensor
 from specjax.errors import CheckpointError, ConfigError
 from specjax.kernels.matmul.quantized import Scheme
-from specjax.model.layers.linear import Linear, linears, replace_linear
+from specjax.model.layers.linear import Float32Param, Linear, linears, replace_linear
 from specjax.model.loading.memory import check_fits_in_memory
 from specjax.model.quantize import QuantizedLinear, ReorderedLinear, coarsest, scheme_for
 from specjax.model.weight_map import Names
@@ -94,6 +94,11 @@ class Layout[M: nnx.Module]:
             for path, variable in self._variables(nnx.state(self.abstract)).items()
             for tensor in (self.checkpoint.tensors[name] for name in self.names[path])
         )
+
+    def float32_tensors(self) -> set[str]:
+        """Those that are loaded in float32 whatever the module's dtype is."""
+        paths = self._variables(nnx.state(self.abstract, Float32Param))
+        return {name for path in paths for name in self.names[path]}
 
     def _is_inert(self, name: str) -> bool:
         tensors = self.checkpoint.tensors
