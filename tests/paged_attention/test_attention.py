@@ -131,6 +131,17 @@ def test_xla_matches_reference_in_float32(case):
     test_xla_matches_reference(dataclasses.replace(case, dtype="float32", dim=24))
 
 
+@pytest.mark.parametrize("case", named({name: SMALL[name] for name in ("step", "tree")}))
+def test_sink_logits_take_the_xla_attention_and_match_reference(case):
+    queries, pool, view = case.build()
+    sinks = np.linspace(-4, 12, queries.shape[2], dtype=np.float32)
+    assert "sink logits" in choose_attention("mosaic", pool, sink_logits=True).reason
+    out = np.asarray(attend(queries, pool, LAYER, view, "mosaic", None, sinks), np.float32)
+    expected = np.asarray(jax.jit(reference.attend)(queries, pool, LAYER, view, None, sinks))
+    error = np.linalg.norm(out - expected, axis=-1)
+    assert np.all(error <= TOLERANCE[case.dtype] * np.linalg.norm(expected, axis=-1) + 1e-6)
+
+
 @pytest.mark.parametrize("case", named(SMALL) + named(SEVENS, pytest.mark.slow) + named(WIDE | LARGE, pytest.mark.gpu))
 def test_mosaic_matches_reference(case):
     interpret = None if device_profile().is_hopper else plgpu.InterpretGPUParams(detect_races=True)
