@@ -1,5 +1,6 @@
 """The ways in which experts are stored, updated, adapted and split."""
 
+import itertools
 import json
 import shutil
 import subprocess
@@ -133,6 +134,24 @@ def test_published_quantized_experts_stay_packed(form, config, kind, tmp_path):
         matrix, exact = (getattr(model.layers[1].mlp.experts, name).matrix() for model in (found, expected))
         assert matrix.kind == kind
         np.testing.assert_allclose(jax.jit(lambda matrix: matrix.dense(jnp.float32))(matrix), exact, rtol=1e-6)
+
+
+def test_gpt_oss_in_mxfp4_equals_its_unpacked_weights(tmp_path):
+    random, packed, floats = np.random.default_rng(0), stored("gpt_oss"), stored("gpt_oss")
+    values = np.float32([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
+    for layer, (name, rows) in itertools.product(range(2), (("gate_up_proj", 64), ("down_proj", 32))):
+        key = f"model.layers.{layer}.mlp.experts.{name}"
+        codes = random.integers(16, size=(6, rows, 1, 32), dtype=np.uint8)
+        exponents = random.integers(122, 125, size=(6, rows, 1), dtype=np.uint8)
+        del packed[key]
+        packed |= {f"{key}_blocks": codes[..., 0::2] | codes[..., 1::2] << 4, f"{key}_scales": exponents}
+        floats[key] = (values[codes[:, :, 0]] * np.exp2(exponents - np.float32(127))).swapaxes(1, 2)
+        packed[f"{key}_bias"] = floats[f"{key}_bias"] = random.standard_normal((6, rows), np.float32)
+    settings = {"intermediate_size": 32, "quantization_config": {"quant_method": "mxfp4"}}
+    found = load_model(rewritten(tmp_path / "packed", "gpt_oss", packed, **settings), "float32")
+    expected = load_model(rewritten(tmp_path / "floats", "gpt_oss", floats, intermediate_size=32), "float32")
+    assert found.layers[0].mlp.experts.up.matrix().kind == "mxfp4"
+    np.testing.assert_allclose(logits_of(found, TOKENS), logits_of(expected, TOKENS), atol=1e-4)
 
 
 def test_experts_in_act_order_are_refused(tmp_path):
