@@ -32,7 +32,13 @@ _YARN = {
     "truncate": False,
     "original_max_position_embeddings": 4096,
 }
-_PUBLISHED = {"rope_theta": 150_000.0, "rope_scaling": _YARN, "head_dim": 64, "num_experts_per_tok": 4}
+_20B = {
+    "num_local_experts": 32,
+    "rope_theta": 150_000.0,
+    "rope_scaling": _YARN,
+    "head_dim": 64,
+    "num_experts_per_tok": 4,
+}
 
 _WEIGHTS = STANDARD_WEIGHTS.with_block(
     {
@@ -72,10 +78,7 @@ class GptOssConfig(ModelConfig):
 class GptOss(Transformer):
     architectures = ("GptOssForCausalLM",)
     weight_map = dataclasses.replace(_WEIGHTS, transposed_experts=True)
-    presets: ClassVar[Mapping[str, Json]] = {
-        "gpt-oss-20b": _PUBLISHED | sizes(24, 2880, 2880, 64, 8) | {"num_local_experts": 32},
-        "gpt-oss-120b": _PUBLISHED | sizes(36, 2880, 2880, 64, 8) | {"num_local_experts": 128},
-    }
+    presets: ClassVar[Mapping[str, Json]] = {"gpt-oss-20b": _20B | sizes(24, 2880, 2880, 64, 8)}
 
     @classmethod
     def read_config(cls, settings: Json) -> GptOssConfig:
