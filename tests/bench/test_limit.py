@@ -4,6 +4,7 @@ import jax.numpy as jnp
 import pytest
 from flax import nnx
 
+from specjax import load_model
 from specjax.bench.measure.limit import round_bytes
 from specjax.decode.drafters.combined import Combined
 from specjax.decode.drafters.dflash import DFlash
@@ -17,6 +18,7 @@ from specjax.decode.drafting.shapes import DynamicTree, StaticTree
 from specjax.model.draft import dflash, eagle, medusa
 from specjax.model.families.llama import Llama
 from specjax.model.presets import preset_config
+from tests.model.test_families import FOLDERS
 
 CONFIG = dataclasses.replace(preset_config("llama-3.1-8b"), num_layers=2)
 H, V = 4096, 128_256
@@ -51,3 +53,10 @@ def test_the_bytes_of_a_round_match_a_count_by_hand(monkeypatch):
         (DFlash(chain, block), 5 * (block_layer + 2 * H * H) + HEAD),
     ]:
         assert round_bytes(target, drafter, BATCH, CONTEXT) == pytest.approx(STEP + drafting, rel=1e-4), type(drafter)
+
+
+def test_a_recurrent_layer_s_state_is_read_whatever_the_context():
+    model = load_model(FOLDERS["mamba2"], "float32")
+    spec, _ = model.cache_specs()
+    state = 4 * (spec.heads * spec.key_dim * spec.value_dim + (spec.kernel_size - 1) * spec.channels)
+    assert round_bytes(model, Plain(), 3, 1000) - round_bytes(model, Plain(), 1, 10) == 2 * 2 * state

@@ -5,6 +5,8 @@ import functools
 import jax
 
 from specjax.bench.measure.experts import expert_bytes
+from specjax.cache.recurrent import StatePool
+from specjax.cache.spec import RecurrentSpec, attention_specs
 from specjax.decode.drafters.combined import Combined
 from specjax.decode.drafters.dflash import DFlash
 from specjax.decode.drafters.draft_model import DraftModel
@@ -34,6 +36,9 @@ def _pass(model: Target, batch: int, context: float) -> float:
     weights -= expert_bytes(model)
     cache = 0.0
     for spec in model.cache_specs():
+        if isinstance(spec, RecurrentSpec):
+            cache += size_of(jax.eval_shape(functools.partial(StatePool.create, spec, 1, batch)))
+    for spec in attention_specs(model.cache_specs()).values():
         seen = context if spec.window is None else min(context, spec.window + spec.sinks)
         page = jax.eval_shape(functools.partial(Pool.create, 1, 1, spec.kv_heads, PAGE_SIZE, spec.head_dim, spec.dtype))
         cache += batch * seen * size_of(page) / PAGE_SIZE
