@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from specjax.engine.llm import LLM
 
 _NOT_OF_LLM = ("lora", "coordinator", "num_hosts", "host_index")
-_DRAFTER_HELP = "A checkpoint, ngram, suffix, self or module:factory, then any settings: NAME,depth=6,top_k=4."
+_DRAFTER_HELP = "A checkpoint, ngram, suffix, self, mtp or module:factory, then any settings: NAME,depth=6,top_k=4."
 
 
 @dataclasses.dataclass(frozen=True)

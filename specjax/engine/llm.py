@@ -142,9 +142,9 @@ class LLM:
         screen_drafter(drafter, found.config, found.tokenizer)
         self._model, target = LoadedModel.load(found, load_config, progress=progress)
 
-        speculator = _speculator(
-            target, build_drafter(drafter, target, self.tokenizer, progress=progress), rule, backend
-        )
+        checkpoint = None if isinstance(found.model, Target) else found.model
+        drafting = build_drafter(drafter, target, self.tokenizer, checkpoint=checkpoint, progress=progress)
+        speculator = _speculator(target, drafting, rule, backend)
         functions = tuple(logits_processors), tuple(stopping_criteria)
         levels = SpeculationLevels(speculator.drafter, rows, adaptive=adaptive)
         extras = Extras(target, self._model.abstract, **sizes)

@@ -19,7 +19,8 @@ if TYPE_CHECKING:
 class DrafterConfig:
     """A drafter and its settings. None takes the drafter's default; a setting that it has no use for is refused."""
 
-    source: str | Path | nnx.Module  # "ngram", "suffix", "self", a hub id, a folder, "module:factory", or a network
+    # "ngram", "suffix", "self", "mtp", a hub id, a folder, "module:factory", or a network.
+    source: str | Path | nnx.Module
     _: dataclasses.KW_ONLY
     revision: str | None = None  # the commit, tag or branch of a hub id
     depth: int | None = None  # the most drafts on one path
@@ -35,6 +36,7 @@ class DrafterConfig:
     budget: int | None = None  # sparse drafting: how many tokens it sees
     sinks: int | None = None  # sparse drafting: how many of those are never evicted
     selection: str | None = None  # sparse drafting: "window" or "snapkv"
+    checkpoint: str | Path | None = None  # "mtp": the hub id or the folder with the head, if not the target's
 
     @classmethod
     def parse(cls, text: str) -> Self:
@@ -46,7 +48,7 @@ class DrafterConfig:
             name, _, value = pair.partition("=")
             if (name := name.replace("-", "_")) not in known:
                 raise DrafterError(f"A drafter has no setting {name!r}; there are {', '.join(known)}")
-            settings[name] = value if name == "revision" else _value(value)  # a commit may look like a number
+            settings[name] = value if name in ("revision", "checkpoint") else _value(value)  # may look like numbers
         return cls(source, **settings)
 
 

@@ -32,6 +32,7 @@ from specjax.model.draft.eagle import EagleHead
 from specjax.model.draft.eagle_loader import load_eagle
 from specjax.model.draft.medusa import MedusaHeads
 from specjax.model.draft.medusa_loader import medusa_layout
+from specjax.model.draft.mtp import MtpHead, mtp_layout, mtp_plan
 from specjax.model.loading.config import read_config
 from specjax.model.loading.kinds import head_kind, load_model
 from specjax.model.loading.screening import check_head_fits, is_language_model, screen
@@ -90,11 +91,21 @@ def load_drafter(description: DrafterLike, target: Target) -> Drafter:
 def screen_drafter(spec: DrafterLike, target: ModelConfig, tokenizer: Tokenizer | None) -> None:
     """Refuse a checkpoint that is missing, or that its settings rule out, before the target's weights are fetched."""
     source = spec.source if isinstance(spec, DrafterConfig) else spec
-    if isinstance(source, str | Path) and source not in (*_LOOKUPS, "self") and not _is_factory(source):
+    if source == "mtp":
+        mtp_plan(target)
+    elif isinstance(source, str | Path) and source not in (*_LOOKUPS, "self") and not _is_factory(source):
         _find(source, spec.revision if isinstance(spec, DrafterConfig) else None, target, tokenizer)
 
 
-def build_drafter(spec: DrafterLike, target: Target, tokenizer: Tokenizer | None, *, progress: bool = False) -> Drafter:
+def build_drafter(
+    spec: DrafterLike,
+    target: Target,
+    tokenizer: Tokenizer | None,
+    *,
+    checkpoint: Checkpoint | None = None,
+    progress: bool = False,
+) -> Drafter:
+    """`checkpoint` is the target's."""
     if spec is None:
         return Plain()
     if isinstance(spec, Drafter):
@@ -109,6 +120,8 @@ def build_drafter(spec: DrafterLike, target: Target, tokenizer: Tokenizer | None
             scheme = settings.take("quantization")
             copy = None if scheme is None else map_blocks(functools.partial(quantize, scheme=scheme), target)
             drafter = _language_model(copy, target, settings)
+        elif source == "mtp":
+            drafter = _around(_load_mtp(checkpoint, target, settings, progress), target, settings)
         elif isinstance(source, str) and _is_factory(source):
             drafter = _from_factory(source, target)
         elif isinstance(source, str | Path):
@@ -177,7 +190,7 @@ def _find(source: str | Path, revision: str | None, target: ModelConfig, tokeniz
 
 
 def _unknown_name(name: str) -> DrafterError:
-    kinds = "A drafter is ngram, suffix or self, which need no weights, or else a folder or a hub id (owner/name)."
+    kinds = "A drafter is ngram, suffix or self, which need no weights, mtp, or a folder or a hub id (owner/name)."
     word = re.sub(r"[-_ ]", "", name.lower())
     kind = next((kind for kind in _TRAINED if word.startswith(kind)), None)
     if kind is None:
@@ -208,6 +221,15 @@ def _load(
     return load_model(checkpoint, target.dtype, progress=progress)
 
 
+def _load_mtp(checkpoint: Checkpoint | None, target: Target, settings: _Settings, progress: bool) -> MtpHead:
+    mtp_plan(target.config)
+    if (source := settings.take("checkpoint")) is not None:
+        checkpoint = find_checkpoint(source, settings.take("revision"))
+    if checkpoint is None:
+        raise DrafterError("A model in memory has no MTP head. Say where it is: DrafterConfig('mtp', checkpoint=...)")
+    return mtp_layout(checkpoint.with_weights(), target.config, target.dtype).load(progress=progress)
+
+
 def _check_same_language(checkpoint: Checkpoint, target: ModelConfig, tokenizer: Tokenizer | None) -> None:
     if tokenizer and (theirs := Tokenizer.from_folder(checkpoint.folder)):
         check_same_tokens(tokenizer, theirs)
@@ -222,6 +244,9 @@ def _around(network: object, target: Target, settings: _Settings) -> Drafter:
         case Target() as model:
             _check_vocabulary(model.config.vocab_size, target.config)
             return _language_model(_within_window(model, target), target, settings)
+        case MtpHead() as head:
+            head.config.check_fits(target.config)
+            return Eagle(settings.shape(StaticTree.chain(3)), head, settings.take("window"))
         case EagleHead() as head:
             default = DynamicTree(depth=8, top_k=10, size=32) if head.config.version == 3 else StaticTree(EAGLE_CHOICES)
             return Eagle(settings.shape(default), head, settings.take("window", head.config.trained_length))

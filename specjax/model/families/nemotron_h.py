@@ -24,6 +24,7 @@ from specjax.model.layers.recurrent import RecurrentSizes
 from specjax.model.layers.rope import RopeConfig, Rotation
 from specjax.model.layers.router import ExpertSizes, SigmoidRouter
 from specjax.model.loading.common_settings import common_fields
+from specjax.model.mtp_plan import PREFIX, MtpPlan
 from specjax.model.transformer import Transformer
 from specjax.model.weight_map import WeightMap
 
@@ -139,7 +140,7 @@ def _pattern(raw: Json) -> str:
 class NemotronH(Transformer):
     architectures = ("NemotronHForCausalLM",)
     weight_map = WeightMap(
-        _NAMES, roots=(MAMBA_ROOT, MAMBA_ROOT._replace(model="model")), ignored=("mtp.",), spellings=(_FUSED,)
+        _NAMES, roots=(MAMBA_ROOT, MAMBA_ROOT._replace(model="model")), ignored=(PREFIX,), spellings=(_FUSED,)
     )
     presets: ClassVar[Mapping[str, Json]] = {"nemotron-h-8b": _8B}
 
@@ -186,3 +187,9 @@ class NemotronH(Transformer):
             case "-":
                 return MlpLayer(config, dtype, rngs)
         return ExpertsLayer(config, dtype, rngs)
+
+    @classmethod
+    def mtp_plan(cls, config: NemotronHConfig) -> MtpPlan:
+        """Attention and then experts, which is transformers' default. Another pattern's tensors would not fit."""
+        layers = dataclasses.replace(config, num_layers=2, pattern="*E", windows=(), sinks=0)
+        return MtpPlan(layers, "layers.0.enorm", "layers.0.hnorm", "layers.0.eh_proj", "layers.1.final_layernorm")

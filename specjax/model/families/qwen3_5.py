@@ -24,6 +24,7 @@ from specjax.model.layers.norm import RMSNorm
 from specjax.model.layers.recurrent import GatedDeltaNet, RecurrentSizes
 from specjax.model.layers.rope import Rotation
 from specjax.model.loading.common_settings import FULL, RECURRENT, common_fields, layer_types
+from specjax.model.mtp_plan import PREFIX, MtpPlan
 from specjax.model.presets import sizes
 from specjax.model.transformer import Transformer
 from specjax.model.weight_map import STANDARD_WEIGHTS, USUAL_ROOT, Root, WeightMap
@@ -120,7 +121,7 @@ class Qwen35(Transformer):
     weight_map = WeightMap(
         STANDARD_WEIGHTS.with_block(_MIXER).block,
         roots=(USUAL_ROOT, Root("model.language_model", "lm_head")),
-        ignored=("model.visual.", "mtp."),
+        ignored=("model.visual.", PREFIX),
     )
     presets: ClassVar[Mapping[str, Json]] = {
         "qwen3.5-9b": {"model_type": "qwen3_5_text"} | PUBLISHED | sizes(32, 4096, 12_288, 16, 4)
@@ -145,6 +146,11 @@ class Qwen35(Transformer):
         if config.layer_types[index] == FULL:
             return Block(norm, GatedAttention(config, dtype, rngs), mlp)
         return RecurrentBlock(norm, cls.create_mixer(config, dtype, rngs), mlp)
+
+    @classmethod
+    def mtp_plan(cls, config: Qwen35Config) -> MtpPlan:
+        layers = dataclasses.replace(config, num_layers=1, layer_types=(FULL,), windows=(), sinks=0)
+        return MtpPlan(layers, "pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "norm")
 
     @classmethod
     def create_mixer(cls, config: Qwen35Config, dtype: DTypeLike, rngs: nnx.Rngs) -> GatedDeltaNet:
