@@ -38,6 +38,7 @@ class Engine:
     lora: Annotated[list[str] | None, common.option("A PEFT adapter, as [NAME=]SOURCE. A server takes several.")] = None
     max_lora_rank: Annotated[int, common.option("The highest rank of an adapter.")] = 16
     tensor_parallel_size: Annotated[int, common.option("The number of devices to split the model over.")] = 1
+    enable_expert_parallel: Annotated[bool, common.option("Give each of those devices whole experts.")] = False
     coordinator: Annotated[str | None, common.option("With several hosts: the first one's ADDRESS:PORT.")] = None
     num_hosts: Annotated[int | None, common.option("With --coordinator.", "as the cluster says")] = None
     host_index: Annotated[int | None, common.option("With --coordinator, from 0.", "as the cluster says")] = None

@@ -69,6 +69,7 @@ class LLM:
         quantization: "int8", "fp8" or "int4", to pack the weights as they load.
         kv_cache_dtype: "int8" or "fp8" for the target's cache; "auto" is the model's dtype.
         tensor_parallel_size: The number of devices to split the target over; see docs/guide/parallel.md.
+        enable_expert_parallel: Give each of those devices some whole experts, in place of a slice of every one.
         sliding_window: How many of the latest tokens a layer sees, or that for each layer, in place of the model's.
         attention_sinks: How many of the first tokens stay in sight of a sliding window.
         max_loras: How many LoRA adapters can be loaded at once, each of a rank up to `max_lora_rank`.
@@ -99,6 +100,7 @@ class LLM:
         quantization: str | None = None,
         kv_cache_dtype: str = "auto",
         tensor_parallel_size: int = 1,
+        enable_expert_parallel: bool = False,
         sliding_window: int | Sequence[int | None] | None = None,
         attention_sinks: int = 0,
         max_loras: int = 0,
@@ -132,6 +134,7 @@ class LLM:
             attention_sinks,
             token_map,
             max_model_len,
+            enable_expert_parallel,
         )
         found = FoundTarget.of(model, revision, tokenizer)
         check_capacity_settings(found.config, max_model_len, kv_cache_tokens, gpu_memory_utilization)

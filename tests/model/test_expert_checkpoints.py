@@ -12,7 +12,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from specjax import CheckpointError, ConfigError, load_model, token_logprobs
+from specjax import LLM, CheckpointError, ConfigError, SamplingParams, load_model, token_logprobs
+from specjax.engine.setup.kernel_plan import kernel_plan
 from specjax.engine.setup.weights import with_values
 from specjax.model.adapters.lora import Adapters, adaptable_layers
 from specjax.model.adapters.lora_loader import read_lora
@@ -21,8 +22,11 @@ from specjax.model.layers.router import SigmoidRouter
 from specjax.model.loading.conversion import convert
 from specjax.model.parallel.mesh import REPLICATED, STACKED, is_stacked, make_mesh
 from specjax.model.parallel.sharding import check_divides, shard
+from specjax.model.presets import preset_config
 from specjax.model.quantize import quantize
+from specjax.model.registry import abstract_model
 from tests.decode.reference import logits_of
+from tests.devices import pretend_device
 from tests.engine.test_parallel import on_cpus
 from tests.model.test_families import FOLDERS
 from tests.tiny_loras import write_lora
@@ -194,7 +198,7 @@ def test_what_cannot_be_split_by_expert_is_refused():
 @pytest.mark.slow
 @pytest.mark.skipif(jax.device_count() > 1, reason="they run in this process")
 def test_splitting_in_a_process_with_more_devices():
-    command = [sys.executable, "-m", "pytest", f"{__file__}::test_two_devices_give_the_logits_of_one", "-m", "slow"]
+    command = [sys.executable, "-m", "pytest", __file__, "-k", "test_two_devices", "-m", "slow"]
     subprocess.run(command, check=True, **on_cpus(2))
 
 
@@ -211,6 +215,32 @@ def test_two_devices_give_the_logits_of_one(name, scheme, expert_parallel):
     specs = jax.tree.map(lambda array: STACKED if is_stacked(array) else REPLICATED, split)
     run = jax.shard_map(logits_of, mesh=mesh, in_specs=(specs, REPLICATED), out_specs=REPLICATED, check_vma=False)
     np.testing.assert_allclose(jax.jit(run)(split, TOKENS), logits_of(model, TOKENS), atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices; on a CPU, set JAX_NUM_CPU_DEVICES=2")
+def test_two_devices_with_whole_experts_generate_the_greedy_ids():
+    sizes = {"tensor_parallel_size": 2, "max_model_len": 64, "max_num_seqs": 1}
+    llm = LLM(FOLDERS["gpt_oss"], "self", adaptive=False, enable_expert_parallel=True, **sizes)
+    params = SamplingParams(temperature=0, max_tokens=12, ignore_eos=True)
+    prompt = TOKENS[0].tolist()
+    [result] = llm.generate([prompt], params)
+    logits = logits_of(load_model(FOLDERS["gpt_oss"], "float32"), np.array([prompt + result.token_ids]))
+    assert result.token_ids == logits[0, len(prompt) - 1 : -1].argmax(axis=-1).tolist()
+    llm.update_weights(stored("gpt_oss"))
+    assert llm.generate([prompt], params)[0].token_ids == result.token_ids
+
+
+def test_whole_experts_need_several_devices():
+    with pytest.raises(ConfigError, match="enable_expert_parallel needs a tensor_parallel_size"):
+        LLM(FOLDERS["mixtral"], enable_expert_parallel=True)
+
+
+def test_on_a_hopper_the_plan_shows_what_runs_in_xla(monkeypatch):
+    pretend_device(monkeypatch, platform="gpu", compute_capability=(9, 0))
+    plan = kernel_plan(abstract_model(preset_config("gpt-oss-20b"), "bfloat16"))
+    assert "sink logits" in plan["attention, heads of 64"].reason
+    assert plan["grouped matmul mlp.experts.up, 32 x 5760 x 2880"].backend == "xla"
 
 
 @pytest.mark.slow

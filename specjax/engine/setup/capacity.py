@@ -179,12 +179,10 @@ def _working_bytes(target: Target, levels: SpeculationLevels, length: int) -> in
     """A generous estimate of what the engine needs beside its pools."""
     config, rows = target.config, levels.max_num_seqs
     logits = 4 * config.vocab_size * (_COPIES_OF_LOGITS * levels.most_nodes + 4 * rows)
-    chunk = (
-        min(length, chunk_widths(length)[-1])
-        * (config.intermediate_size + 2 * config.hidden_size)
-        * 4
-        * target.dtype.itemsize
-    )
+    width = config.intermediate_size + 2 * config.hidden_size
+    if experts := getattr(config, "experts", None):
+        width = max(width, experts.top_k * (experts.width + 2 * config.hidden_size))
+    chunk = min(length, chunk_widths(length)[-1]) * width * 4 * target.dtype.itemsize
     # A burst works on a copy of its rows.
     per_row = 2 * (4 * rows * length + _bytes_of(lambda: levels.drafters[0].create_memory(target, rows)))
     return max(logits, chunk) + per_row + _replay_bytes(target, levels) + 4 * fsm_table_cells(config.vocab_size)

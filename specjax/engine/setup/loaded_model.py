@@ -45,6 +45,7 @@ class LoadConfig:
     attention_sinks: int = 0
     token_map: str | Path | Sequence[int] | None = None
     max_model_len: int | None = None
+    enable_expert_parallel: bool = False
 
     @property
     def mesh(self) -> Mesh | None:
@@ -66,11 +67,13 @@ class LoadConfig:
         pages_are_set = self.kv_cache_dtype != "auto" or self.sliding_window is not None
         if pages_are_set and not attention_specs(abstract_model(config, np.float32).cache_specs()):
             raise ConfigError("kv_cache_dtype and sliding_window are for attention layers, and this model has none")
+        if self.enable_expert_parallel and self.mesh is None:
+            raise ConfigError("enable_expert_parallel needs a tensor_parallel_size above 1")
         if (mesh := self.mesh) is None:
             return
         if self.token_map is not None:
             raise ConfigError("token_map shrinks the head for one small device, and cannot go with several")
-        check_divides(abstract_model(config, np.float32), mesh.size)
+        check_divides(abstract_model(config, np.float32), mesh.size, expert_parallel=self.enable_expert_parallel)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,6 +106,7 @@ class LoadedModel:
     eos: tuple[int, ...]
     token_map: list[int] | None
     mesh: Mesh | None
+    expert_parallel: bool
 
     @classmethod
     def load(cls, found: FoundTarget, load_config: LoadConfig, *, progress: bool) -> tuple[Self, Target]:
@@ -118,13 +122,14 @@ class LoadedModel:
             dtype = device_profile().fastest_dtype if dtype is None else dtype
             layout = target_layout(found.model.with_weights(), dtype, load_config.quantization)
             if mesh:
-                target, abstract = _load_split(layout, mesh, progress)
+                target, abstract = _load_split(layout, mesh, load_config.enable_expert_parallel, progress)
             else:
                 abstract = _shapes(target := layout.load(progress=progress))
 
         eos = end_of_turn_ids(target.config, tokenizer)
         abstract = abstract.configured(**load_config.settings(abstract.config))
-        source = cls(abstract, tokenizer, eos, None if kept is None else [*kept, *eos], mesh)
+        token_map = None if kept is None else [*kept, *eos]
+        source = cls(abstract, tokenizer, eos, token_map, mesh, load_config.enable_expert_parallel)
         return source, source._ready(target.configured(**load_config.settings(target.config)))
 
     def with_values(self, weights: NewWeights) -> Target:
@@ -132,11 +137,11 @@ class LoadedModel:
 
     def _ready(self, model: Target) -> Target:
         if self.mesh:
-            return shard(self.mesh, model)
+            return shard(self.mesh, model, expert_parallel=self.expert_parallel)
         return snapshot(model if self.token_map is None else reduce_vocabulary(model, self.token_map))
 
 
-def _load_split(layout: Layout[Any], mesh: Mesh, progress: bool) -> tuple[Target, Target]:
+def _load_split(layout: Layout[Any], mesh: Mesh, expert_parallel: bool, progress: bool) -> tuple[Target, Target]:
     """Each matrix goes to its devices as soon as it has been read. The second model has the shapes before that."""
     devices = mesh.local_devices
     layout.check()
@@ -145,7 +150,7 @@ def _load_split(layout: Layout[Any], mesh: Mesh, progress: bool) -> tuple[Target
 
     def place(path: str, linear: Linear) -> Linear:
         whole[path] = _shapes(linear)
-        return shard_linear(mesh, linear)
+        return shard_linear(mesh, linear, expert_parallel=expert_parallel)
 
     target = layout.load(place=place, progress=progress)
     abstract = _shapes(target)
