@@ -6,7 +6,9 @@ from jaxtyping import Array, Bool, Float
 
 from specjax.cache.recurrent import RecurrentPass
 from specjax.decode.drafting.drafter import Chunk
+from specjax.decode.drafting.expert_cost import ExpertCost, pruned
 from specjax.decode.drafting.guide import Guide
+from specjax.decode.sampling.accept import Fidelity
 from specjax.decode.sampling.verify import sample_and_accept
 from specjax.decode.sampling.vocabulary import Scores, Vocabulary
 from specjax.decode.state import Speculator, State, slots_per_round
@@ -62,6 +64,11 @@ def _draft(speculator: Speculator, state: State) -> tuple[State, Tree, Tree]:
         state.context(speculator, rows.running).replace(guide=guide), state.memory
     )
     tree = proposed.rooted_at(rows.newest)
+    tree = tree.replace(live=jnp.where(rows.speculate, tree.live, 1))
+    if tree.chances is not None and speculator.rule.fidelity is Fidelity.TEXT:
+        cost = ExpertCost.of(speculator.target)
+        tree = tree if cost is None else pruned(tree, rows.running, cost)
+    tree = tree.replace(chances=None)
     if not speculator.rule.needs_draws and not speculator.drafter.guided:
         tree = guide.with_forced_run(tree, rows)
     return state.remember(memory, rows.running), proposed, tree.replace(live=jnp.where(rows.speculate, tree.live, 1))

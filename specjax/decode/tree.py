@@ -29,6 +29,8 @@ class Tree(Struct):
     # Rejection sampling needs this, and nothing else reads it. Set it only if the shape was fixed beforehand, and each
     # node's children are, in order, the best of these logits under `Context.noisy`. They precede the temperature.
     drawn_from: Float[Array, "B N V"] | None = None
+    # The drafter's guess at each node's chance of being accepted, if it has one. No child's is above its parent's.
+    chances: Float[Array, "B N"] | None = None
 
     @classmethod
     def chain(cls, root: Int[Array, " B"], drafts: Int[Array, "B D"], count: Int[Array, " B"] | None = None) -> Self:
@@ -37,6 +39,10 @@ class Tree(Struct):
         parents = jnp.broadcast_to(jnp.maximum(jnp.arange(depth + 1) - 1, 0), (batch, depth + 1))
         live = jnp.full(batch, depth + 1) if count is None else count + 1
         return cls(jnp.concatenate([root[:, None], drafts], axis=1), parents, live, depth, is_chain=True)
+
+    def with_chances(self, drafts: Float[Array, "B N-1"]) -> Self:
+        """Those of every node but the root, which is certain."""
+        return self.replace(chances=jnp.pad(drafts, [(0, 0), (1, 0)], constant_values=1))
 
     @property
     def size(self) -> int:
@@ -48,6 +54,19 @@ class Tree(Struct):
         parents = jnp.clip(self.parents, previous if self.is_chain else 0, previous)
         tokens = self.tokens.at[:, 0].set(root)
         return self.replace(tokens=tokens, parents=parents, live=jnp.clip(self.live, 1, self.size))
+
+    def only(self, kept: Bool[Array, "B N"]) -> Self:
+        """These nodes in their order, and padding after them. The parent of each must be among them."""
+        index = jnp.arange(self.size)
+        places = jnp.sum(kept[:, None] & (index < index[:, None]), axis=-1)
+        sources = jnp.argmax(kept[:, None] & (places[:, None] == index[:, None]), axis=-1)
+        return self.replace(
+            tokens=take(self.tokens, sources),
+            parents=self.parents if self.is_chain else take(places, take(self.parents, sources)),
+            live=kept.sum(axis=1),
+            drawn_from=None,
+            chances=None if self.chances is None else take(self.chances, sources),
+        )
 
     def lineage(self) -> Int[Array, "B N max_depth+1"]:
         """Each node, its parent, its grandparent and so on. The root repeats to fill the rest."""

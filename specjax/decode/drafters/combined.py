@@ -2,6 +2,7 @@
 
 from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
@@ -100,11 +101,13 @@ def _union(a: Tree, b: Tree) -> Tree:
     original = jnp.where(duplicates.any(axis=-1), duplicates.argmax(axis=-1), index[a.size :])
     original = jnp.concatenate([jnp.broadcast_to(index[: a.size], a.tokens.shape), original], axis=1)
 
-    kept = live & (original == index)
-    places = jnp.sum(kept[:, None] & (index < index[:, None]), axis=-1)
-    sources = jnp.argmax(kept[:, None] & (places[:, None] == index[:-1, None]), axis=-1)
-    parents = take(places, take(original, take(parents, sources)))
-    return Tree(take(tokens, sources), parents, kept.sum(axis=1), max(a.max_depth, b.max_depth))
+    chances = None
+    if a.chances is not None and b.chances is not None:
+        seconded = jnp.max(jnp.where(duplicates & live[:, a.size :, None], b.chances[..., None], 0), axis=1)
+        chances = jnp.concatenate([jnp.maximum(a.chances, seconded), b.chances], axis=1)
+    both = Tree(tokens, take(original, parents), a.live + b.live, max(a.max_depth, b.max_depth), chances=chances)
+    merged = both.only(live & (original == index))
+    return jax.tree.map(lambda x: x[:, :-1] if x.ndim > 1 else x, merged)  # the roots are one
 
 
 def _paths(tree: Tree, depth: int) -> Int[Array, "B N depth+1"]:

@@ -3,7 +3,7 @@
 from typing import Self
 
 import jax.numpy as jnp
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float, Int
 
 from specjax.decode.drafting.drafter import Context, Drafter, Memory
 from specjax.decode.drafting.shapes import MAX_DEPTH, check_range
@@ -42,7 +42,8 @@ class NGram(Drafter):
         source = jnp.argmax(matched * width + jnp.arange(width), axis=1)
         drafts = continuations(context.rows, source[:, None], self.length)[:, 0]
         count = jnp.where(take(matched, source) >= self.min_match, self.length, 0)
-        return Tree.chain(context.rows.newest, drafts, count), memory
+        chances = chance_of_lasting(take(matched, source).astype(jnp.float32), self.length)
+        return Tree.chain(context.rows.newest, drafts, count).with_chances(chances), memory
 
 
 def match_lengths(rows: Rows, longest: int) -> Int[Array, "B T"]:
@@ -54,6 +55,15 @@ def match_lengths(rows: Rows, longest: int) -> Int[Array, "B T"]:
         matching &= padded[:, index : index + width] == last[:, index, None]
         matched += matching
     return matched
+
+
+def chance_of_lasting(matched: Float[Array, "..."], length: int) -> Float[Array, "... length"]:
+    """For one more token, for two, and so on. A match of m tokens is taken to go on with probability m / (m + 3)."""
+
+    def rising(x: Float[Array, "..."]) -> Float[Array, "..."]:
+        return x * (x + 1) * (x + 2)
+
+    return rising(matched)[..., None] / rising(matched[..., None] + jnp.arange(1, length + 1))
 
 
 def continuations(rows: Rows, sources: Int[Array, "B K"], length: int) -> Int[Array, "B K length"]:

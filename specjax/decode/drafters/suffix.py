@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from specjax.decode.drafters.ngram import LONGEST_MATCH, continuations, match_lengths
+from specjax.decode.drafters.ngram import LONGEST_MATCH, chance_of_lasting, continuations, match_lengths
 from specjax.decode.drafting.drafter import Context, Drafter, Memory
 from specjax.decode.drafting.shapes import MAX_BRANCHING, check_range
 from specjax.decode.sampling.select import top_k
@@ -79,14 +79,10 @@ class Suffix(Drafter):
             live=1 + jnp.sum(scores > -jnp.inf, axis=1),
             max_depth=self.length,
         )
-        return tree, memory
+        return tree.with_chances(jnp.maximum(scores, 0)), memory
 
     def _probabilities(self, matched: Int[Array, "B K"], same: Bool[Array, "B K K D"]) -> Float[Array, "B K D"]:
-        def rising(x: Float[Array, "..."]) -> Float[Array, "..."]:
-            return x * (x + 1) * (x + 2)
-
         m = jnp.where(matched >= self.min_match, matched, 0).astype(jnp.float32)
         weights = jax.nn.softmax(m * jnp.log(_WEIGHT_PER_TOKEN), where=m > 0)
-        # The product of m / (m + 3) over a match that grows by a token at each step.
-        lasts = rising(m)[..., None] / rising(m[..., None] + jnp.arange(1, self.length + 1))
+        lasts = chance_of_lasting(m, self.length)
         return jnp.sum(jnp.where(same, (weights[..., None] * lasts)[:, None], 0), axis=2)

@@ -148,6 +148,8 @@ def _prune(shape: TreeShape, root: Int[Array, " B"], levels: _Level, expanded: I
             live=1 + jnp.sum(scores > -jnp.inf, axis=1),
             max_depth=shape.depth,
         )
+    drafts = flat(levels.log_probs) if shape.branching == 1 else take(flat(levels.log_probs), kept)
+    tree = tree.with_chances(jnp.exp(drafts))
     if levels.logits is None:
         return tree
     nodes = jnp.pad(kept, [(0, 0), (1, 0)], constant_values=-1)

@@ -17,7 +17,7 @@ from specjax.kernels.invariant import stored
 from specjax.model.families.mamba2 import MAMBA_NAMES, MAMBA_ROOT, MambaConfig, with_plain_limits
 from specjax.model.layers.attention import Attention
 from specjax.model.layers.block import Hidden, Layer, RecurrentBlock
-from specjax.model.layers.experts import Experts, ReluSquared
+from specjax.model.layers.experts import Experts, ReluSquared, live_tokens
 from specjax.model.layers.linear import Linear, Part
 from specjax.model.layers.norm import RMSNorm
 from specjax.model.layers.recurrent import RecurrentSizes
@@ -119,7 +119,7 @@ class ExpertsLayer(Layer):
     def __call__[C: Cache](self, x: Hidden, rotation: Rotation, cache: C, layer: int) -> tuple[Hidden, C]:
         backend = cache.backend
         normed = self.norm(x)
-        routing = self.router(normed, backend)
+        routing = self.router(normed, backend).only(live_tokens(x, cache))
         base = self.shared(x, self.norm, backend)
         if self.into_latent is None or self.from_latent is None:
             return self.experts(normed, routing, backend, residual=base), cache

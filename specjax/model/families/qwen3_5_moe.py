@@ -8,13 +8,14 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
+from jaxtyping import Array, Bool
 
 from specjax.checkpoint.settings import Json, setting
 from specjax.kernels.choice import Backend
 from specjax.kernels.invariant import settled, stored
 from specjax.model.families.qwen3_5 import PUBLISHED, Qwen35, Qwen35Config, hybrid_fields
 from specjax.model.layers.block import Hidden
-from specjax.model.layers.experts import Experts, Gated
+from specjax.model.layers.experts import Experts, Gated, MixtureOfExperts
 from specjax.model.layers.linear import Linear, Part
 from specjax.model.layers.mlp import FeedForward
 from specjax.model.layers.router import ExpertSizes, SoftmaxRouter
@@ -35,25 +36,24 @@ class Qwen35MoeConfig(Qwen35Config):
     normalize_routing: bool = True
 
 
-class SharedAndRouted(nnx.Module):
-    """A `FeedForward`."""
-
+class SharedAndRouted(MixtureOfExperts):
     def __init__(self, config: Qwen35MoeConfig, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
         width = config.hidden_size
         half = Part("MLP channels", config.shared_width)
-        self.norm = config.create_norm(dtype)
-        self.router = SoftmaxRouter(width, config.experts, dtype, rngs, normalize=config.normalize_routing)
-        self.experts = Experts(width, config.experts, Gated(), dtype, rngs)
+        router = SoftmaxRouter(width, config.experts, dtype, rngs, normalize=config.normalize_routing)
+        super().__init__(config.create_norm(dtype), router, Experts(width, config.experts, Gated(), dtype, rngs))
         self.shared_gate_up = Linear(width, (half, half), dtype, rngs, split="column", gate="silu")
         self.shared_down = Linear(half.size, width, dtype, rngs, split="row")
         self.shared_weight = Linear(width, 1, dtype, rngs, split="replicated", quantization="never")
 
-    def __call__(self, x: Hidden, backend: Backend, *, residual: Hidden | None = None) -> Hidden:
+    def __call__(
+        self, x: Hidden, backend: Backend, *, residual: Hidden | None = None, live: Bool[Array, "B Q"] | None = None
+    ) -> Hidden:
         normed = self.norm(x)
         weight = jax.nn.sigmoid(self.shared_weight(normed, backend, dtype=jnp.float32))
         shared = settled(weight * self.shared_down(self.shared_gate_up(normed, backend), backend))
         base = stored((shared if residual is None else shared + residual).astype(x.dtype))
-        return self.experts(normed, self.router(normed, backend), backend, residual=base)
+        return self.experts(normed, self.router(normed, backend).only(live), backend, residual=base)
 
 
 def mixture_fields(settings: Json) -> dict[str, Any]:

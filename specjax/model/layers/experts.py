@@ -129,10 +129,16 @@ def feed_forward(
     mlp: FeedForward, x: Float[Array, "B Q H"], cache: Cache, *, residual: Float[Array, "B Q H"] | None = None
 ) -> Float[Array, "B Q H"]:
     """Calls it, and tells a mixture which tokens of a target's pass are padding."""
-    if not isinstance(mlp, MixtureOfExperts) or not isinstance(cache, GroupedCache) or not cache.groups:
-        return mlp(x, cache.backend, residual=residual)
-    live = jnp.arange(x.shape[1]) < cache.groups[0].view.extent[:, None]
-    return mlp(x, cache.backend, residual=residual, live=live)
+    if isinstance(mlp, MixtureOfExperts):
+        return mlp(x, cache.backend, residual=residual, live=live_tokens(x, cache))
+    return mlp(x, cache.backend, residual=residual)
+
+
+def live_tokens(x: Float[Array, "B Q H"], cache: Cache) -> Bool[Array, "B Q"] | None:
+    """None if the cache does not tell."""
+    if not isinstance(cache, GroupedCache) or not cache.groups:
+        return None
+    return jnp.arange(x.shape[1]) < cache.groups[0].view.extent[:, None]
 
 
 def gated_mixture(
