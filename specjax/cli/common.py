@@ -17,6 +17,7 @@ Backend = Annotated[str, typer.Option(help="mosaic, xla, or auto: Mosaic kernels
 Quantization = Annotated[
     str | None, typer.Option(help="A scheme, such as int8, fp8 or int4, to pack the weights as they load.")
 ]
+QuantizeEmbeddings = Annotated[bool, typer.Option(help="Pack the embedding tables in int8.")]
 KvCacheDtype = Annotated[str, typer.Option(help="int8, fp8, or auto: the model's dtype.")]
 Acceptance = Annotated[
     str, typer.Option(help="shared-noise, rejection, threshold:SINGLE,ACCUMULATED or typical[:THRESHOLD,ALPHA].")

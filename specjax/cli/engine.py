@@ -32,6 +32,7 @@ class Engine:
     token_map: Annotated[Path | None, common.option("A file of the only token ids that the model may give.")] = None
     dtype: common.Dtype = "auto"
     quantization: common.Quantization = None
+    quantize_embeddings: common.QuantizeEmbeddings = False
     kv_cache_dtype: common.KvCacheDtype = "auto"
     sliding_window: Annotated[int | None, common.option("How many tokens a layer sees.", "the model's own")] = None
     attention_sinks: Annotated[int, common.option("How many first tokens a sliding window sees too.")] = 0

@@ -67,6 +67,7 @@ class LLM:
         tokenizer: A folder, a hub id or a transformers tokenizer, in place of the model's own.
         dtype: "auto" keeps the weights' dtype, except that a CPU runs a checkpoint in float32, its fastest.
         quantization: "int8", "fp8" or "int4", to pack the weights as they load.
+        quantize_embeddings: Pack the embedding tables in int8.
         kv_cache_dtype: "int8" or "fp8" for the target's cache; "auto" is the model's dtype.
         tensor_parallel_size: The number of devices to split the target over; see docs/guide/parallel.md.
         enable_expert_parallel: Give each of those devices some whole experts, in place of a slice of every one.
@@ -98,6 +99,7 @@ class LLM:
         tokenizer: Any = None,
         dtype: DTypeLike = "auto",
         quantization: str | None = None,
+        quantize_embeddings: bool = False,
         kv_cache_dtype: str = "auto",
         tensor_parallel_size: int = 1,
         enable_expert_parallel: bool = False,
@@ -135,6 +137,7 @@ class LLM:
             token_map,
             max_model_len,
             enable_expert_parallel,
+            quantize_embeddings=quantize_embeddings,
         )
         found = FoundTarget.of(model, revision, tokenizer)
         check_capacity_settings(found.config, max_model_len, kv_cache_tokens, gpu_memory_utilization)

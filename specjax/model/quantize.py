@@ -7,14 +7,16 @@ from typing import Any, cast
 import jax
 import numpy as np
 from flax import nnx
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from specjax.errors import ConfigError
 from specjax.kernels.choice import Backend
+from specjax.kernels.invariant import stored
 from specjax.kernels.matmul.quantized import QuantizedMatrix, Scheme
 from specjax.kernels.matmul.rounding import SCHEMES, pack, scheme_named
 from specjax.model.adapters.reduced_head import ReducedHead
-from specjax.model.layers.linear import Linear, LinearSpec, linears, output_head, replace_linear
+from specjax.model.layers.linear import Embedding, Linear, LinearSpec, linears, output_head, replace_linear
 from specjax.model.layers.norm import RMSNorm
 from specjax.model.target import Target
 from specjax.pytree import rebuilt
@@ -47,6 +49,28 @@ class ReorderedLinear(QuantizedLinear):
         return super().__call__(normed.at[..., self.order[...]].get(mode="clip"), backend, **options)
 
 
+class QuantizedEmbedding(QuantizedLinear, Embedding):
+    """Only the rows that are looked up are unpacked, into `dtype`."""
+
+    def __init__(self, spec: LinearSpec, matrix: Any, dtype: DTypeLike) -> None:
+        super().__init__(spec, matrix)
+        self.dtype = np.dtype(dtype)
+
+    def _rows(self, indices: Int[Array, "..."]) -> Float[Array, "... H"]:
+        table = cast(QuantizedMatrix, self.matrix())
+        return stored(table.take(indices.ravel()).dense(self.dtype)).reshape(*indices.shape, -1)
+
+
+def with_quantized_embeddings[M](module: M) -> M:
+    """A module whose embedding tables are int8, unless they are quantized already. A tied head stays tied."""
+    copy = rebuilt(module)
+    for path, table in linears(copy):
+        if isinstance(table, Embedding) and not isinstance(table, QuantizedEmbedding):
+            matrix = quantize_linear(table, "int8").matrix()
+            replace_linear(copy, path, QuantizedEmbedding(table.spec, matrix, table.weight.dtype))
+    return copy
+
+
 def quantize[M](module: M, scheme: str) -> M:
     """A module with quantized matrices, which shares every other array with this one. It may be abstract.
 
@@ -54,11 +78,11 @@ def quantize[M](module: M, scheme: str) -> M:
     8-bit ones.
     """
     chosen = scheme_named(scheme)
-    found = quantization_of(module)
+    found = quantization_of([linear for _, linear in linears(module) if not isinstance(linear, Embedding)])
     if found not in (None, chosen) and chosen != "int4":
-        raise ConfigError(f"These weights are {found} already, and {chosen} would not make them smaller")
+        raise ConfigError(f"These weights are {found} already, and can only be made int4, not {chosen}")
     copy = rebuilt(module)
-    if isinstance(copy, Target) and copy.head is None:
+    if isinstance(copy, Target) and copy.head is None and not isinstance(copy.embedding, QuantizedEmbedding):
         untie(copy)
     for path, linear in linears(copy):
         own = scheme_for(linear.spec, chosen)

@@ -162,7 +162,6 @@ def test_a_folder_of_format_version_3_still_loads():
         ("ct-nvfp4", {"transform_config": {"config_groups": {"u": {"type": "hadamard"}}}}, "transform_config"),
         ("ct-int4", {"config_groups": {"a": {"weights": None}}}, "has no weights"),
         ("ct-int4", {"config_groups": {"a": {"weights": {}, "format": "lut-b"}}}, "'lut-b'"),
-        ("ct-int4", {"config_groups": {"a": {"weights": {}, "targets": ["Embedding"]}}}, "'Embedding'"),
         ("ct-mixed", {"config_groups": {"a": {"weights": {}}}}, "'mixed-precision'"),
         ("ct-int4", with_weights("ct-int4", num_bits=3), "num_bits 3"),
         ("ct-int4", with_weights("ct-int4", type="codebook"), "'codebook'"),

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 
-from specjax import LLM, BeamSearchParams, DrafterConfig, SamplingParams, SpecjaxError, decode, load_model
+from specjax import LLM, BeamSearchParams, DrafterConfig, SamplingParams, SpecjaxError, decode, load_drafter, load_model
 from specjax.model.draft.eagle import random_eagle
 from specjax.paged_attention.pages import PAGE_SIZE
 from tests.decode.reference import logits_of
@@ -108,7 +108,7 @@ def test_scores_of_several_requests_after_a_cache_hit(llm, model):
 @pytest.mark.parametrize("name", ["qwen3_5_text", "mamba2"])
 def test_the_pure_function_with_pools_that_were_used_before(name):
     model = load_model(FOLDERS[name], "float32")
-    drafter = decode.load_drafter(DrafterConfig(random_eagle(model.config, "float32"), depth=2), model)
+    drafter = load_drafter(DrafterConfig(random_eagle(model.config, "float32"), depth=2), model)
     pools = decode.create_pools(model, drafter, batch=2, max_length=160)
     for seed in range(2):
         prompts = [text(seed, 140), [7]]

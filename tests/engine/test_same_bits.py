@@ -79,7 +79,7 @@ def draw(random, text, lora, vocab_size):
 def check(mix, backend, tmp_path):
     random = np.random.default_rng(0)
     model = specjax.load_model(FOLDERS[mix.family]) if mix.family else tiny_model(**SHAPE, qk_norm=mix.qk_norm)
-    model = model.configured(max_positions=2 * LONGEST)
+    model = model.configured(max_positions=2 * LONGEST, eos_token_ids=())
     drafter = DrafterConfig.parse(mix.drafter)
     if drafter.source == "model":
         drafter = dataclasses.replace(drafter, source=blurred(model, 0.05))

@@ -8,14 +8,18 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from specjax import LLM, SamplingParams
+from specjax import LLM, DrafterConfig, SamplingParams, load_model
 from specjax.decode.drafters.ngram import NGram
 from specjax.engine.executor import programs
+from specjax.engine.executor.compiler import Program
 from specjax.engine.executor.dispatch import Flat, program
 from specjax.kernels import lowering_cache
+from specjax.model.draft.eagle import random_eagle
 from specjax.paged_attention.pages import PAGE_SIZE
+from tests.devices import pretend_device
 from tests.engine.checks import assert_pool_is_whole, no_compiling, outputs
 from tests.engine.test_families import assert_greedy
+from tests.model.test_families import FOLDERS
 from tests.tiny_models import tiny_model
 
 GREEDY = SamplingParams(temperature=0, max_tokens=12)
@@ -96,3 +100,21 @@ def test_an_engines_burst_is_kept_and_still_updates_its_state_in_place(kept):
     text = programs.burst.lower(*arguments).as_text()
     assert len(set(kept.iterdir()) - before) == 1
     assert text.count("tf.aliasing_output") == len(jax.tree.leaves(arguments[1]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", [None, "qwen3_next"])
+def test_programs_with_hopper_kernels_can_be_kept(family, kept, monkeypatch):
+    """An export refuses calls that it does not know, and only a GPU's lowering has those of the kernels."""
+    sizes = {"vocab_size": 320, "hidden_size": 192, "intermediate_size": 320, "head_dim": 64}
+    model = load_model(FOLDERS[family]) if family else tiny_model(**sizes)
+    drafter = DrafterConfig(random_eagle(model.config, "bfloat16"), lookup="suffix")
+    runner = LLM(model, drafter, dtype="bfloat16", max_num_seqs=2, max_model_len=300)._runner
+    runner.use(runner.speculator.replace(backend="mosaic"))
+    lowerings = [runner._lowering(each) for each in (Program("burst", 2, 0), *runner.passes(2))]
+    pretend_device(monkeypatch, platform="gpu")
+    monkeypatch.setattr(jax.export, "default_export_platform", lambda: "cuda")
+    for lower in lowerings:
+        traced = lower.func.__self__.trace(*lower.args)
+        text = traced.lower(lowering_platforms=("cuda",)).as_text()
+        assert "call_exported" in text and ("mosaic_gpu" in text or family)

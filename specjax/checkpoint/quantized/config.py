@@ -100,8 +100,6 @@ def _compressed_tensors(raw: Json) -> Form | Mixed:
 
 def _compressed_group(group: Json, shared_layout: str) -> Form:
     layout = _one_of(group, "format", *_COMPRESSED_CODES, default=shared_layout)
-    if isinstance(group.get("targets"), list) and "Embedding" in group["targets"]:
-        raise CheckpointError("the target 'Embedding' in quantization_config is not supported")
     weights = setting(group, "weights", dict)
     _refuse(weights, "dynamic")
     kind = _one_of(weights, "type", "int", "float", default="int")

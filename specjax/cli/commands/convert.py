@@ -17,9 +17,19 @@ def convert(
     quantize: Annotated[
         str | None, typer.Option(help="Pack the matrices in a scheme, such as int8, fp8 or int4.")
     ] = None,
+    quantize_embeddings: common.QuantizeEmbeddings = False,
     revision: common.Revision = None,
 ) -> None:
     """Write a checkpoint as an Orbax folder, with its config, tokenizer and chat template."""
     from specjax.model.loading import conversion  # imports JAX, which `--help` should not wait for
 
-    typer.echo(conversion.convert(source, out, dtype, quantization=quantize, revision=revision, progress=True))
+    folder = conversion.convert(
+        source,
+        out,
+        dtype,
+        quantization=quantize,
+        quantize_embeddings=quantize_embeddings,
+        revision=revision,
+        progress=True,
+    )
+    typer.echo(folder)

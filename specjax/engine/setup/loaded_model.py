@@ -26,7 +26,7 @@ from specjax.model.loading.layout import Layout
 from specjax.model.loading.memory import check_fits_in_memory
 from specjax.model.parallel.mesh import make_mesh
 from specjax.model.parallel.sharding import check_divides, shard, shard_linear
-from specjax.model.quantize import quantize
+from specjax.model.quantize import quantize, with_quantized_embeddings
 from specjax.model.registry import abstract_model
 from specjax.model.target import Target
 from specjax.text.end_of_turn import end_of_turn_ids
@@ -46,6 +46,7 @@ class LoadConfig:
     token_map: str | Path | Sequence[int] | None = None
     max_model_len: int | None = None
     enable_expert_parallel: bool = False
+    quantize_embeddings: bool = False
 
     @property
     def mesh(self) -> Mesh | None:
@@ -116,11 +117,14 @@ class LoadedModel:
         kept = None if load_config.token_map is None else read_token_map(load_config.token_map)
         if isinstance(found.model, Target):
             target = cast(found.model, dtype)
+            target = with_quantized_embeddings(target) if load_config.quantize_embeddings else target
             target = target if load_config.quantization is None else quantize(target, load_config.quantization)
             abstract = _shapes(target)
         else:
             dtype = device_profile().fastest_dtype if dtype is None else dtype
-            layout = target_layout(found.model.with_weights(), dtype, load_config.quantization)
+            layout = target_layout(
+                found.model.with_weights(), dtype, load_config.quantization, embeddings=load_config.quantize_embeddings
+            )
             if mesh:
                 target, abstract = _load_split(layout, mesh, load_config.enable_expert_parallel, progress)
             else:

@@ -16,9 +16,10 @@ from specjax.model.draft.eagle import EagleHead
 from specjax.model.draft.eagle_loader import eagle_names
 from specjax.model.draft.medusa import MedusaHeads
 from specjax.model.draft.medusa_loader import medusa_names
+from specjax.model.draft.mtp import MtpHead, mtp_names
 from specjax.model.layers.linear import Float32Param
 from specjax.model.loading.tensors import joined_tensors
-from specjax.model.quantize import is_quantized
+from specjax.model.quantize import QuantizedEmbedding, is_quantized
 from specjax.model.registry import family_of
 from specjax.model.target import Target
 
@@ -38,12 +39,15 @@ def cast[T](module: T, dtype: DTypeLike | None) -> T:
     """Its arrays stay where they are. Quantized matrices are never cast, nor is a `Float32Param`."""
 
     def one(weight: Any) -> Any:
+        if isinstance(weight, QuantizedEmbedding):
+            return QuantizedEmbedding(weight.spec, weight.matrix(), weight.dtype if dtype is None else dtype)
         if isinstance(weight, Float32Param):
             return jax.tree.map(lambda array: array if array.dtype == np.float32 else array.astype(np.float32), weight)
         is_float = isinstance(weight, jax.Array | np.ndarray) and jnp.issubdtype(weight.dtype, jnp.floating)
         return weight.astype(dtype) if dtype is not None and is_float else weight
 
-    return jax.tree.map(one, module, is_leaf=lambda node: is_quantized(node) or isinstance(node, Float32Param))
+    whole = QuantizedMatrix, QuantizedEmbedding, Float32Param
+    return jax.tree.map(one, module, is_leaf=lambda node: isinstance(node, whole))
 
 
 def with_values[M](module: M, values: NewWeights, dtype: DTypeLike) -> M:
@@ -90,6 +94,8 @@ def _from_tensors(module: Any, tensors: Mapping[str, Any]) -> dict[str, Any]:
                 names["head.weight"] = names["embedding.weight"]
                 spare.append(root.head_weight)
             return joined_tensors(module, names, tensors, spare, transposed_experts=weight_map.transposed_experts)
+        case MtpHead():
+            return joined_tensors(module, mtp_names(module, tensors), tensors, [])
         case EagleHead():
             return joined_tensors(module, eagle_names(module.config), tensors, ["t2d", "d2t"])
         case MedusaHeads():

@@ -99,6 +99,12 @@ class QuantizedMatrix(Struct):
         codes = lax.dynamic_slice_in_dim(self.codes, start, rows)
         return type(self)(codes, *jax.tree.map(cut, (self.scales, self.zeros, self.global_scales)))
 
+    def take(self, rows: Int[Array, " R"]) -> Self:
+        fields = jax.tree.map(
+            lambda field: field.at[:, rows].get(mode="clip"), (self.scales, self.zeros, self.global_scales)
+        )
+        return type(self)(self.codes.at[rows].get(mode="clip"), *fields)
+
     def unpack(self) -> Unpacked:
         """The arguments of `of`."""
         rows, inputs = self.shape

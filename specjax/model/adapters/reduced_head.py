@@ -52,6 +52,4 @@ def reduce_vocabulary(model: Target, token_ids: Sequence[int]) -> Target:
 def _chosen_rows(
     matrix: Float[Array, "V H"] | QuantizedMatrix, rows: Int[Array, " R"]
 ) -> Float[Array, "R H"] | QuantizedMatrix:
-    if isinstance(matrix, QuantizedMatrix):
-        return QuantizedMatrix.of(*jax.tree.map(lambda array: array[rows], matrix.unpack()))
-    return matrix[rows]
+    return matrix.take(rows) if isinstance(matrix, QuantizedMatrix) else matrix[rows]

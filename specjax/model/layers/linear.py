@@ -131,12 +131,15 @@ class Embedding(Linear):
 
     def lookup(self, tokens: Int[Array, "..."], scale: float = 1.0) -> Float[Array, "... H"]:
         if self.spec.devices == 1:
-            rows = self.weight[...].at[tokens].get(mode="clip")
+            rows = self._rows(tokens)
         else:
             own = tokens - self.spec.outputs * lax.axis_index(AXIS)
             held = (own >= 0) & (own < self.spec.outputs)
-            rows = lax.psum(jnp.where(held[..., None], self.weight[...].at[own].get(mode="clip"), 0), AXIS)
+            rows = lax.psum(jnp.where(held[..., None], self._rows(own), 0), AXIS)
         return rows if scale == 1 else stored(rows * scale)
+
+    def _rows(self, indices: Int[Array, "..."]) -> Float[Array, "... H"]:
+        return self.weight[...].at[indices].get(mode="clip")
 
 
 def linears(module: Any) -> Iterator[tuple[str, Linear]]:

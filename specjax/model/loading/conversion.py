@@ -30,12 +30,13 @@ def convert(
     dtype: DTypeLike | None = None,
     *,
     quantization: str | None = None,
+    quantize_embeddings: bool = False,
     revision: str | None = None,
     progress: bool = False,
 ) -> Path:
     """Write `source` to the folder `out`, whole or not at all, with its weights in `dtype` or else as they are.
 
-    `quantization` and `revision` are as for `load_model`. `out` must be new, empty, or an earlier conversion that
+    The keywords are as for `load_model`. `out` must be new, empty, or an earlier conversion that
     nobody has changed. Returns its absolute path.
     """
     scheme = None if quantization is None else scheme_named(quantization)
@@ -48,7 +49,7 @@ def convert(
     checkpoint = checkpoint.with_weights()
     if checkpoint.folder.resolve() == out:
         raise CheckpointError(f"{out} is the source itself; choose another folder to write to")
-    tensors = dict(loadable_tensors(checkpoint, scheme))
+    tensors = dict(loadable_tensors(checkpoint, scheme, embeddings=quantize_embeddings))
     if chosen is not None:
         kept = set() if head_kind(checkpoint) else target_layout(checkpoint, None, None).float32_tensors()
         tensors |= {name: _cast(tensor, chosen) for name, tensor in tensors.items() if name not in kept}

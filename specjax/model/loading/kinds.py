@@ -18,7 +18,7 @@ from specjax.model.draft.medusa_loader import MEDUSA_PREFIXES, is_medusa, medusa
 from specjax.model.loading.config import read_config
 from specjax.model.loading.layout import Layout
 from specjax.model.loading.screening import HeadKind, declared_kind, says_nothing
-from specjax.model.loading.target import model_layout, quantized_model
+from specjax.model.loading.target import model_layout, quantized_embeddings, quantized_model
 from specjax.model.transformer import Transformer
 
 _LAYOUTS = {"Medusa": medusa_layout, "DFlash": dflash_layout, "EAGLE": eagle_layout}
@@ -29,18 +29,19 @@ def load_model(
     dtype: DTypeLike | None = None,
     *,
     quantization: str | None = None,
+    quantize_embeddings: bool = False,
     revision: str | None = None,
     progress: bool = False,
 ) -> Transformer:
     """Load a language model onto the default device, in `dtype` or else as it is stored.
 
-    `quantization` is a scheme such as "int8", and packs each matrix as it is read. `revision` is the commit, tag or
-    branch of a hub id.
+    `quantization` is a scheme such as "int8", and packs each matrix as it is read. `quantize_embeddings` packs the
+    embedding tables in int8. `revision` is the commit, tag or branch of a hub id.
     """
     dtype = None if dtype is None else float_dtype(dtype)
     scheme = None if quantization is None else scheme_named(quantization)
     checkpoint = source if isinstance(source, Checkpoint) else open_target(source, revision=revision)
-    return target_layout(checkpoint, dtype, scheme).load(progress=progress)
+    return target_layout(checkpoint, dtype, scheme, embeddings=quantize_embeddings).load(progress=progress)
 
 
 def open_target(source: str | Path, *, revision: str | None = None) -> Checkpoint:
@@ -64,9 +65,13 @@ def target_config(checkpoint: Checkpoint) -> ModelConfig:
     return read_config(checkpoint)
 
 
-def target_layout(checkpoint: Checkpoint, dtype: DTypeLike | None, quantization: str | None) -> Layout[Transformer]:
+def target_layout(
+    checkpoint: Checkpoint, dtype: DTypeLike | None, quantization: str | None, *, embeddings: bool = False
+) -> Layout[Transformer]:
     scheme = None if quantization is None else scheme_named(quantization)
     layout = model_layout(checkpoint, dtype, _head_prefixes(checkpoint))
+    if embeddings:
+        layout = quantized_embeddings(layout)
     return layout if scheme is None else quantized_model(layout, scheme)
 
 
@@ -89,15 +94,19 @@ def _head_prefixes(checkpoint: Checkpoint) -> tuple[str, ...]:
     return MEDUSA_PREFIXES if kind == "Medusa" else eagle_prefixes(checkpoint)
 
 
-def loadable_tensors(checkpoint: Checkpoint, scheme: Scheme | None) -> Mapping[str, Tensor]:
+def loadable_tensors(
+    checkpoint: Checkpoint, scheme: Scheme | None, *, embeddings: bool = False
+) -> Mapping[str, Tensor]:
     """Its tensors as the loader would read them. Raises unless every network in it could be loaded."""
     layout: Layout
+    if embeddings and head_kind(checkpoint) and not _holds_a_target(checkpoint):
+        raise CheckpointError(f"{checkpoint.name} is a drafter, and quantize_embeddings is for a language model")
     if kind := head_kind(checkpoint):
         layout = _LAYOUTS[kind](checkpoint)
         layout.check()
         checkpoint = checkpoint if scheme is None else layout.quantized(scheme).checkpoint
     if kind is None or _holds_a_target(checkpoint):
-        layout = target_layout(checkpoint, None, scheme)
+        layout = target_layout(checkpoint, None, scheme, embeddings=embeddings)
         layout.check()
         checkpoint = layout.checkpoint
     return checkpoint.tensors

@@ -15,9 +15,9 @@ from specjax.checkpoint.quantized.tensor import QuantizedTensor, describe, read_
 from specjax.checkpoint.tensor import FLOATS, Tensor
 from specjax.errors import CheckpointError, ConfigError
 from specjax.kernels.matmul.quantized import Scheme
-from specjax.model.layers.linear import Float32Param, Linear, linears, replace_linear
+from specjax.model.layers.linear import Embedding, Float32Param, Linear, linears, replace_linear
 from specjax.model.loading.memory import check_fits_in_memory
-from specjax.model.quantize import QuantizedLinear, ReorderedLinear, coarsest, scheme_for
+from specjax.model.quantize import QuantizedEmbedding, QuantizedLinear, ReorderedLinear, coarsest, scheme_for
 from specjax.model.weight_map import Names
 
 # Given a layer's dotted path and the layer, with NumPy arrays unless they are quantized, it returns the layer to use.
@@ -52,7 +52,11 @@ class Layout[M: nnx.Module]:
             raise CheckpointError(f"{source} lacks {_some(missing)}, which its config.json calls for")
         if spare := {name for name in tensors.keys() - needed if not self._is_inert(name)}:
             raise CheckpointError(f"{source} holds {_some(spare)}, for which its config.json has no place")
-        matrices = {f"{path}.weight" for path, linear in linears(self.abstract) if linear.spec.quantization != "never"}
+        matrices = {
+            f"{path}.weight"
+            for path, linear in linears(self.abstract)
+            if linear.spec.quantization != "never" or isinstance(linear, Embedding)
+        }
         for path, variable in variables.items():
             self._check_variable(self.names[path], variable.get_value())
             self._check_quantization(self.names[path], allowed=path in matrices)
@@ -126,7 +130,9 @@ class Layout[M: nnx.Module]:
     def _check_quantization(self, names: Sequence[str], *, allowed: bool) -> None:
         source, parts = self.checkpoint.name, {name: self.checkpoint.tensors[name] for name in names}
         if not allowed and any(isinstance(part, QuantizedTensor) for part in parts.values()):
-            raise CheckpointError(f"{source} has {names[0]} quantized, which only the matrix of a matmul may be")
+            raise CheckpointError(
+                f"{source} has {names[0]} quantized, which only the matrix of a matmul or an embedding may be"
+            )
         if len(set(map(describe, parts.values()))) > 1:
             found = _listed({name: describe(part) for name, part in parts.items()}, ", ")
             raise CheckpointError(f"{source} has {found}; they are one matmul here, and must be alike")
@@ -137,9 +143,11 @@ class Layout[M: nnx.Module]:
         if parts := [part for name in names if isinstance(part := self.checkpoint.tensors[name], QuantizedTensor)]:
             label = f"the experts of {path}" if abstract.spec.experts else " and ".join(names)
             matrix, order = read_joined(parts, f"{label} in {self.checkpoint.name}")
+            if order is None and isinstance(abstract, Embedding):
+                return QuantizedEmbedding(abstract.spec, matrix, abstract.weight.dtype)
             if order is None:
                 return QuantizedLinear(abstract.spec, matrix, bias)
-            if abstract.spec.experts:
+            if abstract.spec.experts or isinstance(abstract, Embedding):
                 raise CheckpointError(f"{self.checkpoint.name} has {label} in act-order (g_idx), which is unsupported")
             return ReorderedLinear(abstract.spec, matrix, bias, order)
         linear = nnx.clone(abstract)

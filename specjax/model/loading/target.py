@@ -12,6 +12,7 @@ from specjax.checkpoint.quantized.tensor import QuantizedTensor, rounded
 from specjax.checkpoint.tensor import Tensor
 from specjax.errors import CheckpointError
 from specjax.kernels.matmul.quantized import Scheme
+from specjax.model.layers.linear import Embedding, linears
 from specjax.model.loading.config import read_config
 from specjax.model.loading.experts import for_each_expert, with_stacked_experts
 from specjax.model.loading.layout import Layout
@@ -46,16 +47,32 @@ def model_layout(
     return Layout(checkpoint, abstract, names, ignored)
 
 
+def quantized_embeddings(layout: Layout[Transformer]) -> Layout[Transformer]:
+    """The layout with its embedding tables rounded to int8 as they are read, unless they are quantized already."""
+    layout.check()
+    tensors = dict(layout.checkpoint.tensors)
+    names = dict(layout.names)
+    if layout.abstract.head is None:  # the table may be stored under the head's name, or under both
+        root = layout.abstract.weight_map.root_in(tensors)
+        tensors[root.embedding_weight] = tensors[names["embedding.weight"][0]]
+        tensors.pop(root.head_weight, None)
+        names["embedding.weight"] = (root.embedding_weight,)
+    for path, table in linears(layout.abstract):
+        if isinstance(table, Embedding):
+            tensors |= {name: rounded(tensors[name], "int8") for name in names[f"{path}.weight"]}
+    return dataclasses.replace(layout, checkpoint=dataclasses.replace(layout.checkpoint, tensors=tensors), names=names)
+
+
 def quantized_model(layout: Layout[Transformer], scheme: Scheme) -> Layout[Transformer]:
-    """As `Layout.quantized`, and a tied model gets a quantized head beside its embedding table."""
+    """As `Layout.quantized`, and a tied model gets a quantized head beside a table of floats."""
     layout = layout.quantized(scheme)
-    if layout.abstract.head is not None:
+    table = layout.checkpoint.tensors[layout.names["embedding.weight"][0]]
+    if layout.abstract.head is not None or isinstance(table, QuantizedTensor):
         return layout
     abstract = nnx.clone(layout.abstract)
     untie(abstract)
     stored = layout.checkpoint.tensors
     root = abstract.weight_map.root_in(stored)
-    table = stored[layout.names["embedding.weight"][0]]
     tensors = {**stored, root.embedding_weight: table, root.head_weight: rounded(table, "int8")}
     checkpoint = dataclasses.replace(layout.checkpoint, tensors=tensors)
     return Layout(checkpoint, abstract, {**layout.names, "embedding.weight": (root.embedding_weight,)}, layout.ignore)

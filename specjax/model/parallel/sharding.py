@@ -104,7 +104,7 @@ def _local_part(part: Part, size: int) -> Part:
 def _cut(size: int, index: int, linear: Linear) -> Linear:
     rows, columns = device_share(linear.spec, size, index)
     if isinstance(linear, ReorderedLinear) and columns != _ALL:
-        raise ConfigError("A GPTQ checkpoint with act-order (desc_act) cannot be split; use one without, or one device")
+        raise ConfigError("A checkpoint with act-order (desc_act) cannot be split; use one without, or one device")
     share = rebuilt(linear)
     share.spec = _local_spec(linear.spec, size)
     matrix: Any = linear.matrix()
