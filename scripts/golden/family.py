@@ -9,6 +9,7 @@ Needs torch and transformers. The tests need only what this writes.
 import json
 import shutil
 import sys
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,7 @@ SHAPE: dict[str, Any] = {
     "pad_token_id": 0,
 }
 LENGTH = 24
+VECTORS = 4
 
 
 @torch.no_grad()
@@ -45,12 +47,31 @@ def write(name: str, given: str | None = None) -> None:
     for buffer_name, buffer in model.named_buffers():
         if buffer_name.endswith("correction_bias"):
             buffer.normal_(std=0.3)
+        elif buffer_name.endswith("layer_scalar"):
+            buffer.uniform_(0.5, 1.0)
     shutil.rmtree(folder, ignore_errors=True)
-    randomised(model).to(torch.bfloat16).save_pretrained(folder)
+    for module in randomised(model).modules():
+        # Unscaled scores are so sharp that float32's own rounding would fill the tests' tolerance.
+        if getattr(module, "scaling", None) == 1 and hasattr(module, "q_norm"):
+            module.q_norm.weight *= module.head_dim**-0.5
+    model.to(torch.bfloat16).save_pretrained(folder)
 
     reloaded = auto.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
     tokens = torch.randint(SHAPE["vocab_size"], (1, LENGTH))
     np.savez(folder / "expected.npz", tokens=tokens.numpy(), logits=reloaded(tokens).logits.numpy())
+    if getattr(reloaded.config, "hidden_size_per_layer_input", 0):
+        _write_vectors(folder, reloaded, tokens)
+
+
+def _write_vectors(folder: Path, model: Any, tokens: torch.Tensor) -> None:
+    """With vectors in place of the last tokens, fed as the multimodal model feeds an image's features."""
+    vectors = torch.randn(VECTORS, model.config.hidden_size)
+    padded = tokens.clone()
+    padded[:, -VECTORS:] = model.config.pad_token_id
+    embedded = model.get_input_embeddings()(padded)
+    embedded[:, -VECTORS:] = vectors
+    logits = model(inputs_embeds=embedded, per_layer_inputs=model.model.get_per_layer_inputs(padded)).logits
+    np.savez(folder / "vectors.npz", vectors=vectors.numpy(), logits=logits[:, -VECTORS:].numpy())
 
 
 if __name__ == "__main__":

@@ -46,6 +46,11 @@ class GroupedCache(Struct):
         mixed, cache = self.groups[self.group].attend(self.index, heads)
         return mixed, self._with(cache.replace(near=None))
 
+    def attend_again(self, heads: Heads) -> Float[Array, "B Q H D"]:
+        """Other queries on a layer that this pass has written already."""
+        own = self.groups[self.group]
+        return ReadOnlyCache(own.pool, own.view, self.backend, near=own.near).attend(self.index, heads)[0]
+
     def with_earlier(self, inputs: Float[Array, "B Q C"], kernel_size: int) -> tuple[Float[Array, "B Q W C"], Self]:
         assert self.recurrent is not None
         windows, recurrent = self.recurrent.with_earlier(self.index, inputs)

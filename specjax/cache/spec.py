@@ -36,12 +36,24 @@ class RecurrentSpec:
     dtype: np.dtype  # of the inputs; the state is always float32
 
 
-type LayerSpec = CacheSpec | RecurrentSpec | None
+@dataclasses.dataclass(frozen=True)
+class SharedSpec:
+    """An attention layer that keeps nothing. Its `Heads` are only queries, and see what an earlier layer's see."""
+
+    source: int
+
+
+type LayerSpec = CacheSpec | RecurrentSpec | SharedSpec | None
 
 
 def attention_specs(specs: Sequence[LayerSpec]) -> dict[int, CacheSpec]:
     """Those of the layers that keep keys and values, by layer."""
     return {layer: spec for layer, spec in enumerate(specs) if isinstance(spec, CacheSpec)}
+
+
+def shared_sources(specs: Sequence[LayerSpec]) -> dict[int, int]:
+    """From each layer that reads another's keys and values to that other."""
+    return {layer: spec.source for layer, spec in enumerate(specs) if isinstance(spec, SharedSpec)}
 
 
 def is_recurrent(specs: Sequence[LayerSpec]) -> bool:

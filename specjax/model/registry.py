@@ -14,6 +14,10 @@ from specjax.model.transformer import Transformer
 _FAMILIES: dict[str, str | type[Transformer]] = {
     "gemma3": "specjax.model.families.gemma3:Gemma3",
     "gemma3_text": "specjax.model.families.gemma3:Gemma3",
+    "gemma4": "specjax.model.families.gemma4:Gemma4",
+    "gemma4_text": "specjax.model.families.gemma4:Gemma4",
+    "gemma4_unified": "specjax.model.families.gemma4:Gemma4",
+    "gemma4_unified_text": "specjax.model.families.gemma4:Gemma4",
     "glm": "specjax.model.families.glm4:Glm4",
     "glm4": "specjax.model.families.glm4:Glm4",
     "gpt_oss": "specjax.model.families.gpt_oss:GptOss",

@@ -12,7 +12,8 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from specjax.cache.layout import CacheLayout
-from specjax.cache.spec import Cache, CacheSpec, LayerSpec, ModelCache, attention_specs, is_recurrent
+from specjax.cache.shared import SharingCache
+from specjax.cache.spec import Cache, CacheSpec, LayerSpec, ModelCache, attention_specs, is_recurrent, shared_sources
 from specjax.checkpoint.settings import Json
 from specjax.errors import DrafterError
 from specjax.kernels.choice import Backend
@@ -40,7 +41,7 @@ class Transformer(nnx.Module, abc.ABC):
     """A `Target`, whose methods are described there. A new one has random weights; `load_model` reads a checkpoint."""
 
     architectures: ClassVar[tuple[str, ...]]  # that config.json may name
-    weight_map: ClassVar[WeightMap] = STANDARD_WEIGHTS
+    weight_map: WeightMap = STANDARD_WEIGHTS
     presets: ClassVar[Mapping[str, Json]] = {}  # the config.json of published models by name, for benchmarks
 
     @classmethod
@@ -84,6 +85,10 @@ class Transformer(nnx.Module, abc.ABC):
     def create_pool(self, num_pages: int, page_size: int) -> Pool:
         if is_recurrent(self.cache_specs()):
             raise DrafterError("A model with recurrent layers cannot draft; use a trained head or a lookup")
+        if shared_sources(self.cache_specs()):
+            raise DrafterError(
+                "A model whose layers share keys and values cannot draft; use a trained head or a lookup"
+            )
         pools = CacheLayout.whole(self.cache_specs()).create_pools([num_pages], page_size)
         if len(pools) > 1:
             raise DrafterError("A model whose heads differ by layer cannot draft; use a trained head or a lookup")
@@ -92,31 +97,51 @@ class Transformer(nnx.Module, abc.ABC):
     def embed(self, tokens: Int[Array, "B Q"]) -> Hidden:
         return self.embedding.lookup(tokens, self.config.embedding_scale)
 
+    def for_tokens(self, tokens: Int[Array, "B Q"], embedded: Hidden, backend: Backend) -> Self:
+        """The model for one pass, in a family whose layers take more from the tokens than the residual stream."""
+        return self
+
     def run_layers[C: ModelCache](
         self, x: Hidden, positions: Int[Array, "B Q"], cache: C, start: int = 0, stop: int | None = None
     ) -> tuple[list[Hidden], C]:
-        """The residual stream before each of the layers from `start` up to `stop`, and after the last."""
+        """The residual stream before each of the layers from `start` up to `stop`, and after the last.
+
+        A layer that reads another's keys and values must run in the same call as that one.
+        """
         x = stored(x)
         positions = jax.lax.optimization_barrier(positions)  # or constant ones get their angles from the host's library
         states = [x]
         rotations = {}
-        for index, spec in list(enumerate(self.cache_specs()))[start:stop]:
+        specs = self.cache_specs()
+        sources = shared_sources(specs)
+        entries: dict[int, Array | None] = {}
+        for index in range(len(specs))[start:stop]:
+            source = sources.get(index, index)
+            spec = specs[source]
             kind = _NO_ROPE, 0
             if isinstance(spec, CacheSpec):
-                kind = self.config.rope_of(index), spec.head_dim
-                cache = cache.for_layer(index, spec.window, spec.sinks)
+                kind = self.config.rope_of(source), spec.head_dim
+                cache = cache.for_layer(source, spec.window, spec.sinks)
             elif spec is not None:
                 cache = cache.for_layer(index, None, 0)
             if kind not in rotations:
                 rotations[kind] = Rotation.at(positions, *kind)
-            x, cache = _run_layer(self.layers[index], x, rotations[kind], cache, index)
+            layer = self.layers[index]
+            if source in sources.values():
+                sharing = SharingCache(cache, None if source == index else entries[source])
+                x, sharing = _run_layer(layer, x, rotations[kind], sharing, index)
+                cache = sharing.cache
+                entries[source] = sharing.entries
+            else:
+                x, cache = _run_layer(layer, x, rotations[kind], cache, index)
             states.append(x)
         return states, cache
 
     def __call__[C: ModelCache](
         self, tokens: Int[Array, "B Q"], positions: Int[Array, "B Q"], cache: C, taps: tuple[int, ...] = ()
     ) -> tuple[Hidden, Float[Array, "B Q taps H"], C]:
-        states, cache = self.run_layers(self.embed(tokens), positions, cache)
+        embedded = self.embed(tokens)
+        states, cache = self.for_tokens(tokens, embedded, cache.backend).run_layers(embedded, positions, cache)
         final = self.norm(states[-1])
         states.append(final)
         tapped = jnp.stack([states[tap] for tap in taps], axis=2) if taps else final[:, :, None][:, :, :0]

@@ -11,6 +11,7 @@ from specjax.decode.drafting.drafter import Plain
 from specjax.decode.state import Pools
 from specjax.engine.executor.speculation_levels import SpeculationLevels
 from specjax.engine.setup import capacity
+from specjax.model.adapters.prompt_vectors import with_vectors
 from specjax.model.draft.dflash import random_dflash
 from specjax.model.draft.eagle import random_eagle
 from specjax.model.draft.medusa import random_medusa
@@ -76,7 +77,7 @@ def test_every_drafter_that_applies_to_recurrent_layers(name, kind):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", UNLIKE_LLAMA)
+@pytest.mark.parametrize("name", [*UNLIKE_LLAMA, "gemma4", "gemma4_text"])
 def test_lora_prompt_vectors_and_beams(name, tmp_path):
     model = load_model(FOLDERS[name], "float32")
     merged = write_lora(tmp_path / "a", model, 0)
@@ -87,11 +88,17 @@ def test_lora_prompt_vectors_and_beams(name, tmp_path):
     assert adapted.token_ids != plain.token_ids
 
     vectors = np.asarray(model.embedding.lookup(np.array(PROMPT[-5:]), model.config.embedding_scale))
-    assert llm.generate([[*PROMPT[:-5], vectors]], GREEDY)[0].token_ids == plain.token_ids
+    [given] = llm.generate([[*PROMPT[:-5], vectors]], GREEDY)
+    if name == "gemma4_text":  # whose layers also embed the token, which a vector lacks
+        tokens = np.array([[*PROMPT[:-5], *range(48, 53), *given.token_ids]])
+        expected = logits_of(with_vectors(model, vectors), tokens)[0, len(PROMPT) - 1 : -1].argmax(axis=-1)
+        assert given.token_ids == expected.tolist()
+    else:
+        assert given.token_ids == plain.token_ids
     for beam in llm.beam_search([PROMPT], BeamSearchParams(beam_width=3, max_tokens=60, ignore_eos=True))[0]:
         logprobs = jax.nn.log_softmax(logits_of(model, np.array([PROMPT + beam.token_ids])))[0, len(PROMPT) - 1 :]
         assert beam.cumulative_logprob == pytest.approx(
-            logprobs[np.arange(60), np.array(beam.token_ids)].sum(), abs=1e-3
+            float(logprobs[np.arange(60), np.array(beam.token_ids)].sum()), abs=1e-3
         )
 
 

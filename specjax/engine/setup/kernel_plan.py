@@ -36,7 +36,9 @@ def _choices(model: Target) -> Iterator[tuple[str, Choice]]:
         yield "recurrent scan", choose_kernel("mosaic", "there is none yet, so XLA takes a token at a time")
 
     in_layers = [(path.split(".", 2)[2], linear) for path, linear in linears(model) if path.startswith("layers.")]
-    for name, linear in [*in_layers, ("head", model.output_head)]:
+    outside = [(path, linear) for path, linear in linears(model) if not path.startswith("layers.")]
+    others = [(path, linear) for path, linear in outside if linear.spec.split != "vocabulary"]
+    for name, linear in [*in_layers, *others, ("head", model.output_head)]:
         rows, inputs = linear.matrix().shape
         if experts := linear.spec.experts:
             yield f"grouped matmul {name}, {experts} x {rows // experts} x {inputs}", choose_grouped_matmul("mosaic")

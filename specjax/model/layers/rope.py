@@ -82,9 +82,21 @@ class LongRopeScaling:
 
 
 @dataclasses.dataclass(frozen=True)
+class ProportionalScaling:
+    """Only the fastest `share` of the pairs turn. Unlike partial RoPE, they keep a whole head's speeds and places."""
+
+    share: float
+    factor: float = 1.0
+
+    def __call__(self, frequencies: np.ndarray, theta: float) -> np.ndarray:
+        half = len(frequencies)
+        return np.where(np.arange(half) < int(self.share * half), frequencies / self.factor, 0)
+
+
+@dataclasses.dataclass(frozen=True)
 class RopeConfig:
     theta: float = 10_000.0
-    scaling: LinearScaling | Llama3Scaling | YarnScaling | LongRopeScaling | None = None
+    scaling: LinearScaling | Llama3Scaling | YarnScaling | LongRopeScaling | ProportionalScaling | None = None
     attention_factor: float = 1.0  # the rotating part of both queries and keys is lengthened by this
     fraction: float = 1.0  # of a head's elements, the first, that rotate; 0 is no RoPE at all
     interleaved: bool = False  # neighbours are pairs, and not elements half of those apart

@@ -44,6 +44,7 @@ def with_defaults(raw: Json) -> dict[str, Any]:
         ) from error
 
     rope = _merged(known.get("rope_parameters") or {}, setting(raw, "rope_parameters", dict, {}))
+    known = {key: value for key, value in known.items() if key not in raw or not key.endswith("_token_id")}
     return {**raw, **known, "model_type": raw["model_type"], "hidden_size": hidden_size, "rope_parameters": rope}
 
 
@@ -66,7 +67,9 @@ def _merged(defaults: Json, given: Json) -> dict[str, Any]:
     merged = {key: value for key, value in defaults.items() if key != "rope_type"}
     for key, value in merged.items():
         if isinstance(value, dict):
-            merged[key] = _merged(value, setting(given, key, dict, {}))
+            own = setting(given, key, dict, {})
+            is_plain = value.get("rope_type", "default") == "default"  # another type's settings fit only that type
+            merged[key] = _merged(value, own) if is_plain else own or value
     return merged | {
         key: value for key, value in given.items() if value is not None and not isinstance(merged.get(key), dict)
     }

@@ -6,9 +6,17 @@ from typing import Any
 
 from specjax.checkpoint.settings import Json, setting
 from specjax.errors import CheckpointError
-from specjax.model.layers.rope import LinearScaling, Llama3Scaling, LongRopeScaling, RopeConfig, YarnScaling
+from specjax.model.layers.rope import (
+    LinearScaling,
+    Llama3Scaling,
+    LongRopeScaling,
+    ProportionalScaling,
+    RopeConfig,
+    YarnScaling,
+)
 
 _ORIGINAL = "original_max_position_embeddings"
+_FRACTION = "partial_rotary_factor"
 _COMMON_KEYS = {"rope_theta", "rope_type", "type", _ORIGINAL}
 _ZERO_IS_UNSET = {"mscale", "mscale_all_dim", "beta_fast", "beta_slow"}
 _KEYS = {
@@ -17,21 +25,25 @@ _KEYS = {
     "llama3": {"factor", "low_freq_factor", "high_freq_factor"},
     "yarn": {"factor", "attention_factor", "truncate", *_ZERO_IS_UNSET},
     "longrope": {"factor", "attention_factor", "short_factor", "long_factor"},
+    "proportional": {"factor", _FRACTION},
 }
-_FRACTION = "partial_rotary_factor"
 _FIXED = {"rope_interleaved": False, _FRACTION: 1}
 
 
 def rope_from_json(raw: Json, max_positions: int, *, partial: bool = False) -> RopeConfig:
-    """Without `partial`, a file that rotates only part of each head is refused."""
-    if not partial:
-        return _whole_rope(raw, max_positions)
+    """Without `partial`, a file that rotates only part of each head is refused, unless its RoPE is proportional."""
     nested = setting(raw, "rope_parameters", dict, {})
-    fraction = setting(nested, _FRACTION, float, setting(raw, _FRACTION, float, 1.0))
+    if not partial or "proportional" in (_kind(nested), _kind(setting(raw, "rope_scaling", dict, {}))):
+        return _whole_rope(raw, max_positions)
+    whole = {**raw, _FRACTION: None, "rope_parameters": nested | {_FRACTION: None}}
+    return dataclasses.replace(_whole_rope(whole, max_positions), fraction=_fraction(nested, raw))
+
+
+def _fraction(rope: Json, raw: Json) -> float:
+    fraction = setting(rope, _FRACTION, float, setting(raw, _FRACTION, float, 1.0))
     if fraction > 1:
         raise CheckpointError(f"{_FRACTION} in config.json must be at most 1, not {fraction}")
-    whole = {**raw, _FRACTION: None, "rope_parameters": nested | {_FRACTION: None}}
-    return dataclasses.replace(_whole_rope(whole, max_positions), fraction=fraction)
+    return fraction
 
 
 def _whole_rope(raw: Json, max_positions: int) -> RopeConfig:
@@ -59,6 +71,8 @@ def _whole_rope(raw: Json, max_positions: int) -> RopeConfig:
             return _yarn(rope, theta, original, max_positions)
         case "longrope":
             return _longrope(rope, theta, original, max_positions)
+        case "proportional":
+            return RopeConfig(theta, ProportionalScaling(_fraction(rope, raw), setting(rope, "factor", float, 1.0)))
     return RopeConfig(theta)
 
 
@@ -111,4 +125,6 @@ def rope_to_json(rope: RopeConfig) -> dict[str, Any]:
         case LongRopeScaling(short, long, original):
             scaling = {"rope_type": "longrope", "short_factor": list(short), "long_factor": list(long)}
             scaling |= {_ORIGINAL: original, "attention_factor": rope.attention_factor}
+        case ProportionalScaling(share, factor):
+            scaling = {"rope_type": "proportional", _FRACTION: share, "factor": factor}
     return {"rope_theta": rope.theta} | ({"rope_scaling": scaling} if scaling else {})
