@@ -8,6 +8,8 @@ from specjax.cache.recurrent import RecurrentPass
 from specjax.decode.drafting.drafter import Chunk
 from specjax.decode.drafting.expert_cost import ExpertCost, pruned
 from specjax.decode.drafting.guide import Guide
+from specjax.decode.drafting.prediction import with_prediction
+from specjax.decode.rows import Rows
 from specjax.decode.sampling.accept import Fidelity
 from specjax.decode.sampling.verify import sample_and_accept
 from specjax.decode.sampling.vocabulary import Scores, Vocabulary
@@ -63,15 +65,20 @@ def _draft(speculator: Speculator, state: State) -> tuple[State, Tree, Tree]:
     proposed, memory = speculator.drafter.propose(
         state.context(speculator, rows.running).replace(guide=guide), state.memory
     )
-    tree = proposed.rooted_at(rows.newest)
-    tree = tree.replace(live=jnp.where(rows.speculate, tree.live, 1))
-    if tree.chances is not None and speculator.rule.fidelity is Fidelity.TEXT:
-        cost = ExpertCost.of(speculator.target)
-        tree = tree if cost is None else pruned(tree, rows.running, cost)
-    tree = tree.replace(chances=None)
-    if not speculator.rule.needs_draws and not speculator.drafter.guided:
-        tree = guide.with_forced_run(tree, rows)
+    tree = _amended(speculator, proposed.rooted_at(rows.newest), rows, guide)
     return state.remember(memory, rows.running), proposed, tree.replace(live=jnp.where(rows.speculate, tree.live, 1))
+
+
+def _amended(speculator: Speculator, tree: Tree, rows: Rows, guide: Guide) -> Tree:
+    """With what the drafter does not know of: predictions, the cost of experts, and a grammar's forced tokens."""
+    if speculator.rule.needs_draws:
+        return tree
+    if speculator.rule.fidelity is Fidelity.TEXT:
+        tree = with_prediction(tree, rows)
+        cost = ExpertCost.of(speculator.target)
+        if cost is not None and tree.chances is not None:
+            tree = pruned(tree.replace(live=jnp.where(rows.speculate, tree.live, 1)), rows.running, cost)
+    return tree if speculator.drafter.guided else guide.with_forced_run(tree.replace(chances=None), rows)
 
 
 def _verify(speculator: Speculator, state: State, tree: Tree) -> tuple[State, Scores, Taps, RecurrentPass | None]:

@@ -64,6 +64,7 @@ class Rows(Struct):
     drafter_cached: Int[Array, " B"]  # tokens handed to the drafter, which falls behind while speculation is paused
     counts: Counts
     adapter: Int[Array, " B"] | None = None  # the slot of its LoRA adapter
+    predicted_from: Int[Array, " B"] | None = None  # `tokens` holds a prediction from here to its end
 
     @classmethod
     def create(
@@ -78,6 +79,7 @@ class Rows(Struct):
         controls: Controls | None = None,
         prompt_lengths: Int[Array, " B"] | None = None,
         adapter: Int[Array, " B"] | None = None,
+        predicted_from: Int[Array, " B"] | None = None,
     ) -> Self:
         """Rows with nothing cached yet. One of length 0 is empty. By default all of their tokens are the prompt."""
         status = jnp.select([lengths == 0, lengths >= limits], [Status.EMPTY, Status.LENGTH], Status.PREFILLING)
@@ -96,6 +98,7 @@ class Rows(Struct):
             drafter_cached=jnp.zeros_like(lengths),
             counts=Counts.zeros(len(lengths)),
             adapter=adapter,
+            predicted_from=predicted_from,
         )
 
     @property

@@ -3,15 +3,12 @@
 from typing import Self
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
 
 from specjax.decode.drafting.drafter import Context, Drafter, Memory
+from specjax.decode.drafting.matching import LONGEST_MATCH, chance_of_lasting, continuations, match_lengths
 from specjax.decode.drafting.shapes import MAX_DEPTH, check_range
-from specjax.decode.rows import Rows
 from specjax.decode.tree import Tree, take
 from specjax.pytree import static
-
-LONGEST_MATCH = 32
 
 
 class NGram(Drafter):
@@ -44,29 +41,3 @@ class NGram(Drafter):
         count = jnp.where(take(matched, source) >= self.min_match, self.length, 0)
         chances = chance_of_lasting(take(matched, source).astype(jnp.float32), self.length)
         return Tree.chain(context.rows.newest, drafts, count).with_chances(chances), memory
-
-
-def match_lengths(rows: Rows, longest: int) -> Int[Array, "B T"]:
-    """How many of the tokens before each place equal the row's last ones, up to `longest`."""
-    width, last = rows.tokens.shape[1], rows.window(rows.lengths - longest, longest)
-    padded = jnp.pad(rows.tokens, [(0, 0), (longest, 0)], constant_values=-1)
-    matching, matched = jnp.arange(width) < rows.lengths[:, None], jnp.zeros_like(rows.tokens)
-    for index in reversed(range(longest)):
-        matching &= padded[:, index : index + width] == last[:, index, None]
-        matched += matching
-    return matched
-
-
-def chance_of_lasting(matched: Float[Array, "..."], length: int) -> Float[Array, "... length"]:
-    """For one more token, for two, and so on. A match of m tokens is taken to go on with probability m / (m + 3)."""
-
-    def rising(x: Float[Array, "..."]) -> Float[Array, "..."]:
-        return x * (x + 1) * (x + 2)
-
-    return rising(matched)[..., None] / rising(matched[..., None] + jnp.arange(1, length + 1))
-
-
-def continuations(rows: Rows, sources: Int[Array, "B K"], length: int) -> Int[Array, "B K length"]:
-    """The tokens from each place on. Running into the end of the row means a repeating pattern, so they wrap around."""
-    period = jnp.maximum(rows.lengths[:, None] - sources, 1)
-    return take(rows.tokens, sources[..., None] + jnp.arange(length) % period[..., None])

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from specjax.decode.drafters.ngram import LONGEST_MATCH, chance_of_lasting, continuations, match_lengths
 from specjax.decode.drafting.drafter import Context, Drafter, Memory
+from specjax.decode.drafting.matching import LONGEST_MATCH, chance_of_lasting, continuations, match_lengths
 from specjax.decode.drafting.shapes import MAX_BRANCHING, check_range
 from specjax.decode.sampling.select import top_k
 from specjax.decode.tree import MAX_DEPTH, MAX_TREE_SIZE, Tree, take

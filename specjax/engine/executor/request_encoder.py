@@ -72,7 +72,10 @@ class RequestEncoder:
         params, stop_tokens = request.params, _padded(request.stop_tokens, self.num_eos + limits.MAX_STOPS, -1)
         cutoffs = Cutoffs(_int(min(params.top_k, self.vocab_size)), _float([params.top_p]), _float(params.min_p))
         seed = _one(np.stack(seed_words(request.seed)), np.uint32)
-        tokens = _padded(request.tokens, self.max_model_len, 0)
+        predicted_from = self.max_model_len - len(request.prediction)
+        tokens = _padded((), self.max_model_len, 0)
+        tokens[0, predicted_from:] = request.prediction
+        tokens[0, : request.length] = request.tokens
         if vectors := request.vectors:
             tokens[0, vectors.positions] = self.vocab_size + vector_offset + np.arange(len(vectors.positions))
         return {
@@ -87,6 +90,7 @@ class RequestEncoder:
             "priorities": _int(0),
             "speculate": _one(params.speculate, bool),
             "adapter": _int(request.adapter.slot if request.adapter else NO_ADAPTER),
+            "predicted_from": _int(predicted_from),
         }
 
     def _controls(self, request: Request, stop_tokens: Any, fsm_table_offset: int) -> Controls:

@@ -40,6 +40,8 @@ class SamplingParams:
     # None draws a fresh one, which the result reports.
     seed: Annotated[Integer | None, Field(ge=0, lt=2**64, description="an integer from 0 to 2**64 - 1")] = None
     speculate: Switch = True
+    # The text that the output is expected to be near, to draft from.
+    prediction: Annotated[StrictStr | Items[_Token] | None, Field(description="a string or a list of token ids")] = None
     lora: Annotated[_Text | None, Field(description="the name of an adapter")] = None
     # Requests share cached prefixes only if they have the same.
     cache_salt: Annotated[_Text | None, Field(description="a string that is not empty")] = None

@@ -2,12 +2,15 @@
 
 import functools
 import itertools
+import logging
 import secrets
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
+from specjax.decode.drafting.prediction import CLEARANCE
+from specjax.decode.sampling.accept import Fidelity
 from specjax.engine.executor.runner import Runner
 from specjax.engine.params import limits
 from specjax.engine.params.sampling import SamplingParams
@@ -23,6 +26,12 @@ from specjax.text import prompt_length
 from specjax.text.messages import Message
 from specjax.text.output_text import Text
 from specjax.text.tokenizer import Tokenizer
+
+
+@functools.cache
+def _warn_of_unused_prediction() -> None:
+    """Once. It is no error, since clients send a prediction to any server that speaks OpenAI's API."""
+    logging.getLogger("specjax").warning("A prediction is used only with a drafter, such as suffix, and shared noise.")
 
 
 class InputProcessor:
@@ -64,6 +73,7 @@ class InputProcessor:
             "limit": limit,
             "stop_tokens": stop_tokens,
             "bad_words": bad_words,
+            "prediction": self._prediction(params.prediction, self._max_model_len - len(ids)),
             "automaton": automaton,
             "dead_end": functools.partial(bans.dead_end, automaton),
             "salt": self._salt(params, adapter),
@@ -140,6 +150,23 @@ class InputProcessor:
             raise RequestError(f"bad_words come to {len(distinct)} forms, and the most is {limits.MAX_BAD_WORDS}")
         self._check_ids("bad_words", itertools.chain(*distinct))
         return distinct
+
+    def _prediction(self, prediction: str | Sequence[int] | None, room: int) -> tuple[int, ...]:
+        """As much of it as the context has room for."""
+        room = max(room - CLEARANCE, room // 2)
+        if not prediction:
+            return ()
+        speculator = self._runner.speculator
+        if speculator.drafter.size == 1 or speculator.rule.fidelity is not Fidelity.TEXT:
+            _warn_of_unused_prediction()
+            return ()
+        if isinstance(prediction, str):
+            tokenizer = self.need_tokenizer("give the prediction as ids")
+            while prompt_length.exceeds(tokenizer.backend, prediction, room):
+                prediction = prediction[: len(prediction) * 3 // 4]
+            prediction = tokenizer.encode(prediction, add_special_tokens=False)
+        self._check_ids("prediction", prediction[:room])
+        return tuple(prediction[:room])
 
     def _automaton(self, params: SamplingParams, bans: Bans) -> Automaton | None:
         kind = params.grammar_kind

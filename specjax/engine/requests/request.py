@@ -26,6 +26,7 @@ class Request:
     index: int = 0
     stop_tokens: tuple[int, ...] = ()
     bad_words: tuple[tuple[int, ...], ...] = ()
+    prediction: tuple[int, ...] = ()  # it fits in the context beside the prompt
     automaton: Automaton | None = None
     # Why the controls allow no token after this output, if they are the cause.
     dead_end: Callable[[list[int]], GenerationError | None] = lambda tokens: None

@@ -13,7 +13,7 @@ from specjax.serve.openai.json_object import ClosedObject, Json, any_of, one_of,
 _NOT_OVER_HTTP = ("lora", *GRAMMARS, "processor_args", "return_prompt_logits", "return_generation_logits")
 # `SamplingParams` checks these itself. A body declares only those of them that OpenAI defines otherwise.
 _SAMPLING = frozenset(field.name for field in dataclasses.fields(SamplingParams)).difference(_NOT_OVER_HTTP)
-_INERT = ("metadata", "store", "service_tier", "request_id", "prediction")
+_INERT = ("metadata", "store", "service_tier", "request_id")
 _PROMPT_CACHE_HINTS = ("prompt_cache_retention", "prompt_cache_options")
 
 _Schema = Annotated[Json | str | None, any_of(dict, str)]
@@ -52,6 +52,21 @@ class _ResponseFormat(ClosedObject):
         return {"type": "object"} if self.type == "json_object" else None
 
 
+class _TextPart(ClosedObject):
+    type: Annotated[str, one_of("text")]
+    text: str
+
+
+class _Prediction(ClosedObject):
+    type: Annotated[str, one_of("content")] = "content"
+    content: Annotated[str | list[Any], any_of(str, list)]
+
+    def to_text(self) -> str:
+        if isinstance(self.content, str):
+            return self.content
+        return "".join(_TextPart.read(part, "prediction.content").text for part in self.content)
+
+
 class GenerationRequest(ClosedObject):
     """What chats and completions share. Read it with the `Served` model as the context."""
 
@@ -81,11 +96,13 @@ class GenerationRequest(ClosedObject):
     guided_regex: str | None = None
     guided_choice: list[Any] | None = None
     allowed_token_ids: list[Any] | None = None
+    prediction: _Prediction | None = None
 
     def controls(self) -> Json:
         """Keywords for `SamplingParams`."""
         given = {name: value for name, value in (self.model_extra or {}).items() if name in _SAMPLING}
         given |= {"seed": self.seed, "logit_bias": self.logit_bias, "allowed_token_ids": self.allowed_token_ids}
+        given["prediction"] = self.prediction and self.prediction.to_text()
         return {name: value for name, value in given.items() if value is not None} | self._grammar()
 
     def _grammar(self) -> Json:
