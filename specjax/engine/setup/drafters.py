@@ -11,6 +11,7 @@ import jax
 from flax import nnx
 
 from specjax.checkpoint.folder import Checkpoint, find_checkpoint
+from specjax.decode.drafters.assistant import Assistant
 from specjax.decode.drafters.combined import Combined
 from specjax.decode.drafters.dflash import DFlash
 from specjax.decode.drafters.draft_model import DraftModel
@@ -26,6 +27,8 @@ from specjax.engine.params.drafter_config import DrafterConfig
 from specjax.engine.setup.weights import NewWeights, snapshot, with_values
 from specjax.errors import DrafterError
 from specjax.model.config import ModelConfig
+from specjax.model.draft.assistant import AssistantNetwork
+from specjax.model.draft.assistant_loader import assistant_layout
 from specjax.model.draft.dflash import DFlashNetwork
 from specjax.model.draft.dflash_loader import dflash_layout
 from specjax.model.draft.eagle import EagleHead
@@ -217,6 +220,9 @@ def _load(
             layout = (medusa_layout if kind == "Medusa" else dflash_layout)(checkpoint, target.dtype)
             layout.abstract.check_fits(target.config)
             return layout.load(progress=progress)
+        case "Gemma 4 assistant":
+            check_head_fits(checkpoint, target.config)
+            return assistant_layout(checkpoint, target.dtype).load(progress=progress)
     _check_same_language(checkpoint, target.config, tokenizer)
     return load_model(checkpoint, target.dtype, progress=progress)
 
@@ -250,6 +256,9 @@ def _around(network: object, target: Target, settings: _Settings) -> Drafter:
         case EagleHead() as head:
             default = DynamicTree(depth=8, top_k=10, size=32) if head.config.version == 3 else StaticTree(EAGLE_CHOICES)
             return Eagle(settings.shape(default), head, settings.take("window", head.config.trained_length))
+        case AssistantNetwork() as assistant:
+            assistant.config.sources(target.config)  # for its refusals
+            return Assistant(settings.shape(StaticTree.chain(4)), assistant)
         case MedusaHeads() as heads:
             return Medusa(settings.shape(Medusa.create(heads).shape), heads)
         case DFlashNetwork() as block:

@@ -11,6 +11,7 @@ from specjax.errors import CheckpointError
 from specjax.kernels.matmul.quantized import Scheme
 from specjax.kernels.matmul.rounding import scheme_named
 from specjax.model.config import ModelConfig
+from specjax.model.draft.assistant_loader import assistant_layout, is_assistant
 from specjax.model.draft.dflash_loader import dflash_layout, is_dflash
 from specjax.model.draft.eagle_config import is_wrapped
 from specjax.model.draft.eagle_loader import eagle_layout, eagle_prefixes, is_eagle, named_target
@@ -21,7 +22,12 @@ from specjax.model.loading.screening import HeadKind, declared_kind, says_nothin
 from specjax.model.loading.target import model_layout, quantized_embeddings, quantized_model
 from specjax.model.transformer import Transformer
 
-_LAYOUTS = {"Medusa": medusa_layout, "DFlash": dflash_layout, "EAGLE": eagle_layout}
+_LAYOUTS = {
+    "Medusa": medusa_layout,
+    "DFlash": dflash_layout,
+    "EAGLE": eagle_layout,
+    "Gemma 4 assistant": assistant_layout,
+}
 
 
 def load_model(
@@ -77,7 +83,7 @@ def target_layout(
 
 def head_kind(checkpoint: Checkpoint) -> HeadKind | None:
     """The kind of drafter in it, or None for a language model alone."""
-    if checkpoint.on_hub:
+    if checkpoint.on_hub or is_assistant(checkpoint):
         return declared_kind(checkpoint)
     if is_medusa(checkpoint):
         return "Medusa"
@@ -113,4 +119,4 @@ def loadable_tensors(
 
 
 def _holds_a_target(checkpoint: Checkpoint) -> bool:
-    return "model.norm.weight" in checkpoint.tensors and not is_wrapped(checkpoint)
+    return "model.norm.weight" in checkpoint.tensors and not is_wrapped(checkpoint) and not is_assistant(checkpoint)

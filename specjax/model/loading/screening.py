@@ -6,11 +6,12 @@ from specjax.checkpoint.folder import Checkpoint
 from specjax.checkpoint.settings import Json
 from specjax.errors import CheckpointError, DrafterError
 from specjax.model.config import ModelConfig
+from specjax.model.draft.assistant_loader import is_assistant, read_assistant_config
 from specjax.model.draft.dflash_loader import is_dflash, read_dflash_config
 from specjax.model.draft.eagle_config import MOST_LAYERS, check_eagle_settings
 from specjax.model.loading.config import read_config
 
-type HeadKind = Literal["Medusa", "DFlash", "EAGLE"]
+type HeadKind = Literal["Medusa", "DFlash", "EAGLE", "Gemma 4 assistant"]
 
 
 def declared_kind(checkpoint: Checkpoint) -> HeadKind | None:
@@ -19,6 +20,8 @@ def declared_kind(checkpoint: Checkpoint) -> HeadKind | None:
     architectures = str(raw.get("architectures")).lower()
     if raw.get("model_type") == "medusa" or raw.get("architectures") == ["MedusaModel"]:
         return "Medusa"
+    if is_assistant(checkpoint):
+        return "Gemma 4 assistant"
     if is_dflash(checkpoint):
         return "DFlash"
     is_eagle = "speculators_model_type" in raw or "eagle3" in architectures
@@ -46,6 +49,8 @@ def screen(checkpoint: Checkpoint) -> None:
     kind = declared_kind(checkpoint)
     if kind == "DFlash":
         read_dflash_config(checkpoint)
+    elif kind == "Gemma 4 assistant":
+        read_assistant_config(checkpoint)
     elif kind == "EAGLE":
         check_eagle_settings(checkpoint)
     elif kind == "Medusa" or says_nothing(checkpoint):
@@ -64,6 +69,9 @@ def _may_be_eagle(checkpoint: Checkpoint) -> bool:
 
 def check_head_fits(checkpoint: Checkpoint, target: ModelConfig) -> None:
     """The sizes that a drafter's settings share with its target's."""
+    if is_assistant(checkpoint):
+        read_assistant_config(checkpoint).sources(target)
+        return
     raw = checkpoint.config
     nested = raw.get("transformer_layer_config")
     layers: Json = nested if isinstance(nested, dict) else raw
