@@ -5,7 +5,7 @@ import pytest
 from specjax.decode import check_drafter
 from tests.decode.cases import every_case
 
-CASES = every_case()
+CASES = [pytest.param(case, marks=[pytest.mark.slow] * case.slow) for case in every_case()]
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)

@@ -51,7 +51,8 @@ def same_weights(a, b):
 
 def test_every_head_is_recognised_and_checks_without_a_target(golden):
     folders = sorted(path.parent for path in golden.glob("*/*/config.json"))
-    heads = [folder for folder in folders if folder.parent.name == "eagle" and folder.name != "target"]
+    heads = sorted(golden.glob("block/peagle*"))
+    heads += [folder for folder in folders if folder.parent.name == "eagle" and folder.name != "target"]
     heads.append(golden / "training-v1" / "eagle3")
     assert [folder for folder in folders if is_eagle(open_checkpoint(folder))] == heads
     for folder in heads:
@@ -216,10 +217,10 @@ def test_a_head_that_does_not_fit_is_refused(changed, target, case, other, taps,
         ("specforge", {"eagle_config": {"something_new": 1}}, "something_new"),
         ("modelopt-exported", {"rope_scaling": {"rope_type": "dynamic"}}, "dynamic"),
         ("modelopt", {"eagle": {"num_hidden_layers": 1}}, "which layers"),
-        ("speculators", {"speculators_model_type": "peagle"}, "is a P-EAGLE drafter"),
+        ("speculators", {"speculators_model_type": "peagle"}, "P-EAGLE head needs a mask_token_id"),
         ("speculators", {"speculators_model_type": "eagle"}, "speculators_model_type 'eagle'"),
-        ("original", {"parallel_drafting": True}, "is a P-EAGLE drafter"),
-        ("original", {"tensors": {"mask_hidden": np.ones(48, np.float32)}}, "is a P-EAGLE drafter"),
+        ("original", {"parallel_drafting": True}, "P-EAGLE head needs a mask_token_id"),
+        ("original", {"tensors": {"mask_hidden": np.ones(48, np.float32)}}, "P-EAGLE head needs a mask_token_id"),
         ("speculators", {"layer": {"model_type": "gemma"}}, "gemma"),
         ("speculators", {"layer": {"layer_types": ["linear_attention"]}}, "linear_attention"),
         ("speculators", {"layer": {"sliding_window": None}}, "no sliding_window"),

@@ -8,7 +8,7 @@ from specjax.bench.measure.experts import expert_bytes
 from specjax.cache.recurrent import StatePool
 from specjax.cache.spec import RecurrentSpec, attention_specs
 from specjax.decode.drafters.combined import Combined
-from specjax.decode.drafters.dflash import DFlash
+from specjax.decode.drafters.dflash import DFlash, candidate_count
 from specjax.decode.drafters.draft_model import DraftModel
 from specjax.decode.drafters.eagle import Eagle
 from specjax.decode.drafters.medusa import Medusa
@@ -54,6 +54,12 @@ def _drafting(target: Target, drafter: Drafter, batch: int, context: float) -> f
             return drafter.depth * _pass(drafter.model, batch, context)
         case Sparse():
             return drafter.depth * _pass(drafter.model or target, batch, min(context, drafter.budget))
+        case Eagle(head=Eagle3Head() as head) if drafter.is_parallel:
+            seen = min(filter(None, (context, drafter.window, *head.config.windows)))
+            layers = size_of(head) - size_of(head.embedding) - size_of(head.head)
+            passes = min(drafter.depth, 2)  # one takes in the accepted path, and one runs the masks
+            cache = cache_bytes(head.config.layers, itemsize, batch * seen)
+            return passes * (layers + cache) + (size_of(head.head) or target_head)
         case Eagle(head=head):
             once = size_of(head.fc) if isinstance(head, Eagle3Head) else 0
             step = size_of(head) - size_of(head.embedding) - once + (target_head if head.head is None else 0)
@@ -65,5 +71,15 @@ def _drafting(target: Target, drafter: Drafter, batch: int, context: float) -> f
         case DFlash(network=network):
             seen = sum(min(context, sight.window or context) for sight in network.config.sights)
             cache = cache_bytes(network.config.layers, itemsize, batch * seen / len(network.config.sights))
-            return size_of(network) + (target_head if network.head is None else 0) + cache
+            weights = size_of(network) - _unread_codes(drafter, batch)
+            return weights + (target_head if network.head is None else 0) + cache
     return 0  # plain decoding and lookups read no more than the rows' tokens
+
+
+def _unread_codes(drafter: DFlash, batch: int) -> float:
+    """Of a head's two codebooks, a round reads the candidates' rows, and next to none for their parents."""
+    head, config = drafter.network.successors, drafter.network.config
+    if head is None:
+        return 0
+    share = min(batch * drafter.depth * candidate_count(config) / config.drafted, 1)
+    return size_of(head.predecessor_codebook) + (1 - share) * size_of(head.successor_codebook)

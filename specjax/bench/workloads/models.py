@@ -17,8 +17,8 @@ from specjax.engine.setup.weights import snapshot
 from specjax.errors import ConfigError
 from specjax.kernels.device import device_profile
 from specjax.model.config import ModelConfig, cache_settings
-from specjax.model.draft.dflash import random_dflash
-from specjax.model.draft.eagle import random_eagle
+from specjax.model.draft.dflash import random_dflash, random_dflash2, random_dspark
+from specjax.model.draft.eagle import random_eagle, random_peagle
 from specjax.model.draft.medusa import random_medusa
 from specjax.model.loading.kinds import find_target, load_model, open_target, target_config
 from specjax.model.presets import all_presets, preset_config, random_model
@@ -34,6 +34,9 @@ _RANDOM_HEADS: dict[str, Callable[..., Any]] = {
     "eagle3": functools.partial(random_eagle, version=3),
     "medusa": random_medusa,
     "dflash": random_dflash,
+    "dflash2": random_dflash2,
+    "dspark": random_dspark,
+    "peagle": random_peagle,
 }
 
 

@@ -1,6 +1,10 @@
-"""EAGLE-1, -2 and -3. The first two differ only in the shape of the tree, and the third in its network."""
+"""EAGLE-1, -2 and -3. The first two differ only in the shape of the tree, and the third in its network.
+
+P-EAGLE is EAGLE-3 with masks in place of the drafts, so that all its steps run side by side.
+"""
 
 import functools
+from collections.abc import Callable
 from typing import Self
 
 import jax.numpy as jnp
@@ -8,11 +12,12 @@ from jaxtyping import Array, Float, Int
 
 from specjax.decode.drafting import grow
 from specjax.decode.drafting.drafter import Chunk, Context, Memory
+from specjax.decode.drafting.parallel import tree_from_depths
 from specjax.decode.sampling.vocabulary import Vocabulary
 from specjax.decode.tree import Tree, take
 from specjax.errors import DrafterError
 from specjax.kernels.choice import Backend
-from specjax.model.draft.eagle import EagleHead
+from specjax.model.draft.eagle import Eagle3Head, EagleHead
 from specjax.model.layers.block import Hidden
 from specjax.model.target import Target
 from specjax.paged_attention.attention import PagedCache
@@ -53,6 +58,18 @@ class Eagle(grow.GrowingDrafter):
         return self.head.config.taps
 
     @property
+    def is_parallel(self) -> bool:
+        return self.head.config.mask_token_id is not None
+
+    @property
+    def guided(self) -> bool:  # type: ignore[override]
+        return not self.is_parallel
+
+    @property
+    def scratch_slots(self) -> int:
+        return self.depth - 1 if self.is_parallel else super().scratch_slots
+
+    @property
     def _windows(self) -> list[int | None]:
         trained = self.head.config.windows or (None,) * self.head.config.layers.num_layers
         return [min(filter(None, (window, self.window)), default=None) for window in trained]
@@ -72,20 +89,24 @@ class Eagle(grow.GrowingDrafter):
         width = chunk.states.shape[1]
         cache = context.cache(memory.pool, prefix=chunk.start, live=chunk.count, mask=width)
         states, positions = self.head.project(chunk.states, context.backend), chunk.positions(width)
-        states, cache = self._run(context, states, chunk.tokens[:, 1:], positions, cache, window_ends=positions)
+        states, cache = self._run(context, states, chunk.tokens[:, 1:], positions, cache, lambda n: positions + 1 - n)
         return Memory(jnp.where(chunk.count[:, None] > 0, take(states, chunk.count - 1), memory.rows), cache.pool)
 
     def propose(self, context: Context, memory: Memory) -> tuple[Tree, Memory]:
         assert memory.pool is not None
         last = context.rows.cached[:, None] - 1
+        target, vocabulary = Vocabulary.of_head(context.target, self.head.token_ids(), own=self.head.head is not None)
+        if self.is_parallel:
+            states, pool = self._every_depth(context, memory.rows, memory.pool)
+            logits = self.head.logits(target, states, context.backend)
+            return tree_from_depths(self.shape, context, logits, vocabulary), memory.replace(pool=pool)
 
         def step(
             parents: Hidden, tokens: Int[Array, "B K"], depth: Int[Array, ""], cache: PagedCache
         ) -> tuple[Hidden, PagedCache]:
             # As in training, drafts keep the window of the slot that they grew from.
-            return self._run(context, parents, tokens, last + depth, cache, window_ends=last)
+            return self._run(context, parents, tokens, last + depth, cache, lambda n: last + 1 - n)
 
-        target, vocabulary = Vocabulary.of_head(context.target, self.head.token_ids(), own=self.head.head is not None)
         tree, pool = grow.grow(
             self.shape,
             context,
@@ -98,6 +119,29 @@ class Eagle(grow.GrowingDrafter):
         )
         return tree, memory.replace(pool=pool)
 
+    def _every_depth(
+        self, context: Context, first: Float[Array, "B H"], pool: Pool
+    ) -> tuple[Float[Array, "B depth H"], Pool]:
+        """The last slot gave the `first` depth, and a masked slot after it gives each of the others."""
+        head = self.head
+        masks = self.depth - 1
+        assert isinstance(head, Eagle3Head) and head.mask_states is not None and head.config.mask_token_id is not None
+        if not masks:
+            return first[:, None], pool
+        state = head.project(head.mask_states[...].reshape(1, 1, head.config.tap_count, -1), context.backend)
+        states = jnp.tile(state, (len(first), masks, 1))
+        tokens = jnp.full(states.shape[:2], head.config.mask_token_id)
+        last = context.rows.cached[:, None] - 1
+        positions = last + 1 + jnp.arange(masks)
+        cache = context.cache(pool, prefix=context.rows.cached, live=masks, mask=masks)
+        # As in training, a window slides with each mask, but never past the last slot.
+        states, cache = self._run(
+            context, states, tokens, positions, cache, lambda n: jnp.minimum(positions + 1 - n, last)
+        )
+        # With no slot to see, all masks come out alike, and rounding would choose among their paths.
+        states = jnp.where(last[..., None] < 0, 0, states)
+        return jnp.concatenate([first[:, None], states], axis=1), cache.pool
+
     def _run(
         self,
         context: Context,
@@ -105,11 +149,12 @@ class Eagle(grow.GrowingDrafter):
         tokens: Int[Array, "B Q"],
         positions: Int[Array, "B #Q"],
         cache: PagedCache,
-        window_ends: Int[Array, "B #Q"],
+        window_start: Callable[[int], Int[Array, "B #Q"]],
     ) -> tuple[Hidden, PagedCache]:
+        """`window_start` gives the first slot that each query sees, under a window of some size."""
         view, page_size = cache.view, cache.pool.page_size
         views = tuple(
-            view if window is None else since(view, window_ends + 1 - window, window, 0, page_size)
+            view if window is None else since(view, window_start(window), window, 0, page_size)
             for window in self._windows
         )
         states, sliding = self.head(context.target, states, tokens, positions, _SlidingCache(cache, views))

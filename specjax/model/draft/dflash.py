@@ -1,6 +1,10 @@
-"""DFlash's network: a few layers that fill in a block of masked tokens, attending to the target's states."""
+"""DFlash's network: a few layers that fill in a block of masked tokens, attending to the target's states.
+
+DSpark adds a head that scores a draft by the token before it. DFlash2 adds another such head, and convolutions.
+"""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 
 import jax.numpy as jnp
@@ -12,7 +16,10 @@ from specjax.errors import DrafterError
 from specjax.kernels.choice import Backend
 from specjax.kernels.norm import Norm
 from specjax.model.config import ModelConfig
+from specjax.model.draft.convolution import ConvolutionConfig, ConvolvedBlock
+from specjax.model.draft.successors import SuccessorConfig, successor_head
 from specjax.model.families.llama import LlamaConfig, llama_block
+from specjax.model.layers.block import Block
 from specjax.model.layers.linear import Linear, output_head
 from specjax.model.layers.norm import RMSNorm
 from specjax.model.layers.rope import RopeConfig, Rotation
@@ -52,6 +59,19 @@ class DFlashConfig:
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
     logit_cap: float | None = None
+    successors: SuccessorConfig | None = None
+    convolution: ConvolutionConfig | None = None
+
+    @property
+    def name(self) -> str:
+        if self.successors is None:
+            return "DFlash"
+        return "DFlash2" if self.successors.kind == "selector" else "DSpark"
+
+    @property
+    def drafted(self) -> int:
+        """How many tokens it has logits for."""
+        return self.draft_vocab_size or self.layers.vocab_size
 
     @property
     def max_drafts(self) -> int:
@@ -69,10 +89,15 @@ class DFlashNetwork(nnx.Module):
         # does for them all, and it reads no query weights.
         entries = shape.num_layers * 2 * shape.num_kv_heads * shape.head_dim
         self.context_kv = Linear(shape.hidden_size, entries, dtype, rngs, split="replicated", bias=shape.qkv_bias)
-        self.layers = nnx.List([llama_block(shape, dtype, rngs) for _ in range(shape.num_layers)])
+        self.layers = nnx.List([_layer(config, dtype, rngs) for _ in range(shape.num_layers)])
         self.norm = RMSNorm(shape.hidden_size, shape.norm_eps, dtype)
         self.head = output_head(shape.hidden_size, reduced, dtype, rngs) if reduced else None
         self.id_offsets = nnx.Variable(jnp.zeros(reduced, jnp.int32)) if reduced else None
+        self.successors = (
+            successor_head(config.successors, shape.hidden_size, shape.vocab_size, config.drafted, dtype, rngs)
+            if config.successors
+            else None
+        )
 
     @property
     def dtype(self) -> jnp.dtype:
@@ -133,17 +158,22 @@ class DFlashNetwork(nnx.Module):
         ]:
             if own not in (None, theirs):
                 raise DrafterError(
-                    f"This DFlash drafter was made for a target whose {name} is {own}, and this one's is {theirs}; "
-                    + advice
+                    f"This {config.name} drafter was made for a target whose {name} is {own}, "
+                    f"and this one's is {theirs}; {advice}"
                 )
         if max(config.taps) > target.num_layers:
             raise DrafterError(
-                f"This DFlash drafter reads the state after {max(config.taps)} layers, "
+                f"This {config.name} drafter reads the state after {max(config.taps)} layers, "
                 f"and the target has {target.num_layers}; {advice}"
             )
 
     def _rotation(self, positions: Int[Array, "B Q"]) -> Rotation:
         return Rotation.at(positions, self.config.layers.rope, self.config.layers.head_dim)
+
+
+def _layer(config: DFlashConfig, dtype: DTypeLike, rngs: nnx.Rngs) -> Block:
+    plain = llama_block(config.layers, dtype, rngs)
+    return ConvolvedBlock(plain, config.convolution, dtype, rngs) if config.convolution else plain
 
 
 def default_layer_ids(target_layers: int, count: int) -> list[int]:
@@ -155,6 +185,28 @@ def default_layer_ids(target_layers: int, count: int) -> list[int]:
 
 def random_dflash(target: ModelConfig, dtype: DTypeLike, seed: int = 0) -> DFlashNetwork:
     """The drafter published for Llama-3.1-8B, scaled to the target's width and heads, with random weights."""
+    return _random(_published(target), dtype, seed)
+
+
+def random_dspark(target: ModelConfig, dtype: DTypeLike, seed: int = 0) -> DFlashNetwork:
+    """The same layers, with the block and the Markov head published for Qwen3-8B."""
+    successors = SuccessorConfig("vanilla", rank=256)
+    config = dataclasses.replace(_published(target), block_size=7, first_slot_drafts=True, successors=successors)
+    return _random(config, dtype, seed)
+
+
+def random_dflash2(target: ModelConfig, dtype: DTypeLike, seed: int = 0) -> DFlashNetwork:
+    """The same layers, with the block, the convolutions and the selector published for Qwen3.8-27B."""
+    config = dataclasses.replace(
+        _published(target),
+        block_size=8,
+        successors=SuccessorConfig("selector", rank=256, top_k=min(16, target.vocab_size)),
+        convolution=ConvolutionConfig(taps=2, group_size=math.gcd(16, target.hidden_size)),
+    )
+    return _random(config, dtype, seed)
+
+
+def _published(target: ModelConfig) -> DFlashConfig:
     count = 5
     layers = dataclasses.replace(
         LlamaConfig.sized_like(target, count),
@@ -162,7 +214,7 @@ def random_dflash(target: ModelConfig, dtype: DTypeLike, seed: int = 0) -> DFlas
         rope=RopeConfig(1e6),
         qk_norm=True,
     )
-    config = DFlashConfig(
+    return DFlashConfig(
         layers=layers,
         sights=(Sight(),) * count,
         taps=tuple(min(max(layer + 1, 0), target.num_layers) for layer in default_layer_ids(target.num_layers, count)),
@@ -170,4 +222,7 @@ def random_dflash(target: ModelConfig, dtype: DTypeLike, seed: int = 0) -> DFlas
         block_size=10,
         mask_token_id=target.vocab_size - 1,
     )
+
+
+def _random(config: DFlashConfig, dtype: DTypeLike, seed: int) -> DFlashNetwork:
     return fill_random(nnx.eval_shape(lambda: DFlashNetwork(config, dtype=dtype, rngs=nnx.Rngs(0))), seed)

@@ -56,6 +56,7 @@ class EagleConfig:
     norm_before_fc: bool = False
     fc_norm: bool = False
     norm_before_residual: bool = False
+    mask_token_id: int | None = None  # P-EAGLE's, which stands in for every draft, so that one pass gives all depths
 
     @property
     def tap_count(self) -> int:
@@ -194,6 +195,8 @@ class Eagle3Head(EagleHead):
             else None
         )
         self.first = _WideBlock(config.layers, dtype, rngs)
+        # P-EAGLE's stand-in for the target's states at a draft.
+        self.mask_states = None if config.mask_token_id is None else nnx.Param(jnp.zeros(count * width, dtype))
 
     @property
     def dtype(self) -> jnp.dtype:
@@ -232,6 +235,19 @@ def random_eagle(target: ModelConfig, dtype: DTypeLike, version: int = 3, seed: 
     """A head of the published shape for this target, with random weights, for benchmarks."""
     if version not in (1, 2, 3):
         raise DrafterError(f"EAGLE has the versions 1, 2 and 3, not {version!r}")
+    # Offsets of zero are a valid map: it keeps the lowest ids.
+    return fill_random(abstract_head(_published(target, version), dtype), seed)
+
+
+def random_peagle(target: ModelConfig, dtype: DTypeLike, seed: int = 0) -> EagleHead:
+    """The same for P-EAGLE, which has four layers."""
+    config = _published(target, 3)
+    layers = dataclasses.replace(config.layers, num_layers=4)
+    config = dataclasses.replace(config, layers=layers, mask_token_id=target.vocab_size - 1)
+    return fill_random(abstract_head(config, dtype), seed)
+
+
+def _published(target: ModelConfig, version: int) -> EagleConfig:
     layers = dataclasses.replace(LlamaConfig.sized_like(target, 1), max_positions=_TRAINED_LENGTH)
     config = EagleConfig(version=1, layers=layers, target_hidden_size=target.hidden_size, fc_bias=version < 3)
     if version == 3:
@@ -242,5 +258,4 @@ def random_eagle(target: ModelConfig, dtype: DTypeLike, version: int = 3, seed: 
             draft_vocab_size=min(_DRAFT_VOCAB_SIZE, target.vocab_size),
             final_norm=True,
         )
-    # Offsets of zero are a valid map: it keeps the lowest ids.
-    return fill_random(abstract_head(config, dtype), seed)
+    return config

@@ -20,6 +20,7 @@ from specjax.model.target import FINAL_STATE
 BUNDLED = "eagle_module."
 # Settings with more layers than this are a language model's, or a copy of them.
 MOST_LAYERS = 4
+MASK_STATES = "mask_hidden"
 
 _WRAPPER = "model."
 _TAP_IDS = "eagle_aux_hidden_state_layer_ids"
@@ -28,15 +29,14 @@ _MOST_TAPS = 1000  # more than any target has layers
 _WINDOW_KEYS = ("sliding_window", "layer_types")
 # Options that change what a head computes, each with the one value that is implemented.
 _FIXED = {
-    "speculators_model_type": "eagle3",
     "use_mtp_layernorm": False,
     "next_layer_regular": True,
     "parallel_draft_step": 1,
-    "parallel_drafting": False,
     "logit_scale": 1,
 }
 _NESTED_OPTIONS = {
     *_FIXED,
+    "parallel_drafting",
     _TAP_IDS,
     "use_aux_hidden_state",
     "use_input_layernorm_in_first_layer",
@@ -69,8 +69,9 @@ def check_eagle_settings(checkpoint: Checkpoint) -> None:
     refuse_later_drafters(checkpoint)
     raw = checkpoint.config
     with checkpoint.named_in_errors():
-        _taps(raw, _nested_options(raw))
-        _layers(raw, ())
+        nested = _nested_options(raw)
+        _taps(raw, nested)
+        _mask_token({**nested, **raw}, (), _layers(raw, ()))
 
 
 def read_eagle_config(checkpoint: Checkpoint) -> EagleConfig:
@@ -88,6 +89,8 @@ def _nested_options(raw: Json) -> Json:
     if unknown := sorted(nested.keys() - _NESTED_OPTIONS):
         raise CheckpointError(f"{unknown[0]} in eagle_config is not supported")
     options = {**nested, **raw}
+    if (kind := options.get("speculators_model_type")) not in (None, "eagle3", "peagle"):
+        raise CheckpointError(f"speculators_model_type {kind!r} is not supported, only 'eagle3' and 'peagle'")
     for key, supported in _FIXED.items():
         if options.get(key) not in (None, supported):
             raise CheckpointError(f"{key} {options[key]!r} is not supported, only {supported!r}")
@@ -119,7 +122,10 @@ def _config(checkpoint: Checkpoint, raw: Json) -> EagleConfig:
         windows=layers.windows,
         fc_bias="fc.bias" in tensors,
     )
+    mask_token_id = _mask_token(options, tensors, layers)
     if not is_eagle3:
+        if mask_token_id is not None:
+            raise CheckpointError("parallel drafting is supported for EAGLE-3's layers, and not for EAGLE-1's")
         return dataclasses.replace(
             config,
             layers=dataclasses.replace(config.layers, qkv_bias=setting(raw, "qkv_bias", bool, layers.qkv_bias)),
@@ -153,7 +159,21 @@ def _config(checkpoint: Checkpoint, raw: Json) -> EagleConfig:
         norm_before_fc=setting(options, "norm_before_fc", bool, False),
         fc_norm=setting(raw, "fc_norm", bool, False),
         norm_before_residual=setting(raw, "norm_before_residual", bool, False),
+        mask_token_id=mask_token_id,
     )
+
+
+def _mask_token(options: Json, tensors: Collection[str], layers: LlamaConfig) -> int | None:
+    """None unless the head is P-EAGLE's. Some show that only by their tensors."""
+    is_declared = options.get("speculators_model_type") == "peagle" or options.get("parallel_drafting")
+    if not is_declared and MASK_STATES not in tensors:
+        return None
+    token = options.get("ptd_token_id") if options.get("mask_token_id") is None else options["mask_token_id"]
+    if type(token) is not int or not 0 <= token < layers.vocab_size:
+        raise CheckpointError(
+            f"a P-EAGLE head needs a mask_token_id or ptd_token_id from 0 to {layers.vocab_size - 1}, not {token!r:.40}"
+        )
+    return token
 
 
 def _taps(raw: Json, nested: Json) -> tuple[int, ...] | None:

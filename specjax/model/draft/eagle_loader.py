@@ -1,16 +1,18 @@
 """Where the libraries that train EAGLE heads keep their weights."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 
 import numpy as np
 from jax.typing import DTypeLike
 
 from specjax.checkpoint.folder import Checkpoint, chosen_dtype
+from specjax.checkpoint.tensor import Tensor
 from specjax.errors import CheckpointError, DrafterError
 from specjax.model.config import ModelConfig
 from specjax.model.draft.eagle import EagleConfig, EagleHead, abstract_head, standard_taps
-from specjax.model.draft.eagle_config import BUNDLED, head_prefix, is_wrapped, read_eagle_config, unwrapped
+from specjax.model.draft.eagle_config import BUNDLED, MASK_STATES, head_prefix, is_wrapped, read_eagle_config, unwrapped
 from specjax.model.draft.vocabulary import check_token_ids
 from specjax.model.loading.layout import Layout
 from specjax.model.target import FINAL_STATE
@@ -75,7 +77,7 @@ def _with_taps(config: EagleConfig, taps: Sequence[int]) -> EagleConfig:
 
 
 def _layout(checkpoint: Checkpoint, config: EagleConfig, dtype: DTypeLike | None) -> Layout[EagleHead]:
-    checkpoint = unwrapped(checkpoint)
+    checkpoint = _with_flat_mask(unwrapped(checkpoint))
     prefix = head_prefix(checkpoint)
     _check_vocabulary_map(checkpoint, prefix, config)
     # The map has just been checked. A final norm may be saved even if it is switched off.
@@ -84,6 +86,15 @@ def _layout(checkpoint: Checkpoint, config: EagleConfig, dtype: DTypeLike | None
     abstract = abstract_head(config, chosen_dtype(checkpoint, dtype))
     first = "midlayer." if any(name.startswith(f"{prefix}midlayer.") for name in checkpoint.tensors) else "layers.0."
     return Layout(checkpoint, abstract, eagle_names(config, prefix, first), ignore)
+
+
+def _with_flat_mask(checkpoint: Checkpoint) -> Checkpoint:
+    """Trainers give that vector one or two further axes."""
+    mask = checkpoint.tensors.get(MASK_STATES)
+    if mask is None or len(mask.shape) == 1:
+        return checkpoint
+    flat = Tensor((math.prod(mask.shape),), mask.dtype, lambda rows: mask.read().reshape(-1)[rows])
+    return dataclasses.replace(checkpoint, tensors={**checkpoint.tensors, MASK_STATES: flat})
 
 
 def eagle_names(config: EagleConfig, prefix: str = "", first: str = "midlayer.") -> Names:
@@ -96,6 +107,7 @@ def eagle_names(config: EagleConfig, prefix: str = "", first: str = "midlayer.")
         "norm.weight": ("norm.weight",),
         "head.weight": ("lm_head.weight",),
         "offsets": ("d2t",),
+        "mask_states": (MASK_STATES,),
     }
     for index in range(config.tap_count):
         names[f"tap_norms.{index}.weight"] = (f"fc_norm.{index}.weight",)

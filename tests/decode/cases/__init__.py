@@ -13,6 +13,7 @@ class Case:
     branches: bool = False
     history_free: bool = True
     prompts: list | None = None
+    slow: bool = False
 
 
 def every_case():

@@ -57,10 +57,21 @@ def eagle3_head(target):
     return head
 
 
+def _peagle():
+    """No mask can foresee a random target. With four tokens, a tree of 40 nodes need not."""
+    target = tiny_model(vocab_size=4)
+    head = _head(version=3, layers=target.config, taps=(0, 1, 2), windows=(11, None), mask_token_id=3)
+    return target, Eagle(DynamicTree(depth=4, top_k=4, size=40), head)
+
+
 def _pair(shape, build_head, window=None):
     return lambda: (tiny_model(), Eagle(shape, build_head(tiny_model()), window))
 
 
 # EAGLE-2 is the network of the first case with the tree of the second.
 EAGLE_1 = Case("eagle-1-window", _pair(StaticTree(EAGLE_CHOICES), eagle1_head, window=45), branches=True)
-CASES = [EAGLE_1, Case("eagle-3", _pair(DynamicTree(depth=4, top_k=3, size=14), eagle3_head), branches=True)]
+CASES = [
+    EAGLE_1,
+    Case("eagle-3", _pair(DynamicTree(depth=4, top_k=3, size=14), eagle3_head), branches=True),
+    Case("p-eagle", _peagle, branches=True, slow=True),
+]
