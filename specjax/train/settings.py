@@ -7,7 +7,8 @@ from typing import Any
 
 from specjax.errors import ConfigError
 
-KINDS = ("eagle3", "medusa")
+_BLOCK_KINDS = ("dflash", "dspark")
+KINDS = ("eagle3", "medusa", *_BLOCK_KINDS)
 
 _EPOCHS, _EPOCHS_WITH_MINUTES = 4, 100
 _SHORT_RUN_MINUTES = 30
@@ -42,7 +43,7 @@ class Settings:
 
     def __post_init__(self) -> None:
         if self.kind not in KINDS:
-            raise ConfigError(f"--kind must be {' or '.join(KINDS)}, not {self.kind!r}")
+            raise ConfigError(f"--kind must be {', '.join(KINDS[:-1])} or {KINDS[-1]}, not {self.kind!r}")
         if self.dtype not in ("auto", "float32", "bfloat16"):
             raise ConfigError(f"--dtype must be auto, float32 or bfloat16 for training, not {self.dtype!r}")
         for name in (*_LEAST, "epochs", "depth", "batch_size", "accumulate"):
@@ -71,12 +72,15 @@ class Settings:
         # Each width compiles two programs, which on an accelerator costs a short run more than the padding does.
         is_short = not on_cpu and (self.minutes or math.inf) < _SHORT_RUN_MINUTES
         quarter = -(-max_length // 4)
+        is_block = self.kind in _BLOCK_KINDS
+        # SGLang gives a block drafter the target's own output head, and so has no use for a smaller vocabulary.
+        draft_vocab = vocab_size if is_block else min(8192 if on_cpu else 32_000, vocab_size)
         filled: dict[str, Any] = {
             "max_length": max_length,
             "batch_size": batch_size,
             "epochs": self.epochs or (_EPOCHS_WITH_MINUTES if self.minutes else _EPOCHS),
-            "depth": self.depth or (3 if on_cpu else 5),
-            "draft_vocab": self.draft_vocab or min(8192 if on_cpu else 32_000, vocab_size),
+            "depth": self.depth or (3 if on_cpu else 7 if is_block else 5),
+            "draft_vocab": self.draft_vocab or draft_vocab,
             "trials": (8 if on_cpu else 32) if self.trials is None else self.trials,
             "cache_states": on_cpu if self.cache_states is None else self.cache_states,
             "on_cpu": on_cpu,

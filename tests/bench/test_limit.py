@@ -41,6 +41,9 @@ def test_the_bytes_of_a_round_match_a_count_by_hand(monkeypatch):
     draft_head = 32_000 * (2 * H + 4)  # with its map of ids
     block = dflash.random_dflash(CONFIG, jnp.bfloat16)
     block_layer = LAYER - 2 * 3 * H * 2048 + 2 * H * 2048 + KV * BATCH * CONTEXT
+    dspark = dflash.random_dspark(CONFIG, jnp.bfloat16)
+    shortlists = BATCH * 4 * 1024 * 256 * 2
+    peagle = eagle.random_peagle(CONFIG, jnp.bfloat16)
     for drafter, drafting in [
         (Plain(), 0),
         (NGram(), 0),
@@ -51,6 +54,8 @@ def test_the_bytes_of_a_round_match_a_count_by_hand(monkeypatch):
         (Eagle(DynamicTree(8, 10, 32), eagle_3, 2048), 6 * H * H + 8 * (LAYER + 2 * H * 6144 + draft_head + window)),
         (Medusa(chain, medusa.random_medusa(CONFIG, jnp.bfloat16)), 4 * (2 * H * H + HEAD)),
         (DFlash(chain, block), 5 * (block_layer + 2 * H * H) + HEAD),
+        (DFlash(chain, dspark), 5 * (block_layer + 2 * H * H) + HEAD + shortlists),
+        (Eagle(chain, peagle, 2048), 2 * (6 * H * H + 2 * H * 6144 + 4 * (LAYER + window)) + draft_head),
     ]:
         assert round_bytes(target, drafter, BATCH, CONTEXT) == pytest.approx(STEP + drafting, rel=1e-4), type(drafter)
 

@@ -125,7 +125,7 @@ def test_a_bad_line_is_reported_with_its_number(tmp_path, entry, cause):
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({"kind": "eagle"}, "--kind must be eagle3 or medusa"),
+        ({"kind": "eagle"}, "--kind must be eagle3, medusa, dflash or dspark"),
         ({"minutes": float("nan")}, "--minutes must be a number above 0"),
         ({"accumulate": 0}, "--accumulate must be an integer from 1"),
         ({"dtype": "float16"}, "--dtype must be"),

@@ -17,7 +17,7 @@ def train(
     target: common.Model,
     out: Annotated[Path, option("The folder to write. The same command resumes a run that was cut short.")],
     revision: common.Revision = None,
-    kind: Annotated[str, option("eagle3 or medusa.")] = Settings.kind,
+    kind: Annotated[str, option("eagle3, medusa, dflash or dspark.")] = Settings.kind,
     data: Annotated[list[Path] | None, option("Conversations, prompts or text: a file or a folder.", False)] = None,
     prompts: Annotated[list[Path] | None, option("A file of prompts for the target to answer.", False)] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Do not apply the chat template to prompts.")] = False,
@@ -26,8 +26,10 @@ def train(
     max_length: Annotated[int | None, option("The longest example, in tokens.", "2048; 256 on a CPU")] = None,
     minutes: Annotated[float | None, option("Fit the whole job, data included, into this time.", False)] = None,
     epochs: Annotated[int | None, option("The most passes over the data.", "4; 100 with --minutes")] = None,
-    depth: Annotated[int | None, option("EAGLE's unrolled steps, or Medusa's heads.", "5; 3 on a CPU")] = None,
-    draft_vocab: Annotated[int | None, option("How many tokens it can draft.", "32000; 8192 on a CPU")] = None,
+    depth: Annotated[int | None, option("How many drafts in a row it learns.", "5, a block 7; 3 on a CPU")] = None,
+    draft_vocab: Annotated[
+        int | None, option("How many tokens it can draft.", "32000; 8192 on a CPU; all for a block")
+    ] = None,
     batch_size: Annotated[int | None, option("Examples at once, over all devices.", "4096 tokens a GPU")] = None,
     accumulate: Annotated[int, option("Batches in each step.")] = Settings.accumulate,
     learning_rate: Annotated[float, option("Muon's peak rate.")] = Settings.learning_rate,

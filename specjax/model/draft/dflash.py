@@ -118,7 +118,7 @@ class DFlashNetwork(nnx.Module):
         entries = jnp.moveaxis(entries.reshape(*positions.shape, -1, 2, shape.num_kv_heads, shape.head_dim), 2, 0)
         norms = [layer.attention.k_norm for layer in self.layers]
         scales = jnp.stack([norm.weight[...] for norm in norms if norm is not None])[:, None, None, None]
-        keys = self._rotation(positions)(Norm(scales, shape.norm_eps)(entries[..., 0, :, :]))
+        keys = self.rotation(positions)(Norm(scales, shape.norm_eps)(entries[..., 0, :, :]))
         return jnp.stack([keys, entries[..., 1, :, :]], axis=-3)
 
     def __call__(
@@ -130,13 +130,17 @@ class DFlashNetwork(nnx.Module):
         views: Sequence[View],
     ) -> tuple[Float[Array, "B max_drafts H"], PagedCache]:
         """The states that predict the tokens after `newest`, which is at `position`. Each layer has its own view."""
-        config, slots = self.config, jnp.arange(self.config.block_size)
-        tokens = jnp.where(slots == 0, newest[:, None], config.mask_token_id)
-        x = target.embedding.lookup(tokens).astype(self.dtype) * config.embedding_scale
-        rotation = self._rotation(position[:, None] + slots)
+        config = self.config
+        x = self.embed_blocks(newest, target)
+        rotation = self.rotation(position[:, None] + jnp.arange(config.block_size))
         for index, (layer, view) in enumerate(zip(self.layers, views, strict=True)):
             x, cache = layer(x, rotation, cache.replace(view=view), index)
         return self.norm(x[:, -config.max_drafts :]), cache
+
+    def embed_blocks(self, newest: Int[Array, "*B"], target: Target) -> Float[Array, "*B block H"]:
+        config = self.config
+        tokens = jnp.where(jnp.arange(config.block_size) == 0, newest[..., None], config.mask_token_id)
+        return target.embedding.lookup(tokens).astype(self.dtype) * config.embedding_scale
 
     def logits(self, final: Float[Array, "... H"], target: Target, backend: Backend) -> Float[Array, "... V"]:
         if self.head is None:
@@ -167,7 +171,7 @@ class DFlashNetwork(nnx.Module):
                 f"and the target has {target.num_layers}; {advice}"
             )
 
-    def _rotation(self, positions: Int[Array, "B Q"]) -> Rotation:
+    def rotation(self, positions: Int[Array, "B Q"]) -> Rotation:
         return Rotation.at(positions, self.config.layers.rope, self.config.layers.head_dim)
 
 
@@ -181,6 +185,11 @@ def default_layer_ids(target_layers: int, count: int) -> list[int]:
     if count == 1:
         return [target_layers // 2]
     return [round(1 + index * (target_layers - 4) / (count - 1)) for index in range(count)]
+
+
+def trainable_layers(target: ModelConfig, count: int) -> LlamaConfig:
+    """The layers of a network that is to be trained. They are Qwen3's, whatever the target's family."""
+    return dataclasses.replace(LlamaConfig.sized_like(target, count), qk_norm=True)
 
 
 def random_dflash(target: ModelConfig, dtype: DTypeLike, seed: int = 0) -> DFlashNetwork:

@@ -4,6 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
+from specjax.model.draft.dflash import DFlashNetwork, Sight
+from specjax.model.draft.dflash_loader import dflash_names
 from specjax.model.draft.eagle import EagleHead
 from specjax.model.draft.eagle_loader import eagle_names
 from specjax.model.draft.layers_config import layers_to_json
@@ -17,8 +19,7 @@ def export_eagle3(head: EagleHead, folder: Path) -> None:
     config, layers = head.config, head.config.layers
     assert config.taps is not None and config.draft_vocab_size is not None
     tensors = named_tensors(head, eagle_names(config))
-    offsets = tensors.get("d2t", np.zeros(config.draft_vocab_size)).astype(np.int64)
-    tensors |= {"d2t": offsets, "t2d": np.isin(np.arange(layers.vocab_size), np.arange(len(offsets)) + offsets)}
+    tensors |= _vocabulary_maps(tensors.get("d2t", np.zeros(config.draft_vocab_size)), layers.vocab_size)
     settings = layers_to_json(layers) | {
         "architectures": ["LlamaForCausalLMEagle3"],
         "draft_vocab_size": config.draft_vocab_size,
@@ -46,3 +47,40 @@ def export_medusa(heads: MedusaHeads, folder: Path) -> None:
         "torch_dtype": heads.heads[0].layers[0].weight.dtype.name,
     }
     write_folder(folder, settings, named_tensors(heads, medusa_names(config)))
+
+
+def export_dflash(network: DFlashNetwork, folder: Path) -> None:
+    """z-lab's layout for DFlash and DeepSpec's for DSpark, for full attention and with no scale or cap.
+
+    The network must be without `context_kv`, which is only a copy.
+    """
+    config = network.config
+    assert set(config.sights) == {Sight()} and config.convolution is None and min(config.taps) > 0
+    tensors = named_tensors(network, dflash_names(config))
+    block = {"mask_token_id": config.mask_token_id, "target_layer_ids": [tap - 1 for tap in config.taps]}
+    settings = layers_to_json(config.layers) | {
+        "architectures": ["DFlashDraftModel"],
+        "block_size": config.block_size,
+        "num_target_layers": config.target_layers,
+        "layer_types": ["full_attention"] * config.layers.num_layers,
+        "sample_from_anchor": config.first_slot_drafts,
+        "torch_dtype": network.dtype.name,
+    }
+    if config.successors is None:
+        settings["dflash_config"] = block
+    else:
+        settings |= block | {
+            "architectures": ["Qwen3DSparkModel"],
+            "markov_rank": config.successors.rank,
+            "markov_head_type": config.successors.kind,
+            "enable_confidence_head": False,
+        }
+    if config.draft_vocab_size:
+        settings["draft_vocab_size"] = config.draft_vocab_size
+        tensors |= _vocabulary_maps(tensors["d2t"], config.layers.vocab_size)
+    write_folder(folder, settings, tensors)
+
+
+def _vocabulary_maps(offsets: np.ndarray, vocab_size: int) -> dict[str, np.ndarray]:
+    offsets = offsets.astype(np.int64)
+    return {"d2t": offsets, "t2d": np.isin(np.arange(vocab_size), np.arange(len(offsets)) + offsets)}

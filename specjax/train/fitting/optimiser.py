@@ -101,6 +101,7 @@ def _parts(weights: nnx.State) -> tuple[list[Role], list[Array]]:
     blocks = []
     for path, leaf in jax.tree.leaves_with_path(weights):
         name = jax.tree_util.keystr(path)
-        roles.append("vector" if leaf.ndim == 1 else "table" if "outputs" in name else "matrix")
+        is_table = "outputs" in name or "codebook" in name
+        roles.append("vector" if leaf.ndim == 1 else "table" if is_table else "matrix")
         blocks.append(leaf.reshape(3, -1, leaf.shape[-1]) if "qkv" in name and len(leaf) % 3 == 0 else leaf)
     return roles, blocks

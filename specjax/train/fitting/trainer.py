@@ -17,6 +17,7 @@ from specjax.train.fitting.compiler import Compiler, Program, wait_for
 from specjax.train.fitting.fit import History, fit, measure
 from specjax.train.fitting.schedule import Closing
 from specjax.train.fitting.warm_up import WarmUp
+from specjax.train.recipes.dflash import DFlashRecipe, DSparkRecipe
 from specjax.train.recipes.eagle import Eagle3Recipe
 from specjax.train.recipes.medusa import MedusaRecipe
 from specjax.train.recipes.recipe import Recipe
@@ -25,7 +26,12 @@ from specjax.train.run import Run
 from specjax.train.settings import Plan
 from specjax.train.trials import Trials
 
-_RECIPES: dict[str, type[Recipe]] = {"eagle3": Eagle3Recipe, "medusa": MedusaRecipe}
+_RECIPES: dict[str, type[Recipe]] = {
+    "eagle3": Eagle3Recipe,
+    "medusa": MedusaRecipe,
+    "dflash": DFlashRecipe,
+    "dspark": DSparkRecipe,
+}
 # What --minutes keeps for writing the drafter and its plot, and for compiling the trials if that has to wait.
 _SAVING_SECONDS, _COMPILING_SECONDS = 5, 60
 

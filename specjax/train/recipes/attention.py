@@ -1,4 +1,4 @@
-"""The attention of an EAGLE head in training, which drafts from every slot of a sequence at once."""
+"""The attention of a drafter in training, which drafts from every slot of a sequence at once."""
 
 import math
 from typing import Self
@@ -34,6 +34,28 @@ class Unrolled(Struct):
         steps = (*self.earlier, (keys, values))
         mixed = _attend_to_drafts(queries, steps) if self.earlier else NoCache().attend(layer, heads)[0]
         return mixed, self.replace(earlier=steps)
+
+
+class Blocks(Struct):
+    """For a block drafter with a block after every slot. A row of its input holds the T blocks end to end.
+
+    The block after slot t sees the context up to t, and the whole of itself.
+    """
+
+    context: tuple[tuple[Keys, Keys], ...]  # for each layer
+
+    @property
+    def backend(self) -> Backend:
+        return "xla"
+
+    def attend(self, layer: int, heads: Heads) -> tuple[Float[Array, "B T*block H D"], Self]:
+        batch, length = self.context[layer][0].shape[:2]
+        queries, keys, values = (x.reshape(batch, length, -1, *x.shape[2:]) for x in heads.rotated())
+        steps = (self.context[layer], *zip(jnp.unstack(keys, axis=2), jnp.unstack(values, axis=2), strict=True))
+        # Scores are held for one place in the block at a time. Those of all places and layers would outgrow a GPU.
+        at_one_place = jax.checkpoint(lambda own: _attend_to_drafts(own, steps))
+        mixed = jnp.moveaxis(jax.lax.map(at_one_place, jnp.moveaxis(queries, 2, 0)), 0, 2)
+        return mixed.reshape(batch, -1, *mixed.shape[3:]), self
 
 
 def _attend_to_drafts(queries: Queries, steps: tuple[tuple[Keys, Keys], ...]) -> Queries:

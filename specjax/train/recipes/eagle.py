@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
@@ -17,18 +16,15 @@ from specjax.train.data.batches import Batch
 from specjax.train.data.teacher import States
 from specjax.train.recipes.attention import Unrolled
 from specjax.train.recipes.recipe import Guess, Recipe, Tally, cast
+from specjax.train.recipes.scales import Scales, unit_scales
 from specjax.train.settings import Plan
 
 _VALUE_WIDTH = 1024
 _SHARPNESS = 1.3  # the size of a new head's queries and keys
 
 
-class Scales(nnx.Variable):
-    """Not a `Param`, so that no optimiser touches it."""
-
-
 class ScaledHead(nnx.Module):
-    """A head that reads the target's states at unit size. Their channels differ in size a thousandfold."""
+    """A head that reads the target's states at unit size."""
 
     def __init__(self, head: Eagle3Head, scales: Float[Array, "taps H"]) -> None:
         self.head, self.scales = head, Scales(scales)
@@ -62,10 +58,7 @@ class Eagle3Recipe(Recipe[ScaledHead]):
         if head.offsets is not None:
             head.offsets.set_value(self.token_ids - jnp.arange(len(self.token_ids)))
         _attend_to_own_token(head)
-        # The first slot is left out: models park their attention there, with states far larger than any other.
-        squares = jnp.square(states[:, 1:, :-1].astype(jnp.float32))
-        mean = squares.mean(axis=(0, 1), where=batch.taught[:, 1:, None, None])
-        return ScaledHead(head, jax.lax.rsqrt(mean + 0.01 * mean.mean(axis=-1, keepdims=True)))
+        return ScaledHead(head, unit_scales(batch, states))
 
     def guess(self, network: ScaledHead, tokens: Int[Array, "B T"], states: States) -> list[Guess]:
         head, cache, each = network.head, Unrolled(), []
