@@ -88,7 +88,12 @@ def server(*options):
         command, stderr=subprocess.PIPE, text=True, env=os.environ | {"SPECJAX_API_KEY": "k"}
     ) as process:
         try:
-            url = next(found[1] for line in process.stderr if (found := re.search(r"at (http://\S+)/v1$", line)))
+            log = ""
+            while "/v1\n" not in log or "Every batch size is ready" not in log:
+                line = process.stderr.readline()
+                assert line, log
+                log += line
+            url = re.search(r"at (http://\S+)/v1\n", log)[1]
             threading.Thread(target=process.stderr.read, daemon=True).start()
 
             def send(path, body=None):
