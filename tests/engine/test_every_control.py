@@ -44,7 +44,7 @@ def engine(name):
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=letters, eos_token="</s>")
     sizes = {"max_model_len": LENGTH, "max_num_seqs": 4, "kv_cache_tokens": 384}
     llm = LLM(model, drafter, tokenizer=tokenizer, adaptive=False, **sizes)
-    llm._runner.group_size = 3  # as on a GPU, short prompts share a pass
+    llm._runner._group_size = 3  # as on a GPU, short prompts share a pass
     llm._runner.levels.bucket = lambda rows: 4  # one program in place of two
     llm.warm_up()
     return model, llm

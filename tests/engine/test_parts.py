@@ -201,7 +201,7 @@ def test_all_three_under_every_drafter(case, tmp_path):
     target, drafter = case.build()
     target, ids = target.configured(max_positions=CONTEXT), [token % 4 for token in tokens(7, 330)]
     llm, merged = build(target, drafter), write_lora(tmp_path / "a", target, 0)
-    llm._runner.group_size = 2
+    llm._runner._group_size = 2
     llm.load_lora("a", tmp_path / "a")
     prompt = [*ids[:300], np.asarray(target.embedding.weight[...])[ids[300:]]]
     params = [dataclasses.replace(GREEDY, lora=lora, max_tokens=150) for lora in ("a", None, None)]

@@ -123,8 +123,8 @@ def test_vicuna_16k_gets_its_whole_context():
         ({"sliding_window": 16}, "sliding_window"),
         ({"model_type": "qwen3", "layer_types": ["sliding_attention"]}, "layer_types"),
         ({"model_type": "qwen2", "dual_chunk_attention_config": {"chunk_size": 8}}, "dual_chunk"),
-        ({"model_type": "qwen3_moe"}, "qwen3_moe"),
-        ({"model_type": "mixtral"}, "mixtral"),
+        ({"model_type": "deepseek_v3"}, "deepseek_v3"),
+        ({"model_type": "jamba"}, "jamba"),
         ({"rope_interleaved": True}, "rope_interleaved"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
@@ -161,3 +161,11 @@ def test_eos_ids_come_from_both_files(copy_of):
     folder = copy_of("plain", eos_token_id=[5, 3])
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [3, 7]}))
     assert read_config(open_checkpoint(folder)).eos_token_ids == (5, 3, 7)
+
+
+def test_a_family_that_is_scaled_by_default_lends_its_scaling_only_to_a_file_without_one():
+    sizes = {"model_type": "gpt_oss", "hidden_size": 64, "num_hidden_layers": 2}
+    default = config_from_json(sizes).rope
+    own = config_from_json(sizes | {"rope_scaling": {"rope_type": "yarn", "factor": 2.0}}).rope
+    assert (default.theta, default.scaling.factor, default.scaling.truncate) == (150_000, 32, False)
+    assert (own.theta, own.scaling.factor, own.scaling.truncate) == (150_000, 2, True)

@@ -48,6 +48,18 @@ PARAMETERS = {
     "granite-3.1-1b-a400m": 1_334_628_352,
     "mixtral-8x7b": 46_702_792_704,
     "qwen3-30b-a3b": 30_532_122_624,
+    # The text models alone, as transformers counts them.
+    "qwen3.5-9b": 8_953_803_264,
+    "qwen3.5-35b-a3b": 34_660_610_688,
+    "qwen3-next-80b-a3b": 79_674_391_296,
+    "nemotron-h-8b": 8_100_852_736,
+    "mamba-codestral-7b": 7_285_403_648,
+    # The text models alone, with each layer's scalar.
+    "gemma-4-e2b": 4_628_569_379,
+    "gemma-4-e4b": 7_463_013_418,
+    "gemma-4-12b": 11_907_350_320,
+    "gemma-4-26b-a4b": 25_233_141_790,
+    "gemma-4-31b": 30_697_345_340,
 }
 TINY = LlamaConfig(
     vocab_size=64, hidden_size=64, intermediate_size=64, num_layers=2, num_heads=2, num_kv_heads=1, head_dim=32
@@ -60,9 +72,7 @@ def count(module):
 
 @pytest.mark.parametrize("name", all_presets())
 def test_a_preset_has_the_published_number_of_parameters(name):
-    config = preset_config(name)
-    model = abstract_model(dataclasses.replace(config, num_layers=1, windows=()), "bfloat16")
-    assert count(model) + (config.num_layers - 1) * count(model.layers[0]) == PARAMETERS[name]
+    assert count(abstract_model(preset_config(name), "bfloat16")) == PARAMETERS[name]
 
 
 @pytest.mark.hub

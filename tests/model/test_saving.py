@@ -16,7 +16,7 @@ from tests.tiny_tokenizers import byte_level
 def test_a_saved_folder_has_the_tensors_and_the_settings_that_transformers_wrote(name, tmp_path):
     folder = save_model(load_model(FOLDERS[name]), tmp_path / "saved")
     assert_golden(load_model(folder, "float32"), name)
-    if name != "gemma3":  # of which only the text model is kept
+    if "text_config" not in json.loads((FOLDERS[name] / "config.json").read_text()):  # or only the text model is kept
         saved, original = (load_file(each / "model.safetensors") for each in (folder, FOLDERS[name]))
         assert saved.keys() == original.keys() and all(np.array_equal(saved[key], original[key]) for key in saved)
         saved, original = (json.loads((each / "config.json").read_text()) for each in (folder, FOLDERS[name]))

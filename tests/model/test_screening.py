@@ -17,6 +17,7 @@ from tests.conftest import GOLDEN
 
 PLAIN = GOLDEN / "llama" / "plain"
 FOLDERS = sorted(str(path.parent.relative_to(GOLDEN)) for path in GOLDEN.glob("*/*/config.json"))
+FOLDERS.remove("quantized/gpt-oss-experts")  # a few tensors, and no model
 
 
 @pytest.fixture

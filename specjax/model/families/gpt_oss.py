@@ -15,7 +15,6 @@ from specjax.errors import CheckpointError
 from specjax.model.config import ModelConfig
 from specjax.model.layers.attention import Attention
 from specjax.model.layers.block import Block
-from specjax.model.layers.expert_block import ExpertBlock
 from specjax.model.layers.experts import CHANNELS, Experts, MixtureOfExperts
 from specjax.model.layers.linear import Part
 from specjax.model.layers.router import ExpertSizes, SoftmaxRouter
@@ -102,4 +101,4 @@ class GptOss(Transformer):
         router = SoftmaxRouter(config.hidden_size, config.experts, dtype, rngs, bias=True)
         experts = Experts(config.hidden_size, config.experts, config.gate, dtype, rngs, bias=True)
         mixture = MixtureOfExperts(config.create_norm(dtype), router, experts)
-        return ExpertBlock(config.create_norm(dtype), attention, mixture)
+        return Block(config.create_norm(dtype), attention, mixture)

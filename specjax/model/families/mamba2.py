@@ -1,7 +1,6 @@
 """Mamba-2 with no attention at all, as in Mamba-Codestral."""
 
 import dataclasses
-import math
 from collections.abc import Mapping
 from typing import ClassVar
 
@@ -57,14 +56,10 @@ class MambaConfig(ModelConfig):
         )
 
 
-def with_plain_limits(raw: Json) -> Json:
-    """JSON has no infinity, so transformers writes an object for it."""
-    limits = raw.get("time_step_limit") or [0.0, math.inf]
-    if isinstance(limits, list):
-        limits = [math.inf if limit == {"__float__": "Infinity"} else limit for limit in limits]
-    match limits:
+def step_limits(settings: Json) -> tuple[float, float]:
+    match limits := settings["time_step_limit"]:
         case [int() | float() as low, int() | float() as high] if 0 <= low <= high:
-            return {**raw, "time_step_limit": [float(low), float(high)]}
+            return float(low), float(high)
     raise CheckpointError(f"time_step_limit in config.json must be a lower and an upper limit, not {limits!r:.60}")
 
 
@@ -79,10 +74,6 @@ class Mamba2(Transformer):
     architectures = ("Mamba2ForCausalLM",)
     weight_map = WeightMap(MAMBA_NAMES, roots=(MAMBA_ROOT,))
     presets: ClassVar[Mapping[str, Json]] = {"mamba-codestral-7b": {"hidden_size": 4096, "num_hidden_layers": 64}}
-
-    @classmethod
-    def text_settings(cls, raw: Json) -> Json:
-        return with_plain_limits(raw)
 
     @classmethod
     def read_config(cls, settings: Json) -> MambaConfig:
@@ -107,7 +98,7 @@ class Mamba2(Transformer):
             recurrent=sizes,
             mixer_bias=setting(settings, "use_bias", bool),
             convolution_bias=setting(settings, "use_conv_bias", bool),
-            step_limits=tuple(settings["time_step_limit"]),
+            step_limits=step_limits(settings),
             wide_residual=setting(settings, "residual_in_fp32", bool),
         )
 

@@ -11,7 +11,6 @@ from specjax.checkpoint.settings import Json
 from specjax.model.config import ModelConfig
 from specjax.model.layers.attention import Attention
 from specjax.model.layers.block import Block
-from specjax.model.layers.expert_block import ExpertBlock
 from specjax.model.layers.experts import gated_mixture
 from specjax.model.layers.router import ExpertSizes
 from specjax.model.loading.common_settings import common_fields, window_in_every_layer
@@ -54,4 +53,4 @@ class Mixtral(Transformer):
     @classmethod
     def create_block(cls, config: MixtralConfig, index: int, dtype: DTypeLike, rngs: nnx.Rngs) -> Block:
         attention = Attention(config, dtype, rngs)
-        return ExpertBlock(config.create_norm(dtype), attention, gated_mixture(config, config.experts, dtype, rngs))
+        return Block(config.create_norm(dtype), attention, gated_mixture(config, config.experts, dtype, rngs))

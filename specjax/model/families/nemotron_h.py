@@ -14,7 +14,7 @@ from specjax.checkpoint.settings import Json, setting
 from specjax.errors import CheckpointError
 from specjax.kernels.choice import Backend
 from specjax.kernels.invariant import stored
-from specjax.model.families.mamba2 import MAMBA_NAMES, MAMBA_ROOT, MambaConfig, with_plain_limits
+from specjax.model.families.mamba2 import MAMBA_NAMES, MAMBA_ROOT, MambaConfig, step_limits
 from specjax.model.layers.attention import Attention
 from specjax.model.layers.block import Hidden, Layer, RecurrentBlock
 from specjax.model.layers.experts import Experts, ReluSquared, live_tokens
@@ -146,9 +146,8 @@ class NemotronH(Transformer):
 
     @classmethod
     def text_settings(cls, raw: Json) -> Json:
-        limits = with_plain_limits({"time_step_limit": raw.get("mamba_dt_limit") or raw.get("time_step_limit")})
         head_dim = raw.get("head_dim") or raw.get("attention_head_dim")
-        return {**raw, **limits, "num_hidden_layers": len(_pattern(raw)), "head_dim": head_dim}
+        return {**raw, "num_hidden_layers": len(_pattern(raw)), "head_dim": head_dim}
 
     @classmethod
     def read_config(cls, settings: Json) -> NemotronHConfig:
@@ -166,7 +165,7 @@ class NemotronH(Transformer):
             recurrent=RecurrentSizes(*(setting(settings, key, int) for key in keys)),
             mixer_bias=setting(settings, "use_bias", bool),
             convolution_bias=setting(settings, "use_conv_bias", bool),
-            step_limits=tuple(settings["time_step_limit"]),
+            step_limits=step_limits(settings),
             wide_residual=False,
             pattern=_pattern(settings),
             mlp_bias=setting(settings, "mlp_bias", bool),

@@ -11,7 +11,6 @@ from specjax.checkpoint.settings import Json, setting
 from specjax.model.config import ModelConfig
 from specjax.model.layers.attention import Attention
 from specjax.model.layers.block import Block
-from specjax.model.layers.expert_block import ExpertBlock
 from specjax.model.layers.experts import gated_mixture
 from specjax.model.layers.mlp import MLP
 from specjax.model.layers.router import ExpertSizes
@@ -71,4 +70,4 @@ class Qwen3Moe(Transformer):
         if index in config.dense_layers:
             return Block(norm, attention, MLP(config, dtype, rngs))
         mixture = gated_mixture(config, config.experts, dtype, rngs, normalize=config.normalize_routing)
-        return ExpertBlock(norm, attention, mixture)
+        return Block(norm, attention, mixture)

@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 from specjax.cache.spec import Cache, CacheSpec, LayerSpec, RecurrentSpec
 from specjax.kernels.invariant import stored
 from specjax.model.layers.attention import Attention
+from specjax.model.layers.experts import feed_forward
 from specjax.model.layers.mlp import FeedForward
 from specjax.model.layers.norm import RMSNorm
 from specjax.model.layers.recurrent import Mixer
@@ -40,7 +41,7 @@ class Block(Layer):
         with jax.named_scope("attention"):
             x, cache = self.attention(x, rotation, cache, layer, norm=self.norm, residual=x)
         with jax.named_scope("mlp"):
-            return self.mlp(x, cache.backend, residual=x), cache
+            return feed_forward(self.mlp, x, cache, residual=x), cache
 
 
 class SandwichBlock(Block):
@@ -58,7 +59,7 @@ class SandwichBlock(Block):
             update, cache = self.attention(x, rotation, cache, layer, norm=self.norm)
             x = stored(x + self.after_attention(update))
         with jax.named_scope("mlp"):
-            return stored(x + self.after_mlp(self.mlp(x, cache.backend))), cache
+            return stored(x + self.after_mlp(feed_forward(self.mlp, x, cache))), cache
 
 
 class RecurrentBlock(Layer):
@@ -74,4 +75,4 @@ class RecurrentBlock(Layer):
         with jax.named_scope("recurrent"):
             x, cache = self.mixer(x, cache, norm=self.norm, residual=x)
         with jax.named_scope("mlp"):
-            return x if self.mlp is None else self.mlp(x, cache.backend, residual=x), cache
+            return x if self.mlp is None else feed_forward(self.mlp, x, cache, residual=x), cache

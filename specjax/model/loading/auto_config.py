@@ -1,6 +1,7 @@
 """What transformers makes of the keys that a config.json leaves out, or spells in an older way."""
 
 import dataclasses
+import math
 import typing
 from typing import Any
 
@@ -43,7 +44,7 @@ def with_defaults(raw: Json) -> dict[str, Any]:
             f"config.json does not fit its model_type: {brief(error.__cause__ or error, 300)}"
         ) from error
 
-    rope = _merged(known.get("rope_parameters") or {}, setting(raw, "rope_parameters", dict, {}))
+    rope = _rope(known.get("rope_parameters") or {}, raw)
     known = {key: value for key, value in known.items() if key not in raw or not key.endswith("_token_id")}
     return {**raw, **known, "model_type": raw["model_type"], "hidden_size": hidden_size, "rope_parameters": rope}
 
@@ -58,8 +59,25 @@ def _arguments(raw: Json, config_class: Any) -> dict[str, Any]:
             continue
         if value is None and type(None) not in allowed:
             continue
-        arguments[key] = setting(raw, key, float) if allowed == (float,) and type(value) is int else value
+        arguments[key] = setting(raw, key, float) if allowed == (float,) and type(value) is int else _decoded(value)
     return arguments
+
+
+def _decoded(value: Any) -> Any:
+    """JSON has no infinity, so transformers writes an object for it."""
+    if isinstance(value, list):
+        return [_decoded(item) for item in value]
+    return math.inf if value == {"__float__": "Infinity"} else value
+
+
+def _rope(defaults: Json, raw: Json) -> dict[str, Any]:
+    """A family may be scaled by default. A file's own scaling then takes none of those settings."""
+    given = setting(raw, "rope_parameters", dict, {})
+    if defaults.get("rope_type", "default") == "default":
+        return _merged(defaults, given)
+    if not given and not raw.get("rope_scaling"):
+        return dict(defaults)
+    return _merged({"rope_theta": defaults["rope_theta"]}, given)
 
 
 def _merged(defaults: Json, given: Json) -> dict[str, Any]:

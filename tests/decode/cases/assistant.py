@@ -33,4 +33,4 @@ def _build():
     return randomised(abstract_model(target, "float32")), Assistant(StaticTree(choices), network)
 
 
-CASES = [Case("assistant-static-tree", _build, branches=True)]
+CASES = [Case("assistant-static-tree", _build, branches=True, slow=True)]
