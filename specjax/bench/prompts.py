@@ -118,7 +118,7 @@ def _check_same(saved: dict[str, Any], wanted: dict[str, Any], out: Path | None)
 def _engines(settings: PromptsSettings, tokenizer: Tokenizer | None, max_length: int) -> list[tuple[Entrant, LLM]]:
     rule = build_rule(settings.acceptance or "shared-noise") if settings.accept is None else Simulated(settings.accept)
     target, engines = load_target(settings.model, settings.dtype, settings.quantization, settings.kv_cache_dtype), []
-    for entrant in build_entrants(settings.drafters, settings.tree_sizes, target, tokenizer):
+    for entrant in build_entrants(settings.model, settings.drafters, settings.tree_sizes, target, tokenizer):
         llm = LLM(
             target,
             entrant.drafter,

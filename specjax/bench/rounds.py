@@ -110,7 +110,7 @@ def _compile(
 ) -> tuple[list[_Case], list[tuple[Row, Future[FirstToken]]]]:
     target = load_target(settings.model, settings.dtype, settings.quantization, settings.kv_cache_dtype)
     report.machine["dtype"] = str(target.dtype)
-    entrants = build_entrants(settings.drafters, settings.tree_sizes, target, tokenizer)
+    entrants = build_entrants(settings.model, settings.drafters, settings.tree_sizes, target, tokenizer)
     speculators = [
         (entrant, _speculator(target, entrant, backend, settings))
         for backend in settings.backends

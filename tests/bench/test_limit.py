@@ -18,6 +18,7 @@ from specjax.decode.drafting.shapes import DynamicTree, StaticTree
 from specjax.model.draft import dflash, eagle, medusa
 from specjax.model.families.llama import Llama
 from specjax.model.presets import preset_config
+from specjax.model.registry import abstract_model
 from tests.model.test_families import FOLDERS
 
 CONFIG = dataclasses.replace(preset_config("llama-3.1-8b"), num_layers=2)
@@ -65,3 +66,11 @@ def test_a_recurrent_layer_s_state_is_read_whatever_the_context():
     spec, _ = model.cache_specs()
     state = 4 * (spec.heads * spec.key_dim * spec.value_dim + (spec.kernel_size - 1) * spec.channels)
     assert round_bytes(model, Plain(), 3, 1000) - round_bytes(model, Plain(), 1, 10) == 2 * 2 * state
+
+
+def test_gemma_4_reads_no_table_of_its_layers_and_shared_pages_once_for_each_reader():
+    model = abstract_model(preset_config("gemma-4-e2b"), "bfloat16")
+    weights = round_bytes(model, Plain(), 1, 0)
+    assert weights == 2 * (4_628_569_379 - 262_144 * 35 * 256)
+    # 28 layers see one head of 256 in a window of 512, and 7 see all of one head of 512.
+    assert round_bytes(model, Plain(), 1, 1000) - weights == 2 * 2 * (28 * 512 * 256 + 7 * 1000 * 512)

@@ -132,7 +132,7 @@ def without(found, name):
 
 TEMPLATES = {"chat_template.jinja": b"hi", "additional_chat_templates/tool_use.jinja": b"tools"}
 UNWANTED = dict.fromkeys(["pytorch_model.bin", "consolidated.safetensors", "onnx/model.onnx"], b"x")
-NVFP4 = {"hf_quant_config.json": b'{"quantization": {"quant_algo": "NVFP4"}}'}
+W4A8 = {"hf_quant_config.json": b'{"quantization": {"quant_algo": "W4A8_AWQ"}}'}
 REPOS = {
     "some/sharded": files("llama/sharded-biases") | UNWANTED | TEMPLATES | {"tokenizer.json": b"{}"},
     "some/pickled": files("llama/bin-tied"),
@@ -147,9 +147,9 @@ REPOS = {
     "some/adapter@old": files("lora/all-linear") | {"adapter_model.bin": b"x"},
     # No weights of those below may be fetched.
     "some/untouched": files("eagle/target"),
-    "some/experts": files("llama/plain", model_type="mixtral", num_hidden_layers=32),
+    "some/experts": files("llama/plain", model_type="jamba", num_hidden_layers=32),
     "some/classifier": files("llama/plain", architectures=["LlamaForSequenceClassification"], num_hidden_layers=32),
-    "some/nvfp4": files("llama/plain") | NVFP4,
+    "some/w4a8": files("llama/plain") | W4A8,
     "some/head": files("eagle/original"),
     "some/head@old": files("eagle/original", rope_scaling={"rope_type": "dynamic"}),
     "some/wider-head": files("eagle/original", hidden_size=32),
@@ -178,9 +178,9 @@ SUCCESSES = {
     "adapter some/adapter@old": 14,
 }
 EARLY_REFUSALS = {
-    **{f"{action} some/experts": "model_type 'mixtral'" for action in ("load", "llm", "convert", "draft")},
+    **{f"{action} some/experts": "model_type 'jamba'" for action in ("load", "llm", "convert", "draft")},
     **{f"{action} some/classifier": "LlamaForSequenceClassification" for action in ("load", "convert", "draft")},
-    **{f"{action} some/nvfp4": "quant_algo 'NVFP4'" for action in ("load", "convert")},
+    **{f"{action} some/w4a8": "quant_algo 'W4A8_AWQ'" for action in ("load", "convert")},
     **{f"{action} some/domino": "is a Domino drafter" for action in ("draft", "convert")},
     "llm some/head": "is a drafter (EAGLE)",
     "draft some/head@old": "dynamic",

@@ -10,6 +10,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from specjax import LLM, DrafterConfig, DrafterError, load_drafter, load_model
+from specjax.bench.workloads.models import build_entrants
 from specjax.model.loading.conversion import convert
 from specjax.model.target import FINAL_STATE
 from tests.decode.reference import NoCache
@@ -81,3 +82,12 @@ def test_a_head_that_is_not_there_is_refused_by_name():
         LLM(FOLDERS["qwen3_5"], "mtp")
     with pytest.raises(DrafterError, match="A model in memory has no MTP head"):
         LLM(load_model(FOLDERS["qwen3_5"]), "mtp")
+
+
+def test_a_benchmark_takes_a_checkpoints_own_head_and_a_random_one_for_a_preset(tmp_path):
+    folder = with_head("qwen3_5_text", tmp_path)
+    model = load_model(folder, "float32")
+    stored = load_file(HEADS["qwen3_5_text"] / "head.safetensors")["mtp.fc.weight"]
+    for name, is_stored in ((str(folder), True), ("qwen3.5-9b", False)):
+        _, entrant = build_entrants(name, {"mtp": DrafterConfig("mtp")}, [], model, None)
+        assert np.array_equal(entrant.drafter.head.join.weight[...], stored) == is_stored

@@ -1,12 +1,14 @@
 """The bytes that a round cannot avoid reading. Over the bandwidth, they give the least time that it can take."""
 
 import functools
+from collections.abc import Iterable
 
 import jax
 
 from specjax.bench.measure.experts import expert_bytes
 from specjax.cache.recurrent import StatePool
-from specjax.cache.spec import RecurrentSpec, attention_specs
+from specjax.cache.spec import RecurrentSpec, attention_specs, shared_sources
+from specjax.decode.drafters.assistant import Assistant
 from specjax.decode.drafters.combined import Combined
 from specjax.decode.drafters.dflash import DFlash, candidate_count
 from specjax.decode.drafters.draft_model import DraftModel
@@ -16,6 +18,7 @@ from specjax.decode.drafters.sparse import Sparse
 from specjax.decode.drafting.drafter import Drafter
 from specjax.model.config import ModelConfig
 from specjax.model.draft.eagle import Eagle3Head
+from specjax.model.layers.linear import Embedding, linears
 from specjax.model.target import Target
 from specjax.paged_attention.pages import PAGE_SIZE
 from specjax.paged_attention.pool import Pool
@@ -32,17 +35,26 @@ def cache_bytes(config: ModelConfig, itemsize: int, tokens: float) -> float:
 
 
 def _pass(model: Target, batch: int, context: float) -> float:
-    weights = size_of(model) - size_of(model.embedding) + (size_of(model.embedding) if model.head is None else 0)
-    weights -= expert_bytes(model)
-    cache = 0.0
-    for spec in model.cache_specs():
+    tables = [
+        linear for _, linear in linears(model) if isinstance(linear, Embedding) and linear is not model.output_head
+    ]
+    specs = model.cache_specs()
+    read = size_of(model) - size_of(tables) - expert_bytes(model)
+    for spec in specs:
         if isinstance(spec, RecurrentSpec):
-            cache += size_of(jax.eval_shape(functools.partial(StatePool.create, spec, 1, batch)))
-    for spec in attention_specs(model.cache_specs()).values():
+            read += size_of(jax.eval_shape(functools.partial(StatePool.create, spec, 1, batch)))
+    return read + _pages(model, [*attention_specs(specs), *shared_sources(specs).values()], batch, context)
+
+
+def _pages(model: Target, layers: Iterable[int], batch: int, context: float) -> float:
+    """Of attending once to each of these layers."""
+    specs = attention_specs(model.cache_specs())
+    read = 0.0
+    for spec in map(specs.__getitem__, layers):
         seen = context if spec.window is None else min(context, spec.window + spec.sinks)
         page = jax.eval_shape(functools.partial(Pool.create, 1, 1, spec.kv_heads, PAGE_SIZE, spec.head_dim, spec.dtype))
-        cache += batch * seen * size_of(page) / PAGE_SIZE
-    return weights + cache
+        read += batch * seen * size_of(page) / PAGE_SIZE
+    return read
 
 
 def _drafting(target: Target, drafter: Drafter, batch: int, context: float) -> float:
@@ -62,9 +74,20 @@ def _drafting(target: Target, drafter: Drafter, batch: int, context: float) -> f
             return passes * (layers + cache) + (size_of(head.head) or target_head)
         case Eagle(head=head):
             once = size_of(head.fc) if isinstance(head, Eagle3Head) else 0
-            step = size_of(head) - size_of(head.embedding) - once + (target_head if head.head is None else 0)
+            step = (
+                size_of(head)
+                - size_of(head.embedding)
+                - expert_bytes(head)
+                - once
+                + (target_head if head.head is None else 0)
+            )
             seen = min(filter(None, (context, drafter.window, *head.config.windows)))
             return once + drafter.depth * (step + cache_bytes(head.config.layers, itemsize, batch * seen))
+        case Assistant(network=assistant):
+            weights: float = size_of(assistant)
+            if assistant.config.clusters is not None:  # it reads a few of the head's rows
+                weights -= max(map(size_of, jax.tree.leaves(assistant.head)))
+            return drafter.depth * (weights + _pages(target, assistant.config.sources(target.config), batch, context))
         case Medusa(heads=heads):
             outputs = size_of(list(heads.outputs)[: drafter.depth]) or target_head
             return size_of(list(heads.heads)[: drafter.depth]) + outputs

@@ -20,6 +20,7 @@ from specjax.model.config import ModelConfig, cache_settings
 from specjax.model.draft.dflash import random_dflash, random_dflash2, random_dspark
 from specjax.model.draft.eagle import random_eagle, random_peagle
 from specjax.model.draft.medusa import random_medusa
+from specjax.model.draft.mtp import random_mtp
 from specjax.model.loading.kinds import find_target, load_model, open_target, target_config
 from specjax.model.presets import all_presets, preset_config, random_model
 from specjax.model.target import Target
@@ -89,7 +90,11 @@ class Entrant:
 
 
 def build_entrants(
-    configs: Mapping[str, DrafterConfig], tree_sizes: Sequence[int], target: Target, tokenizer: Tokenizer | None
+    model: str,
+    configs: Mapping[str, DrafterConfig],
+    tree_sizes: Sequence[int],
+    target: Target,
+    tokenizer: Tokenizer | None,
 ) -> list[Entrant]:
     """Plain decoding first, then each drafter at each tree size."""
 
@@ -103,6 +108,11 @@ def build_entrants(
     for name, config in configs.items():
         if config.source == "eagle2" and config.top_k is None:
             config = dataclasses.replace(config, top_k=_EAGLE_2_TOP_K)
+        if config.source == "mtp" and config.checkpoint is None:
+            own: dict[str, Any] = {"checkpoint": model}
+            if is_preset(model):
+                own = {"source": random_mtp(target.config, target.dtype)}
+            config = dataclasses.replace(config, **own)
         if is_random(config.source):
             config = dataclasses.replace(config, source=network(config.source))
         sized = [dataclasses.replace(config, tree_size=size) for size in tree_sizes] or [config]

@@ -30,7 +30,7 @@ Drafters = Annotated[
     typer.Option(
         "--drafter",
         help="SOURCE,setting=value,... Repeat it to compare several. "
-        "eagle1, eagle2, eagle3, medusa, dflash and presets have random weights.",
+        "eagle1, eagle2, eagle3, peagle, medusa, dflash, dflash2, dspark and presets have random weights.",
     ),
 ]
 TreeSizes = Annotated[str | None, typer.Option("--tree-size", help="A list of tree sizes, tried with every drafter.")]

@@ -53,6 +53,8 @@ _TRAINED = {
     "eagle": "EAGLE head",
     "medusa": "set of Medusa heads",
     "dflash": "DFlash drafter",
+    "dspark": "DSpark drafter",
+    "peagle": "P-EAGLE head",
 }
 _MOST_PADDING = 1024  # vocabularies that differ by more than this cannot be one tokenizer, padded in two ways
 
@@ -201,7 +203,7 @@ def _unknown_name(name: str) -> DrafterError:
             f"There is no drafter or folder called {name!r:.60}. {kinds} Use a smaller model with the target's "
             "tokenizer, or a head that was trained for the target, as `specjax train` does."
         )
-    train = "medusa" if kind == "medusa" else "eagle3"
+    train = kind if kind in ("medusa", "dflash", "dspark") else "eagle3"
     return DrafterError(
         f"{name!r:.60} is a kind of drafter, and each {_TRAINED[kind]} is trained for one model. Give the hub id or "
         f"the folder of one for this model, or make a drafter with `specjax train --kind {train}`. {kinds}"
