@@ -4,7 +4,7 @@ import contextlib
 import functools
 import hashlib
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -17,28 +17,7 @@ from specjax.kernels.device import device_profile
 
 _PACKAGE = Path(__file__).parents[1]
 _DIGEST_BYTES = 32
-_AS_THEY_ARE = "jax_export_ignore_forward_compatibility"
-_CHANGE_NOTHING = (_AS_THEY_ARE, "jax_compilation_cache_dir")
-
-
-class _KernelsAsTheyAre:
-    """By default an export rewrites its kernels for older runtimes. The switch is global, and exports overlap."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._before: list[bool] = []
-
-    def __enter__(self) -> None:
-        with self._lock:
-            self._before.append(getattr(jax.config, _AS_THEY_ARE))
-            jax.config.update(_AS_THEY_ARE, True)
-
-    def __exit__(self, *_: object) -> None:
-        with self._lock:
-            jax.config.update(_AS_THEY_ARE, self._before.pop())
-
-
-_kernels_as_they_are = _KernelsAsTheyAre()
+_AS_THEY_ARE, _EXPORTING = "jax_export_ignore_forward_compatibility", threading.Lock()
 
 
 def lowered_once(*settings: str) -> Callable[[Callable[..., Any]], Any]:
@@ -64,35 +43,31 @@ def lowered_once(*settings: str) -> Callable[[Callable[..., Any]], Any]:
 
 @functools.cache
 def _exported(function: Any, structure: Any, shapes: tuple[jax.ShapeDtypeStruct, ...], **named: Any) -> Exported:
+    """It is kept beside the compiled programs, if they are kept on a local disk."""
     flat = jax.jit(lambda *leaves: function(*jax.tree.unflatten(structure, leaves), **named))
-    if not is_keeping():
-        return export(flat, shapes, "cuda")
-    key = function.__module__, function.__name__, structure, shapes, named
-    data = kept("kernels", repr(key).encode(), lambda: bytes(export(flat, shapes, "cuda").serialize()))
+    folder = jax.config.jax_compilation_cache_dir
+    if not folder or "://" in folder or not jax.config.jax_enable_compilation_cache:
+        return _export(flat, shapes)
+
+    setting = _code_digest(), device_profile(), jax.config.jax_enable_x64
+    key = setting, function.__module__, function.__name__, structure, shapes, named
+    path = Path(folder, "specjax-kernels", _digest(repr(key).encode()).hex())
+    if (data := _read(path)) is None:
+        data = bytes(_export(flat, shapes).serialize())
+        with contextlib.suppress(OSError):  # the next start is only slower for it
+            write_atomically(path, _digest(data) + data)
     return jax.export.deserialize(bytearray(data))
 
 
-def is_keeping() -> bool:
-    """Whether compiled programs are kept, and on a local disk."""
-    folder = jax.config.jax_compilation_cache_dir
-    return bool(folder) and "://" not in folder and jax.config.jax_enable_compilation_cache
-
-
-def kept(kind: str, key: bytes, make: Callable[[], bytes]) -> bytes:
-    """From beside the compiled programs, if this very code made it before, for this device and under these settings."""
-    settings = {name: value for name, value in jax.config.values.items() if name not in _CHANGE_NOTHING}
-    name = _digest(_code_digest() + repr((device_profile(), sorted(settings.items()))).encode() + key).hex()
-    path = Path(jax.config.jax_compilation_cache_dir, f"specjax-{kind}", name)
-    if (data := _read(path)) is None:
-        data = make()
-        with contextlib.suppress(OSError):  # the next start is only slower for it
-            write_atomically(path, _digest(data) + data)
-    return data
-
-
-def export(function: Any, shapes: Sequence[jax.ShapeDtypeStruct], platform: str) -> Exported:
-    with _kernels_as_they_are:
-        return jax.export.export(function, platforms=[platform])(*shapes)
+def _export(function: Any, shapes: tuple[jax.ShapeDtypeStruct, ...]) -> Exported:
+    """By default an export rewrites its kernels for older runtimes. These are to stay as a jit would have them."""
+    with _EXPORTING:
+        before = getattr(jax.config, _AS_THEY_ARE)
+        jax.config.update(_AS_THEY_ARE, True)
+        try:
+            return jax.export.export(function, platforms=["cuda"])(*shapes)
+        finally:
+            jax.config.update(_AS_THEY_ARE, before)
 
 
 def _read(path: Path) -> bytes | None:
@@ -106,9 +81,11 @@ def _read(path: Path) -> bytes | None:
 
 @functools.cache
 def _code_digest() -> bytes:
-    """Of all the code that a lowering can depend on."""
-    files = sorted(_PACKAGE.rglob("*.py"))
-    versions = " ".join(map(metadata.version, ("jax", "jaxlib", "flax", "numpy"))).encode()
+    """Of all the code that a kernel's lowering can depend on."""
+    files = sorted(
+        file for folder in ("kernels", "paged_attention", "model") for file in (_PACKAGE / folder).rglob("*.py")
+    )
+    versions = f"{jax.__version__} {metadata.version('jaxlib')}".encode()
     return _digest(b"\0".join([versions, *(file.read_bytes() for file in files)]))
 
 

@@ -5,10 +5,12 @@ import pytest
 from specjax.decode import check_drafter
 from tests.decode.cases import every_case
 
-CASES = [pytest.param(case, marks=[pytest.mark.slow] * case.slow) for case in every_case()]
+CASES = every_case()
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+@pytest.mark.parametrize(
+    "case", [pytest.param(case, id=case.name, marks=[pytest.mark.slow] * case.slow) for case in CASES]
+)
 def test_drafter(case):
     target, drafter = case.build()
     report = check_drafter(drafter, target, case.prompts, max_tokens=500, history_free=case.history_free)

@@ -161,6 +161,7 @@ def test_a_failure_of_the_engine_ends_every_request_and_the_next_one_works(make_
         burst(*arguments)
         raise MemoryError("the device is full")
 
+    broken.lower = burst.lower
     with monkeypatch.context() as patch, pytest.raises(GenerationError, match="device is full") as caught:
         patch.setattr(programs, "burst", broken)
         llm.generate([[1]] * 6, SHORT)

@@ -17,7 +17,6 @@ from specjax.decode.rows import Rows
 from specjax.decode.sampling.logprobs import Logprobs
 from specjax.decode.sampling.sampler import Sampling
 from specjax.decode.state import Speculator, State
-from specjax.engine.executor.program_cache import call_kept
 from specjax.engine.executor.transfer import Report
 from specjax.model.adapters.lora import Adapters
 from specjax.model.adapters.prompt_vectors import with_vectors
@@ -75,8 +74,6 @@ def program(*settings: str, donate: str | tuple[()] = "state") -> Callable[[Call
         @functools.wraps(function)
         def run(*arguments: Any) -> Any:
             count = len(arguments) - len(settings)
-            if arguments[0].mesh is None:
-                return call_kept(function, arguments[:count], arguments[count:])
             return on_each_device(lambda *arrays: function(*arrays, *arguments[count:]), *arguments[:count])
 
         # A program that reads no weights still takes its device from them.
