@@ -201,3 +201,20 @@ def test_a_prefix_whose_window_was_evicted_runs_again_unless_it_is_pinned(pin, e
     device = Device(random.Random(0), {None: 100, WINDOW: 10})
     first = request(DOCUMENT, 0 if pin else 1, pin=pin)
     assert cached_tokens(device, first, request([5] * 1000, 1), request([*DOCUMENT, 7], 1)) == expected
+
+
+@pytest.mark.parametrize("leaving", ["finished", "preempted"])
+def test_a_device_that_fails_while_a_request_leaves_does_not_lose_it(leaving):
+    device = Device(random.Random(0), {None: 100})
+    scheduler = Scheduler(device)
+    lost = request([1, 2, 3], 1 if leaving == "finished" else 500)
+    scheduler.add([lost])
+    scheduler.step()
+
+    def release(*_):
+        raise MemoryError
+
+    device.release = release
+    with pytest.raises(MemoryError):
+        step(scheduler, 5) if leaving == "finished" else scheduler.clear()
+    assert (lost.done, lost in scheduler.requests) == (leaving == "finished", leaving == "preempted")

@@ -249,9 +249,12 @@ class Scheduler:
         self._preempt([self.kv_manager.running[self._shares().most_spare()]], keep=True)
 
     def _preempt(self, sequences: list[RunningSequence], *, keep: bool) -> None:
-        self.kv_manager.leave(sequences, keep=keep)
-        for sequence in reversed(sequences):
-            self._waiting.add(sequence.request, first=True)
+        try:
+            self.kv_manager.leave(sequences, keep=keep)
+        finally:  # if the device fails here, a request that has left must still be somewhere
+            for sequence in reversed(sequences):
+                if sequence.request not in self.kv_manager.running:
+                    self._waiting.add(sequence.request, first=True)
 
     def _take_in(self, burst: InFlightBurst | None) -> None:
         if burst is None:
@@ -276,9 +279,13 @@ class Scheduler:
         self.kv_manager.slide([each for each in burst.sequences if running.get(each.request) is each])
 
     def _finish(self, requests: list[Request]) -> None:
-        self.kv_manager.leave(
-            [self.kv_manager.running[each] for each in requests if each in self.kv_manager.running], keep=True
-        )
+        running = self.kv_manager.running
+        try:
+            self.kv_manager.leave([running[each] for each in requests if each in running], keep=True)
+        finally:  # if the device fails here, a request that has left must still be told
+            self._report([request for request in requests if request not in running])
+
+    def _report(self, requests: list[Request]) -> None:
         for request in requests:
             self._waiting.discard(request)
             stats = request.output.stats
