@@ -31,5 +31,5 @@ PYTHON
 JAX_COMPILATION_CACHE_DIR=$work/compiled env/bin/python -m pytest -q -m "not hub" --basetemp "$work/tmp" \
     tests/test_install.py \
     tests/cli/test_{help,compile_cache,compiling}.py \
-    tests/engine/test_{tokenizer,tokenizer_classes}.py \
+    tests/text/test_{tokenizer,tokenizer_classes}.py \
     tests/checkpoint/test_hub.py
