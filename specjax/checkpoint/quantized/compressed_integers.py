@@ -101,5 +101,5 @@ def _words(count: int, bits: int) -> int:
 
 
 @functools.partial(jax.jit, static_argnames=("bits", "count"))
-def _signed(words: Int[AnyArray, "N words"], bits: int, count: int) -> Int8[Array, "N count"]:
+def _signed(words: Int[Array | np.ndarray, "N words"], bits: int, count: int) -> Int8[Array, "N count"]:
     return (fields_of(words, bits)[:, :count].astype(jnp.int32) - 2 ** (bits - 1)).astype(jnp.int8)
