@@ -111,7 +111,7 @@ class Scheduler:
 
     def _admit(self) -> None:
         """In fair order, but a request lets others pass while it waits for a prefix or for room for its grammar."""
-        if self._is_full or not self._waiting:
+        if not self._waiting or self._is_full:
             return
         shares = self._shares()
         passed: set[Request] = set()
