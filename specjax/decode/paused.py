@@ -8,7 +8,7 @@ from specjax.decode.drafting.drafter import Chunk, Context, InPlace, Memory, Pla
 from specjax.decode.loop import run_rounds
 from specjax.decode.rows import Status
 from specjax.decode.state import Speculator, State
-from specjax.decode.tree import take
+from specjax.kernels.gather import take
 from specjax.pytree import static
 
 MAX_PAUSED_ROUNDS = 64

@@ -14,7 +14,8 @@ from specjax.decode.sampling.accept import Fidelity
 from specjax.decode.sampling.verify import sample_and_accept
 from specjax.decode.sampling.vocabulary import Scores, Vocabulary
 from specjax.decode.state import Speculator, State, slots_per_round
-from specjax.decode.tree import Path, Tree, take
+from specjax.decode.tree import Path, Tree
+from specjax.kernels.gather import take
 from specjax.pytree import Struct
 
 type Taps = Float[Array, "B N taps H"]

@@ -9,7 +9,8 @@ from jaxtyping import Array, Bool, Int
 from specjax.decode.controls.history import History
 from specjax.decode.controls.pipeline import Controls
 from specjax.decode.sampling.sampler import Sampling
-from specjax.decode.tree import MAX_DEPTH, Path, Tree, take
+from specjax.decode.tree import MAX_DEPTH, Path, Tree
+from specjax.kernels.gather import take
 from specjax.pytree import Struct
 
 

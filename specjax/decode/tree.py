@@ -5,17 +5,12 @@ from typing import Self
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
+from specjax.kernels.gather import take
 from specjax.paged_attention.masks import RECENT, pack
 from specjax.pytree import Struct, static
 
 MAX_TREE_SIZE = 256
 MAX_DEPTH = RECENT
-
-
-def take(values: Array, index: Int[Array, "B ..."]) -> Array:
-    """`values[b, index[b, ...]]` for each row b. Axes of `values` past the second come along."""
-    rows = jnp.arange(len(values)).reshape(-1, *[1] * (index.ndim - 1))
-    return values.at[rows, index].get(mode="clip", wrap_negative_indices=False)
 
 
 class Tree(Struct):

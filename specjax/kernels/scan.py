@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from specjax.kernels.gather import take
 from specjax.kernels.invariant import settled
 from specjax.pytree import Struct
 
@@ -80,8 +81,7 @@ def replay(state: HeadStates, updates: Updates, count: Int[Array, " B"]) -> Head
 
 def of_tokens[T](tree: T, indices: Int[Array, "B ..."]) -> T:
     """The entries that each row has for these tokens."""
-    rows = jnp.arange(len(indices)).reshape(-1, *[1] * (indices.ndim - 1))
-    return jax.tree.map(lambda x: x.at[rows, indices].get(mode="clip", wrap_negative_indices=False), tree)
+    return jax.tree.map(lambda x: take(x, indices), tree)
 
 
 def _step(state: HeadStates, step: Steps) -> tuple[HeadStates, Float[Array, "B H V"], Updates]:

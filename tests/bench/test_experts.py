@@ -4,13 +4,14 @@ import numpy as np
 import pytest
 
 from specjax import load_model
-from specjax.bench.measure.experts import Tally, counted, expert_bytes
+from specjax.bench.measure.experts import Tally, counted
 from specjax.bench.measure.limit import round_bytes
 from specjax.bench.results.report import Report
 from specjax.cache.layout import CacheLayout
 from specjax.cache.paged import KVCache
 from specjax.decode.drafting.drafter import Plain
 from specjax.model.families.mixtral import Mixtral
+from specjax.model.layers.experts import expert_bytes
 from specjax.model.presets import preset_config, sizes
 from specjax.model.registry import abstract_model
 from specjax.paged_attention.pages import PAGE_SIZE

@@ -10,7 +10,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from specjax.kernels.choice import Backend
-from specjax.model.layers.experts import Experts
+from specjax.model.layers.experts import Experts, is_experts
 from specjax.model.layers.router import Routing
 from specjax.pytree import size_of
 
@@ -27,18 +27,9 @@ class Tally:
     bytes: int = 0
 
 
-def expert_bytes(tree: Any) -> int:
-    """Of all the experts in a pytree of networks."""
-    return size_of([node for node in jax.tree.leaves(tree, is_leaf=_is_experts) if _is_experts(node)])
-
-
 def counted[T](tree: T, tally: Tally) -> T:
     """The networks over the same arrays, whose experts report to `tally` as they run."""
-    return jax.tree.map(lambda node: _Counted(node, tally) if _is_experts(node) else node, tree, is_leaf=_is_experts)
-
-
-def _is_experts(node: object) -> bool:
-    return isinstance(node, Experts)
+    return jax.tree.map(lambda node: _Counted(node, tally) if is_experts(node) else node, tree, is_leaf=is_experts)
 
 
 class _Counted(nnx.Module):

@@ -5,7 +5,6 @@ from collections.abc import Iterable
 
 import jax
 
-from specjax.bench.measure.experts import expert_bytes
 from specjax.cache.recurrent import StatePool
 from specjax.cache.spec import RecurrentSpec, attention_specs, shared_sources
 from specjax.decode.drafters.assistant import Assistant
@@ -18,6 +17,7 @@ from specjax.decode.drafters.sparse import Sparse
 from specjax.decode.drafting.drafter import Drafter
 from specjax.model.config import ModelConfig
 from specjax.model.draft.eagle import Eagle3Head
+from specjax.model.layers.experts import expert_bytes
 from specjax.model.layers.linear import Embedding, linears
 from specjax.model.target import Target
 from specjax.paged_attention.pages import PAGE_SIZE

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
-from specjax.bench.measure.experts import Tally, counted, expert_bytes
+from specjax.bench.measure.experts import Tally, counted
 from specjax.bench.measure.timing import REPEATS, Compiler, Timing, time_passes
 from specjax.bench.workloads.arrays import random_array
 from specjax.bench.workloads.controls import controls_for
@@ -23,6 +23,7 @@ from specjax.decode.state import Speculator, State
 from specjax.decode.token_log import TokenLog
 from specjax.errors import GenerationError
 from specjax.kernels.device import device_profile
+from specjax.model.layers.experts import expert_bytes
 from specjax.pytree import size_of
 
 HEADROOM = 512  # the tokens that a row may grow by while it is timed

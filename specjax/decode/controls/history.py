@@ -5,7 +5,8 @@ from typing import Self
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from specjax.decode.tree import Path, Tree, take
+from specjax.decode.tree import Path, Tree
+from specjax.kernels.gather import take
 from specjax.pytree import Struct
 
 

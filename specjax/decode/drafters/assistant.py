@@ -11,9 +11,10 @@ from specjax.cache.spec import attention_specs
 from specjax.decode.drafting import grow
 from specjax.decode.drafting.drafter import Chunk, Context, Memory
 from specjax.decode.sampling.vocabulary import Vocabulary
-from specjax.decode.tree import Tree, take
+from specjax.decode.tree import Tree
 from specjax.errors import DrafterError
 from specjax.kernels.choice import Backend
+from specjax.kernels.gather import take
 from specjax.model.draft.assistant import AssistantNetwork
 from specjax.model.layers.block import Hidden
 from specjax.model.parallel.mesh import AXIS

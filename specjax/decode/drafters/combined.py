@@ -8,8 +8,9 @@ from jaxtyping import Array, Int
 
 from specjax.decode.drafting.drafter import Chunk, Context, Drafter, Memory
 from specjax.decode.drafting.shapes import check_range
-from specjax.decode.tree import MAX_TREE_SIZE, Tree, take
+from specjax.decode.tree import MAX_TREE_SIZE, Tree
 from specjax.errors import DrafterError
+from specjax.kernels.gather import take
 from specjax.model.target import Target
 from specjax.paged_attention.pool import Pool
 

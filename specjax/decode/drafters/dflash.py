@@ -11,8 +11,9 @@ from specjax.decode.drafting.shapes import MAX_DEPTH, DynamicTree, ShapedDrafter
 from specjax.decode.drafting.shortlist import BUCKETS, best_of_buckets
 from specjax.decode.drafting.successors import Candidates, Carried, tree_from_successors
 from specjax.decode.sampling.vocabulary import Vocabulary
-from specjax.decode.tree import Tree, take
+from specjax.decode.tree import Tree
 from specjax.errors import DrafterError
+from specjax.kernels.gather import take
 from specjax.model.draft.dflash import DFlashConfig, DFlashNetwork, Sight
 from specjax.model.target import Target
 from specjax.paged_attention.attention import PagedCache

@@ -10,7 +10,8 @@ from specjax.decode.drafting import grow
 from specjax.decode.drafting.drafter import Chunk, Context, Memory
 from specjax.decode.drafting.shapes import TreeShape
 from specjax.decode.sampling.vocabulary import Vocabulary
-from specjax.decode.tree import Tree, take
+from specjax.decode.tree import Tree
+from specjax.kernels.gather import take
 from specjax.model.target import Target
 from specjax.paged_attention.attention import PagedCache
 from specjax.paged_attention.pool import Pool

@@ -14,9 +14,10 @@ from specjax.decode.drafting import grow
 from specjax.decode.drafting.drafter import Chunk, Context, Memory
 from specjax.decode.drafting.parallel import tree_from_depths
 from specjax.decode.sampling.vocabulary import Vocabulary
-from specjax.decode.tree import Tree, take
+from specjax.decode.tree import Tree
 from specjax.errors import DrafterError
 from specjax.kernels.choice import Backend
+from specjax.kernels.gather import take
 from specjax.model.draft.eagle import Eagle3Head, EagleHead
 from specjax.model.layers.block import Hidden
 from specjax.model.target import Target

@@ -9,8 +9,9 @@ from specjax.decode.drafting.drafter import Chunk, Context, Memory
 from specjax.decode.drafting.parallel import tree_from_depths
 from specjax.decode.drafting.shapes import ShapedDrafter, StaticTree, TreeShape
 from specjax.decode.sampling.vocabulary import Vocabulary
-from specjax.decode.tree import Tree, take
+from specjax.decode.tree import Tree
 from specjax.errors import DrafterError
+from specjax.kernels.gather import take
 from specjax.model.draft.medusa import MedusaHeads
 from specjax.model.target import FINAL_STATE, Target
 

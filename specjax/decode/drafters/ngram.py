@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from specjax.decode.drafting.drafter import Context, Drafter, Memory
 from specjax.decode.drafting.matching import LONGEST_MATCH, chance_of_lasting, continuations, match_lengths
 from specjax.decode.drafting.shapes import MAX_DEPTH, check_range
-from specjax.decode.tree import Tree, take
+from specjax.decode.tree import Tree
+from specjax.kernels.gather import take
 from specjax.pytree import static
 
 

@@ -13,8 +13,9 @@ from specjax.decode.drafting import grow, snapkv
 from specjax.decode.drafting.budget_cache import BudgetCache, Entries, common_heads
 from specjax.decode.drafting.drafter import Chunk, Context, Memory
 from specjax.decode.drafting.shapes import check_range
-from specjax.decode.tree import MAX_DEPTH, Tree, take
+from specjax.decode.tree import MAX_DEPTH, Tree
 from specjax.errors import DrafterError
+from specjax.kernels.gather import take
 from specjax.model.adapters.lora import for_row
 from specjax.model.layers.rope import Rotation
 from specjax.model.target import Target

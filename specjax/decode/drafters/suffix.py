@@ -10,8 +10,9 @@ from specjax.decode.drafting.drafter import Context, Drafter, Memory
 from specjax.decode.drafting.matching import LONGEST_MATCH, chance_of_lasting, continuations, match_lengths
 from specjax.decode.drafting.shapes import MAX_BRANCHING, check_range
 from specjax.decode.sampling.select import top_k
-from specjax.decode.tree import MAX_DEPTH, MAX_TREE_SIZE, Tree, take
+from specjax.decode.tree import MAX_DEPTH, MAX_TREE_SIZE, Tree
 from specjax.errors import DrafterError
+from specjax.kernels.gather import take
 from specjax.pytree import static
 
 _WEIGHT_PER_TOKEN = 4.0  # a match that is one token longer counts as this many

@@ -7,8 +7,9 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
-from specjax.decode.tree import Tree, take
-from specjax.model.layers.experts import Experts
+from specjax.decode.tree import Tree
+from specjax.kernels.gather import take
+from specjax.model.layers.experts import expert_bytes
 from specjax.model.layers.router import Router
 from specjax.model.target import Target
 from specjax.pytree import size_of
@@ -32,7 +33,7 @@ class ExpertCost(NamedTuple):
         router = next((module for module in modules if isinstance(module, Router)), None)
         if router is None:
             return None
-        experts = size_of([module for module in modules if isinstance(module, Experts)])
+        experts = expert_bytes(target)
         unread = 0 if target.head is None else size_of(target.embedding)
         return cls(float(size_of(target) - experts - unread), float(experts), router.top_k / router.linear.spec.outputs)
 

@@ -11,7 +11,8 @@ from specjax.decode.drafting.drafter import Context
 from specjax.decode.drafting.shapes import ShapedDrafter, TreeShape
 from specjax.decode.sampling.select import top_k
 from specjax.decode.sampling.vocabulary import Vocabulary
-from specjax.decode.tree import Tree, take
+from specjax.decode.tree import Tree
+from specjax.kernels.gather import take
 from specjax.paged_attention.attention import PagedCache
 from specjax.paged_attention.masks import pack
 from specjax.paged_attention.pool import Pool

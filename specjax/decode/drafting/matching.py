@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from specjax.decode.rows import Rows
-from specjax.decode.tree import take
+from specjax.kernels.gather import take
 
 LONGEST_MATCH = 32
 

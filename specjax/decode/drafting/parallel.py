@@ -11,7 +11,8 @@ from specjax.decode.drafting.guide import Guide
 from specjax.decode.drafting.shapes import DynamicTree, StaticTree, TreeShape
 from specjax.decode.sampling.select import top_k
 from specjax.decode.sampling.vocabulary import Vocabulary
-from specjax.decode.tree import Tree, take
+from specjax.decode.tree import Tree
+from specjax.kernels.gather import take
 
 # Nodes' summed log-probabilities, their tokens and their parents. Nodes are numbered across levels; the root is -1.
 type Level = tuple[Float[Array, "B W"], Int[Array, "B W"], Int[Array, "B W"]]

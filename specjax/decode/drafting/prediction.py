@@ -9,7 +9,8 @@ from jaxtyping import Array, Int
 
 from specjax.decode.drafting.matching import LONGEST_MATCH, chance_of_lasting, match_lengths
 from specjax.decode.rows import Rows
-from specjax.decode.tree import Tree, take
+from specjax.decode.tree import Tree
+from specjax.kernels.gather import take
 
 CLEARANCE = 2 * LONGEST_MATCH  # between a prompt and its prediction, so that what a match compares is still there
 _UNKNOWN_WORTH = 1.0  # accepted drafts a round, for a drafter that gives no chances

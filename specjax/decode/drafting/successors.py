@@ -15,7 +15,8 @@ from specjax.decode.drafting.guide import Guide
 from specjax.decode.drafting.parallel import likeliest_nodes, static_tree
 from specjax.decode.drafting.shapes import DynamicTree, StaticTree, TreeShape
 from specjax.decode.sampling.select import top_k
-from specjax.decode.tree import Tree, take
+from specjax.decode.tree import Tree
+from specjax.kernels.gather import take
 from specjax.pytree import Struct
 
 type Carried = Float[Array, "B W R"]

@@ -13,8 +13,9 @@ from jaxtyping import Array, Bool, Float, Int
 from specjax.decode.rows import Rows
 from specjax.decode.sampling.cutoffs import Logits
 from specjax.decode.sampling.vocabulary import Scores
-from specjax.decode.tree import MAX_DEPTH, Path, Tree, take
+from specjax.decode.tree import MAX_DEPTH, Path, Tree
 from specjax.errors import ConfigError, DrafterError
+from specjax.kernels.gather import take
 from specjax.pytree import Struct, static
 
 # Drafts are drawn with stream 0. A rule that does more than compare them needs noise that they have not seen.

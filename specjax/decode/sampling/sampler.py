@@ -11,8 +11,8 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from specjax.decode.sampling import noise
 from specjax.decode.sampling.cutoffs import Cutoffs, Logits
-from specjax.decode.tree import take
 from specjax.errors import RequestError
+from specjax.kernels.gather import take
 from specjax.pytree import Struct
 
 _COLDEST = 1e-5  # below this a temperature means greedy, and dividing by it could overflow

@@ -11,7 +11,8 @@ from specjax.decode.sampling.accept import Rule
 from specjax.decode.sampling.cutoffs import Logits
 from specjax.decode.sampling.logprobs import Logprobs, Scoring
 from specjax.decode.sampling.vocabulary import Scores
-from specjax.decode.tree import Path, Tree, take
+from specjax.decode.tree import Path, Tree
+from specjax.kernels.gather import take
 from specjax.pytree import Struct
 
 

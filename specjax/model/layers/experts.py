@@ -1,7 +1,7 @@
 """A mixture of experts: many small MLPs, of which a router picks a few for each token."""
 
 import dataclasses
-from typing import Protocol
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +22,7 @@ from specjax.model.layers.mlp import FeedForward
 from specjax.model.layers.norm import RMSNorm
 from specjax.model.layers.router import ExpertSizes, Router, Routing, SoftmaxRouter, sum_in_order
 from specjax.model.parallel.mesh import AXIS, sum_over_devices
+from specjax.pytree import size_of
 
 CHANNELS = "expert channels"
 
@@ -139,6 +140,15 @@ def live_tokens(x: Float[Array, "B Q H"], cache: Cache) -> Bool[Array, "B Q"] | 
     if not isinstance(cache, GroupedCache) or not cache.groups:
         return None
     return jnp.arange(x.shape[1]) < cache.groups[0].view.extent[:, None]
+
+
+def is_experts(node: object) -> bool:
+    return isinstance(node, Experts)
+
+
+def expert_bytes(tree: Any) -> int:
+    """Of all the experts in a pytree of networks."""
+    return size_of([node for node in jax.tree.leaves(tree, is_leaf=is_experts) if is_experts(node)])
 
 
 def gated_mixture(
