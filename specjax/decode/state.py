@@ -18,7 +18,6 @@ from specjax.decode.token_log import TokenLog
 from specjax.decode.tree import MAX_DEPTH, MAX_TREE_SIZE
 from specjax.errors import RequestError
 from specjax.kernels.choice import Backend, choose_backend, refusal
-from specjax.model.layers.attention import has_sink_logits
 from specjax.model.target import Target
 from specjax.paged_attention.choice import choose_attention
 from specjax.paged_attention.pages import PAGE_SIZE, PageTable, pages_for
@@ -66,8 +65,7 @@ class Pools(Struct):
 
     def backend(self, requested: str, target: Target) -> Backend:
         """Whoever asks for "mosaic" by name is told if attention cannot have it."""
-        sink_logits = has_sink_logits(target)
-        objections = [choose_attention("mosaic", pool, sink_logits=sink_logits).reason for pool in self.each()]
+        objections = [choose_attention("mosaic", pool).reason for pool in self.each()]
         if requested == "mosaic" and any(objections):
             raise refusal(next(filter(None, objections)))
         return choose_backend(requested, target.dtype).backend

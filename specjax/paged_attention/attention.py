@@ -31,10 +31,10 @@ def attend(
 ) -> Float[Array, "B Q H D"]:
     """Softmax attention over the slots that `view` shows. Query head h reads key head `h // (H / Hkv)`."""
     scale = score_scale(scale, queries.shape[-1])
-    if choose_attention(backend, pool, sink_logits=sink_logits is not None).backend == "mosaic":
+    if choose_attention(backend, pool).backend == "mosaic":
         from specjax.paged_attention.sm90 import attention as sm90_attention  # Pallas takes a second to import
 
-        return sm90_attention.attend(queries, pool, jnp.asarray(layer), view, scale=scale)
+        return sm90_attention.attend(queries, pool, jnp.asarray(layer), view, sink_logits, scale=scale)
     return xla.attend(queries, pool, jnp.asarray(layer), view, scale, sink_logits)
 
 

@@ -239,7 +239,7 @@ def test_whole_experts_need_several_devices():
 def test_on_a_hopper_the_plan_shows_what_runs_in_xla(monkeypatch):
     pretend_device(monkeypatch, platform="gpu", compute_capability=(9, 0))
     plan = kernel_plan(abstract_model(preset_config("gpt-oss-20b"), "bfloat16"))
-    assert "sink logits" in plan["attention, heads of 64"].reason
+    assert plan["attention, heads of 64"].backend == "mosaic"
     assert plan["grouped matmul mlp.experts.up, 32 x 5760 x 2880"].backend == "xla"
 
 

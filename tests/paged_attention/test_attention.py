@@ -1,5 +1,6 @@
 """One suite for both back ends. Without a Hopper GPU the kernel is lowered for CUDA and run in the interpreter."""
 
+import contextlib
 import dataclasses
 
 import jax
@@ -131,24 +132,34 @@ def test_xla_matches_reference_in_float32(case):
     test_xla_matches_reference(dataclasses.replace(case, dtype="float32", dim=24))
 
 
-@pytest.mark.parametrize("case", named({name: SMALL[name] for name in ("step", "tree")}))
-def test_sink_logits_take_the_xla_attention_and_match_reference(case):
+def interpreted():
+    if device_profile().is_hopper:
+        return plgpu.force_gpu_interpret_mode(None)
+    if jax.__version_info__ < (0, 12):
+        pytest.skip("the interpreter runs this kernel from JAX 0.12 on")
+    return plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True))
+
+
+@pytest.mark.parametrize("backend", ["xla", "mosaic"])
+@pytest.mark.parametrize(
+    "case",
+    named({name: SMALL[name] for name in ("step", "tree")})
+    + named(WIDE | SEVENS | coded({"steps": WIDE["many pages to a block"]}), pytest.mark.gpu),
+)
+def test_sink_logits_match_reference(case, backend):
     queries, pool, view = case.build()
     sinks = np.linspace(-4, 12, queries.shape[2], dtype=np.float32)
-    assert "sink logits" in choose_attention("mosaic", pool, sink_logits=True).reason
-    out = np.asarray(attend(queries, pool, LAYER, view, "mosaic", None, sinks), np.float32)
-    expected = np.asarray(jax.jit(reference.attend)(queries, pool, LAYER, view, None, sinks))
+    with interpreted() if backend == "mosaic" else contextlib.nullcontext():
+        out = np.asarray(attend(queries, pool, LAYER, view, backend, case.scale, sinks), np.float32)
+    expected = np.asarray(jax.jit(reference.attend)(queries, pool, LAYER, view, case.scale, sinks))
     error = np.linalg.norm(out - expected, axis=-1)
     assert np.all(error <= TOLERANCE[case.dtype] * np.linalg.norm(expected, axis=-1) + 1e-6)
 
 
 @pytest.mark.parametrize("case", named(SMALL) + named(SEVENS, pytest.mark.slow) + named(WIDE | LARGE, pytest.mark.gpu))
 def test_mosaic_matches_reference(case):
-    interpret = None if device_profile().is_hopper else plgpu.InterpretGPUParams(detect_races=True)
-    if interpret and jax.__version_info__ < (0, 12):
-        pytest.skip("the interpreter runs this kernel from JAX 0.12 on")
     queries, pool, view = case.build()
-    with plgpu.force_gpu_interpret_mode(interpret):
+    with interpreted():
         out = attend(queries, pool, LAYER, view, "mosaic", case.scale)
     assert_matches_reference(out, queries, pool, view, case.scale)
 

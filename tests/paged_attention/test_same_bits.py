@@ -33,6 +33,7 @@ class Case:
     code: str | None = None
     window: int | None = None
     sinks: int = 0
+    sink_logits: bool = False
     crowd: int = 3  # rows in the large batch
 
     def lineage(self):
@@ -61,6 +62,7 @@ class Case:
         entries, queries = entries.astype(jnp.dtype(self.dtype)), queries.astype(jnp.dtype(self.dtype))
         in_order = entries[[*range(self.prefix), *(self.prefix + np.array(path))]]
         width = pages_for(len(entries), PAGE_SIZE)
+        logits = np.linspace(9, -2, queries.shape[1]).astype(queries.dtype) if self.sink_logits else None
 
         def attention(queries, entries, prefix, mask, lineage=None, columns=width, backend=backend):
             batch, count = queries.shape[:2]
@@ -75,8 +77,9 @@ class Case:
                 if self.window:
                     view = slide(view, self.window, self.sinks, PAGE_SIZE, pool.lanes)
                 if backend is None:
-                    return reference.attend(queries, pool, 0, view.replace(table=jnp.maximum(view.table, 1)))
-                return attend(queries, pool, 0, view, backend)
+                    view = view.replace(table=jnp.maximum(view.table, 1))
+                    return reference.attend(queries, pool, 0, view, None, logits)
+                return attend(queries, pool, 0, view, backend, None, logits)
 
             return np.asarray(jax.jit(run, compiler_options=COMPILER_OPTIONS)(queries, entries, np.asarray(prefix)))
 
@@ -114,7 +117,7 @@ class Case:
 
 SMALL = {
     "across a page's edge": Case(381),
-    "a window": Case(700, window=20, sinks=3, group=3, dtype="float16"),
+    "a window": Case(700, window=20, sinks=3, group=3, dtype="float16", sink_logits=True),
     "8-bit pages": Case(158, code="int8"),
 }
 LARGE = {
@@ -122,6 +125,8 @@ LARGE = {
     "a short text": Case(2, 32, 8, 8, dim=128, crowd=12),
     "the deepest tree": Case(5023, 100, 32, 4, 7, 128, "float16", crowd=8),
     "Gemma": Case(3100, 16, 5, 4, 2, 256, window=1024, crowd=20),
+    "gpt-oss": Case(1340, 32, 8, 8, 8, window=128, sink_logits=True, crowd=12),
+    "sink logits and int8": Case(1340, 8, 4, 8, 3, code="int8", sink_logits=True, crowd=12),
     "a window with sinks": Case(9000, 16, 5, 8, 1, window=700, sinks=4, crowd=12),
     "int8": Case(2430, 32, 8, 8, dim=128, code="int8", crowd=12),
     "fp8": Case(1400, 8, 4, 3, 3, code="float8_e4m3fn", dtype="float16", window=300, crowd=30),

@@ -9,7 +9,6 @@ from specjax.cache.spec import attention_specs, is_recurrent
 from specjax.kernels.choice import Choice, choose_backend, choose_kernel
 from specjax.kernels.matmul.fused import choose_matmul
 from specjax.kernels.matmul.grouped import choose_grouped_matmul
-from specjax.model.layers.attention import has_sink_logits
 from specjax.model.layers.linear import linears
 from specjax.model.target import Target
 from specjax.paged_attention.choice import choose_attention, choose_cache_write
@@ -25,12 +24,11 @@ def kernel_plan(model: Target) -> dict[str, Choice]:
 
 
 def _choices(model: Target) -> Iterator[tuple[str, Choice]]:
-    sink_logits = has_sink_logits(model)
     for layer, spec in attention_specs(model.cache_specs()).items():
         pool = jax.eval_shape(functools.partial(Pool.create, 1, 1, spec.kv_heads, PAGE_SIZE, spec.head_dim, spec.dtype))
         rotary_dim = model.config.rope_of(layer).rotary_dim(spec.head_dim)
         window = "" if spec.window is None else f", window {spec.window}"
-        yield f"attention, heads of {spec.head_dim}{window}", choose_attention("mosaic", pool, sink_logits=sink_logits)
+        yield f"attention, heads of {spec.head_dim}{window}", choose_attention("mosaic", pool)
         yield f"cache write, RoPE on {rotary_dim} of {spec.head_dim}", choose_cache_write("mosaic", pool, rotary_dim)
     if is_recurrent(model.cache_specs()):
         yield "recurrent scan", choose_kernel("mosaic", "there is none yet, so XLA takes a token at a time")

@@ -1,7 +1,5 @@
 """Self-attention with grouped key heads. The cache does the attending."""
 
-from typing import Any
-
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -89,7 +87,3 @@ class Attention(nnx.Module):
         """The norm and the residual are passed in, so that the matmul kernels can take them on."""
         mixed, cache = cache.attend(layer, self.heads_of(x, norm, rotation, cache.backend))
         return self.out(mixed.reshape(*x.shape[:-1], -1), cache.backend, residual=residual), cache
-
-
-def has_sink_logits(model: Any) -> bool:
-    return any(isinstance(each, Attention) and each.sink_logits is not None for _, each in nnx.iter_modules(model))

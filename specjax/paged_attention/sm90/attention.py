@@ -23,7 +23,13 @@ from specjax.paged_attention.sm90.softmax import attend_rows, fetch_queries, pag
 
 @lowered_once("scale")
 def attend(
-    queries: Float[Array, "B Q H D"], pool: Pool, layer: Int[Array, ""], view: View, *, scale: float
+    queries: Float[Array, "B Q H D"],
+    pool: Pool,
+    layer: Int[Array, ""],
+    view: View,
+    sink_logits: Float[Array, " H"] | None,
+    *,
+    scale: float,
 ) -> Float[Array, "B Q H D"]:
     _, count, heads, dim = queries.shape
     rows = count * heads // pool.data.shape[3]
@@ -34,7 +40,7 @@ def attend(
         kernel = narrow.kernel(rows, dim, queries.dtype)
     else:
         kernel = wide.kernel(warpgroups, dim, queries.dtype)
-    return launch(kernel, queries, pool, layer, view, scale)
+    return launch(kernel, queries, pool, layer, view, scale, sink_logits)
 
 
 def _kernel(warpgroups: int, dim: int, dtype: jnp.dtype) -> Kernel:

@@ -50,6 +50,7 @@ class Block:
         masks: Ref,
         bounds: Ref,
         near: tuple[Ref, Ref] | None,
+        sink_logits: Ref | None,
         parts: Ref,
         log_totals: Ref,
         *,
@@ -72,6 +73,7 @@ class Block:
         self._bounds = Bounds(*(bounds[self._sequence, self.tile, index] for index in range(len(Bounds._fields))))
         self.queries = queries.at[head]
         self.near = near and (near[0].at[head], near[1].at[head])
+        self.sink_logits = None if sink_logits is None else sink_logits.at[self.kv_head]
         self.part = parts.at[self._lane, head]
         self.log_total = log_totals.at[self._lane, head]
 

@@ -1,12 +1,15 @@
 """Adding up the lanes' results. One block may do it for itself, or `merge` for several, with the same bits."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
+import jax.experimental.pallas.mosaic_gpu as plgpu
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
+from specjax.kernels.sm90 import Ref
 from specjax.paged_attention.sm90.block import Block, Words
 
 type Part = tuple[Float[Array, "rows D"], Float[Array, " rows"]]  # a lane's 16-bit result, and the log of its total
@@ -33,6 +36,19 @@ class Fold(NamedTuple):
         weighted = self.weighted * spread(fade) + result.astype(jnp.float32) * spread(share)
         return type(self)(weighted, self.total * fade + share, top)
 
+    def with_sinks(self, sink_logits: Ref | None, first_row: Array, layout: Any, spread: Spread) -> Self:
+        """A sink is a lane before the first, whose result is zero. Rows take the group's sink logits in turn."""
+        if sink_logits is None:
+            return self
+        [group] = sink_logits.shape
+        members = lax.rem(first_row + plgpu.broadcasted_iota(jnp.int32, self.top.shape, 0, layout=layout), group)
+        logs = self.top
+        for member in range(group):
+            logs = jnp.where(members == member, sink_logits[member].astype(jnp.float32), logs)
+        # The last bit goes, so that no sum can take this product in.
+        logs = lax.bitcast_convert_type(logs * math.log2(math.e), jnp.int32) & -2
+        return self.add((jnp.zeros_like(self.weighted), lax.bitcast_convert_type(logs, jnp.float32)), spread)
+
     def part(self, spread: Spread, dtype: jnp.dtype) -> Part:
         total = jnp.maximum(self.total, _TINY)
         return (self.weighted * spread(1 / total)).astype(dtype), self.top + jnp.log2(total)
@@ -41,7 +57,7 @@ class Fold(NamedTuple):
 def over_lanes(
     block: Block,
     attend_lane: Callable[[Any, Any, Words], tuple[Fold, Words]],
-    nothing: Callable[[], Fold],
+    start: Callable[[], Fold],
     words: Words,
     spread: Spread,
 ) -> Fold:
@@ -55,4 +71,4 @@ def over_lanes(
         own, words = attend_lane(first, last, words)
         return so_far.add(own.part(spread, block.queries.dtype), spread), last, words
 
-    return lax.fori_loop(0, block.lanes, add_lane, (nothing(), jnp.int32(0), words))[0]
+    return lax.fori_loop(0, block.lanes, add_lane, (start(), jnp.int32(0), words))[0]

@@ -19,7 +19,13 @@ from specjax.paged_attention.sm90.nodes import attend_near
 
 
 def launch(
-    kernel: Kernel, queries: Float[Array, "B Q H D"], pool: Pool, layer: Int[Array, ""], view: View, scale: float
+    kernel: Kernel,
+    queries: Float[Array, "B Q H D"],
+    pool: Pool,
+    layer: Int[Array, ""],
+    view: View,
+    scale: float,
+    sink_logits: Float[Array, " H"] | None,
 ) -> Float[Array, "B Q H D"]:
     batch, count, heads, dim = queries.shape
     kv_heads = pool.data.shape[3]
@@ -36,6 +42,7 @@ def launch(
     blocks = 1 if work.folds else work.lanes + work.has_near
 
     by_head = queries.reshape(batch, count, kv_heads, group, dim).swapaxes(1, 2).reshape(-1, rows, dim)
+    sinks = None if sink_logits is None else sink_logits.reshape(kv_heads, group)
     masks, bounds = page_masks(view, group, kernel.rows)
     near_pages = functools.partial(attend_near, by_head, pool, layer, view, scale)
     near = near_pages(padded_rows=masks.shape[-1]) if is_tree and work.folds else None
@@ -55,8 +62,9 @@ def launch(
         thread_name="warpgroup",
         kernel_name="paged_attention",
         compiler_params=kernel.params,
-    )(by_head, pool, layer[None], view.table, masks, bounds, near)
+    )(by_head, pool, layer[None], view.table, masks, bounds, near, sinks if work.folds else None)
 
     if not work.folds:
-        return near_pages(far=(parts, log_totals)) if is_tree else merge(parts, log_totals, queries.shape)
+        far = parts, log_totals, sinks
+        return near_pages(far=far) if is_tree else merge(*far, queries.shape)
     return parts[0, :, :rows].reshape(batch, kv_heads, count, group, dim).swapaxes(1, 2).reshape(queries.shape)

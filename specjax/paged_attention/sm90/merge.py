@@ -13,7 +13,7 @@ from specjax.kernels.sm90 import COMPILER_PARAMS, EIGHT_ROWS, Ref, across
 from specjax.paged_attention.sm90.fold import FLOOR, Fold, Part
 
 
-def fold_lanes(parts: Ref, log_totals: Ref, head: Array, first_row: Array) -> Fold:
+def fold_lanes(parts: Ref, log_totals: Ref, sink_logits: Ref | None, head: Array, first_row: Array) -> Fold:
     """Eight rows of every lane's part, in order. All are loaded before any is added."""
     lanes, _, _, dim = parts.shape
     eight = pl.ds(first_row, 8)
@@ -23,8 +23,12 @@ def fold_lanes(parts: Ref, log_totals: Ref, head: Array, first_row: Array) -> Fo
         plgpu.layout_cast(jnp.zeros(8, jnp.float32), EIGHT_ROWS.reduce(1)),
         plgpu.layout_cast(jnp.full(8, FLOOR, jnp.float32), EIGHT_ROWS.reduce(1)),
     )
+    spread = functools.partial(across, columns=dim)
+    if sink_logits is not None:
+        own = sink_logits.at[lax.rem(head, sink_logits.shape[0])]
+        fold = fold.with_sinks(own, first_row, EIGHT_ROWS.reduce(1), spread)
     for part in loaded:
-        fold = fold.add(part, functools.partial(across, columns=dim))
+        fold = fold.add(part, spread)
     return fold
 
 
@@ -34,7 +38,10 @@ def load_part(result: Ref, log_total: Ref) -> Part:
 
 
 def merge(
-    parts: Float[Array, "lanes B*Hkv R D"], log_totals: Float[Array, "lanes B*Hkv _"], shape: tuple[int, ...]
+    parts: Float[Array, "lanes B*Hkv R D"],
+    log_totals: Float[Array, "lanes B*Hkv _"],
+    sink_logits: Float[Array, "Hkv group"] | None,
+    shape: tuple[int, ...],
 ) -> Float[Array, "B Q H D"]:
     """Fold the parts, and put the rows back into `shape`."""
     _, folded_heads, rows, dim = parts.shape
@@ -42,10 +49,10 @@ def merge(
     kv_heads = folded_heads // batch
     group = heads // kv_heads
 
-    def kernel(parts: Ref, log_totals: Ref, out: Ref, merged: Ref) -> None:
+    def kernel(parts: Ref, log_totals: Ref, sink_logits: Ref | None, out: Ref, merged: Ref) -> None:
         head = lax.axis_index("head")
         first = lax.axis_index("rows") * 8
-        fold = fold_lanes(parts, log_totals, head, first)
+        fold = fold_lanes(parts, log_totals, sink_logits, head, first)
         merged[...] = fold.part(functools.partial(across, columns=dim), merged.dtype)[0]
         plgpu.commit_smem()
 
@@ -65,4 +72,4 @@ def merge(
         grid_names=("head", "rows"),
         kernel_name="merge_lanes",
         compiler_params=COMPILER_PARAMS,
-    )(parts, log_totals)
+    )(parts, log_totals, sink_logits)

@@ -78,6 +78,9 @@ def _body(
             plgpu.layout_cast(jnp.full(count, FLOOR, jnp.float32), _BY_COLUMN),
         )
 
+    def start() -> Fold:
+        return nothing().with_sinks(block.sink_logits, block.tile * count, _BY_COLUMN, spread)
+
     def attend_lane(first: Array, last: Array, words: Words) -> tuple[Fold, Words]:
         totals = plgpu.layout_cast(jnp.zeros((PAGE_SIZE, count), jnp.float32), plgpu.Layout.WGMMA)
         lane, words = lax.fori_loop(first, last, step, (nothing()._replace(total=totals), words))
@@ -87,7 +90,7 @@ def _body(
     plgpu.copy_gmem_to_smem(block.queries.at[rows], queries, queries_ready)
     words = block.words(0, rows, _BY_COLUMN)
     plgpu.barrier_wait(queries_ready)
-    result, log_total[...] = over_lanes(block, attend_lane, nothing, words, spread).part(spread, queries.dtype)
+    result, log_total[...] = over_lanes(block, attend_lane, start, words, spread).part(spread, queries.dtype)
     _store_transposed(queries, result)
     plgpu.copy_smem_to_gmem(queries, block.part.at[rows])
     plgpu.copy_smem_to_gmem(log_total, block.log_total)

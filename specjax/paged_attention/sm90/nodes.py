@@ -34,12 +34,12 @@ def attend_near(
     view: View,
     scale: float,
     *,
-    far: tuple[Float[Array, "lanes B*Hkv _ D"], Float[Array, "lanes B*Hkv _"]] | None = None,
+    far: tuple[Float[Array, "lanes B*Hkv _ D"], Float[Array, "lanes B*Hkv _"], Array | None] | None = None,
     padded_rows: int = 0,
 ) -> Any:
     """Each row's part, and the log of its total in `padded_rows` rows, for a kernel that follows.
 
-    Given the `far` lanes instead, it folds them in, which saves a launch, and returns the whole `[B, Q, H, D]`.
+    Given the `far` lanes and any sink logits, it folds them in, which saves a launch, and returns `[B, Q, H, D]`.
     """
     assert view.order is not None
     heads, rows, dim = queries.shape
@@ -135,7 +135,7 @@ def _kernel(
     data: Ref,
     layer: Ref,
     records: Ref,
-    far: tuple[Ref, Ref] | None,
+    far: tuple[Ref, Ref, Ref | None] | None,
     *outputs: Ref,
     query_tile: Ref,
     pages: list[Ref],

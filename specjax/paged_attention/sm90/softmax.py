@@ -62,6 +62,7 @@ def attend_rows(block: Block, query_tiles: Ref, queries_ready: Ref, borrow: Borr
 def running_softmax(block: Any, query_tile: Ref, ready: Ref, rows: Any, borrow: Borrow, ones: Ref | None) -> Fold:
     """With room for `ones`, the tensor cores sum the weights too, in the order that `narrow.py` can match."""
     dim = query_tile.shape[-1]
+    spread = functools.partial(across, columns=dim)
 
     def step(index: Array, carry: tuple[Fold, Words]) -> tuple[Fold, Words]:
         (weighted, total, top), words = carry
@@ -92,6 +93,9 @@ def running_softmax(block: Any, query_tile: Ref, ready: Ref, rows: Any, borrow: 
             plgpu.layout_cast(jnp.full(ROWS, FLOOR, jnp.float32), BY_ROW),
         )
 
+    def start() -> Fold:
+        return nothing().with_sinks(block.sink_logits, rows.start, BY_ROW, spread)
+
     def attend_lane(first: Array, last: Array, words: Words) -> tuple[Fold, Words]:
         if ones is None:
             return lax.fori_loop(first, last, step, (nothing(), words))
@@ -104,7 +108,7 @@ def running_softmax(block: Any, query_tile: Ref, ready: Ref, rows: Any, borrow: 
         ones[...] = plgpu.layout_cast(jnp.ones(ones.shape, ones.dtype), EIGHT_ROWS)
         plgpu.commit_smem()
     plgpu.barrier_wait(ready)
-    return over_lanes(block, attend_lane, nothing, words, functools.partial(across, columns=dim))
+    return over_lanes(block, attend_lane, start, words, spread)
 
 
 def add_product(total: Array, left: Any, right: Ref) -> Array:
