@@ -2,7 +2,8 @@
 
 from specjax import LLM, SamplingParams
 
-llm = LLM("HuggingFaceTB/SmolLM2-360M-Instruct", drafter="ngram")
+# An adaptive engine would decode so short a job plainly, as drafts could not earn back their compile.
+llm = LLM("HuggingFaceTB/SmolLM2-360M-Instruct", drafter="ngram", adaptive=False)
 prompt = llm.apply_chat_template([{"role": "user", "content": "Fix the spelling: The qick brown fox jumps over it."}])
 
 for delta in llm.stream(prompt, SamplingParams(temperature=0, max_tokens=64)):

@@ -3,12 +3,13 @@
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from specjax.decode.prefill import prefill_chunk
 from specjax.decode.round import speculative_round
 from specjax.decode.rows import Status
 from specjax.decode.state import Speculator, State
+from specjax.pytree import Struct
 
 _BACKENDS = (
     "xla_config_assigner_backends" if jax.__version_info__ >= (0, 12) else "xla_gpu_experimental_autotune_backends"
@@ -40,14 +41,24 @@ def prefill(speculator: Speculator, state: State, width: int) -> State:
     )
 
 
+class StopLoss(Struct):
+    """Ends a run of rounds once its rows are, on average, too far behind where plain decoding would be."""
+
+    price: Float[Array, ""]  # the tokens that plain decoding gives in the time of a round
+    allowance: Float[Array, ""]  # in tokens, and above 0
+
+
 def run_rounds(
-    speculator: Speculator, state: State, max_rounds: Int[Array, ""] | int, min_running: Int[Array, ""] | int = 1
+    speculator: Speculator, state: State, max_rounds: Int[Array, ""] | int, stop_loss: StopLoss | None = None
 ) -> State:
-    """Run rounds until `max_rounds` have passed, or fewer than `min_running` rows are running."""
+    """Run rounds until `max_rounds` have passed, or no row is running."""
+    start = state.rows.lengths
 
     def unfinished(carry: tuple[State, Int[Array, ""]]) -> Bool[Array, ""]:
         state, rounds = carry
-        return (rounds < max_rounds) & (state.rows.running.sum() >= min_running)
+        rows = state.rows
+        lead = 1 if stop_loss is None else rows.lengths - start + stop_loss.allowance - rounds * stop_loss.price
+        return (rounds < max_rounds) & (jnp.where(rows.running, lead, 0).sum() > 0)
 
     def one_round(carry: tuple[State, Int[Array, ""]]) -> tuple[State, Int[Array, ""]]:
         state, rounds = carry

@@ -37,9 +37,7 @@ class _Recorder(Plain):
         return Memory(_Recording(memory.rows.states.at[index].set(chunk.states[:, 0], mode="drop")))
 
 
-def run_paused(
-    speculator: Speculator, state: State, max_rounds: Int[Array, ""] | int, min_running: Int[Array, ""] | int = 1
-) -> State:
+def run_paused(speculator: Speculator, state: State, max_rounds: Int[Array, ""] | int) -> State:
     """`run_rounds` with no drafts, for at most `MAX_PAUSED_ROUNDS`.
 
     A drafter that reads only tokens falls behind, at no cost. One that reads the target's states is handed them
@@ -51,7 +49,6 @@ def run_paused(
         speculator.replace(drafter=_Recorder(start, taps)),
         state.replace(memory=recording),
         jnp.minimum(max_rounds, MAX_PAUSED_ROUNDS),
-        min_running,
     )
     state = after.replace(memory=state.memory, rows=after.rows.replace(drafter_cached=state.rows.drafter_cached))
     return _feed(speculator, state, after.memory.rows.states, start, RECORDED_WIDTH) if taps else state

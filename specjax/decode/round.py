@@ -8,6 +8,7 @@ from specjax.cache.recurrent import RecurrentPass
 from specjax.decode.drafting.drafter import Chunk
 from specjax.decode.drafting.expert_cost import ExpertCost, pruned
 from specjax.decode.drafting.guide import Guide
+from specjax.decode.drafting.packing import PackedCache, Packing, likeliest_of_batch, within_budget
 from specjax.decode.drafting.prediction import with_prediction
 from specjax.decode.rows import Rows
 from specjax.decode.sampling.accept import Fidelity
@@ -67,11 +68,14 @@ def _draft(speculator: Speculator, state: State) -> tuple[State, Tree, Tree]:
         state.context(speculator, rows.running).replace(guide=guide), state.memory
     )
     tree = _amended(speculator, proposed.rooted_at(rows.newest), rows, guide)
-    return state.remember(memory, rows.running), proposed, tree.replace(live=jnp.where(rows.speculate, tree.live, 1))
+    tree = tree.replace(live=jnp.where(rows.speculate, tree.live, 1))
+    if budget := speculator.budget(rows):
+        tree = within_budget(tree, rows.running, budget)
+    return state.remember(memory, rows.running), proposed, tree
 
 
 def _amended(speculator: Speculator, tree: Tree, rows: Rows, guide: Guide) -> Tree:
-    """With what the drafter does not know of: predictions, the cost of experts, and a grammar's forced tokens."""
+    """With what the drafter does not know of: predictions, the cost of nodes, and a grammar's forced tokens."""
     if speculator.rule.needs_draws:
         return tree
     if speculator.rule.fidelity is Fidelity.TEXT:
@@ -79,6 +83,8 @@ def _amended(speculator: Speculator, tree: Tree, rows: Rows, guide: Guide) -> Tr
         cost = ExpertCost.of(speculator.target)
         if cost is not None and tree.chances is not None:
             tree = pruned(tree.replace(live=jnp.where(rows.speculate, tree.live, 1)), rows.running, cost)
+        if budget := speculator.budget(rows):
+            tree = likeliest_of_batch(tree.replace(live=jnp.where(rows.speculate, tree.live, 1)), rows, budget)
     return tree if speculator.drafter.guided else guide.with_forced_run(tree.replace(chances=None), rows)
 
 
@@ -90,11 +96,20 @@ def _verify(speculator: Speculator, state: State, tree: Tree) -> tuple[State, Sc
     cache = state.cache.extend(speculator.backend, prefix=rows.cached, live=live, mask=tree.mask(), lineage=lineage)
     if tree.size > 1:
         cache = cache.tentative(tree.size, lineage)
-    final, taps, cache = speculator.target(
-        tree.tokens, rows.cached[:, None] + tree.depths(), cache, speculator.drafter.taps
-    )
+    positions = rows.cached[:, None] + tree.depths()
     head, vocabulary = Vocabulary.of(speculator.target)
-    scores = Scores(head.logits(final, speculator.backend), vocabulary, head.config.vocab_size)
+    if budget := speculator.budget(rows):
+        packing = Packing.of(live, tree.size, budget)
+        final, taps, packed = speculator.target(
+            packing.pack(tree.tokens), packing.pack(positions), PackedCache(cache, packing), speculator.drafter.taps
+        )
+        logits = packing.spread(head.logits(final, speculator.backend))
+        taps = packing.spread(taps)
+        cache = packed.cache
+    else:
+        final, taps, cache = speculator.target(tree.tokens, positions, cache, speculator.drafter.taps)
+        logits = head.logits(final, speculator.backend)
+    scores = Scores(logits, vocabulary, head.config.vocab_size)
     return state.after(cache), scores, taps, cache.recurrent
 
 

@@ -90,6 +90,11 @@ class Speculator(Struct):
     backend: Backend = static()
     rule: Rule = _SHARED_NOISE
     fsm_table: FsmTable | None = None  # the automata of the rows' grammars
+    packed_nodes: int | None = static(default=None)  # the rows share this many each; see `drafting/packing.py`
+
+    def budget(self, rows: Rows) -> int | None:
+        """The nodes that the target verifies in a packed round."""
+        return self.packed_nodes and self.packed_nodes * len(rows.lengths)
 
 
 class State(Struct):

@@ -49,6 +49,11 @@ class DeviceProfile:
         return 1 if self.is_cpu else 8
 
     @property
+    def tokens_per_step(self) -> int:
+        """Roughly, the tokens whose arithmetic takes as long as reading the weights does."""
+        return 2 if self.is_cpu else 256
+
+    @property
     def max_num_seqs(self) -> int:
         return 8 if self.is_cpu else 64
 

@@ -48,7 +48,7 @@ def test_every_loops_condition_compares_something():
     )
     settings = beams._settings(BeamSearchParams(beam_width=1), 4, [0], 32)
     for traced in (
-        programs.burst.trace(flat, state, fsm_table, np.zeros(2, np.int32), False),
+        programs.burst.trace(flat, state, fsm_table, np.zeros(4, np.float32), False),
         programs.catch_up.trace(flat, state, one),
         jax.jit(beam_search, static_argnames=("layout", "backend", "chunk")).trace(
             target, state.pools, state.layout, np.zeros(8, np.int32), 2, settings, "xla", 8

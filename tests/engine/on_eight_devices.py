@@ -229,7 +229,7 @@ def test_llama_70b_compiles_for_eight_devices(scheme):
     def traced(backend):
         flat = Flat.of(replicate(mesh, Speculator(target, drafter, backend)))
         state, _, fsm_table = programs.create.eval_shape(flat, row, capacity, 8)
-        return programs.burst.trace(flat, state, fsm_table, np.zeros(2, np.int32), False)
+        return programs.burst.trace(flat, state, fsm_table, np.zeros(4, np.float32), False)
 
     assert "mosaic_gpu" in traced("mosaic").lower(lowering_platforms=("cuda",)).as_text()
     held = traced("xla").lower().compile().memory_analysis().argument_size_in_bytes

@@ -1,67 +1,119 @@
-"""The controller against a made-up device, whose levels have stated costs. No clock is read."""
+"""The choice of speculation levels against made-up devices, whose levels have stated costs. No clock is read."""
 
 import collections
+import statistics
 
-import numpy as np
 import pytest
 
-from specjax.engine.scheduler.adaptive_controller import AdaptiveController
+from specjax.decode import DynamicTree
+from specjax.decode.drafters.draft_model import DraftModel
+from specjax.decode.drafters.suffix import Suffix
+from specjax.engine.executor.compiler import Program
+from specjax.engine.scheduler.forecast import ShadowLookup, hits_of_rounds
+from specjax.kernels import device
+from tests.engine.simulated import Engine, Machine, answer
 
-COSTS = (0.009, 0.007, 0.006, 0.005)  # seconds a round; the last level is plain
-CALL = 0.005  # seconds a burst
-
-
-def warm_controller():
-    controller = AdaptiveController(range(len(COSTS)))
-    for level in range(len(COSTS)):
-        controller.note_compiled(level, seconds=10)
-    return controller
-
-
-def drive(controller, tokens_per_round, total, seed=0, catch_up=0, costs=COSTS):
-    """The speed relative to plain decoding, and the level of each burst."""
-    random, tokens, seconds, levels = np.random.default_rng(seed), 0, 0, []
-    while tokens < total:
-        level, rounds = controller.choose(0.4)
-        rounds = min(rounds, 64)
-        emitted = rounds + random.poisson(rounds * (tokens_per_round[level] - 1))
-        waking = catch_up if levels[-1:] == [3] and level != 3 else 0
-        controller.record(
-            level, rounds=rounds, tokens_per_row=emitted, seconds=rounds * costs[level], setup_seconds=CALL + waking
-        )
-        tokens, seconds = tokens + emitted, seconds + waking + CALL + rounds * costs[level]
-        levels.append(level)
-    return tokens / seconds * (costs[-1] + CALL / 64), levels
+CPU = Machine("cpu", step=0.032, per_node=0.35, drafting=0.1)
+GPU = Machine("gpu", step=0.004, per_node=0.003, drafting=0.25)
+DEARER_THAN_GUESSED = Machine("gpu", step=0.004, per_node=0.02, drafting=0.6)
+MACHINES = [CPU, GPU, DEARER_THAN_GUESSED]
+LOOKUP, HEAD = Suffix(), DraftModel(DynamicTree(8, 10, 32), None)
 
 
-@pytest.mark.parametrize("seed", range(5))
-@pytest.mark.parametrize("tokens_per_round", [(1, 1, 1, 1), (5, 3, 2, 1), (2.1, 2.1, 1.4, 1), (1.5, 1.5, 1.5, 1)])
-def test_it_comes_within_five_percent_of_the_best_level(tokens_per_round, seed):
-    best = max(np.divide(tokens_per_round, COSTS)) * COSTS[-1]
-    assert drive(warm_controller(), tokens_per_round, 20_000, seed)[0] > 0.95 * best
+@pytest.fixture
+def engine(monkeypatch):
+    def make(machine, *arguments, **options):
+        monkeypatch.setattr(device, "_read", lambda: device.DeviceProfile(machine.platform, "made up"))
+        return Engine(machine, *arguments, **options)
+
+    return make
 
 
-def test_retries_grow_rarer_and_speculation_comes_back_when_it_pays():
-    controller = warm_controller()
-    _, early = drive(controller, (1, 1, 1, 1), 1000)
-    _, late = drive(controller, (1, 1, 1, 1), 1000)
-    assert sum(level != 3 for level in early) > 2 * sum(level != 3 for level in late) > 0
-    _, levels = drive(controller, (5, 3, 2, 1), 10_000)
-    assert collections.Counter(levels[-10:]).most_common(1)[0][0] == 0
+def easy(seed, length=256):
+    """For either kind of drafter."""
+    return answer(seed, length, copied=[(length // 8, length)])
 
 
-def test_a_drafter_that_is_slow_to_catch_up_is_tried_rarely_and_still_comes_back():
-    controller = warm_controller()
-    assert drive(controller, (1, 1, 1, 1), 40_000, catch_up=0.2)[0] > 0.95
-    assert drive(controller, (5, 3, 2, 1), 40_000, catch_up=0.2)[0] > 2
+@pytest.mark.parametrize("machine", MACHINES)
+@pytest.mark.parametrize("drafter", [LOOKUP, HEAD])
+def test_no_request_is_slower_than_plain_whatever_came_before_it(engine, machine, drafter):
+    llm = engine(machine, drafter)
+    assert min(llm.speed(answer(seed, 256)) for seed in range(3)) > 0.97
+    assert max(llm.speed(easy(seed)) for seed in range(10)) > 1.2
+    assert min(llm.speed(answer(seed, 256)) for seed in range(3)) > 0.97
 
 
-def test_a_round_as_dear_as_on_a_cpu_is_paid_back_within_a_few_thousand_tokens():
-    assert drive(warm_controller(), (1, 1, 1, 1), 4096, costs=(0.62, 0.17, 0.08, 0.036))[0] > 0.96
+@pytest.mark.parametrize("machine", MACHINES)
+@pytest.mark.parametrize("drafter", [LOOKUP, HEAD])
+def test_nor_are_short_answers_that_end_without_warning(engine, machine, drafter):
+    llm = engine(machine, drafter)
+    for seed in range(5):
+        llm.speed(easy(seed))
+    assert statistics.harmonic_mean(llm.speed(answer(seed, 30), burst=0.04) for seed in range(40)) > 0.97
 
 
-def test_a_short_job_compiles_no_second_level():
-    controller = AdaptiveController(range(len(COSTS)))
-    controller.note_compiled(0, seconds=10)
-    assert set(drive(controller, (1, 1, 1, 1), 1000)[1]) == {0}
-    assert 3 in drive(controller, (1, 1, 1, 1), 1000)[1]
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(("machine", "chance"), [(GPU, 0.8), (GPU, 0.5), (GPU, 0), (DEARER_THAN_GUESSED, 0.7)])
+def test_it_comes_within_five_percent_of_the_best_level(engine, machine, chance, seed):
+    llm = engine(machine, HEAD)
+    speeds = [
+        sum(chance**depth for depth in range(form.depth + 1))
+        / (1 + machine.drafting + machine.per_node * (form.size - 1))
+        for form in llm.levels.drafters[:2]
+    ]
+    assert llm.speed(answer(seed, 20_000, chance)) > 0.95 * max(*speeds, 1)
+
+
+def test_retries_grow_rarer_and_speculation_comes_back_when_it_pays(engine):
+    llm = engine(GPU, HEAD)
+    llm.speed(answer(0, 4000))
+    drafted = [level != llm.levels.plain for level in llm.history]
+    assert sum(drafted[: len(drafted) // 2]) > sum(drafted[len(drafted) // 2 :]) > 0
+    llm.speed(answer(1, 10_000, 0.9))
+    assert collections.Counter(llm.history[-10:]).most_common(1)[0][0] == 0
+
+
+def test_a_drafter_that_is_slow_to_catch_up_is_tried_rarely_and_still_comes_back(engine):
+    llm = engine(Machine("gpu", step=0.005, per_node=0.003, drafting=0.25, catch_up=0.2), HEAD)
+    assert llm.speed(answer(0, 40_000)) > 0.97
+    assert llm.speed(answer(1, 40_000, 0.85)) > 2
+
+
+def test_a_lookup_that_would_find_nothing_is_never_tried_on_a_cpu(engine):
+    llm = engine(CPU, LOOKUP)
+    llm.speed(answer(0, 4096))
+    assert set(llm.history) == {llm.levels.plain}
+
+
+@pytest.mark.parametrize(("machine", "drafter"), [(CPU, LOOKUP), (CPU, HEAD), (GPU, LOOKUP)])
+def test_a_short_job_compiles_plain_decoding_alone_and_a_long_queue_pays_for_more(engine, machine, drafter):
+    llm = engine(machine, drafter, warm=False)
+    assert llm.speed(easy(0)) == pytest.approx(1, abs=0.005)
+    assert set(llm.history) == {llm.levels.plain} and not llm.compiled
+    queue = [easy(seed) for seed in range(1, 250)]
+    speeds = [llm.speed(each, waiting=queue[number + 1 :]) for number, each in enumerate(queue[:30])]
+    assert llm.compiled and speeds[-1] > 1.2
+
+
+def test_a_head_on_a_gpu_drafts_from_the_first_token_until_plain_decoding_is_worth_its_compile(engine):
+    llm = engine(GPU, HEAD, warm=False)
+    assert llm.speed(answer(0, 256, 0.8)) > 2.5 and not llm.compiled
+    llm.speed(answer(1, 30_000))
+    assert Program("burst", 1, llm.levels.plain) in llm.compiled and llm.speed(answer(2, 256)) > 0.97
+
+
+def test_rows_with_nothing_to_draft_leave_their_nodes_to_the_others(engine):
+    llm = engine(Machine("gpu", step=0.008, per_node=0.003, drafting=0.02), LOOKUP, 64)
+    speed = llm.speed(*(easy(row, 1200) if row % 4 == 0 else answer(row, 1200) for row in range(64)))
+    assert llm.levels.packed_nodes(64, llm.history[-2]) and speed > 1.2
+
+
+def test_the_shadow_follows_the_longest_match_and_what_it_is_given():
+    tokens = [1, 2, 3, 4, 9, 2, 8, 1, 2, 3, 4, 7, 5, 6]
+    assert ShadowLookup((), 1).hits(tokens, 7) == [False, True, True, True, False, False, False]
+    shadow = ShadowLookup((7, 5, 6), 2)
+    assert shadow.hits(tokens[:10], 3) + shadow.hits(tokens, 4) == [False, False, True, True, False, False, True]
+
+
+def test_the_targets_token_is_a_hit_only_after_a_full_path():
+    assert hits_of_rounds([1, 1, 0, 1, 0, 0], depth=2) == [True, True, True, True, False, False]

@@ -7,7 +7,7 @@ import pytest
 
 from specjax import GenerationError
 from specjax.engine.requests.loras import Adapter
-from specjax.engine.scheduler.adaptive_controller import AdaptiveController
+from specjax.engine.scheduler.adaptive_controller import AdaptiveController, Choice
 from specjax.engine.scheduler.fairness import FairQueue, Shares
 from specjax.engine.scheduler.scheduler import Scheduler
 from tests.engine.test_page_accounting import Device, request, step
@@ -19,7 +19,7 @@ SOON = 6  # steps
 @pytest.fixture(autouse=True)
 def bursts_of_four_rounds(monkeypatch):
     """The controller goes by the clock."""
-    monkeypatch.setattr(AdaptiveController, "choose", lambda *_, **__: (0, 4))
+    monkeypatch.setattr(AdaptiveController, "choose", lambda *_: Choice(0, 4))
 
 
 def engine(pages=1000, seed=0):

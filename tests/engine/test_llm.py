@@ -139,9 +139,9 @@ def test_changing_level_at_every_burst_changes_no_text_and_compiles_nothing(make
     llm.warm_up([1])
     levels, random = [], np.random.default_rng(0)
 
-    def any_level(self, burst_seconds, may_try):
-        levels.append(int(random.choice(list(self._speeds))))
-        return levels[-1], 3
+    def any_level(self, rows, ready, seconds, in_flight):
+        levels.append(int(random.choice(ready)))
+        return controller.Choice(levels[-1], 3, stop_loss=(2, 0.5))
 
     monkeypatch.setattr(controller.AdaptiveController, "choose", any_level)
     with no_compiling():

@@ -33,7 +33,7 @@ class Device:
     """`pages` has the size of each table, by its window."""
 
     chunk_width, chunk_widths, brief_prefill = Runner.chunk_width, WIDTHS, WIDTHS[-1]
-    write_fsm_table = write_vectors = last_chunk = None
+    write_fsm_table = write_vectors = last_chunk = broadcaster = None
     compiler = Compiler()
     extras = SimpleNamespace(vector_rows=0)
     request_encoder = SimpleNamespace(vocab_size=32, row=lambda request, *offsets: request)
@@ -81,7 +81,7 @@ class Device:
         positions = start + np.arange(WIDTHS[0])
         return np.where(positions < row.cached, positions, -1)[:, None], Logprobs(positions, None, None)
 
-    def burst(self, slots, bucket, level, rounds):
+    def burst(self, slots, bucket, level, rounds, stop_loss=None):
         report, is_paused = np.zeros((bucket, 3), np.int32), self.levels.pauses(level)
         for index, row in enumerate(map(self.rows.get, slots)):
             before = row.length
@@ -148,6 +148,7 @@ def test_windows_never_overrun_a_pool_read_a_freed_page_or_leak_one(seed):
     pages = full | {window: most_pages(window) + chance.choice([0, 1, 3, 20])}
     device = Device(chance, pages, has_pool=has_pool, remembers=remembers)
     scheduler, texts, requests = Scheduler(device), [chance.choices(range(32), k=1500) for _ in range(2)], []
+    scheduler.bursts.prepare_all(device.levels.buckets)
     for _ in range(8):
         prompt = chance.choice(texts)[: chance.choice([1, 64, 65, 129, 700, 1500])]
         if all(table.can_pin(len(prompt)) for table in scheduler.kv_manager.tables) and chance.random() < 0.2:

@@ -4,15 +4,15 @@ from typing import Self
 
 import jax.numpy as jnp
 
-from specjax.decode.drafting.drafter import Context, Drafter, Memory
-from specjax.decode.drafting.matching import LONGEST_MATCH, chance_of_lasting, continuations, match_lengths
+from specjax.decode.drafting.drafter import Context, Memory
+from specjax.decode.drafting.matching import LONGEST_MATCH, Lookup, chance_of_lasting, continuations, match_lengths
 from specjax.decode.drafting.shapes import MAX_DEPTH, check_range
 from specjax.decode.tree import Tree
 from specjax.kernels.gather import take
 from specjax.pytree import static
 
 
-class NGram(Drafter):
+class NGram(Lookup):
     """The longest match of `min_match` to `max_match` tokens wins, and among equals the latest."""
 
     length: int = static(default=5)

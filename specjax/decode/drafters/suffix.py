@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from specjax.decode.drafting.drafter import Context, Drafter, Memory
-from specjax.decode.drafting.matching import LONGEST_MATCH, chance_of_lasting, continuations, match_lengths
+from specjax.decode.drafting.drafter import Context, Memory
+from specjax.decode.drafting.matching import LONGEST_MATCH, Lookup, chance_of_lasting, continuations, match_lengths
 from specjax.decode.drafting.shapes import MAX_BRANCHING, check_range
 from specjax.decode.sampling.select import top_k
 from specjax.decode.tree import MAX_DEPTH, MAX_TREE_SIZE, Tree
@@ -18,7 +18,7 @@ from specjax.pytree import static
 _WEIGHT_PER_TOKEN = 4.0  # a match that is one token longer counts as this many
 
 
-class Suffix(Drafter):
+class Suffix(Lookup):
     """Follows the `matches` longest matches, among equals the latest, and keeps the likeliest `nodes`, best first.
 
     A match of m tokens is taken to go on for one more with probability m / (m + 3), so weak matches give short drafts.

@@ -1,12 +1,23 @@
 """Finding a row's last tokens elsewhere among its tokens."""
 
+from typing import TYPE_CHECKING
+
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from specjax.decode.drafting.drafter import Drafter
 from specjax.decode.rows import Rows
 from specjax.kernels.gather import take
 
 LONGEST_MATCH = 32
+
+
+class Lookup(Drafter):
+    """It proposes what followed earlier matches, so the host can tell from the text alone how well it would do."""
+
+    if TYPE_CHECKING:  # each lookup declares these fields, in its own order
+        min_match: int = 1
+        max_match: int = 1
 
 
 def match_lengths(rows: Rows, longest: int, places: Bool[Array, "B T"] | None = None) -> Int[Array, "B T"]:

@@ -52,6 +52,9 @@ class Compiler:
     def is_deferred(self, program: Program) -> bool:
         return program in self._deferred
 
+    def is_compiled(self, program: Program) -> bool:
+        return program in self._futures and self._futures[program].done()
+
     def wait(self, program: Program) -> None:
         """Before a call. A program that has not begun is left to the call, which compiles it at once."""
         with self._lock:

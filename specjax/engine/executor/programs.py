@@ -5,12 +5,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from specjax.cache.recurrent import StatePool
 from specjax.decode import paused
 from specjax.decode.controls.grammar import FsmTable
-from specjax.decode.loop import run_rounds
+from specjax.decode.loop import StopLoss, run_rounds
 from specjax.decode.prefill import prefill_chunk
 from specjax.decode.rescore import rescore
 from specjax.decode.rows import Rows, Status
@@ -89,16 +89,20 @@ def catch_up(flat: Flat, state: State, slot: Slot) -> tuple[State, Array]:
 
 @program("is_paused")
 def burst(
-    flat: Flat, state: State, fsm_table: FsmTable, plan: Int[Array, " 1+n"], is_paused: bool
+    flat: Flat, state: State, fsm_table: FsmTable, plan: Float[Array, " 3+n"], is_paused: bool
 ) -> tuple[State, Report, Logprobs | None]:
-    """`plan` is the most rounds, then the slots."""
-    slots = plan[1:]
+    """`plan` is the most rounds, the price and the allowance of a `StopLoss`, and then the slots."""
+    rounds = plan[0].astype(jnp.int32)
+    slots = plan[3:].astype(jnp.int32)
     part = _select(state, slots)
     speculator, before = flat.whole(part.rows.adapter).replace(fsm_table=fsm_table), part.rows
     depth = 0 if is_paused else speculator.drafter.depth
     width = most_rounds(depth) * (depth + 1)
     part = part.replace(token_log=TokenLog.open(before, width))
-    part = (paused.run_paused if is_paused else run_rounds)(speculator, part, plan[0])
+    if is_paused:
+        part = paused.run_paused(speculator, part, rounds)
+    else:
+        part = run_rounds(speculator, part, rounds, StopLoss(plan[1], plan[2]))
 
     rows, token_log = part.rows, part.token_log
     assert token_log is not None

@@ -24,7 +24,7 @@ from specjax.engine.executor.dispatch import Flat
 from specjax.engine.executor.extras import Extras
 from specjax.engine.executor.programs import CachedPages
 from specjax.engine.executor.request_encoder import RequestEncoder
-from specjax.engine.executor.speculation_levels import SpeculationLevels
+from specjax.engine.executor.speculation_levels import NO_STOP_LOSS, SpeculationLevels
 from specjax.engine.executor.transfer import Report, to_words
 from specjax.engine.params.beam import BeamSearchParams
 from specjax.engine.scheduler.buffer_allocator import BLOCK, fsm_table_cells
@@ -96,7 +96,7 @@ class Runner:
     def use(self, speculator: Speculator) -> None:
         self.speculator = speculator
         self.levels.use(speculator.drafter)
-        self._flats = [Flat.of(speculator.replace(drafter=drafter)) for drafter in self.levels.drafters]
+        self._flats = {(1, 0): Flat.of(speculator)}
 
     @property
     def device(self) -> _Device:
@@ -157,9 +157,11 @@ class Runner:
             self.device.state, self.last_chunk = programs.catch_up(self._weights(), self.device.state, _ints(slot))
 
     @_broadcast
-    def burst(self, slots: Sequence[int], bucket: int, level: int, rounds: int) -> tuple[Report, Logprobs]:
+    def burst(
+        self, slots: Sequence[int], bucket: int, level: int, rounds: int, stop_loss: Sequence[float] = NO_STOP_LOSS
+    ) -> tuple[Report, Logprobs]:
         self.compiler.wait(Program("burst", bucket, level))
-        arguments = self._burst_arguments(slots, bucket, level, rounds)
+        arguments = self._burst_arguments(slots, bucket, level, rounds, stop_loss)
         self.device.state, report, logprobs = programs.burst(*arguments)
         return report, logprobs
 
@@ -272,22 +274,29 @@ class Runner:
     def _padded(self, slots: Sequence[int], size: int) -> list[int]:
         return [*slots, *[self.capacity.max_num_seqs] * (size - len(slots))]
 
-    def _burst_arguments(self, slots: Sequence[int], bucket: int, level: int, rounds: int) -> tuple[Any, ...]:
+    def _burst_arguments(
+        self, slots: Sequence[int], bucket: int, level: int, rounds: int, stop_loss: Sequence[float] = NO_STOP_LOSS
+    ) -> tuple[Any, ...]:
         is_paused = self.levels.pauses(level)
-        weights, device = self._weights(0 if is_paused else level), self.device
-        return weights, device.state, device.fsm_table, _ints(rounds, *self._padded(slots, bucket)), is_paused
+        weights = self._weights() if is_paused else self._weights(bucket, level)
+        plan = np.array([rounds, *stop_loss, *self._padded(slots, bucket)], np.float32)
+        return weights, self.device.state, self.device.fsm_table, plan, is_paused
 
     def _score_arguments(self, slot: int, start: int) -> tuple[Any, ...]:
         sizes = self.chunk_widths[0], self.request_encoder.top_logprobs
         return self._weights(), self.device.state, _ints(slot), _ints(start), *sizes
 
-    def _weights(self, level: int = 0) -> Flat:
-        if any(leaf.is_deleted() for leaf in jax.tree.leaves(self._flats[level])):
+    def _weights(self, bucket: int = 1, level: int = 0) -> Flat:
+        if any(leaf.is_deleted() for leaf in jax.tree.leaves(self._flats[1, 0])):
             raise GenerationError(
                 "The model's arrays have been deleted, as a training step that donates them does. "
                 "Call update_weights with the new ones."
             )
-        return self.extras.add_to(self._flats[level])
+        if (bucket, level) not in self._flats:
+            packed_nodes = self.levels.packed_nodes(bucket, level)
+            speculator = self.speculator.replace(drafter=self.levels.drafter(level), packed_nodes=packed_nodes)
+            self._flats[bucket, level] = Flat.of(speculator)
+        return self.extras.add_to(self._flats[bucket, level])
 
     def _wide(self, handles: Sequence[int]) -> np.ndarray:
         """As long as a row of the page table."""

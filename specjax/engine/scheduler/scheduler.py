@@ -220,23 +220,23 @@ class Scheduler:
             sequence.ahead >= sequence.request.limit - sequence.request.length for sequence in sequences
         ):
             return self._pause()  # the burst in flight may well be their last
-        plan = self.bursts.plan(sequences, hurried=hurried)
+        plan = self.bursts.plan(sequences, self._waiting, hurried=hurried)
         compiled = self.bursts.is_compiled(plan)
         if compiled and self._fit(plan):
             self._take_in(self.bursts.launch(sequences, plan))
         elif self.bursts.in_flight:
             self._pause()  # the report may free pages, and compiling must not be timed as a round
         elif not compiled:
-            self.bursts.prepare(plan.controller, plan.bucket, plan.level)
+            self.bursts.prepare(plan.program)
         else:
             self._preempt_for_pages()
 
     def _fit(self, plan: Plan) -> bool:
         """Shorten a burst until the pool can hold all that it may add. Every row has the pages for one round."""
-        while not self.kv_manager.make_room((plan.rounds - 1) * plan.run):
-            if plan.rounds == 1:
+        while not self.kv_manager.make_room((plan.choice.rounds - 1) * plan.run):
+            if plan.choice.rounds == 1:
                 return False
-            plan.rounds //= 2
+            plan.choice.rounds //= 2
         return True
 
     def _pause(self) -> None:

@@ -38,7 +38,7 @@ def warm_up_in_background(scheduler: Scheduler, *, progress: bool) -> list[Futur
 def _bursts(runner: Runner, buckets: Sequence[int]) -> list[Program]:
     """First the one that each bucket starts with."""
     levels = runner.levels
-    first = [Program("burst", bucket, levels.choices(bucket)[0]) for bucket in buckets]
+    first = [Program("burst", bucket, levels.first(bucket)) for bucket in buckets]
     every = [Program("burst", bucket, level) for bucket in buckets for level in (*levels.choices(bucket), levels.plain)]
     return list(dict.fromkeys(first + every))
 
