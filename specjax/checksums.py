@@ -1,8 +1,12 @@
 """Checksums for the files that specjax writes. They find damage, and are no defence against tampering."""
 
+import hashlib
 import zlib
 from collections.abc import Buffer, Iterable
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from specjax.atomic import write_atomically
 
@@ -37,3 +41,13 @@ def is_intact(path: Path) -> bool:
     """Whether the file is as `write_checked` left it. One from a release that wrote no checksums passes."""
     beside = path.with_name(path.name + _SUFFIX)
     return not beside.exists() or beside.read_bytes() == file_checksum(path).encode()
+
+
+def digest(parts: Iterable[Any]) -> str:
+    """A short name for some arrays and plain values."""
+    total = hashlib.sha256()
+    for part in parts:
+        data = part.tobytes() if isinstance(part, np.ndarray) else part if type(part) is bytes else repr(part).encode()
+        total.update(len(data).to_bytes(8))
+        total.update(data)
+    return total.hexdigest()[:16]

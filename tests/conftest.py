@@ -47,6 +47,11 @@ def _forget_programs_if_many():
         gc.collect()
 
 
+@pytest.fixture(autouse=True, scope="session")
+def own_notes_of_trained_drafters(tmp_path_factory):
+    os.environ["XDG_DATA_HOME"] = str(tmp_path_factory.mktemp("data home"))
+
+
 @pytest.fixture(scope="session")
 def golden():
     return GOLDEN

@@ -55,6 +55,8 @@ class DecodingSettings(Settings):
             raise ConfigError("--top-p needs a --temperature above 0")
         if (self.accept is not None or self.tree_sizes) and not self.drafters:
             raise ConfigError(f"{'--tree-size' if self.tree_sizes else '--accept'} needs a --drafter")
+        if self.tree_sizes and "auto" in self.drafters:
+            raise ConfigError("The drafter auto takes no settings; name a drafter to use --tree-size")
         for name, config in self.drafters.items():
             if self.tree_sizes and config.tree_size is not None:
                 raise ConfigError(f"The drafter {name} sets tree_size, and so does --tree-size; leave one out")

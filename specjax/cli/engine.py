@@ -11,12 +11,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 from specjax.cli import common
 from specjax.cli.failures import interruptible
 from specjax.errors import ConfigError, brief
+from specjax.terminal import say
 
 if TYPE_CHECKING:
     from specjax.engine.llm import LLM
 
 _NOT_OF_LLM = ("lora", "coordinator", "num_hosts", "host_index")
-_DRAFTER_HELP = "A checkpoint, ngram, suffix, self, mtp or module:factory, then any settings: NAME,depth=6,top_k=4."
+_DRAFTER_HELP = (
+    "auto, none, a checkpoint, ngram, suffix, self, mtp or module:factory, then any settings: NAME,depth=6,top_k=4."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,7 +28,7 @@ class Engine:
 
     model: common.Model
     revision: common.Revision = None
-    drafter: Annotated[str | None, common.option(_DRAFTER_HELP)] = None
+    drafter: Annotated[str, common.option(_DRAFTER_HELP)] = "auto"
     acceptance: common.Acceptance = "shared-noise"
     adaptive: Annotated[bool | None, common.option("Draft less while that is faster.", False)] = None
     tokenizer: Annotated[str | None, common.option("A folder or a hub id, in place of the model's own.")] = None
@@ -64,8 +67,7 @@ class Engine:
         """`more` holds the arguments of `LLM` that each command sets for itself. Hosts after the first exit here."""
         arguments = {name: value for name, value in vars(self).items() if name not in _NOT_OF_LLM}
         arguments |= {"max_loras": len(self.loras)} | more
-        if self.drafter is not None:
-            arguments["drafter"] = common.drafter_config(self.drafter)
+        arguments["drafter"] = common.drafter_config(self.drafter)
         follows = self._join_hosts()
 
         from specjax.engine.llm import LLM  # imports JAX, which `--help` and bad arguments should not wait for
@@ -79,6 +81,8 @@ class Engine:
             with interruptible():  # it waits for the first host in native code
                 llm.follow()
             sys.exit()
+        if llm.drafter_note:
+            say(llm.drafter_note)
         for name, source in self.loras.items():
             llm.load_lora(name, source)
         return llm

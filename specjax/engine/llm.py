@@ -14,7 +14,8 @@ from jax.typing import DTypeLike
 
 from specjax.decode.controls.custom import LogitsProcessor, StoppingCriterion
 from specjax.decode.drafting.drafter import Drafter
-from specjax.decode.sampling.accept import Rule
+from specjax.decode.drafting.packing import can_pack
+from specjax.decode.sampling.accept import Fidelity, Rule
 from specjax.decode.state import Pools, Speculator
 from specjax.engine.executor import beams
 from specjax.engine.executor.extras import Extras
@@ -34,6 +35,7 @@ from specjax.engine.requests.results import Delta, Metrics, Result
 from specjax.engine.scheduler.scheduler import Scheduler
 from specjax.engine.scheduler.warm_up import warm_up, warm_up_in_background
 from specjax.engine.scheduler.worker import Worker
+from specjax.engine.setup.auto_drafter import choose_drafter, is_auto
 from specjax.engine.setup.capacity import check_capacity_settings, most_rows, plan_capacity
 from specjax.engine.setup.drafters import (
     DrafterLike,
@@ -60,7 +62,7 @@ class LLM:
 
     Args:
         model: A hub id, a Hugging Face folder, a converted folder, or a model in memory.
-        drafter: A model in any of those forms, a name such as "ngram", a `DrafterConfig`, a `Drafter`, or None.
+        drafter: A model in any of those forms, a name such as "auto", a `DrafterConfig`, a `Drafter`, or None.
         revision: The commit, tag or branch of a model on the hub. A drafter's is in its `DrafterConfig`.
         acceptance: "shared-noise", "rejection", "typical", or a rule from `specjax.decode`.
         adaptive: Draft less, or not at all, while that is faster. On by default where it cannot change the text.
@@ -149,10 +151,15 @@ class LLM:
         self._model, target = LoadedModel.load(found, load_config, progress=progress)
 
         checkpoint = None if isinstance(found.model, Target) else found.model
-        drafting = build_drafter(drafter, target, self.tokenizer, checkpoint=checkpoint, progress=progress)
+        self._drafter_note = None
+        if is_auto(drafter):
+            drafting, self._drafter_note = choose_drafter(target, checkpoint, rule, progress=progress)
+        else:
+            drafting = build_drafter(drafter, target, self.tokenizer, checkpoint=checkpoint, progress=progress)
         speculator = _speculator(target, drafting, rule, backend)
         functions = tuple(logits_processors), tuple(stopping_criteria)
-        levels = SpeculationLevels(speculator.drafter, rows, adaptive=adaptive)
+        may_pack = can_pack(target) and not max_loras and rule.fidelity is Fidelity.TEXT
+        levels = SpeculationLevels(speculator.drafter, rows, adaptive=adaptive, may_pack=may_pack)
         extras = Extras(target, self._model.abstract, **sizes)
         capacity = plan_capacity(target, levels, max_model_len, kv_cache_tokens, gpu_memory_utilization)
 
@@ -174,6 +181,11 @@ class LLM:
     @property
     def backend(self) -> str:
         return self._runner.speculator.backend
+
+    @property
+    def drafter_note(self) -> str | None:
+        """What "auto" chose, and the published drafters that it knows for this model."""
+        return self._drafter_note
 
     @property
     def max_model_len(self) -> int:

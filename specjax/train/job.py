@@ -9,8 +9,10 @@ from typing import Any
 import jax
 
 from specjax.atomic import write_atomically
+from specjax.checkpoint.fingerprint import fingerprint
 from specjax.checkpoint.folder import Checkpoint
-from specjax.errors import TrainingError
+from specjax.engine.setup.trained_drafters import note_trained
+from specjax.errors import CheckpointError, TrainingError, brief
 from specjax.kernels.device import device_profile
 from specjax.model.loading.kinds import load_model, open_target, target_config
 from specjax.paths import expand
@@ -21,7 +23,6 @@ from specjax.train.data.batches import hold_out
 from specjax.train.data.cache import Cache
 from specjax.train.data.corpus import gather
 from specjax.train.data.examples import read_data
-from specjax.train.data.fingerprint import fingerprint
 from specjax.train.display import Display
 from specjax.train.fitting.compiler import Compiler
 from specjax.train.fitting.trainer import Trainer
@@ -66,7 +67,10 @@ def train(
             report, history = trainer.train(training, held_out, trials)
             run.note(**_facts(plan, trained=True), has_weights=True, report=dataclasses.asdict(report), history=history)
         run.drop_checkpoints()
-        return _conclude(run, trials, display)
+        report = _conclude(run, trials, display)
+        if not report.shortfall:
+            _note_for_auto(checkpoint, run.out, report, display)
+        return report
 
 
 def _open_cache(
@@ -103,6 +107,13 @@ def _conclude(run: Run, trials: Trials, display: Display) -> Report:
     if report.shortfall:
         run.start_over()
     return report
+
+
+def _note_for_auto(target: Checkpoint, out: Path, report: Report, display: Display) -> None:
+    try:
+        note_trained(target, out, report.tokens_per_round)
+    except (OSError, CheckpointError) as error:
+        display.say(f"The drafter auto will not find this one: {brief(error)}")
 
 
 def _facts(plan: Plan, *, trained: bool) -> dict[str, Any]:

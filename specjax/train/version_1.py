@@ -14,13 +14,14 @@ from typing import Any
 
 import numpy as np
 
+from specjax.checkpoint.fingerprint import last_row
 from specjax.checkpoint.folder import Checkpoint
 from specjax.checkpoint.quantized.published import with_quantized_tensors
 from specjax.checkpoint.quantized.tensor import QuantizedTensor
+from specjax.checksums import digest
 from specjax.kernels.matmul.quantized import QuantizedMatrix
 from specjax.model.loading.kinds import target_config
-from specjax.train.data.examples import Example, digest
-from specjax.train.data.fingerprint import last_row
+from specjax.train.data.examples import Example
 from specjax.train.stored import DamagedError
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")  # the targets that it had

@@ -97,7 +97,7 @@ def ending(process):
 def assert_one_line(outcome, cause):
     code, out, err = outcome
     assert code.startswith("error: ") and cause in code and "\n" not in code
-    assert out == "" and all(line.startswith(("Loading", "Compiling")) for line in err.splitlines())
+    assert out == "" and all(line.startswith(("Loading", "Drafter: ", "Compiling")) for line in err.splitlines())
 
 
 def with_settings(**settings):

@@ -23,9 +23,15 @@ def test_text_and_json_agree_and_only_raw_skips_the_template(run):
     assert byte_level().decode(json.loads(run("hi", "--json", "--raw")[1])["prompt_token_ids"]) == "<s>hi"
 
 
+def test_the_drafter_is_auto_unless_it_is_none_and_changes_no_text(run):
+    (_, text, said), (_, plain, unsaid) = run("hi"), run("hi", "--drafter", "none")
+    assert text == plain and "Drafter: suffix lookup." in said and "Drafter" not in unsaid
+
+
 def test_a_file_of_prompts_with_a_drafter_of_ones_own(run, tmp_path):
     (tmp_path / "prompts.txt").write_text("hi\nyo\n")
-    _, out, _ = run("--prompts", str(tmp_path / "prompts.txt"), "--drafter", "examples.bigram_drafter:create", "--json")
+    drafter = "--drafter", "examples.bigram_drafter:create", "--no-adaptive"
+    _, out, _ = run("--prompts", str(tmp_path / "prompts.txt"), *drafter, "--json")
     results = [json.loads(line) for line in out.splitlines()]
     assert [r["token_ids"] for r in results] == [json.loads(run(p, "--json")[1])["token_ids"] for p in ("hi", "yo")]
     assert results[0]["stats"]["drafted"] > 0

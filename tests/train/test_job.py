@@ -15,7 +15,9 @@ import pytest
 from safetensors.numpy import load_file
 
 from specjax import LLM, SamplingParams, load_drafter
+from specjax.checkpoint.folder import open_checkpoint
 from specjax.cli.commands.train import train as train_command
+from specjax.engine.setup.trained_drafters import trained_for
 from specjax.errors import CheckpointError, SpecjaxError, TrainingError
 from specjax.train.data import generator as writing
 from specjax.train.data import teacher
@@ -70,6 +72,11 @@ def trained(run, tmp_path_factory):
     out = tmp_path_factory.mktemp("trained")
     with compiles() as names:
         return out, run(out, trials=4), names
+
+
+def test_auto_finds_a_drafter_that_has_learnt_enough(trained, target):
+    out, report, _ = trained
+    assert not report.shortfall and out in trained_for(open_checkpoint(target))
 
 
 def test_the_large_programs_compile_ahead_and_side_by_side(trained):

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from specjax.checkpoint.fingerprint import fingerprint
 from specjax.checkpoint.folder import open_checkpoint
 from specjax.errors import TrainingError
 from specjax.train import stored, version_1
 from specjax.train.data.cache import Cache
-from specjax.train.data.fingerprint import fingerprint
 from specjax.train.display import Display
 from specjax.train.run import Run
 from tests.stored_formats import GOLDEN, TRAINING

@@ -11,7 +11,9 @@ import jax.numpy as jnp
 from specjax.checkpoint.folder import stored_dtype
 from specjax.checkpoint.tensor import float_dtype
 from specjax.decode.drafting.drafter import Drafter, Plain
+from specjax.decode.sampling.accept import SharedNoise
 from specjax.engine.params.drafter_config import DrafterConfig
+from specjax.engine.setup.auto_drafter import choose_drafter
 from specjax.engine.setup.drafters import build_drafter
 from specjax.engine.setup.weights import snapshot
 from specjax.errors import ConfigError
@@ -106,6 +108,10 @@ def build_entrants(
 
     entrants = [Entrant(PLAIN, Plain())]
     for name, config in configs.items():
+        if config == DrafterConfig("auto"):
+            checkpoint = None if is_preset(model) else open_target(model)
+            entrants.append(Entrant(name, choose_drafter(target, checkpoint, SharedNoise())[0]))
+            continue
         if config.source == "eagle2" and config.top_k is None:
             config = dataclasses.replace(config, top_k=_EAGLE_2_TOP_K)
         if config.source == "mtp" and config.checkpoint is None:

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 class DrafterConfig:
     """A drafter and its settings. None takes the drafter's default; a setting that it has no use for is refused."""
 
-    # "ngram", "suffix", "self", "mtp", a hub id, a folder, "module:factory", or a network.
+    # "auto", "none", "ngram", "suffix", "self", "mtp", a hub id, a folder, "module:factory", or a network.
     source: str | Path | nnx.Module
     _: dataclasses.KW_ONLY
     revision: str | None = None  # the commit, tag or branch of a hub id

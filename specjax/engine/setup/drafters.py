@@ -98,6 +98,9 @@ def screen_drafter(spec: DrafterLike, target: ModelConfig, tokenizer: Tokenizer 
     source = spec.source if isinstance(spec, DrafterConfig) else spec
     if source == "mtp":
         mtp_plan(target)
+    elif source in ("auto", "none"):
+        if isinstance(spec, DrafterConfig) and (unused := _Settings(spec).unused):
+            raise DrafterError(f"The drafter {source} takes no settings; name a drafter to set {' or '.join(unused)}")
     elif isinstance(source, str | Path) and source not in (*_LOOKUPS, "self") and not _is_factory(source):
         _find(source, spec.revision if isinstance(spec, DrafterConfig) else None, target, tokenizer)
 
@@ -118,7 +121,12 @@ def build_drafter(
     config = spec if isinstance(spec, DrafterConfig) else DrafterConfig(spec)
     source, settings = config.source, _Settings(config)
 
-    if source in _LOOKUPS:
+    drafter: Drafter
+    if source == "auto":
+        raise DrafterError("auto takes no settings, and is for LLM and the commands, which know the checkpoint")
+    if source == "none":
+        drafter = Plain()
+    elif source in _LOOKUPS:
         drafter = _lookup(str(source), settings, **settings.given("depth"))
     else:
         if source == "self":
@@ -195,7 +203,7 @@ def _find(source: str | Path, revision: str | None, target: ModelConfig, tokeniz
 
 
 def _unknown_name(name: str) -> DrafterError:
-    kinds = "A drafter is ngram, suffix or self, which need no weights, mtp, or a folder or a hub id (owner/name)."
+    kinds = "A drafter is ngram, suffix or self, which need no weights, mtp, auto, none, or a folder or a hub id."
     word = re.sub(r"[-_ ]", "", name.lower())
     kind = next((kind for kind in _TRAINED if word.startswith(kind)), None)
     if kind is None:

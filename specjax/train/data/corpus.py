@@ -4,11 +4,12 @@ from collections.abc import Callable
 
 import numpy as np
 
+from specjax.checksums import digest
 from specjax.errors import TrainingError
 from specjax.model.target import Target
 from specjax.text.tokenizer import Tokenizer
 from specjax.train.data.cache import Cache
-from specjax.train.data.examples import Example, Prompt, digest
+from specjax.train.data.examples import Example, Prompt
 from specjax.train.data.generator import DataGenerator
 from specjax.train.display import Display
 from specjax.train.fitting.compiler import Compiler, wait_for

@@ -2,8 +2,7 @@
 
 import array
 import dataclasses
-import hashlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -70,16 +69,6 @@ def read_data(plan: Plan, tokenizer: Tokenizer) -> tuple[list[Example], list[Pro
 
 def shared_start(a: Sequence[int], b: Sequence[int]) -> int:
     return next((index for index, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
-
-
-def digest(parts: Iterable[Any]) -> str:
-    """A short name for some arrays and plain values."""
-    total = hashlib.sha256()
-    for part in parts:
-        data = part.tobytes() if isinstance(part, np.ndarray) else part if type(part) is bytes else repr(part).encode()
-        total.update(len(data).to_bytes(8))
-        total.update(data)
-    return total.hexdigest()[:16]
 
 
 def _files(paths: Sequence[Path]) -> Iterator[Path]:

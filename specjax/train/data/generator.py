@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from specjax.checksums import digest
 from specjax.decode import Sampling, Status, create_pools, jit_generate, pad_prompts
 from specjax.decode.state import Pools
 from specjax.errors import TrainingError
@@ -18,7 +19,7 @@ from specjax.paged_attention.pages import PAGE_SIZE
 from specjax.text.end_of_turn import end_of_turn_ids
 from specjax.text.tokenizer import Tokenizer
 from specjax.train.data.cache import Cache
-from specjax.train.data.examples import Example, Prompt, digest, shared_start
+from specjax.train.data.examples import Example, Prompt, shared_start
 from specjax.train.fitting.compiler import Compiler, Program
 from specjax.train.settings import Plan
 

@@ -12,10 +12,10 @@ from jax.stages import Lowered
 from jaxtyping import Array, Float
 
 from specjax.cache.none import NoCache
+from specjax.checksums import digest
 from specjax.model.target import Target
 from specjax.train.data.batches import Batch
 from specjax.train.data.cache import Cache
-from specjax.train.data.examples import digest
 
 type States = Float[Array, "B T taps H"]
 

@@ -8,18 +8,22 @@ import numpy as np
 from specjax.checkpoint.folder import Checkpoint
 from specjax.checkpoint.quantized.tensor import QuantizedTensor
 from specjax.checkpoint.tensor import Tensor
-from specjax.train.data.examples import digest
+from specjax.checksums import digest
 
 _OF_THE_SAVING = ("_", "specjax", "transformers_version")  # how these keys of config.json start
 
 
-def fingerprint(checkpoint: Checkpoint, dtype: str) -> str:
+def fingerprint(checkpoint: Checkpoint, dtype: str = "") -> str:
     """A row of every tensor tells a model from its fine-tunes."""
-    config = {key: value for key, value in checkpoint.config.items() if not key.startswith(_OF_THE_SAVING)}
-    parts: list[object] = [dtype, json.dumps(config, sort_keys=True), checkpoint.generation_config.get("eos_token_id")]
+    parts: list[object] = [dtype, settings_of(checkpoint), checkpoint.generation_config.get("eos_token_id")]
     for name, tensor in sorted(checkpoint.tensors.items()):
         parts += [name, [int(size) for size in tensor.shape], *_last_rows(tensor)]
     return digest(parts)
+
+
+def settings_of(checkpoint: Checkpoint) -> str:
+    config = {key: value for key, value in checkpoint.config.items() if not key.startswith(_OF_THE_SAVING)}
+    return json.dumps(config, sort_keys=True)
 
 
 def last_row(tensor: Tensor) -> np.ndarray:
