@@ -9,9 +9,9 @@ import tempfile
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-import tensorstore as ts
 
 from specjax.checkpoint.files import reading
 from specjax.checkpoint.tensor import Rows, Tensor
@@ -36,6 +36,8 @@ def write_part(part: Path, tensors: Mapping[str, Tensor]) -> None:
 
 
 def open_part(part: Path) -> dict[str, Tensor]:
+    import tensorstore as ts  # which other formats should not wait for
+
     if not part.is_dir():
         raise CheckpointError(f"{part} is missing; copy or convert the checkpoint again")
     tensors = {}
@@ -52,7 +54,7 @@ def open_part(part: Path) -> dict[str, Tensor]:
     return tensors
 
 
-def _read(part: Path, array: ts.TensorStore, rows: Rows) -> np.ndarray:
+def _read(part: Path, array: Any, rows: Rows) -> np.ndarray:
     with reading(part):
         return array[rows].read().result()
 

@@ -2,7 +2,10 @@
 
 import functools
 import json
+import math
+import os
 from pathlib import Path
+from typing import BinaryIO
 
 import jax.numpy as jnp
 import numpy as np
@@ -30,29 +33,38 @@ _DTYPES = {
 
 
 def open_safetensors(path: Path) -> dict[str, Tensor]:
+    """The library checks the file. Its own reads would map it, and parse its header, for every block."""
     tensors = {}
-    with reading(path), safe_open(path, "numpy") as file:
-        for name in file.offset_keys():
-            header = file.get_slice(name)
-            if (dtype := header.get_dtype()) not in _DTYPES:
-                raise CheckpointError(f"{path} stores {name!r} as {dtype}, which specjax does not read")
-            read = functools.partial(_read_float8 if dtype.startswith("F8_") else _read, path, name)
-            tensors[name] = Tensor(tuple(header.get_shape()), np.dtype(_DTYPES[dtype]), read)
-        metadata = file.metadata() or {}
+    with reading(path), safe_open(path, "numpy") as checked, path.open("rb") as file:
+        entries = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        version = _version(file)
+        for name in checked.offset_keys():
+            header = checked.get_slice(name)
+            if (stored := header.get_dtype()) not in _DTYPES:
+                raise CheckpointError(f"{path} stores {name!r} as {stored}, which specjax does not read")
+            shape, dtype = tuple(header.get_shape()), np.dtype(_DTYPES[stored])
+            start = file.tell() + entries[name]["data_offsets"][0]
+            tensors[name] = Tensor(shape, dtype, functools.partial(_read, path, version, start, shape, dtype))
+        metadata = checked.metadata() or {}
     check_tensors(path, tensors, metadata)
     return tensors
 
 
-def _read(path: Path, name: str, rows: Rows) -> np.ndarray:
-    # The library maps the file, and every page touched stays resident until it is closed.
-    with reading(path), safe_open(path, "numpy") as file:
-        return file.get_slice(name)[rows] if isinstance(rows, slice) else file.get_tensor(name)
-
-
-def _read_float8(path: Path, name: str, rows: Rows) -> np.ndarray:
-    """The library checks these tensors' places in the file, but cannot give them to NumPy."""
+def _read(
+    path: Path, version: tuple[int, int], start: int, shape: tuple[int, ...], dtype: np.dtype, rows: Rows
+) -> np.ndarray:
+    if isinstance(rows, slice):
+        first, stop, _ = rows.indices(shape[0])
+        start += first * math.prod(shape[1:]) * dtype.itemsize
+        shape = stop - first, *shape[1:]
+    data = np.empty(math.prod(shape) * dtype.itemsize, np.uint8)
     with reading(path), path.open("rb") as file:
-        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))[name]
-        start = file.tell() + header["data_offsets"][0]
-        stored = np.memmap(file, np.uint8, "r", start, tuple(header["shape"]))
-        return np.array(stored[rows]).view(_DTYPES[header["dtype"]])
+        file.seek(start)
+        if _version(file) != version or file.readinto(data.data) < len(data):
+            raise ValueError("it has changed since it was opened")
+    return data.view(dtype).reshape(shape)
+
+
+def _version(file: BinaryIO) -> tuple[int, int]:
+    status = os.fstat(file.fileno())
+    return status.st_size, status.st_mtime_ns

@@ -2,7 +2,9 @@
 
 import dataclasses
 import math
+import os
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Self
 
 import jax
@@ -12,7 +14,7 @@ from flax import nnx
 from specjax.checkpoint.folder import Checkpoint
 from specjax.checkpoint.progress import byte_progress
 from specjax.checkpoint.quantized.tensor import QuantizedTensor, describe, read_joined, rounded
-from specjax.checkpoint.tensor import FLOATS, Tensor
+from specjax.checkpoint.tensor import FLOATS, Rows, Tensor
 from specjax.errors import CheckpointError, ConfigError
 from specjax.kernels.matmul.quantized import Scheme
 from specjax.model.layers.linear import Embedding, Float32Param, Linear, linears, replace_linear
@@ -26,6 +28,7 @@ type Place = Callable[[str, Linear], Linear]
 # Older releases of transformers saved these tables, which follow from the configuration.
 _INERT = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
 _ALIGNMENT = 64
+_MOST_READERS = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -160,12 +163,16 @@ class Layout[M: nnx.Module]:
         names, dtype = self.names[path], like.dtype
         joined = _aligned_empty(like.shape, dtype)
         ends = np.cumsum([self.checkpoint.tensors[name].shape[0] for name in names[:-1]])
-        for name, part in zip(names, np.split(joined, ends) if ends.size else [joined], strict=True):
-            tensor = self.checkpoint.tensors[name]
-            for rows in tensor.blocks():
-                part[rows] = stored = tensor.read_rows(rows)
-                if _kind(dtype) == "integer" and not np.array_equal(part[rows], stored):
-                    raise CheckpointError(f"{self.checkpoint.name} has values in {name} that do not fit {dtype}")
+
+        def fill(name: str, part: np.ndarray, rows: Rows) -> None:
+            part[rows] = stored = self.checkpoint.tensors[name].read_rows(rows)
+            if _kind(dtype) == "integer" and not np.array_equal(part[rows], stored):
+                raise CheckpointError(f"{self.checkpoint.name} has values in {name} that do not fit {dtype}")
+
+        parts = zip(names, np.split(joined, ends) if ends.size else [joined], strict=True)
+        blocks = [(name, part, rows) for name, part in parts for rows in self.checkpoint.tensors[name].blocks()]
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_READERS)) as readers:
+            list(readers.map(lambda block: fill(*block), blocks))
         return joined
 
 
