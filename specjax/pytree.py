@@ -5,6 +5,9 @@ import math
 from typing import Any, Self, dataclass_transform
 
 import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Int32
 
 
 def static(*, default: Any = dataclasses.MISSING) -> Any:
@@ -32,3 +35,21 @@ def rebuilt[T](tree: T) -> T:
 def size_of(tree: Any) -> int:
     """The bytes of a pytree's arrays, which may be abstract."""
     return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+def to_words(tree: Any) -> Any:
+    """One array of int32, from leaves that are booleans or have 32 bits. It is on the host if they all are."""
+    leaves = [leaf.astype(np.int32) if leaf.dtype == bool else leaf.view(np.int32) for leaf in jax.tree.leaves(tree)]
+    on_device = any(isinstance(leaf, jax.Array) for leaf in leaves)
+    return (jnp if on_device else np).concatenate([leaf.ravel() for leaf in leaves])
+
+
+def from_words[T](words: Int32[Array, " n"], like: T) -> T:
+    """The inverse, on the device, for a tree with the shapes and dtypes of `like`."""
+    leaves, structure = jax.tree.flatten(like)
+    parts = jnp.split(words, np.cumsum([leaf.size for leaf in leaves])[:-1])
+    typed = (
+        (part != 0 if leaf.dtype == bool else part.view(leaf.dtype)).reshape(leaf.shape)
+        for part, leaf in zip(parts, leaves, strict=True)
+    )
+    return jax.tree.unflatten(structure, typed)

@@ -26,28 +26,49 @@ class Status(enum.IntEnum):
 
 
 class Counts(Struct):
-    rounds: Int[Array, " B"]
-    drafted: Int[Array, " B"]
-    accepted: Int[Array, " B"]
-    offered_by_depth: Int[Array, "B MAX_DEPTH"]  # entry d counts the rounds that had a draft at depth d + 1
-    accepted_by_depth: Int[Array, "B MAX_DEPTH"]
-    run_lengths: Int[Array, "B MAX_DEPTH+1"]  # entry n counts the rounds that emitted n + 1 tokens
+    """They share one array, which a round updates with one kernel."""
+
+    table: Int[Array, "B 3*MAX_DEPTH+4"]
 
     @classmethod
     def zeros(cls, batch: int) -> Self:
-        shapes = [(), (), (), (MAX_DEPTH,), (MAX_DEPTH,), (MAX_DEPTH + 1,)]
-        return cls(*(jnp.zeros((batch, *shape), jnp.int32) for shape in shapes))
+        return cls(jnp.zeros((batch, 3 * MAX_DEPTH + 4), jnp.int32))
+
+    @property
+    def rounds(self) -> Int[Array, " B"]:
+        return self.table[..., 0]
+
+    @property
+    def drafted(self) -> Int[Array, " B"]:
+        return self.table[..., 1]
+
+    @property
+    def accepted(self) -> Int[Array, " B"]:
+        return self.table[..., 2]
+
+    @property
+    def offered_by_depth(self) -> Int[Array, "B MAX_DEPTH"]:
+        """Entry d counts the rounds that had a draft at depth d + 1."""
+        return self.table[..., 3 : 3 + MAX_DEPTH]
+
+    @property
+    def accepted_by_depth(self) -> Int[Array, "B MAX_DEPTH"]:
+        return self.table[..., 3 + MAX_DEPTH : 3 + 2 * MAX_DEPTH]
+
+    @property
+    def run_lengths(self) -> Int[Array, "B MAX_DEPTH+1"]:
+        """Entry n counts the rounds that emitted n + 1 tokens."""
+        return self.table[..., 3 + 2 * MAX_DEPTH :]
 
     def after(self, ran: Bool[Array, " B"], tree: Tree, accepted: Int[Array, " B"], emitted: Int[Array, " B"]) -> Self:
         depth = jnp.arange(MAX_DEPTH)
-        return self.replace(
-            rounds=self.rounds + ran,
-            drafted=self.drafted + ran * (tree.live - 1),
-            accepted=self.accepted + accepted,
-            offered_by_depth=self.offered_by_depth + (depth < (ran * tree.height())[:, None]),
-            accepted_by_depth=self.accepted_by_depth + (depth < accepted[:, None]),
-            run_lengths=self.run_lengths + (jnp.arange(MAX_DEPTH + 1) == emitted[:, None] - 1),
-        )
+        gains = [
+            jnp.stack([ran, ran * (tree.live - 1), accepted], axis=1),
+            depth < (ran * tree.height())[:, None],
+            depth < accepted[:, None],
+            jnp.arange(MAX_DEPTH + 1) == emitted[:, None] - 1,
+        ]
+        return self.replace(table=self.table + jnp.concatenate(gains, axis=1, dtype=jnp.int32))
 
 
 class Rows(Struct):

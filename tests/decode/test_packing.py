@@ -12,6 +12,7 @@ from specjax.decode.drafting.shapes import DynamicTree
 from specjax.decode.generation import begin
 from specjax.decode.loop import StopLoss, prefill, run_rounds
 from specjax.decode.rows import Status
+from specjax.decode.tree import MAX_DEPTH
 from specjax.model.draft.eagle import random_eagle
 from tests.tiny_models import tiny_model
 
@@ -34,7 +35,8 @@ def test_nodes_go_to_the_likeliest_drafts_of_running_rows_and_less_to_a_row_that
     tree = Tree.chain(rows.newest, jnp.zeros((3, 3), int)).with_chances(chances)
     assert likeliest_of_batch(tree, rows, 6).live.tolist() == [3, 1, 2]
     assert likeliest_of_batch(tree, rows.mark(jnp.arange(3) == 0, Status.STOP), 6).live.tolist() == [1, 2, 4]
-    wrong = rows.replace(counts=rows.counts.replace(offered_by_depth=rows.counts.offered_by_depth.at[0].set(30)))
+    offered = rows.counts.table.at[0, 3 : 3 + MAX_DEPTH].set(30)
+    wrong = rows.replace(counts=rows.counts.replace(table=offered))
     assert likeliest_of_batch(tree, wrong, 6).live.tolist() == [1, 1, 4]
     assert within_budget(tree, rows.running, 7).live.tolist() == [4, 2, 1]
 

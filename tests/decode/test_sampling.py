@@ -18,6 +18,27 @@ def test_staged_top_k_equals_a_sort(width, k):
     np.testing.assert_array_equal(jax.jit(select.staged_top_k, static_argnums=1)(x, k), np.argsort(-x)[:, :k])
 
 
+@pytest.mark.parametrize("width", [1025, 32_000])
+def test_drafts_by_groups_are_the_likeliest_but_for_a_rare_miss(width):
+    x = 6 * np.random.default_rng(0).standard_normal((200, width), np.float32)
+    log_probs, index = map(np.asarray, jax.jit(select.likeliest_of_groups, static_argnums=1)(x, 10))
+    best = np.argsort(-x)[:, :10]
+    rivals = (best[:, :, None] % 512 == best[:, None] % 512) & np.tri(10, k=-1, dtype=bool)
+    for row, hidden in enumerate(rivals.any(axis=-1)):
+        assert index[row, : 10 - hidden.sum()].tolist() == best[row, ~hidden].tolist()
+    assert 0 < rivals.sum() < 0.02 * best.size and (np.diff(log_probs) <= 0).all()
+    total = scipy.special.logsumexp([x[:, group::512].max(axis=-1) for group in range(512)], axis=0)
+    np.testing.assert_allclose(log_probs, np.take_along_axis(x, index, axis=-1) - total[:, None], atol=1e-4)
+
+
+def test_drafts_by_groups_differ_and_stay_finite_when_few_tokens_are_allowed():
+    x = np.full(2000, np.finfo(np.float32).min)
+    x[[1999, 7]] = 1, 0
+    log_probs, index = select.likeliest_of_groups(x, 5)
+    assert index[:2].tolist() == [1999, 7] and len(set(index.tolist())) == 5 and np.isfinite(log_probs).all()
+    np.testing.assert_allclose(np.exp(log_probs), [*jax.nn.softmax(np.array([1.0, 0])), 0, 0, 0], atol=1e-6)
+
+
 def test_staged_top_k_breaks_ties_towards_the_front():
     x = np.array([0, -np.inf, 0, 1, -np.inf, 0], np.float32)
     assert select.staged_top_k(x, 6).tolist() == [3, 0, 2, 5, 1, 4]

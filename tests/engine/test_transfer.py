@@ -2,7 +2,7 @@ import jax
 import numpy as np
 
 from specjax.engine.executor.request_encoder import RequestEncoder
-from specjax.engine.executor.transfer import from_words, to_words
+from specjax.pytree import from_words, to_words
 
 
 def test_any_bits_in_a_row_come_back_the_same():

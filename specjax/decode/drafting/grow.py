@@ -5,7 +5,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int, UInt32
 
 from specjax.decode.drafting.drafter import Context
 from specjax.decode.drafting.shapes import ShapedDrafter, TreeShape
@@ -14,7 +14,7 @@ from specjax.decode.sampling.vocabulary import Vocabulary
 from specjax.decode.tree import Tree
 from specjax.kernels.gather import take
 from specjax.paged_attention.attention import PagedCache
-from specjax.paged_attention.masks import pack
+from specjax.paged_attention.masks import WORD
 from specjax.paged_attention.pool import Pool
 from specjax.pytree import Struct
 
@@ -41,7 +41,7 @@ class _Growth(Struct):
     last: _Level
     states: States  # of the nodes that were expanded last
     marks: Int[Array, "B K"]  # their states in the guide
-    visible: Bool[Array, "B K scratch"]  # their ancestors' slots
+    visible: UInt32[Array, "B K W"]  # their ancestors' slots, as a mask
     pool: Pool
 
 
@@ -75,6 +75,7 @@ def grow(
     `open_cache(pool, live=, mask=, offset=)` is `Context.cache` given the prefix, where the scratch slots begin.
     """
     batch, width, branching = len(root), shape.width, shape.branching
+    words = -(-_scratch_slots(shape) // WORD)
 
     def children(
         states: States, marks: Int[Array, "B K"], log_probs: Float[Array, "B K"], level: Int[Array, ""] | int
@@ -83,8 +84,8 @@ def grow(
         clean = context.guide(logits(states), marks, vocabulary.token_ids)
         noisy = context.noisy(clean, level + 1, vocabulary.token_ids)
         noisy = jnp.where(jnp.isfinite(noisy), noisy, jnp.finfo(noisy.dtype).min)
-        best, tokens = vocabulary.top(noisy, branching)
-        summed = log_probs[..., None] + jnp.minimum(best - vocabulary.logsumexp(noisy), 0)
+        own, tokens = vocabulary.drafts(noisy, branching, exact=shape.draws_in_order)
+        summed = log_probs[..., None] + own
         missing = [(0, 0), (0, width - states.shape[1]), (0, 0)]
         summed = jnp.pad(summed, missing, constant_values=-jnp.inf).reshape(batch, -1)
         tokens = jnp.pad(tokens, missing).reshape(batch, -1)
@@ -95,12 +96,12 @@ def grow(
         last = grown.last
         _, chosen = top_k(last.expand, width)
         offset = (depth - 1) * width
-        own_slot = jnp.arange(_scratch_slots(shape)) == offset + jnp.arange(width)[:, None]
-        visible = take(grown.visible, chosen // branching) | own_slot
-        cache = open_cache(grown.pool, live=width, mask=pack(visible), offset=offset)
+        parents = lax.div(chosen, branching)
+        visible = take(grown.visible, parents) | _bits(offset + jnp.arange(width), words)
+        cache = open_cache(grown.pool, live=width, mask=visible, offset=offset)
         tokens = take(last.tokens, chosen)
-        states, cache = step(take(grown.states, chosen // branching), tokens, depth, cache)
-        marks = context.guide.step(take(grown.marks, chosen // branching), tokens)
+        states, cache = step(take(grown.states, parents), tokens, depth, cache)
+        marks = context.guide.step(take(grown.marks, parents), tokens)
         level = children(states, marks, take(last.log_probs, chosen), depth)
 
         # A select, not a slice update: XLA makes that a copy addressed from the host, which no CUDA graph can hold.
@@ -118,7 +119,7 @@ def grow(
         last=first,
         states=jnp.repeat(root[:, None], width, axis=1),
         marks=jnp.repeat(marks, width, axis=1),
-        visible=jnp.zeros((batch, width, _scratch_slots(shape)), bool),
+        visible=jnp.zeros((batch, width, words), jnp.uint32),
         pool=pool,
     )
     if shape.depth > 1:
@@ -129,6 +130,12 @@ def grow(
     if tree.drawn_from is not None:
         tree = tree.replace(drawn_from=vocabulary.whole(tree.drawn_from, context.target.config.vocab_size))
     return tree, grown.pool
+
+
+def _bits(slots: Int[Array, " K"], words: int) -> UInt32[Array, "K W"]:
+    """A mask for each slot that shows it alone."""
+    place = slots[:, None] - WORD * jnp.arange(words)
+    return jnp.where((place >= 0) & (place < WORD), jnp.uint32(1) << place.astype(jnp.uint32), 0)
 
 
 def _prune(shape: TreeShape, root: Int[Array, " B"], levels: _Level, expanded: Int[Array, "depth B K"]) -> Tree:

@@ -25,8 +25,7 @@ def tree_from_depths(
     logits = guided(context.guide, logits, vocabulary)
     noisy = context.noisy(logits, jnp.arange(1, shape.depth + 1), vocabulary.token_ids)
     noisy = jnp.where(jnp.isfinite(noisy), noisy, jnp.finfo(noisy.dtype).min)
-    best, tokens = vocabulary.top(noisy, shape.branching)
-    log_probs = jnp.minimum(best - vocabulary.logsumexp(noisy), 0)
+    log_probs, tokens = vocabulary.drafts(noisy, shape.branching, exact=shape.draws_in_order)
 
     if isinstance(shape, DynamicTree) and shape.top_k > 1:
         return best_first(context.rows.newest, tokens, log_probs, shape.size)

@@ -42,6 +42,10 @@ class Rule(Struct, abc.ABC):
         """For rows that have none. A rule that needs only each node's best token can then leave the logits split."""
         return self(tree, scores.whole(), rows)
 
+    def best_logits(self, scores: Scores, path: Path, rows: Rows) -> Float[Array, "B D"]:
+        """At each node of its path, a logit that is finite only if the largest is, and none is NaN."""
+        return scores.vocabulary.top(take(scores.logits, path.nodes), 1)[0][..., 0]
+
 
 class SharedNoise(Rule):
     """Pick after each node the very token that plain decoding would, and keep the drafts that equal it."""
@@ -55,6 +59,13 @@ class SharedNoise(Rule):
         sampling, vocabulary = rows.sampling, scores.vocabulary
         noisy = sampling.noisy(sampling.tempered(scores.logits), _positions(tree, rows), vocabulary.token_ids)
         return _matching(tree, vocabulary.top(noisy, 1)[1][..., 0])
+
+    def best_logits(self, scores: Scores, path: Path, rows: Rows) -> Float[Array, "B D"]:
+        """An argmax takes NaN and infinity first, so the chosen token's logit tells, with no second pass over all."""
+        if scores.is_split or rows.sampling.cutoffs:
+            return super().best_logits(scores, path, rows)
+        index = jnp.arange(len(path.nodes))[:, None], path.nodes, path.tokens
+        return scores.logits.at[index].get(mode="clip", wrap_negative_indices=False)
 
 
 class Rejection(Rule):

@@ -9,6 +9,8 @@ from jaxtyping import Array, Float, Int, UInt32
 
 _BLOCK = 32
 _SHORT = 1024  # up to here, comparing every pair of entries is one small kernel
+_GROUPS = 512
+_FARTHEST = 60.0  # a gap between logits counts for no more, so that a sum of odds stays finite
 _SIGN = 0x8000_0000
 
 
@@ -38,6 +40,47 @@ def staged_top_k(x: Float[Array, "... V"], k: int) -> Int[Array, "... k"]:
     return jnp.minimum(index, width - 1)
 
 
+def likeliest(x: Float[Array, "... V"], k: int) -> tuple[Float[Array, "... k"], Int[Array, "... k"]]:
+    """The log-probabilities of about the k best of these finite logits, best first, and their indices. For drafts."""
+
+    def exactly(x: Float[Array, "... V"]) -> tuple[Array, Array]:
+        best, index = top_k(x, k)
+        return best - jax.nn.logsumexp(x, axis=-1, keepdims=True), index
+
+    if x.shape[-1] <= _SHORT:
+        return exactly(x)
+    return lax.platform_dependent(x, cpu=exactly, default=functools.partial(likeliest_of_groups, k=k))
+
+
+def likeliest_of_groups(x: Float[Array, "... V"], k: int) -> tuple[Float[Array, "... k"], Int[Array, "... k"]]:
+    """In three kernels, where the exact answer takes ten. Only the best entry of each group takes part.
+
+    So the first is exact, and the n-th is missed in n - 1 of 512 rows. A group's entries lie far apart, since common
+    tokens have neighbouring ids.
+    """
+    *batch, width = x.shape
+    x = jnp.pad(x, [(0, 0)] * len(batch) + [(0, -width % _GROUPS)], constant_values=-jnp.inf)
+    x = x.reshape(*batch, -1, _GROUPS)
+    group = jnp.arange(_GROUPS)
+    best = x.max(axis=-2)
+    index = x.argmax(axis=-2) * _GROUPS + group
+
+    # One pass over all pairs gives each finalist its rank, and the odds of them all against its own.
+    mine, other = best[..., :, None], best[..., None, :]
+    ahead = (other > mine) | ((other == mine) & (group < group[:, None]))
+    rank, against = _sums(ahead.astype(jnp.int32), jnp.exp(jnp.minimum(other - mine, _FARTHEST)))
+
+    placed = rank[..., None, :] == jnp.arange(k)[:, None]
+    against, index = _sums(*(jnp.where(placed, part[..., None, :], 0) for part in (against, index)))
+    return -jnp.log(against), index
+
+
+def _sums(*terms: Array) -> list[Array]:
+    """Over the last axis, in one pass."""
+    zeros = [jnp.zeros((), term.dtype) for term in terms]
+    return lax.reduce(list(terms), zeros, functools.partial(jax.tree.map, jnp.add), [terms[0].ndim - 1])
+
+
 def floor_for(x: Float[Array, "... V"], weights: Int[Array, "... V"], budget: Int[Array, "..."]) -> Array:
     """The highest floor at which the entries of `x` on or above it weigh at least `budget`; NaN if there is none."""
     # A CPU pays for each comparison, and a GPU for each pass.
@@ -59,9 +102,7 @@ def search_floor(
     def refine(done: Int[Array, ""], floor: UInt32[Array, "..."]) -> UInt32[Array, "..."]:
         step = jnp.uint32(1) << jnp.uint32(32 - bits * (done + 1))
         above = [jnp.where(keys >= (floor + digit * step)[..., None], weights, 0) for digit in range(1, 2**bits)]
-        sums = lax.reduce(
-            above, [jnp.zeros((), weights.dtype)] * len(above), functools.partial(jax.tree.map, jnp.add), [x.ndim - 1]
-        )
+        sums = _sums(*above)
         return floor + step * sum((weight >= budget).astype(jnp.uint32) for weight in sums)
 
     floor = lax.fori_loop(0, 32 // bits, refine, jnp.zeros(x.shape[:-1], jnp.uint32), unroll=unroll)

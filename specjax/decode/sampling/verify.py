@@ -1,5 +1,7 @@
 """From the target's logits to a path: the controls, then the acceptance rule, then stops and logprobs."""
 
+from collections.abc import Callable
+
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int
@@ -13,7 +15,7 @@ from specjax.decode.sampling.logprobs import Logprobs, Scoring
 from specjax.decode.sampling.vocabulary import Scores
 from specjax.decode.tree import Path, Tree
 from specjax.kernels.gather import take
-from specjax.pytree import Struct
+from specjax.pytree import Struct, from_words, to_words
 
 
 class VerifyResult(Struct):
@@ -44,16 +46,28 @@ def sample_and_accept(rule: Rule, tree: Tree, scores: Scores, rows: Rows, fsm_ta
             return _bare(rule, tree, scores, rows)
         return _controlled(rule, tree, scores.whole(), rows, controls, fsm_table)
 
-    return lax.cond(
+    return _packed_cond(
         (rows.running & (rows.sampling.cuts | (controls.used if controls else False))).any(),
         in_full,
         lambda: _bare(rule, tree, scores, rows.replace(sampling=rows.sampling.replace(cutoffs=None))),
     )
 
 
+def _packed_cond[T](chosen: Bool[Array, ""], if_so: Callable[[], T], if_not: Callable[[], T]) -> T:
+    """`lax.cond`, with the results in one array. A GPU's branch launches a kernel for each array that it returns."""
+    results: list[T] = []
+
+    def packed(branch: Callable[[], T]) -> Array:
+        results.append(branch())
+        return to_words(results[-1])
+
+    words = lax.cond(chosen, lambda: packed(if_so), lambda: packed(if_not))
+    return from_words(words, results[0])
+
+
 def _bare(rule: Rule, tree: Tree, scores: Scores, rows: Rows) -> VerifyResult:
     path = rule(tree, scores.whole(), rows) if rows.sampling.cutoffs else rule.without_cutoffs(tree, scores, rows)
-    finite = jnp.isfinite(scores.vocabulary.top(take(scores.logits, path.nodes), 1)[0][..., 0])
+    finite = jnp.isfinite(rule.best_logits(scores, path, rows))
     scoring = rows.controls and rows.controls.scoring
     logprobs = Logprobs.zeros(len(finite), finite.shape[1], scoring.top) if scoring else None
     return VerifyResult(path, finite, jnp.zeros_like(finite), jnp.full_like(path.tokens, -1), logprobs)

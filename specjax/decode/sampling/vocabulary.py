@@ -8,7 +8,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from specjax.decode.sampling.cutoffs import Logits
-from specjax.decode.sampling.select import top_k
+from specjax.decode.sampling.select import likeliest, top_k
 from specjax.kernels.choice import Backend
 from specjax.model.parallel.mesh import AXIS, gather_logits
 from specjax.model.target import Target
@@ -36,6 +36,15 @@ class Vocabulary(Struct):
         best, index = top_k(scores, k)
         return best, index if self.token_ids is None else self.token_ids[index]
 
+    def drafts(
+        self, scores: Float[Array, "... D"], k: int, *, exact: bool
+    ) -> tuple[Float[Array, "... k"], Int[Array, "... k"]]:
+        """`top`, with log-probabilities. Unless it is `exact`, a token after the first may now and then be missed."""
+        if exact and k > 1:
+            return self._exact_drafts(scores, k)
+        log_probs, index = likeliest(scores, k)
+        return jnp.minimum(log_probs, 0), index if self.token_ids is None else self.token_ids[index]
+
     def logsumexp(self, scores: Float[Array, "... D"]) -> Float[Array, "... 1"]:
         return jax.nn.logsumexp(scores, axis=-1, keepdims=True)
 
@@ -44,6 +53,10 @@ class Vocabulary(Struct):
         if self.token_ids is None:
             return jnp.pad(logits, [(0, 0), (0, 0), (0, size - logits.shape[-1])], constant_values=-jnp.inf)
         return jnp.full((*logits.shape[:2], size), -jnp.inf, logits.dtype).at[..., self.token_ids].set(logits)
+
+    def _exact_drafts(self, scores: Float[Array, "... D"], k: int) -> tuple[Float[Array, "... k"], Int[Array, "... k"]]:
+        best, tokens = self.top(scores, k)
+        return jnp.minimum(best - self.logsumexp(scores), 0), tokens
 
 
 class _OwnTokens:
@@ -72,6 +85,11 @@ class _Share(Vocabulary):
         finalists, tokens = lax.all_gather(own, AXIS, axis=scores.ndim - 1, tiled=True)
         best, index = top_k(finalists, k)
         return best, jnp.take_along_axis(tokens, index, axis=-1, mode="promise_in_bounds")
+
+    def drafts(
+        self, scores: Float[Array, "... D"], k: int, *, exact: bool
+    ) -> tuple[Float[Array, "... k"], Int[Array, "... k"]]:
+        return self._exact_drafts(scores, k)
 
     def logsumexp(self, scores: Float[Array, "... D"]) -> Float[Array, "... 1"]:
         return super().logsumexp(lax.all_gather(super().logsumexp(scores), AXIS, axis=scores.ndim - 1, tiled=True))

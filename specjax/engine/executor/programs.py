@@ -20,9 +20,10 @@ from specjax.decode.state import Pools, State
 from specjax.decode.token_log import TokenLog
 from specjax.engine.executor.dispatch import Flat, program
 from specjax.engine.executor.request_encoder import RequestEncoder
-from specjax.engine.executor.transfer import Report, from_words
+from specjax.engine.executor.transfer import Report
 from specjax.engine.setup.capacity import Capacity
 from specjax.paged_attention.pages import PAGE_SIZE, SPARE_PAGE, PageTable
+from specjax.pytree import from_words
 
 type Slot = Int[Array, " 1"]
 type CachedPages = Int[Array, " handles"]  # the page at each handle of the prefix cache

@@ -25,7 +25,7 @@ from specjax.engine.executor.extras import Extras
 from specjax.engine.executor.programs import CachedPages
 from specjax.engine.executor.request_encoder import RequestEncoder
 from specjax.engine.executor.speculation_levels import NO_STOP_LOSS, SpeculationLevels
-from specjax.engine.executor.transfer import Report, to_words
+from specjax.engine.executor.transfer import Report
 from specjax.engine.params.beam import BeamSearchParams
 from specjax.engine.scheduler.buffer_allocator import BLOCK, fsm_table_cells
 from specjax.engine.scheduler.prefix_cache import NO_HANDLE
@@ -35,6 +35,7 @@ from specjax.kernels.device import device_profile
 from specjax.model.adapters.lora import Lora
 from specjax.model.parallel.mesh import mesh_of
 from specjax.paged_attention.pages import PageTable
+from specjax.pytree import to_words
 
 
 @dataclasses.dataclass

@@ -10,6 +10,7 @@ from typing import Literal
 
 import jax.numpy as jnp
 from flax import nnx
+from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
@@ -179,6 +180,14 @@ class _WideBlock(nnx.Module):
         self.attention = llama_attention(config, dtype, rngs, inputs=2 * config.hidden_size)
         self.mlp = MLP(config, dtype, rngs, bias=config.mlp_bias)
 
+    def normed(self, embedded: Hidden, states: Hidden) -> Float[Array, "B Q 2*H"]:
+        """A draft needs no fixed order of sums, which would take a GPU several more kernels for each norm."""
+        halves = []
+        for norm, x in ((self.norm, embedded), (self.state_norm, states)):
+            wide = x.astype(jnp.float32)
+            halves.append(norm.weight[...] * wide * lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + norm.eps))
+        return jnp.concatenate(halves, axis=-1).astype(states.dtype)
+
 
 class Eagle3Head(EagleHead):
     """`fc` fuses the target's states only, so a draft step never reads it."""
@@ -212,9 +221,8 @@ class Eagle3Head(EagleHead):
     def _first_layer[C: Cache](
         self, states: Hidden, embedded: Hidden, rotation: Rotation, cache: C
     ) -> tuple[Hidden, C]:
-        normed = self.first.state_norm(states)
-        both = jnp.concatenate([self.first.norm(embedded), normed], axis=-1)
-        residual = normed if self.config.norm_before_residual else states
+        both = self.first.normed(embedded, states)
+        residual = both[..., states.shape[-1] :] if self.config.norm_before_residual else states
         states, cache = self.first.attention(both, rotation, cache, 0, norm=None, residual=residual)
         return self.first.mlp(states, cache.backend, residual=states), cache
 
@@ -236,18 +244,18 @@ def random_eagle(target: ModelConfig, dtype: DTypeLike, version: int = 3, seed: 
     if version not in (1, 2, 3):
         raise DrafterError(f"EAGLE has the versions 1, 2 and 3, not {version!r}")
     # Offsets of zero are a valid map: it keeps the lowest ids.
-    return fill_random(abstract_head(_published(target, version), dtype), seed)
+    return fill_random(abstract_head(published_config(target, version), dtype), seed)
 
 
 def random_peagle(target: ModelConfig, dtype: DTypeLike, seed: int = 0) -> EagleHead:
     """The same for P-EAGLE, which has four layers."""
-    config = _published(target, 3)
+    config = published_config(target, 3)
     layers = dataclasses.replace(config.layers, num_layers=4)
     config = dataclasses.replace(config, layers=layers, mask_token_id=target.vocab_size - 1)
     return fill_random(abstract_head(config, dtype), seed)
 
 
-def _published(target: ModelConfig, version: int) -> EagleConfig:
+def published_config(target: ModelConfig, version: int) -> EagleConfig:
     layers = dataclasses.replace(LlamaConfig.sized_like(target, 1), max_positions=_TRAINED_LENGTH)
     config = EagleConfig(version=1, layers=layers, target_hidden_size=target.hidden_size, fc_bias=version < 3)
     if version == 3:
