@@ -1,5 +1,7 @@
 """Options and set-up that several commands share."""
 
+import gc
+import importlib
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -27,6 +29,21 @@ Acceptance = Annotated[
 def option(text: str, default: str | bool = True) -> Any:
     """`default` is what the help shows as the default."""
     return typer.Option(help=text, show_default=default)
+
+
+def import_engine() -> None:
+    """With it comes JAX, which `--help` and bad arguments should not wait for.
+
+    Imports make a great many objects that stay, which the garbage collector would walk again and again.
+    """
+    if "specjax.engine.llm" in sys.modules:
+        return
+    gc.disable()
+    try:
+        importlib.import_module("specjax.engine.llm")
+        gc.freeze()
+    finally:
+        gc.enable()
 
 
 def drafter_config(text: str) -> DrafterConfig:

@@ -20,9 +20,11 @@ def programs_folder() -> str:
     return jax.config.jax_compilation_cache_dir or str(cache_home / "specjax" / "jax")
 
 
-def keep_compiled_programs() -> None:
-    """Turn on the cache, if it can be written."""
+def keep_compiled_programs() -> bool:
+    """Turn on the cache, if it can be written. Returns whether it is on, and on a local disk."""
     import jax
+
+    from specjax.kernels.cache_files import local_cache_folder
 
     folder = programs_folder()
     if objection := objection_to_folder(folder):
@@ -30,6 +32,7 @@ def keep_compiled_programs() -> None:
     jax.config.update("jax_compilation_cache_dir", None if objection else folder)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     _replace_damaged_entries()
+    return local_cache_folder() is not None
 
 
 def objection_to_folder(folder: str) -> str | None:

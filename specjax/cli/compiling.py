@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from specjax.terminal import say
 
-_STAGES = "/jax/core/compile/"  # tracing, lowering, and compiling or reading from the cache
+_STAGES = ("/jax/core/compile/", "/specjax/compile/")  # tracing, lowering, and compiling or reading from a cache
 _PATIENCE = 2.0  # seconds of compiling between two pieces of output that pass without a word
 
 

@@ -70,13 +70,14 @@ class Engine:
         arguments["drafter"] = common.drafter_config(self.drafter)
         follows = self._join_hosts()
 
-        from specjax.engine.llm import LLM  # imports JAX, which `--help` and bad arguments should not wait for
+        common.import_engine()
+        from specjax.engine.llm import LLM
         from specjax.model.adapters.lora_loader import screen_lora
 
         for source in self.loras.values():
             screen_lora(source, self.max_lora_rank)  # before the target's weights are fetched
-        common.keep_compiled_programs()
-        llm = LLM(**arguments, progress=True)
+        is_kept_here = common.keep_compiled_programs()
+        llm = LLM(**arguments, progress=True, trace_cache=bool(is_kept_here))
         if follows:
             with interruptible():  # it waits for the first host in native code
                 llm.follow()

@@ -22,6 +22,7 @@ from specjax.engine.executor.extras import Extras
 from specjax.engine.executor.request_encoder import RequestEncoder
 from specjax.engine.executor.runner import Runner
 from specjax.engine.executor.speculation_levels import SpeculationLevels
+from specjax.engine.executor.trace_cache import TraceCache
 from specjax.engine.params.beam import Beam, BeamSearchParams
 from specjax.engine.params.defaults import generation_defaults
 from specjax.engine.params.fields import check_count, is_integer
@@ -87,6 +88,7 @@ class LLM:
         logits_processors: Pure JAX functions `(logits, seen) -> logits`; see docs/reference/controls.md.
         stopping_criteria: Pure JAX functions `(seen) -> bool`.
         token_map: The only token ids that the target can give, or a file of them, to shrink its output head.
+        trace_cache: Find programs in JAX's compile cache without tracing them, as the commands do.
         progress: Show progress bars on stderr while weights load and programs compile.
     """
 
@@ -121,6 +123,7 @@ class LLM:
         stopping_criteria: Sequence[StoppingCriterion] = (),
         token_map: str | Path | Sequence[int] | None = None,
         progress: bool = False,
+        trace_cache: bool = False,
     ) -> None:
         rule, rows = build_rule(acceptance), most_rows(max_num_seqs)
         adaptive = may_adapt(rule, adaptive)
@@ -141,6 +144,9 @@ class LLM:
             enable_expert_parallel,
             quantize_embeddings=quantize_embeddings,
         )
+        described = model, getattr(drafter, "source", drafter), dtype, quantization, rows, max_model_len
+        label = repr([each for each in described if isinstance(each, str | Path | int)])
+        traces = TraceCache(label) if trace_cache else None
         found = FoundTarget.of(model, revision, tokenizer)
         check_capacity_settings(found.config, max_model_len, kv_cache_tokens, gpu_memory_utilization)
         load_config.check(found.config)
@@ -167,7 +173,8 @@ class LLM:
             capacity.max_model_len, target.config.vocab_size, len(self._model.eos), *functions
         )
         request_encoder.check_functions()
-        self._runner, self._loras = Runner(speculator, capacity, request_encoder, levels, extras), Loras(max_loras)
+        self._runner = Runner(speculator, capacity, request_encoder, levels, extras, traces)
+        self._loras = Loras(max_loras)
         self._input_processor = InputProcessor(
             self._model, self._runner, self._loras, prefix_caching=enable_prefix_caching
         )

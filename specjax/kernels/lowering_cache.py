@@ -1,6 +1,5 @@
 """Keeps lowered kernels. JAX lowers each anew for every program and process, which is most of a warm start."""
 
-import contextlib
 import functools
 import hashlib
 import threading
@@ -12,11 +11,10 @@ from typing import Any
 import jax
 from jax.export import Exported
 
-from specjax.atomic import write_atomically
+from specjax.kernels.cache_files import local_cache_folder, read_entry, write_entry
 from specjax.kernels.device import device_profile
 
 _PACKAGE = Path(__file__).parents[1]
-_DIGEST_BYTES = 32
 _AS_THEY_ARE, _EXPORTING = "jax_export_ignore_forward_compatibility", threading.Lock()
 
 
@@ -45,17 +43,15 @@ def lowered_once(*settings: str) -> Callable[[Callable[..., Any]], Any]:
 def _exported(function: Any, structure: Any, shapes: tuple[jax.ShapeDtypeStruct, ...], **named: Any) -> Exported:
     """It is kept beside the compiled programs, if they are kept on a local disk."""
     flat = jax.jit(lambda *leaves: function(*jax.tree.unflatten(structure, leaves), **named))
-    folder = jax.config.jax_compilation_cache_dir
-    if not folder or "://" in folder or not jax.config.jax_enable_compilation_cache:
+    if (folder := local_cache_folder()) is None:
         return _export(flat, shapes)
 
     setting = _code_digest(), device_profile(), jax.config.jax_enable_x64
     key = setting, function.__module__, function.__name__, structure, shapes, named
     path = Path(folder, "specjax-kernels", _digest(repr(key).encode()).hex())
-    if (data := _read(path)) is None:
+    if (data := read_entry(path)) is None:
         data = bytes(_export(flat, shapes).serialize())
-        with contextlib.suppress(OSError):  # the next start is only slower for it
-            write_atomically(path, _digest(data) + data)
+        write_entry(path, data)
     return jax.export.deserialize(bytearray(data))
 
 
@@ -68,15 +64,6 @@ def _export(function: Any, shapes: tuple[jax.ShapeDtypeStruct, ...]) -> Exported
             return jax.export.export(function, platforms=["cuda"])(*shapes)
         finally:
             jax.config.update(_AS_THEY_ARE, before)
-
-
-def _read(path: Path) -> bytes | None:
-    """None for a file that is missing or damaged."""
-    try:
-        stored = path.read_bytes()
-    except OSError:
-        return None
-    return stored[_DIGEST_BYTES:] if stored[:_DIGEST_BYTES] == _digest(stored[_DIGEST_BYTES:]) else None
 
 
 @functools.cache

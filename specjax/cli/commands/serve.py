@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from specjax import terminal
+from specjax.cli import common
 from specjax.cli.engine import Engine, with_engine_options
 from specjax.errors import ConfigError
 from specjax.serve.settings import ServerSettings
@@ -90,6 +91,7 @@ def serve(
     from specjax.serve import server
 
     server.listen(settings).close()  # a port that is taken should not cost the minutes of loading and compiling
+    common.import_engine()
     pinned = _check_model(engine, system_prompt)
 
     from specjax.serve.served import Served

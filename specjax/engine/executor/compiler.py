@@ -1,4 +1,4 @@
-"""Compiles the engine's large programs on other threads, side by side and while the engine runs."""
+"""Calls the engine's programs, and compiles them on other threads, side by side and while the engine runs."""
 
 import atexit
 import logging
@@ -6,37 +6,72 @@ import os
 import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
-from typing import Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
+from jax.stages import Compiled
 
-type Lower = Callable[[], jax.stages.Lowered]
+from specjax.engine.executor import programs
+from specjax.engine.executor.trace_cache import TraceCache
+
+type Build = Callable[[], None]
 
 _log = logging.getLogger("specjax")
 _LOWERING = threading.Lock()  # it is Python, and gains nothing from threads
 
 
 class Program(NamedTuple):
-    kind: Literal["burst", "prefill", "score", "catch_up"]
+    kind: str  # the name of its function in `programs`
     rows: int = 1
-    size: int = 0  # a burst's speculation level, or a prefill's width
+    size: int = 0  # a burst's speculation level, a prefill's width, or the page table that it works on
 
 
 class Compiler:
-    """What it compiles lands in JAX's own caches, where the program's first call finds it."""
+    """What it compiles lands in JAX's own caches, where the program's first call finds it.
 
-    def __init__(self) -> None:
+    With a trace cache it holds the programs itself, since JAX never sees those that are loaded.
+    """
+
+    def __init__(self, traces: TraceCache | None) -> None:
+        self._traces = traces
+        self._held: dict[Program, Compiled] = {}
         self._lock = threading.Lock()
-        self._queue: dict[Program, Lower] = {}
+        self._queue: dict[Program, Build] = {}
         self._futures: dict[Program, Future[None]] = {}
         self._deferred: set[Program] = set()
         self._threads: set[threading.Thread] = set()
 
-    def submit(self, programs: Mapping[Program, Lower], *, deferred: bool = False) -> list[Future[None]]:
+    def call(self, program: Program, *arguments: Any) -> Any:
+        self._wait(program)
+        if self._traces is None:
+            return getattr(programs, program.kind)(*arguments)
+        if program not in self._held:
+            self.builder(program, *arguments)()
+        compiled = self._held[program]
+        return compiled(*arguments[: len(compiled.args_info[0])])  # without the static ones
+
+    def builder(self, program: Program, *arguments: Any) -> Build:
+        """It holds shapes alone, as the state will have been donated by the time that it runs."""
+        shapes = jax.tree.map(_shape, arguments)
+
+        def compile() -> Compiled:
+            with _LOWERING:
+                lowered = getattr(programs, program.kind).lower(*shapes)
+            return lowered.compile()
+
+        def build() -> None:
+            if self._traces is None:
+                compile()
+            else:
+                self._held[program] = self._traces.program(program.kind, shapes, compile)
+
+        return build
+
+    def submit(self, builders: Mapping[Program, Build], *, deferred: bool = False) -> list[Future[None]]:
         """They begin in order. The scheduler does without `deferred` ones until they are ready, and keeps a core."""
         cores = max((os.cpu_count() or 1) - deferred, 1)
         with self._lock:
-            new = {program: lower for program, lower in programs.items() if program not in self._futures}
+            new = {program: build for program, build in builders.items() if program not in self._futures}
             self._queue |= new
             self._futures |= {program: Future() for program in new}
             if deferred:
@@ -47,7 +82,7 @@ class Compiler:
                 thread = threading.Thread(target=self._run, name="specjax-compiler", daemon=True)
                 self._threads.add(thread)
                 thread.start()
-            return [self._futures[program] for program in programs]
+            return [self._futures[program] for program in builders]
 
     def is_deferred(self, program: Program) -> bool:
         return program in self._deferred
@@ -55,7 +90,7 @@ class Compiler:
     def is_compiled(self, program: Program) -> bool:
         return program in self._futures and self._futures[program].done()
 
-    def wait(self, program: Program) -> None:
+    def _wait(self, program: Program) -> None:
         """Before a call. A program that has not begun is left to the call, which compiles it at once."""
         with self._lock:
             is_taken_back = self._queue.pop(program, None) is not None
@@ -66,16 +101,14 @@ class Compiler:
 
     def _run(self) -> None:
         while job := self._next():
-            program, lower = job
+            program, build = job
             try:
-                with _LOWERING:
-                    lowered = lower()
-                lowered.compile()
+                build()
             except Exception:  # its first call meets the same error, and has somebody to tell
                 _log.debug("Compiling %s failed", program, exc_info=True)
             self._finish(program)
 
-    def _next(self) -> tuple[Program, Lower] | None:
+    def _next(self) -> tuple[Program, Build] | None:
         with self._lock:
             if self._queue:
                 program = next(iter(self._queue))
@@ -97,3 +130,10 @@ class Compiler:
             threads = list(self._threads)
         for thread in threads:
             thread.join()
+
+
+def _shape(leaf: Any) -> Any:
+    if not isinstance(leaf, jax.Array):
+        return leaf
+    sharding = leaf.sharding if leaf.committed else None
+    return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding, weak_type=leaf.weak_type)

@@ -17,14 +17,15 @@ from specjax.decode.controls.grammar import FsmTable
 from specjax.decode.drafting.drafter import has_pool
 from specjax.decode.sampling.logprobs import Logprobs
 from specjax.decode.state import Speculator, State
-from specjax.engine.executor import beams, programs
+from specjax.engine.executor import beams
 from specjax.engine.executor.broadcast import Broadcaster
-from specjax.engine.executor.compiler import Compiler, Lower, Program
+from specjax.engine.executor.compiler import Build, Compiler, Program
 from specjax.engine.executor.dispatch import Flat
 from specjax.engine.executor.extras import Extras
 from specjax.engine.executor.programs import CachedPages
 from specjax.engine.executor.request_encoder import RequestEncoder
 from specjax.engine.executor.speculation_levels import NO_STOP_LOSS, SpeculationLevels
+from specjax.engine.executor.trace_cache import TraceCache
 from specjax.engine.executor.transfer import Report
 from specjax.engine.params.beam import BeamSearchParams
 from specjax.engine.scheduler.buffer_allocator import BLOCK, fsm_table_cells
@@ -73,6 +74,7 @@ class Runner:
         request_encoder: RequestEncoder,
         levels: SpeculationLevels,
         extras: Extras,
+        traces: TraceCache | None = None,
     ) -> None:
         self.capacity = capacity
         self.request_encoder = request_encoder
@@ -82,7 +84,7 @@ class Runner:
         self.broadcaster = Broadcaster() if mesh and mesh.is_multi_process else None
         if self.broadcaster:
             weakref.finalize(self, self.broadcaster.close)
-        self.compiler = Compiler()
+        self.compiler = Compiler(None if mesh else traces)
         profile = device_profile()
         self.chunk_widths = chunk_widths(capacity.max_model_len)
         self.brief_prefill = profile.prefill_between_bursts
@@ -103,9 +105,8 @@ class Runner:
     def device(self) -> _Device:
         if self._device is None:
             cells = fsm_table_cells(self.request_encoder.vocab_size)
-            self._device = _Device(
-                *programs.create(self._weights(), self.request_encoder.blank(), self.capacity, cells)
-            )
+            arguments = self._weights(), self.request_encoder.blank(), self.capacity, cells
+            self._device = _Device(*self.compiler.call(Program("create"), *arguments))
         return self._device
 
     def follow(self) -> None:
@@ -130,9 +131,7 @@ class Runner:
 
     @_broadcast
     def _admit(self, slot: int, words: np.ndarray, handles: Sequence[Sequence[int]]) -> None:
-        device = self.device
-        row = _ints(slot), words, np.stack([self._wide(each) for each in handles]), self.request_encoder
-        device.state = programs.admit(self._weights(), device.state, device.cached_pages, *row)
+        self.device.state = self.compiler.call(Program("admit"), *self._admit_arguments(slot, words, handles))
 
     @property
     def group_size(self) -> int:
@@ -147,59 +146,53 @@ class Runner:
     @_broadcast
     def prefill(self, slots: Sequence[int], width: int, until: Sequence[int]) -> None:
         """A chunk of one row, or the narrowest chunk of up to `group_size`. Each stops at its entry of `until`."""
-        self.compiler.wait(Program("prefill", 1, width) if len(slots) == 1 else self._group_prefill)
-        self.device.state, self.last_chunk = programs.prefill(*self._prefill_arguments(slots, width, until))
+        program = Program("prefill", 1, width) if len(slots) == 1 else self._group_prefill
+        self.device.state, self.last_chunk = self.compiler.call(program, *self._prefill_arguments(slots, width, until))
 
     @_broadcast
     def catch_up(self, slot: int) -> None:
         """Hand the drafter the tokens that it has not seen."""
         if self.drafter_remembers:
-            self.compiler.wait(Program("catch_up"))
-            self.device.state, self.last_chunk = programs.catch_up(self._weights(), self.device.state, _ints(slot))
+            arguments = self._weights(), self.device.state, _ints(slot)
+            self.device.state, self.last_chunk = self.compiler.call(Program("catch_up"), *arguments)
 
     @_broadcast
     def burst(
         self, slots: Sequence[int], bucket: int, level: int, rounds: int, stop_loss: Sequence[float] = NO_STOP_LOSS
     ) -> tuple[Report, Logprobs]:
-        self.compiler.wait(Program("burst", bucket, level))
         arguments = self._burst_arguments(slots, bucket, level, rounds, stop_loss)
-        self.device.state, report, logprobs = programs.burst(*arguments)
+        self.device.state, report, logprobs = self.compiler.call(Program("burst", bucket, level), *arguments)
         return report, logprobs
 
     @_broadcast
     def score(self, slot: int, start: int) -> tuple[Array, Logprobs]:
-        self.compiler.wait(Program("score"))
-        self.device.state, scores = programs.score(*self._score_arguments(slot, start))
+        self.device.state, scores = self.compiler.call(Program("score"), *self._score_arguments(slot, start))
         return scores
 
     @_broadcast
     def copy_state(self, source: int, destination: int) -> None:
         """From one slot of the recurrent layers' pool to another."""
         state = self.device.state
-        self.device.state = state.replace(states=programs.copy_state(state.states, _ints(source, destination)))
+        states = self.compiler.call(Program("copy_state"), state.states, _ints(source, destination))
+        self.device.state = state.replace(states=states)
 
     @_broadcast
     def cache_pages(self, table: int, slot: int, handles: Sequence[int]) -> None:
         device = self.device
-        pages, device.cached_pages[table] = programs.cache_pages(
-            device.state.pages[table], device.cached_pages[table], _ints(slot), self._wide(handles)
-        )
+        arguments = self._cache_pages_arguments(table, slot, handles)
+        pages, device.cached_pages[table] = self.compiler.call(Program("cache_pages", size=table), *arguments)
         device.set_pages(table, pages)
 
     @_broadcast
     def release(self, table: int, spans: Sequence[tuple[int, int, int]], handles: Sequence[int]) -> None:
         """A span is a slot, and the columns at which its pages to let go begin and end."""
-        device = self.device
-        columns = np.zeros((self.capacity.max_num_seqs, 2), np.int32)
-        for slot, *span in spans:
-            columns[slot] = span
-        cached_pages = device.cached_pages[table]
-        evicted = _mask(handles, len(cached_pages))
-        device.set_pages(table, programs.release(device.state.pages[table], cached_pages, columns, evicted))
+        arguments = self._release_arguments(table, spans, handles)
+        self.device.set_pages(table, self.compiler.call(Program("release", size=table), *arguments))
 
     @_broadcast
     def write_fsm_table(self, start: int, block: np.ndarray) -> None:
-        self.device.fsm_table = programs.write_fsm_table(self.device.fsm_table, np.int32(start), block)
+        device = self.device
+        device.fsm_table = self.compiler.call(Program("write_fsm_table"), device.fsm_table, np.int32(start), block)
 
     @_broadcast
     def write_vectors(self, start: int, block: np.ndarray) -> None:
@@ -226,10 +219,18 @@ class Runner:
             passes.append(Program("catch_up"))
         return [*passes, Program("score")]
 
+    def small_programs(self) -> list[Program]:
+        """Those that every request needs."""
+        tables = range(len(self.capacity.pages))
+        return [
+            Program("admit"),
+            *(Program(kind, size=table) for table in tables for kind in ("cache_pages", "release")),
+        ]
+
     def compile(self, wanted: Iterable[Program], *, deferred: bool = False) -> list[Future[None]]:
         """Start on these. Several hosts cannot: all must compile a program at one point, which is its first call."""
-        lowerings = {} if self.broadcaster else {program: self._lowering(program) for program in wanted}
-        return self.compiler.submit(lowerings, deferred=deferred)
+        builders = {} if self.broadcaster else {program: self._builder(program) for program in wanted}
+        return self.compiler.submit(builders, deferred=deferred)
 
     def run_each_once(self, passes: Iterable[Program]) -> None:
         """Run these and every small program once, on an empty row. No slot may be in use."""
@@ -253,8 +254,7 @@ class Runner:
     def _group_prefill(self) -> Program:
         return Program("prefill", self._group_size, self.chunk_widths[0])
 
-    def _lowering(self, program: Program) -> Lower:
-        """It holds shapes alone, as the state will have been donated by the time that it runs."""
+    def _builder(self, program: Program) -> Build:
         kind, rows, size = program
         match kind:
             case "burst":
@@ -265,7 +265,30 @@ class Runner:
                 arguments = self._score_arguments(0, 0)
             case "catch_up":
                 arguments = self._weights(), self.device.state, _ints(0)
-        return functools.partial(getattr(programs, kind).lower, *jax.tree.map(_shape, arguments))
+            case "admit":
+                no_handles = [() for _ in self.capacity.pages]
+                arguments = self._admit_arguments(0, to_words(self.request_encoder.blank()), no_handles)
+            case "cache_pages":
+                arguments = self._cache_pages_arguments(size, 0, ())
+            case "release":
+                arguments = self._release_arguments(size, (), ())
+        return self.compiler.builder(program, *arguments)
+
+    def _admit_arguments(self, slot: int, words: np.ndarray, handles: Sequence[Sequence[int]]) -> tuple[Any, ...]:
+        row = _ints(slot), words, np.stack([self._wide(each) for each in handles]), self.request_encoder
+        return self._weights(), self.device.state, self.device.cached_pages, *row
+
+    def _cache_pages_arguments(self, table: int, slot: int, handles: Sequence[int]) -> tuple[Any, ...]:
+        return self.device.state.pages[table], self.device.cached_pages[table], _ints(slot), self._wide(handles)
+
+    def _release_arguments(
+        self, table: int, spans: Sequence[tuple[int, int, int]], handles: Sequence[int]
+    ) -> tuple[Any, ...]:
+        columns = np.zeros((self.capacity.max_num_seqs, 2), np.int32)
+        for slot, *span in spans:
+            columns[slot] = span
+        cached_pages = self.device.cached_pages[table]
+        return self.device.state.pages[table], cached_pages, columns, _mask(handles, len(cached_pages))
 
     def _prefill_arguments(self, slots: Sequence[int], width: int, until: Sequence[int]) -> tuple[Any, ...]:
         size = 1 if len(slots) == 1 else self._group_size
@@ -304,13 +327,6 @@ class Runner:
         wide = np.full(self.device.state.pages[0].table.shape[1], NO_HANDLE, np.int32)
         wide[: len(handles)] = handles
         return wide
-
-
-def _shape(leaf: Any) -> Any:
-    if not isinstance(leaf, jax.Array):
-        return leaf
-    sharding = leaf.sharding if leaf.committed else None
-    return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding, weak_type=leaf.weak_type)
 
 
 def _ints(*values: int) -> np.ndarray:

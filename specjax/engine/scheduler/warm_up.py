@@ -48,7 +48,7 @@ def _compile_now(scheduler: Scheduler, bursts: list[Program], passes: list[Progr
     scheduler.restart()  # running each program once overwrites the FSM table
     columns = "Compiling", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
     with Progress(*columns, console=Console(stderr=True), disable=not progress) as bar:
-        futures = scheduler.runner.compile(bursts + passes)
+        futures = scheduler.runner.compile([*bursts, *passes, *scheduler.runner.small_programs()])
         task = bar.add_task("", total=len(futures) + 1)
         for future in futures:
             future.result()
