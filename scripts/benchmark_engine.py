@@ -1,9 +1,7 @@
 """Times the engine around the loop, with random weights, a random EAGLE-3 head and simulated acceptance.
 
-`startup` builds an engine with its defaults and warms it up, then times first tokens and serves one long prompt.
 `long` serves one prompt that fills the context, and gives the peak memory.
 `adaptive` compares adaptive speculation with an engine that has no drafter.
-`adapters` compares an engine that has room for four LoRA adapters of rank 16 with one that has none.
 `http` and `http-eagle` compare streaming through the server with the bare loop.
 """
 
@@ -13,7 +11,6 @@ import json
 import os
 import signal
 import socket
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -23,7 +20,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast
@@ -50,25 +46,6 @@ def decode(llm: LLM, batch: int, prompt_tokens: int, max_tokens: int) -> float:
     began = time.perf_counter()
     llm.generate(prompts, SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=True))
     return time.perf_counter() - began
-
-
-def startup(target: Target, long_prompt: int) -> None:
-    misses: list[str] = []
-    jax.monitoring.register_event_listener(lambda event, **_: misses.append(event) if "cache_misses" in event else None)
-    head, began = random_eagle(target.config, target.dtype), time.perf_counter()
-    llm = LLM(target, head, acceptance=Simulated(_HIGH), gpu_memory_utilization=1.0)
-    for name, sizes in (("batch 1", [1]), ("every batch", None)):
-        llm.warm_up(sizes)
-        print(f"ready for {name} after {time.perf_counter() - began:.0f} s, with {len(misses)} programs compiled")
-    first_tokens(llm, long_prompt)
-    peak = (peak_memory_gb() or 0) * 1e9
-    print(f"context {llm.max_model_len}, peak memory {peak / 2**30:.2f} GiB")
-
-
-def first_tokens(llm: LLM, long_prompt: int) -> None:
-    times = [decode(llm, 1, long_prompt // 8, 1) * 1e3 for _ in range(7)]
-    print(f"first token of {long_prompt // 8}: {statistics.median(times):.1f} ms, {min(times):.1f} to {max(times):.1f}")
-    print(f"a prompt of {long_prompt} and 256 tokens: {decode(llm, 1, long_prompt, 256):.2f} s")
 
 
 def long(target: Target) -> None:
@@ -100,13 +77,6 @@ def adaptive(target: Target, batches: list[int]) -> None:
         llm = engine(target, eagle, batches, _ADAPTIVE_TOKENS, acceptance=Simulated(tokens))
         engines[f"{tokens} tokens a round"] = llm
     compare(engines, batches)
-
-
-def adapters(target: Target, batches: list[int]) -> None:
-    """Every slot is read in every step, so the cost does not depend on what is loaded or used."""
-    plain = engine(target, None, batches, _ADAPTIVE_TOKENS)
-    adapted = engine(target, None, batches, _ADAPTIVE_TOKENS, max_loras=4, max_lora_rank=16)
-    compare({"plain": plain, "adapters": adapted}, batches)
 
 
 def http(target: Target, batches: list[int], *, drafted: bool) -> None:
@@ -171,20 +141,15 @@ def load(batch: int, port: int) -> dict[str, float]:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("what", choices=["startup", "long", "adaptive", "adapters", "http", "http-eagle"])
+    parser.add_argument("what", choices=["long", "adaptive", "http", "http-eagle"])
     parser.add_argument("--model", default="llama-3.1-8b")
-    parser.add_argument("--long-prompt", type=int, default=16_384, help="first tokens are timed at an eighth of this")
     parser.add_argument("--batch", type=int, nargs="+", default=[1, 4, 16, 64, 256])
     options = parser.parse_args()
     keep_compiled_programs()
     model = load_target(options.model, "auto")
-    if options.what == "startup":
-        startup(model, options.long_prompt)
-    elif options.what == "long":
+    if options.what == "long":
         long(model)
     elif options.what == "adaptive":
         adaptive(model, options.batch)
-    elif options.what == "adapters":
-        adapters(model, options.batch)
     else:
         http(model, options.batch, drafted=options.what == "http-eagle")

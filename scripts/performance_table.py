@@ -1,18 +1,18 @@
 """Write the table in docs/reference/performance.md from the results in docs/reference/benchmarks/.
 
-Each JSON file there is what `specjax bench rounds` or `specjax bench kernel` wrote to its `--out`.
+Each JSON file there is what `specjax bench rounds`, `kernel` or `startup` wrote to its `--out`.
 """
 
 import dataclasses
 import json
 import shlex
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from specjax.bench.results.report import VERSION, Row
-from specjax.bench.settings import KernelSettings, RoundsSettings
+from specjax.bench.settings import KernelSettings, RoundsSettings, StartupSettings
 from specjax.bench.workloads.models import PLAIN, is_preset
 
 PAGE = Path(__file__).parents[1] / "docs/reference/performance.md"
@@ -20,9 +20,10 @@ RESULTS = PAGE.with_name("benchmarks")
 
 _BEGIN = "<!-- begin: written by scripts/performance_table.py -->"
 _END = "<!-- end -->"
-_SETTINGS = {"rounds": RoundsSettings, "kernel": KernelSettings}
+_SETTINGS = {"rounds": RoundsSettings, "kernel": KernelSettings, "startup": StartupSettings}
 _FLAGS = {"backends": "--backend", "batches": "--batch", "contexts": "--context", "temperatures": "--temperature"}
 _FLAGS |= {"tree_sizes": "--tree-size", "drafters": "--drafter", "texts": "--text"}
+_FLAGS |= {"commands": "--command", "concurrencies": "--concurrency"}
 _REPEATED = ("drafters", "texts")
 _NOT_SHOWN = ("model", "profile", "peer_python")  # the last two are local paths, and change no figure
 _COLUMNS = (
@@ -30,6 +31,17 @@ _COLUMNS = (
     *("Time", "Spread", "Tokens/s", "Plain steps", "Of the limit", "Run"),
 )
 _WORKLOAD = 5  # the columns that say what was timed
+_STARTUP_COLUMNS = ("Model", "Weights", "Drafter", "Command", "Until", "Cold", "Second time", "Run")
+_MOMENTS = {
+    "loaded_s": "The weights are loaded, from the process's start",
+    "first_token_s": "The first token, from then",
+    "first_answer_s": "The first answer, from then",
+    "every_batch_s": "Every batch size is ready, from then",
+}
+_LOAD_COLUMNS = (
+    *("Model", "Weights", "Drafter", "Clients", "Prompt and answer"),
+    *("Tokens/s", "First token, median", "Each later token, median", "Run"),
+)
 
 type Run = dict[str, Any]
 
@@ -59,17 +71,19 @@ def _option(name: str, value: Any) -> list[str]:
     flag = _FLAGS.get(name, "--" + name.replace("_", "-"))
     if isinstance(value, bool):
         return [flag if value else f"--no-{flag[2:]}"]
+    if name == "gpt_fast":
+        return [flag, "PATH"]
     if name in _REPEATED:
         return [word for each in value for word in (flag, each)]
     values = value if isinstance(value, list) else [value]
-    spell = _length if name == "contexts" else _number
+    spell = _length if name in ("contexts", "context") else _number
     return [flag, ",".join(map(spell, values))]
 
 
 def _read(path: Path) -> Run:
     run = json.loads(path.read_text())
     if run["version"] > VERSION or run["mode"] not in _SETTINGS:
-        sys.exit(f"error: {path.name} is not a result of this specjax's `bench rounds` or `bench kernel`")
+        sys.exit(f"error: {path.name} is not a result of this specjax's `bench rounds`, `kernel` or `startup`")
     failed = sum("error" in row for rows in run["tables"].values() for row in rows)
     if failed:
         print(f"{path.name}: {failed} of its rows failed, and are left out", file=sys.stderr)
@@ -81,20 +95,30 @@ def _figures(runs: list[Run]) -> str:
         return "No results are stored."
     machines: dict[str, list[str]] = {}
     rows: dict[tuple[str, ...], list[str]] = {}
+    starts: list[list[str]] = []
+    loads: list[list[str]] = []
     commands = []
     for number, run in enumerate(runs, 1):
         machine = _machine(run["machine"])
         machines.setdefault(machine, []).append(str(number))
         commands.append(f"{command(run)}  # run {number}")
+        if run["mode"] == "startup":
+            starts += [[*cells, str(number)] for cells in _startup_rows(run)]
+            loads += [[*cells, str(number)] for cells in _load_rows(run)]
+            continue
         for cells in _rows(run):
             rows.setdefault((machine, *cells[:_WORKLOAD]), [*cells, str(number)])
-    table = [_COLUMNS, ["---"] * len(_COLUMNS), *rows.values()]
+    tables = {_COLUMNS: list(rows.values()), _STARTUP_COLUMNS: starts, _LOAD_COLUMNS: loads}
     parts = [
         *(f"{'All runs' if len(machines) == 1 else _runs(own)}: {machine}." for machine, own in machines.items()),
-        "\n".join(f"| {' | '.join(cells)} |" for cells in table),
+        *(_table(columns, own) for columns, own in tables.items() if own),
         "\n".join(["```sh", *commands, "```"]),
     ]
     return "\n\n".join(parts)
+
+
+def _table(columns: Sequence[str], rows: list[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in [columns, ["---"] * len(columns), *rows])
 
 
 def _runs(numbers: list[str]) -> str:
@@ -105,12 +129,37 @@ def _machine(machine: dict[str, Any]) -> str:
     return f"{machine['device']}, with JAX {machine['jax']}, Flax {machine['flax']} and specjax {machine['specjax']}"
 
 
+def _model(run: Run) -> list[str]:
+    """Its name and its weights."""
+    settings = run["settings"]
+    weights = settings.get("quantization") or run["machine"]["dtype"]
+    return [f"`{settings['model']}`", f"{weights}, random" if is_preset(settings["model"]) else weights]
+
+
+def _engine(run: Run) -> list[str]:
+    return [*_model(run), f"`{run['settings']['drafter']}`"]
+
+
+def _startup_rows(run: Run) -> Iterator[list[str]]:
+    for name in run["settings"]["commands"]:
+        starts = {row["start"]: row for row in _timed(run, "startup") if row["command"] == name}
+        for column, moment in _MOMENTS.items():
+            seconds = [starts.get(start, {}).get(column) for start in ("cold", "second")]
+            if any(seconds):
+                yield [*_engine(run), f"`{name}`", moment, *(f"{each:.1f} s" if each else "" for each in seconds)]
+
+
+def _load_rows(run: Run) -> Iterator[list[str]]:
+    lengths = f"{_length(run['settings']['context'])} and {_length(run['settings']['max_tokens'])}"
+    for row in _timed(run, "serve"):
+        later = "" if row["per_token_ms_p50"] is None else f"{row['per_token_ms_p50']:.2f} ms"
+        figures = [f"{row['tokens_per_s']:,.0f}", f"{row['first_token_ms_p50']:,.0f} ms", later]
+        yield [*_engine(run), str(row["concurrency"]), lengths, *figures]
+
+
 def _rows(run: Run) -> Iterator[list[str]]:
     settings = run["settings"]
-    model = f"`{settings['model']}`"
-    weights = settings.get("quantization") or run["machine"]["dtype"]
-    if is_preset(settings["model"]):
-        weights += ", random"
+    model, weights = _model(run)
     pages = [] if settings["kv_cache_dtype"] == "auto" else [f"{settings['kv_cache_dtype']} KV cache"]
 
     for row in _timed(run, "rounds"):
@@ -118,7 +167,8 @@ def _rows(run: Run) -> Iterator[list[str]]:
         yield [model, weights, work, *_round_figures(row)]
     for row in _timed(run, "peers"):
         peer = row["peer"]
-        yield [model, weights, peer if "transformers" in peer else f"transformers, {peer}", *_round_figures(row)]
+        is_named = "transformers" in peer or peer == "gpt-fast"
+        yield [model, weights, peer if is_named else f"transformers, {peer}", *_round_figures(row)]
     for row in _timed(run, "first-token"):
         drafter = "" if row["drafter"] == PLAIN else f" with `{row['drafter']}`"
         work = ", ".join([f"First token{drafter}", *pages, f"`{row['backend']}`"])
@@ -146,19 +196,22 @@ def _round(row: Row, settings: dict[str, Any]) -> str:
             parts.append(f"top-p {settings['top_p']:g}")
     if row.get("controls"):
         parts.append("with controls")
+    if row.get("loras"):
+        slots = "1 LoRA slot" if row["loras"] == 1 else f"{row['loras']} LoRA slots"
+        parts.append(f"{slots} of rank {settings['max_lora_rank']}")
     return ", ".join(parts)
 
 
 def _round_figures(row: Row) -> list[str]:
     """A peer's row has no limit, and no plain step to compare with."""
-    drafted = "plain_steps" in row and row["drafter"] != PLAIN
+    compared = "plain_steps" in row and (row["drafter"] != PLAIN or row.get("loras"))
     return [
         str(row["batch"]),
         _length(row["context"]),
         f"{row['round_ms']:.2f} ms",
         f"{row['spread']:.0%}",
         f"{row['tokens_per_s']:,.0f}",
-        f"{row['plain_steps']:.2f}" if drafted else "",
+        f"{row['plain_steps']:.2f}" if compared else "",
         f"{row['limit_share']:.0%}" if "limit_share" in row else "",
     ]
 

@@ -44,7 +44,7 @@ def llm(converted):
 def test_every_module_imports_and_doctor_accepts_the_versions():
     names = {module.name for module in pkgutil.walk_packages(specjax.__path__, "specjax.")}
     assert {"specjax.serve.app", "specjax.train.job"} <= names
-    for name in sorted(names - {"specjax.__main__", "specjax.bench.transformers_peer"}):  # programs of their own
+    for name in sorted(names - {"specjax.__main__"}):  # a program of its own
         importlib.import_module(name)
     assert list(unmet_requirements()) == []
 

@@ -16,7 +16,7 @@ PACKAGE_OF = {"orbax": "orbax_checkpoint"}
 def test_every_library_that_the_package_imports_is_a_dependency():
     imported = set()
     for file in (ROOT / "specjax").rglob("*.py"):
-        if file.name == "transformers_peer.py":  # a program of its own, for a Python that has torch
+        if file.parts[-2:] == ("peers", "protocol.py"):  # it runs in a Python that has torch
             continue
         for node in ast.walk(ast.parse(file.read_bytes())):
             if isinstance(node, ast.Import):

@@ -8,7 +8,7 @@ from typing import Any
 
 from specjax.bench.measure.machine import describe_machine
 from specjax.bench.measure.timing import Compiler, noting_failure
-from specjax.bench.peers import peer_rows
+from specjax.bench.peers.launch import transformers_rows
 from specjax.bench.results.recommend import SIMULATED
 from specjax.bench.results.report import Report, Row, grouped
 from specjax.bench.results.summary import fastest, summarise, turn_key
@@ -177,7 +177,7 @@ def _run_peers(
             report.tables["turns"] = [row for row in report.table("turns") if row not in rows]
             left.append(vars(each))
     work |= {"conversations": left, "max_tokens": settings.max_tokens, "top_p": settings.top_p, "raw": settings.raw}
-    for row in peer_rows(settings, report, work) if left else ():
+    for row in transformers_rows(settings, report, work) if left else ():
         if (ids := row.pop("token_ids", None)) is not None:
             row |= {"tokens": len(ids), "digest": _digest(ids), "acceptance": "measured"}
             row["should_match"] = bool(settings.prompts) and not row["temperature"]

@@ -20,10 +20,11 @@ from specjax.bench.measure.limit import round_bytes
 from specjax.bench.measure.loop import HEADROOM, Loop, Sampled
 from specjax.bench.measure.machine import describe_machine, peak_memory_gb
 from specjax.bench.measure.timing import Compiler, noting_failure
-from specjax.bench.peers import peer_rows
+from specjax.bench.peers.launch import check_gpt_fast_runs, gpt_fast_rows, transformers_rows
 from specjax.bench.results.recommend import ACCEPTANCE_MODEL, SIMULATED, modelled_tokens, recommend
 from specjax.bench.results.report import Report, Row
 from specjax.bench.settings import RoundsSettings
+from specjax.bench.workloads.adapters import random_adapters, with_adapters
 from specjax.bench.workloads.contexts import make_prompts, read_documents
 from specjax.bench.workloads.controls import CONTROLS, fsm_table_for
 from specjax.bench.workloads.models import (
@@ -60,13 +61,18 @@ def run_rounds_benchmark(settings: RoundsSettings, out: Path | None) -> Report:
             f"Rows grow by up to {HEADROOM} tokens and the model has {config.max_positions} positions, so "
             + (f"--context can be at most {longest}" if longest > 0 else "it is too short to be timed")
         )
+    if settings.gpt_fast:
+        check_gpt_fast_runs(config)
     documents = read_documents(settings.texts, tokenizer, max(settings.contexts))
     prompts = functools.partial(make_prompts, documents, config.vocab_size)
     report = Report("rounds", settings.as_json())
     report.save(out)
-    if settings.peers:
-        work = [prompts(*shape).tolist() for shape in itertools.product(settings.batches, settings.contexts)]
-        for row in peer_rows(settings, report, {"prompts": work}):
+    if settings.has_peers:
+        shapes = itertools.product(settings.batches, settings.contexts)
+        work = {"prompts": [prompts(*shape).tolist() for shape in shapes]}
+        for row in transformers_rows(settings, report, work) if settings.peers else ():
+            report.add("peers", row, out)
+        for row in gpt_fast_rows(settings, config, report, work) if settings.gpt_fast else ():
             report.add("peers", row, out)
 
     report.machine = describe_machine()
@@ -117,6 +123,7 @@ def _compile(
         for entrant in entrants
     ]
     cases, engines, fsm_table = [], [], fsm_table_for(target.config.vocab_size)
+    adapters = random_adapters(target, settings.max_loras, settings.max_lora_rank) if settings.max_loras else None
     with Compiler() as compiler:
         for entrant, speculator in speculators if settings.first_token else ():
             ids = {length: prompts(1, length)[0].tolist() for length in settings.contexts}
@@ -124,15 +131,18 @@ def _compile(
             engines += [
                 (entrant.columns | {"backend": speculator.backend, "context": length}, engine) for length in ids
             ]
-        for batch, context, (entrant, speculator) in itertools.product(
-            settings.batches, settings.contexts, speculators
+        for batch, context, loras, (entrant, speculator) in itertools.product(
+            settings.batches, settings.contexts, sorted({0, settings.max_loras}), speculators
         ):
             row = entrant.columns | {"backend": speculator.backend, "batch": batch, "context": context}
+            if adapters:
+                row["loras"] = loras
             with noting_failure(row):
                 batch_ids = prompts(batch, context)
+                adapted = with_adapters(target, adapters, batch) if adapters and loras else target
                 loop = Loop(
                     compiler,
-                    speculator.replace(fsm_table=fsm_table),
+                    speculator.replace(target=adapted, fsm_table=fsm_table),
                     batch_ids,
                     real_prefill=bool(settings.texts),
                     traced=True,
@@ -188,19 +198,20 @@ def _time(case: _Case, bandwidth: float) -> None:
 
 
 def _compare(row: Row, earlier: list[Row]) -> None:
-    """Plain decoding is timed before the drafters of the same workload."""
+    """Plain decoding is timed before the drafters of the same workload, and before the rows with adapters."""
     for plain in [*earlier, row]:
         same = all(
             plain.get(name) == row.get(name) for name in ("backend", "batch", "context", "temperature", "controls")
         )
-        if same and plain["drafter"] == PLAIN and "error" not in plain:
+        if same and plain["drafter"] == PLAIN and not plain.get("loras") and "error" not in plain:
             row["plain_steps"] = row["round_ms"] / plain["round_ms"]
             row["speedup"] = row["tokens_per_s"] / plain["tokens_per_s"]
 
 
 def _conclude(report: Report) -> None:
     report.machine["process_peak_gb"] = peak_memory_gb()
-    report.tables["recommended"] = recommend([row for row in report.table("rounds") if not row.get("controls")])
+    bare = [row for row in report.table("rounds") if not row.get("controls") and not row.get("loras")]
+    report.tables["recommended"] = recommend(bare)
     if report.settings["controls"]:
         report.notes.append(CONTROLS)
     if any(row.get("acceptance") == "simulated" for row in report.table("rounds")):

@@ -12,6 +12,9 @@ from specjax.engine.params.limits import MAX_NUM_SEQS
 from specjax.engine.params.sampling import SamplingParams
 from specjax.errors import ConfigError
 
+_LORA_RANK = 16
+STARTED_COMMANDS = ("generate", "serve")
+
 
 class _Saved:
     def as_json(self) -> dict[str, Any]:
@@ -62,8 +65,12 @@ class DecodingSettings(Settings):
                 raise ConfigError(f"The drafter {name} sets tree_size, and so does --tree-size; leave one out")
         if self.peers and (self.quantization or self.kv_cache_dtype != "auto"):
             raise ConfigError("--peers are timed unquantized, so compare them with a run that is too")
-        if self.peer_python is not None and not self.peers:
+        if self.peer_python is not None and not self.has_peers:
             raise ConfigError("--peer-python needs --peers")
+
+    @property
+    def has_peers(self) -> bool:
+        return self.peers
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -75,10 +82,25 @@ class RoundsSettings(DecodingSettings):
     controls: bool = False
     first_token: bool = True
     profile: Path | None = None
+    gpt_fast: Path | None = None
+    max_loras: int = 0
+    max_lora_rank: int = _LORA_RANK
 
     def __post_init__(self) -> None:
         super().__post_init__()
         _check_batches(self.batches)
+        if self.max_lora_rank != _LORA_RANK and not self.max_loras:
+            raise ConfigError("--max-lora-rank needs --max-loras")
+        if self.gpt_fast is None:
+            return
+        if not all((self.gpt_fast / name).is_file() for name in ("generate.py", "model.py")):
+            raise ConfigError(f"{self.gpt_fast} is not a checkout of gpt-fast, which has generate.py and model.py")
+        if self.quantization not in (None, "int8", "int4") or self.kv_cache_dtype != "auto":
+            raise ConfigError("gpt-fast quantizes only weights, to int8 or int4, so compare it with a run that does")
+
+    @property
+    def has_peers(self) -> bool:
+        return self.peers or self.gpt_fast is not None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -128,6 +150,28 @@ class LoadSettings(_Saved):
         if self.requests is not None and self.requests < max(self.concurrencies, default=1):
             raise ConfigError("--requests must be at least 1, and at least --concurrency")
         _check_prompts(self.prompts, self.context, self.raw)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class StartupSettings(_Saved):
+    model: str
+    drafter: str = "auto"
+    dtype: str = "auto"
+    quantization: str | None = None
+    commands: Sequence[str] = STARTED_COMMANDS
+    concurrencies: Sequence[int] = ()
+    context: int = 1024
+    max_tokens: int = 256
+
+    def __post_init__(self) -> None:
+        SamplingParams(max_tokens=self.max_tokens)
+        DrafterConfig.parse(self.drafter)
+        if unknown := [name for name in self.commands if name not in STARTED_COMMANDS]:
+            raise ConfigError(f"--command takes generate and serve, not {unknown[0]!r}")
+        if self.concurrencies and "serve" not in self.commands:
+            raise ConfigError("--concurrency loads the server, so --command must have serve")
+        if (self.context, self.max_tokens) != (type(self).context, type(self).max_tokens) and not self.concurrencies:
+            raise ConfigError("--context and --max-tokens describe the server's load, and need --concurrency")
 
 
 def _check_batches(batches: Sequence[int]) -> None:

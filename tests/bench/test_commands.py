@@ -37,6 +37,14 @@ def test_rounds_with_forced_acceptance_and_a_profile(bench, tmp_path):
     assert list((tmp_path / "traces").rglob("*.xplane.pb")) and (tmp_path / "rounds.png").stat().st_size
 
 
+@pytest.mark.slow
+def test_rows_with_lora_slots_read_more_and_are_compared_with_those_without(bench, tmp_path):
+    code, _ = bench(*ROUNDS, "--max-loras", 2, "--batch", 3, "--no-first-token", "--out", tmp_path)
+    bare, adapted = Report.load(tmp_path / "rounds.json").tables["rounds"]
+    assert code == 0 and (bare["loras"], adapted["loras"]) == (0, 2) and adapted["limit_ms"] > bare["limit_ms"]
+    assert adapted["plain_steps"] == adapted["round_ms"] / bare["round_ms"]
+
+
 def test_a_failed_row_and_a_failed_trace_cost_no_other_result(bench, tmp_path, monkeypatch):
     def time(self, sampled, *arguments, time=loop.Loop.time):
         if sampled.temperature == 1:
@@ -157,6 +165,12 @@ def test_a_revision_is_the_one_measured(bench, monkeypatch):
         ("rounds tiny --text a.txt", "with a tokenizer"),
         ("rounds tiny --peer-python python", "needs --peers"),
         ("rounds tiny --peers --peer-python /no/such/python", "Cannot run"),
+        ("rounds tiny --gpt-fast /no/such/folder", "not a checkout"),
+        ("rounds tiny --max-lora-rank 8", "needs --max-loras"),
+        ("startup tiny --command chat", "generate and serve"),
+        ("startup tiny --command generate --concurrency 2", "must have serve"),
+        ("startup tiny --max-tokens 8", "need --concurrency"),
+        ("startup tiny --drafter medusa", "only eagle3"),
         ("kernel tiny --revision v1", "is a preset"),
         ("kernel tiny --context 8 --nodes 9", "cannot be larger"),
         ("prompts tiny --prompts a.jsonl", "with a tokenizer"),

@@ -7,7 +7,7 @@ import pytest
 from scripts.performance_table import PAGE, RESULTS, command, updated
 from specjax import DrafterConfig
 from specjax.bench.results.report import Report
-from specjax.bench.settings import KernelSettings, RoundsSettings
+from specjax.bench.settings import KernelSettings, RoundsSettings, StartupSettings
 
 MACHINE = {"device": "a card", "jax": "1", "flax": "2", "specjax": "3", "dtype": "bfloat16"}
 PLAIN = {"drafter": "plain", "nodes": 1, "backend": "xla", "batch": 1, "context": 1024, "temperature": 0.0}
@@ -35,6 +35,28 @@ def test_work_is_listed_once_with_its_labels_and_failures_are_left_out(tmp_path,
         "| 1 | 1k | 3.00 ms | 1% | 1,000 | 1.50 | 50% | 2 |",
     ]
     assert "2.json: 1 of its rows failed" in capsys.readouterr().err
+
+
+def test_peers_and_adapters_stand_beside_the_plain_step(tmp_path):
+    settings = RoundsSettings(model="llama-68m", max_loras=4).as_json() | {"gpt_fast": "/home/me/gpt-fast"}
+    peer = {"peer": "gpt-fast", "batch": 1, "context": 1024, "round_ms": 4.0, "spread": 0.0, "tokens_per_s": 250.0}
+    rounds = [PLAIN | {"loras": 0}, PLAIN | {"loras": 4, "plain_steps": 1.25}]
+    Report("rounds", settings, MACHINE, {"rounds": rounds, "peers": [peer]}).save(tmp_path)
+    page = updated(PAGE.read_text(), tmp_path)
+    assert "| Plain step, 4 LoRA slots of rank 16, `xla` | 1 | 1k | 2.00 ms | 1% | 500 | 1.25 | 50% | 1 |" in page
+    assert "| gpt-fast | 1 | 1k | 4.00 ms |" in page and "llama-68m --gpt-fast PATH --max-loras 4  #" in page
+
+
+def test_starts_and_the_servers_load_have_tables_of_their_own(tmp_path):
+    settings = StartupSettings(model="llama-68m", drafter="eagle3", commands=["serve"], concurrencies=[8]).as_json()
+    cold = {"command": "serve", "start": "cold", "loaded_s": 3.0, "first_answer_s": 20.0, "every_batch_s": 60.0}
+    starts = [cold, cold | {"start": "second", "first_answer_s": 2.0}]
+    load = {"concurrency": 8, "tokens_per_s": 1234.0, "first_token_ms_p50": 50.0, "per_token_ms_p50": 5.0}
+    Report("startup", settings, MACHINE, {"startup": starts, "serve": [load]}).save(tmp_path)
+    page = updated(PAGE.read_text(), tmp_path)
+    assert "| `eagle3` | `serve` | The first answer, from then | 20.0 s | 2.0 s | 1 |" in page
+    assert "| `eagle3` | 8 | 1k and 256 | 1,234 | 50 ms | 5.00 ms | 1 |" in page
+    assert "specjax bench startup llama-68m --drafter eagle3 --command serve --concurrency 8  #" in page
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,7 @@ _AXES = {
     "context": "context {}",
     "temperature": "T = {}",
     "controls": "controls {}",
+    "loras": "{} LoRA slots",
 }
 
 
@@ -67,7 +68,7 @@ _DRAW: dict[str, Callable[[Figure, list[Row]], None]] = {"rounds": _rounds, "ker
 
 
 def _sweep(report: Report, rows: list[Row], swept: str, folder: Path) -> None:
-    fixed = [name for name in _AXES if name != swept]
+    fixed = [name for name in _AXES if name != swept and name in rows[0]]
     lines = [line for line in grouped(rows, "drafter", *fixed).values() if len(line) > 1]
     if not lines:
         return

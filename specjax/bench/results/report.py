@@ -20,7 +20,7 @@ type Row = dict[str, Any]
 
 @dataclasses.dataclass
 class Report:
-    mode: str  # "rounds", "kernel", "prompts" or "serve", which also names the files
+    mode: str  # "rounds", "kernel", "prompts", "serve" or "startup", which also names the files
     settings: dict[str, Any]
     machine: dict[str, Any] = dataclasses.field(default_factory=dict)
     tables: dict[str, list[Row]] = dataclasses.field(default_factory=dict)

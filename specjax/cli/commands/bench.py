@@ -12,7 +12,7 @@ import typer
 
 from specjax.bench.results.report import Report
 from specjax.bench.results.text import render
-from specjax.bench.settings import KernelSettings, LoadSettings, PromptsSettings, RoundsSettings
+from specjax.bench.settings import KernelSettings, LoadSettings, PromptsSettings, RoundsSettings, StartupSettings
 from specjax.cli import common
 from specjax.cli.failures import interruptible
 from specjax.errors import ConfigError
@@ -66,7 +66,12 @@ def rounds(
     profile: Annotated[
         Path | None, typer.Option(callback=common.at_home, help="A folder for traces. Adds a table of kernels.")
     ] = None,
+    max_loras: Annotated[int, typer.Option(min=0, help="Time each row with this many LoRA slots too.")] = 0,
+    max_lora_rank: Annotated[int, typer.Option(min=1, help="The rank of their adapters.")] = 16,
     peers: Peers = False,
+    gpt_fast: Annotated[
+        Path | None, typer.Option(callback=common.at_home, help="Your checkout of gpt-fast, to time that too.")
+    ] = None,
     peer_python: PeerPython = None,
     out: Out = None,
 ) -> None:
@@ -88,7 +93,10 @@ def rounds(
         controls=controls,
         first_token=first_token,
         profile=profile,
+        max_loras=max_loras,
+        max_lora_rank=max_lora_rank,
         peers=peers,
+        gpt_fast=gpt_fast,
         peer_python=peer_python,
     )
     from specjax.bench.rounds import run_rounds_benchmark  # imports JAX, which bad arguments should not wait for
@@ -206,8 +214,6 @@ def serve(
     out: Annotated[Path | None, typer.Option(callback=common.at_home, help="A folder for JSON and CSV.")] = None,
 ) -> None:
     """Load a running server. Report its throughput and its first-token and per-token times."""
-    if len(contexts := _counts("--context", context)) > 1:
-        raise ConfigError(f"--context takes one length here, not {context!r}")
     settings = LoadSettings(
         url=url,
         model=model,
@@ -216,7 +222,7 @@ def serve(
         requests=requests,
         prompts=file,
         raw=raw,
-        context=contexts[0] if contexts else None,
+        context=None if context is None else _length(context),
         max_tokens=max_tokens,
         temperature=temperature,
         seed=seed,
@@ -225,6 +231,36 @@ def serve(
     from specjax.bench.load import run_load_benchmark
 
     _exit_if_failed(_measure(lambda folder: run_load_benchmark(settings, api_key, folder), out))
+
+
+@bench.command()
+def startup(
+    model: Model,
+    drafter: Annotated[str, typer.Option(help="As in specjax generate, or eagle3 for random weights.")] = "auto",
+    dtype: common.Dtype = "auto",
+    quantization: common.Quantization = None,
+    commands: Annotated[str, typer.Option("--command", help="A list of the commands to start.")] = "generate,serve",
+    concurrencies: Annotated[
+        str | None, typer.Option("--concurrency", help="Then load the server: a list of numbers of clients.")
+    ] = None,
+    context: Annotated[str, typer.Option(help="The length of the clients' prompts.")] = "1k",
+    max_tokens: Annotated[int, typer.Option(help="The length of their answers.")] = 256,
+    out: Annotated[Path | None, typer.Option(callback=common.at_home, help="A folder for JSON, CSV and logs.")] = None,
+) -> None:
+    """Time the start of specjax generate and specjax serve, with no compiled programs and the second time."""
+    settings = StartupSettings(
+        model=model,
+        drafter=drafter,
+        dtype=dtype,
+        quantization=quantization,
+        commands=_list("--command", commands, str.strip, "names"),
+        concurrencies=_counts("--concurrency", concurrencies),
+        context=_length(context),
+        max_tokens=max_tokens,
+    )
+    from specjax.bench.startup import run_startup_benchmark
+
+    _exit_if_failed(_measure(lambda folder: run_startup_benchmark(settings, folder), out))
 
 
 def _run(
@@ -284,3 +320,10 @@ def _counts(option: str, text: str | None) -> list[int]:
         return value
 
     return _list(option, text, count, "positive integers")
+
+
+def _length(text: str) -> int:
+    first, *others = _counts("--context", text)
+    if others:
+        raise ConfigError(f"--context takes one length here, not {text!r}")
+    return first

@@ -1,51 +1,33 @@
-"""Times transformers, in a process of its own: a job comes as JSON on stdin, and rows leave as JSON lines on stdout.
-
-It may be run by another Python than specjax's, so it imports neither specjax nor JAX.
-"""
+"""Times transformers: compiled steps, assisted generation, and whole answers."""
 
 import contextlib
 import functools
-import itertools
-import json
-import os
-import statistics
-import sys
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-_REPEATS, _STEPS = 5, 12
+from .protocol import REPEATS, STEPS, Row, TorchPeer, attempt, intervals, speed
+
 _ASSISTED_TOKENS = 32
 
-Row = dict[str, Any]
 
-
-class Peer:
+class Peer(TorchPeer):
     def __init__(self, job: dict[str, Any]) -> None:
-        import torch
+        super().__init__(job)
         import transformers
 
-        self.job, self.torch, self.transformers = job, torch, transformers
-        self.on_gpu = torch.cuda.is_available() and os.environ.get("JAX_PLATFORMS") != "cpu"
-        self.device = torch.device("cuda" if self.on_gpu else "cpu")
-        torch.set_grad_enabled(False)
+        self.transformers = transformers
         self.model = self._load(job["model"])
         self.assistants = {f"transformers assisted by {name}": self._load(each) for name, each in job["drafts"].items()}
-        self.about = {
-            "device": torch.cuda.get_device_name() if self.on_gpu else "cpu",
-            "dtype": str(self.model.dtype).removeprefix("torch."),
-            "torch": torch.__version__,
-            "transformers": transformers.__version__,
-        }
+        self.about |= {"dtype": str(self.model.dtype).removeprefix("torch."), "transformers": transformers.__version__}
 
     def rounds(self) -> Iterator[Row]:
         for prompts in self.job["prompts"]:
             ids = self.torch.tensor(prompts, device=self.device)
             workload = {"batch": len(prompts), "context": len(prompts[0])}
-            yield _attempt({"peer": "transformers compiled", **workload}, self._compiled_rounds, ids)
+            yield attempt({"peer": "transformers compiled", **workload}, self._compiled_rounds, ids)
             if len(prompts) == 1:  # all that assisted generation supports
                 for (name, assistant), draft in zip(self.assistants.items(), self.job["drafts"].values(), strict=True):
-                    yield _attempt({"peer": name, **workload}, self._assisted_rounds, ids, assistant, draft["depth"])
+                    yield attempt({"peer": name, **workload}, self._assisted_rounds, ids, assistant, draft["depth"])
 
     def prompts(self) -> Iterator[Row]:
         ways: dict[str, dict[str, Any]] = {"transformers": {}}
@@ -53,7 +35,7 @@ class Peer:
             ways["transformers compiled"] = {"past_key_values": self._static_cache(self.job["max_length"])}
         ways |= {name: {"assistant_model": assistant} for name, assistant in self.assistants.items()}
         for options in ways.values():
-            _attempt({}, self._answer, list(range(8)), 8, {"temperature": 0, "seed": 0}, options)
+            attempt({}, self._answer, list(range(8)), 8, {"temperature": 0, "seed": 0}, options)
 
         for conversation in self.job["conversations"]:
             said: list[str] = []
@@ -61,7 +43,7 @@ class Peer:
                 ids = self._encode([*said, prompt]) if isinstance(prompt, str) else prompt
                 for name, options in ways.items():
                     row = {"drafter": name, **conversation["columns"], "turn": turn}
-                    yield _attempt(row, self._answer, ids, self.job["max_tokens"], row, options)
+                    yield attempt(row, self._answer, ids, self.job["max_tokens"], row, options)
                     if not options and isinstance(prompt, str):
                         said += [prompt, self._tokenizer.decode(row.get("token_ids", []), skip_special_tokens=True)]
 
@@ -81,18 +63,13 @@ class Peer:
         )
         return model.eval()
 
-    def _now(self) -> float:
-        if self.on_gpu:
-            self.torch.cuda.synchronize()
-        return time.perf_counter()
-
     def _static_cache(self, length: int) -> Any:
         return self.transformers.StaticCache(config=self.model.config, max_cache_len=-(-length // 64) * 64)
 
     def _compiled_rounds(self, ids: Any) -> Row:
         """A bare loop that never waits for the device, which is faster than `generate`."""
         (batch, context), torch = ids.shape, self.torch
-        cache = self._static_cache(context + (_REPEATS + 1) * _STEPS)
+        cache = self._static_cache(context + (REPEATS + 1) * STEPS)
 
         def step(tokens: Any, positions: Any) -> Any:
             output = self.model(tokens, position_ids=positions, past_key_values=cache, use_cache=True, logits_to_keep=1)
@@ -101,15 +78,29 @@ class Peer:
         token = step(ids, torch.arange(context, device=self.device)[None])
         position = torch.full((1, 1), context, device=self.device)
         torch.compiler.reset()
-        compiled, times = torch.compile(step, mode="reduce-overhead", fullgraph=True, dynamic=False), [self._now()]
-        for _ in range(_REPEATS + 1):
-            for _ in range(_STEPS):
+        compiled = torch.compile(step, mode="reduce-overhead", fullgraph=True, dynamic=False)
+
+        def run(steps: int) -> None:
+            nonlocal token
+            for _ in range(steps):
                 torch.compiler.cudagraph_mark_step_begin()
                 token = compiled(token, position).clone()
-                position += 1
-            times.append(self._now())
-        warm_up, *repeats = _intervals(times)
-        return _speed([seconds / _STEPS for seconds in repeats], batch, 1.0) | {"compile_s": warm_up}
+                position.add_(1)
+
+        with self._experts_for_decoding():
+            return self.time_steps(run, batch)
+
+    @contextlib.contextmanager
+    def _experts_for_decoding(self) -> Iterator[None]:
+        """On a GPU, `generate` leaves the grouped matmul after the prompt, unless the model chooses by itself."""
+        switches = self.on_gpu and getattr(self.model.config, "_experts_implementation", None) == "grouped_mm"
+        if switches:
+            self.model.set_experts_implementation("batched_mm")
+        try:
+            yield
+        finally:
+            if switches:
+                self.model.set_experts_implementation("grouped_mm")
 
     def _assisted_rounds(self, ids: Any, assistant: Any, depth: int) -> Row:
         """Chains of a fixed depth, so that a round is the work that it is in specjax."""
@@ -118,7 +109,7 @@ class Peer:
         )
         with self._passes() as times:
             self.model.generate(ids, assistant_model=assistant, do_sample=False, max_new_tokens=_ASSISTED_TOKENS)
-        return _speed(_intervals(times), 1, _ASSISTED_TOKENS / len(times))
+        return speed(intervals(times), 1, _ASSISTED_TOKENS / len(times))
 
     def _answer(self, prompt: list[int], max_tokens: int, settings: Row, options: dict[str, Any]) -> Row:
         ids, cache = self.torch.tensor([prompt], device=self.device), options.get("past_key_values")
@@ -129,11 +120,11 @@ class Peer:
             cache.reset()
         with contextlib.ExitStack() as stack:
             passes = stack.enter_context(self._passes()) if "assistant_model" in options else None
-            began = self._now()
+            began = self.now()
             output = self.model.generate(
                 ids, attention_mask=self.torch.ones_like(ids), max_new_tokens=max_tokens, **options
             )
-            seconds = self._now() - began
+            seconds = self.now() - began
         new = output[0, len(prompt) :].tolist()
         return {"prompt_tokens": len(prompt), "rounds": len(passes or new), "seconds": seconds, "token_ids": new}
 
@@ -141,7 +132,7 @@ class Peer:
     def _passes(self) -> Iterator[list[float]]:
         """When each pass of the target ended."""
         times: list[float] = []
-        with self.model.register_forward_hook(lambda *_: times.append(self._now())):
+        with self.model.register_forward_hook(lambda *_: times.append(self.now())):
             yield times
 
     @functools.cached_property
@@ -155,44 +146,3 @@ class Peer:
         messages = [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(said)]
         text = self._tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
         return self._tokenizer.encode(text, add_special_tokens=False)
-
-
-def _intervals(times: list[float]) -> list[float]:
-    return [later - earlier for earlier, later in itertools.pairwise(times)]
-
-
-def _speed(round_seconds: list[float], batch: int, tokens_per_round: float) -> Row:
-    median = statistics.median(round_seconds)
-    return {
-        "tokens_per_round": tokens_per_round,
-        "tokens_per_s": batch * tokens_per_round / median,
-        "round_ms": median * 1e3,
-        "spread": (max(round_seconds) - min(round_seconds)) / median,
-    }
-
-
-def _attempt(row: Row, measure: Callable[..., Row], *arguments: Any) -> Row:
-    try:
-        row |= measure(*arguments)
-    except Exception as error:
-        row["error"] = f"{type(error).__name__}: {' '.join(str(error).split()):.300}"
-    return row
-
-
-def main() -> None:
-    # Libraries and compilers print too, so rows get the real stdout to themselves.
-    with os.fdopen(os.dup(1), "w") as rows:
-        os.dup2(2, 1)
-        job = json.load(sys.stdin)
-        started: Row = _attempt({}, lambda: {"peer": Peer(job)})
-        if "error" in started:
-            print(json.dumps(started), file=rows)
-            return
-        peer = started["peer"]
-        print(json.dumps({"about": peer.about}), file=rows, flush=True)
-        for row in peer.rounds() if job["mode"] == "rounds" else peer.prompts():
-            print(json.dumps(row), file=rows, flush=True)
-
-
-if __name__ == "__main__":
-    main()

@@ -1,4 +1,4 @@
-"""Runs transformers in another process. That must come first, before JAX takes the GPU's memory."""
+"""Runs each peer in a process of its own. That must come first, before JAX takes the GPU's memory."""
 
 import contextlib
 import json
@@ -9,21 +9,28 @@ from pathlib import Path
 from typing import Any
 
 from specjax.bench.results.report import Report, Row
-from specjax.bench.settings import DecodingSettings
+from specjax.bench.settings import DecodingSettings, RoundsSettings
 from specjax.bench.workloads.models import is_preset, is_random
 from specjax.checkpoint.folder import open_checkpoint
 from specjax.checkpoint.tokenizer_files import needs_its_class
 from specjax.engine.params.drafter_config import DrafterConfig
 from specjax.errors import CheckpointError, ConfigError
+from specjax.model.config import ModelConfig
 from specjax.model.loading.kinds import head_kind, open_target
 from specjax.model.presets import all_presets
 
-_SCRIPT = Path(__file__).with_name("transformers_peer.py")
+# This folder is imported as a package of its own. It comes last on the path, so its neighbours hide no other module.
+_PROGRAM = """
+import sys
+sys.path.append({parent!r})
+from peers import protocol, {module}
+protocol.answer({module}.Peer)
+"""
+_GPT_FAST_FAMILIES = ("llama", "mistral")
 _DEFAULT_DEPTH = 4
 
 
-def peer_rows(settings: DecodingSettings, report: Report, work: dict[str, Any]) -> Iterator[Row]:
-    """The peer's rows, as they come. Its versions, or why it could not run, go into the report."""
+def transformers_rows(settings: DecodingSettings, report: Report, work: dict[str, Any]) -> Iterator[Row]:
     drafts = {
         name: _describe(str(config.source), config.revision) | {"depth": config.depth or _DEFAULT_DEPTH}
         for name, config in settings.drafters.items()
@@ -34,12 +41,45 @@ def peer_rows(settings: DecodingSettings, report: Report, work: dict[str, Any]) 
     if "folder" in model:  # so that it splits text as the engine does
         named = needs_its_class(Path(model["folder"]))
         job["tokenizer_class"] = "AutoTokenizer" if named else "PreTrainedTokenizerFast"
+    report.tables["peer"] = []  # a run that resumes has the entry of the one before
+    return _rows("transformers_peer", job, settings, report)
+
+
+def check_gpt_fast_runs(config: ModelConfig) -> None:
+    is_plain = config.head_dim * config.num_heads == config.hidden_size and not any(config.windows or ())
+    if config.model_type not in _GPT_FAST_FAMILIES or not is_plain:
+        raise ConfigError(
+            "gpt-fast runs only Llama's and Mistral's layers, with no window and with heads that divide the width; "
+            "leave out --gpt-fast"
+        )
+
+
+def gpt_fast_rows(settings: RoundsSettings, config: ModelConfig, report: Report, work: dict[str, Any]) -> Iterator[Row]:
+    sizes = {
+        "block_size": config.max_positions,
+        "vocab_size": config.vocab_size,
+        "n_layer": config.num_layers,
+        "n_head": config.num_heads,
+        "n_local_heads": config.num_kv_heads,
+        "dim": config.hidden_size,
+        "intermediate_size": config.intermediate_size,
+    }
+    job = {"mode": report.mode, "checkout": str(settings.gpt_fast), "sizes": sizes} | work
+    return _rows(
+        "gpt_fast_peer", job | {"dtype": settings.dtype, "quantization": settings.quantization}, settings, report
+    )
+
+
+def _rows(module: str, job: dict[str, Any], settings: DecodingSettings, report: Report) -> Iterator[Row]:
+    """The peer's rows, as they come. Its versions, or why it could not run, go into the report."""
     python = settings.peer_python or sys.executable
     about: Row = {"python": str(python)}
-    report.tables["peer"] = [about]
+    report.table("peer").append(about)
+    program = _PROGRAM.format(parent=str(Path(__file__).parents[1]), module=module)
     try:
-        # With -P, the script's neighbours cannot hide modules of the same names.
-        process = subprocess.Popen([python, "-P", _SCRIPT], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        process = subprocess.Popen(
+            [python, "-P", "-c", program], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+        )
     except OSError as error:
         raise ConfigError(f"Cannot run --peer-python {python}: {error.strerror}") from error
     assert process.stdin and process.stdout
