@@ -9,6 +9,7 @@ import contextlib
 import dataclasses
 import functools
 import hashlib
+import importlib
 import io
 import logging
 import os
@@ -35,7 +36,7 @@ _LOADING_EVENT = "/specjax/compile/load"  # reported as JAX reports the stages o
 _PACKAGE = Path(__file__).parents[2]
 _LIBRARIES = ("jax", "jaxlib", "flax", "numpy", "ml_dtypes")
 _KNOWN_CODE = ("specjax", "builtins", "collections", *_LIBRARIES)
-_VARIABLES = ("XLA_FLAGS", "JAX_", "MOSAIC_", "CUDA_ROOT", "LIBTPU_")
+_VARIABLES = ("XLA_FLAGS", "JAX_", "CUDA_ROOT", "LIBTPU_")
 # JAX's settings that change no program. The last is switched on and off while kernels are lowered.
 _INERT = ("compilation_cache", "persistent_cache", "log_", "logging", "export_ignore_forward_compatibility")
 _LOADED_EARLY = 8  # enough for a first answer
@@ -66,6 +67,8 @@ class TraceCache:
         self._code = _code_digest()  # now, since an upgrade may replace the files under a running server
         self._setting_names = [name for name in sorted(jax.config.values) if not _is_inert(name)]
         _watch_keys()
+        if device_profile().is_hopper:
+            importlib.import_module("jax.experimental.mosaic.gpu")  # it tells XLA where its kernels' runtime is
 
         self._lock = threading.Lock()
         self._first_keys: list[str] = []
