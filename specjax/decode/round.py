@@ -9,7 +9,7 @@ from specjax.decode.drafting.drafter import Chunk
 from specjax.decode.drafting.expert_cost import ExpertCost, pruned
 from specjax.decode.drafting.guide import Guide
 from specjax.decode.drafting.packing import PackedCache, Packing, likeliest_of_batch, within_budget
-from specjax.decode.drafting.prediction import with_prediction
+from specjax.decode.drafting.requested import as_requested
 from specjax.decode.rows import Rows
 from specjax.decode.sampling.accept import Fidelity
 from specjax.decode.sampling.verify import sample_and_accept
@@ -68,23 +68,23 @@ def _draft(speculator: Speculator, state: State) -> tuple[State, Tree, Tree]:
         state.context(speculator, rows.running).replace(guide=guide), state.memory
     )
     tree = _amended(speculator, proposed.rooted_at(rows.newest), rows, guide)
-    tree = tree.replace(live=jnp.where(rows.speculate, tree.live, 1))
+    tree = rows.trim(tree)
     if budget := speculator.budget(rows):
         tree = within_budget(tree, rows.running, budget)
     return state.remember(memory, rows.running), proposed, tree
 
 
 def _amended(speculator: Speculator, tree: Tree, rows: Rows, guide: Guide) -> Tree:
-    """With what the drafter does not know of: predictions, the cost of nodes, and a grammar's forced tokens."""
+    """With what the drafter does not know of: each row's settings, the cost of nodes, and a grammar's forced run."""
+    tree = as_requested(tree, rows, speculator.rule)
     if speculator.rule.needs_draws:
         return tree
     if speculator.rule.fidelity is Fidelity.TEXT:
-        tree = with_prediction(tree, rows)
         cost = ExpertCost.of(speculator.target)
         if cost is not None and tree.chances is not None:
-            tree = pruned(tree.replace(live=jnp.where(rows.speculate, tree.live, 1)), rows.running, cost)
+            tree = pruned(rows.trim(tree), rows.running, cost)
         if budget := speculator.budget(rows):
-            tree = likeliest_of_batch(tree.replace(live=jnp.where(rows.speculate, tree.live, 1)), rows, budget)
+            tree = likeliest_of_batch(rows.trim(tree), rows, budget)
     return tree if speculator.drafter.guided else guide.with_forced_run(tree.replace(chances=None), rows)
 
 

@@ -4,7 +4,7 @@ import enum
 from typing import Self
 
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from specjax.decode.controls.history import History
 from specjax.decode.controls.pipeline import Controls
@@ -71,6 +71,19 @@ class Counts(Struct):
         return self.replace(table=self.table + jnp.concatenate(gains, axis=1, dtype=jnp.int32))
 
 
+class DraftSettings(Struct):
+    """What each row asks of its drafts, within the engine's."""
+
+    most_drafts: Int[Array, " B"]
+    # A static tree. Each path is the ranks among siblings from a node upwards, and then -1. A row with none is all -1.
+    choices: Int[Array, "B N-1 depth+1"]
+    thresholds: Float[Array, "B 2"]  # in place of a lossy rule's two, where they are above 0
+
+    @property
+    def has_choices(self) -> Bool[Array, " B"]:
+        return self.choices[:, 0, 0] >= 0
+
+
 class Rows(Struct):
     tokens: Int[Array, "B T"]  # the prompt, then the output
     lengths: Int[Array, " B"]
@@ -87,6 +100,8 @@ class Rows(Struct):
     counts: Counts
     adapter: Int[Array, " B"] | None = None  # the slot of its LoRA adapter
     predicted_from: Int[Array, " B"] | None = None  # `tokens` holds a prediction from here to its end
+    recalled_from: Int[Array, " B"] | None = None  # and earlier replies from here up to that
+    draft_settings: DraftSettings | None = None
 
     @classmethod
     def create(
@@ -102,6 +117,8 @@ class Rows(Struct):
         prompt_lengths: Int[Array, " B"] | None = None,
         adapter: Int[Array, " B"] | None = None,
         predicted_from: Int[Array, " B"] | None = None,
+        recalled_from: Int[Array, " B"] | None = None,
+        draft_settings: DraftSettings | None = None,
     ) -> Self:
         """Rows with nothing cached yet. One of length 0 is empty. By default all of their tokens are the prompt."""
         status = jnp.select([lengths == 0, lengths >= limits], [Status.EMPTY, Status.LENGTH], Status.PREFILLING)
@@ -121,6 +138,8 @@ class Rows(Struct):
             counts=Counts.zeros(len(lengths)),
             adapter=adapter,
             predicted_from=predicted_from,
+            recalled_from=recalled_from,
+            draft_settings=draft_settings,
         )
 
     @property
@@ -138,6 +157,11 @@ class Rows(Struct):
     def window(self, start: Int[Array, " B"], width: int) -> Int[Array, "B width"]:
         """The tokens from `start` on. Those past a row's length mean nothing."""
         return take(self.tokens, start[:, None] + jnp.arange(width))
+
+    def trim(self, tree: Tree) -> Tree:
+        """Its first nodes, as many as each row allows."""
+        live = tree.live if self.draft_settings is None else jnp.minimum(tree.live, 1 + self.draft_settings.most_drafts)
+        return tree.replace(live=jnp.where(self.speculate, live, 1))
 
     def mark(self, which: Bool[Array, " B"], status: Status) -> Self:
         return self.replace(status=jnp.where(which, status.value, self.status))

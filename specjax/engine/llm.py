@@ -38,12 +38,12 @@ from specjax.engine.scheduler.warm_up import warm_up, warm_up_in_background
 from specjax.engine.scheduler.worker import Worker
 from specjax.engine.setup.auto_drafter import choose_drafter, is_auto
 from specjax.engine.setup.capacity import check_capacity_settings, most_rows, plan_capacity
+from specjax.engine.setup.drafter_placement import DrafterPlacement
 from specjax.engine.setup.drafters import (
     DrafterLike,
     build_drafter,
     is_copy_of_target,
     screen_drafter,
-    with_new_network,
 )
 from specjax.engine.setup.loaded_model import FoundTarget, LoadConfig, LoadedModel
 from specjax.engine.setup.rules import build_rule, check_rule_fits, may_adapt
@@ -162,6 +162,8 @@ class LLM:
             drafting, self._drafter_note = choose_drafter(target, checkpoint, rule, progress=progress)
         else:
             drafting = build_drafter(drafter, target, self.tokenizer, checkpoint=checkpoint, progress=progress)
+        self._placement = DrafterPlacement(drafting, target, drafter)
+        drafting = self._placement.place(drafting)
         speculator = _speculator(target, drafting, rule, backend)
         functions = tuple(logits_processors), tuple(stopping_criteria)
         may_pack = can_pack(target) and not max_loras and rule.fidelity is Fidelity.TEXT
@@ -170,7 +172,12 @@ class LLM:
         capacity = plan_capacity(target, levels, max_model_len, kv_cache_tokens, gpu_memory_utilization)
 
         request_encoder = RequestEncoder(
-            capacity.max_model_len, target.config.vocab_size, len(self._model.eos), *functions
+            capacity.max_model_len,
+            target.config.vocab_size,
+            len(self._model.eos),
+            *functions,
+            drafting.size - 1,
+            drafting.depth,
         )
         request_encoder.check_functions()
         self._runner = Runner(speculator, capacity, request_encoder, levels, extras, traces)
@@ -344,9 +351,9 @@ class LLM:
         target = self._runner.speculator.target if weights is None else self._model.with_values(weights)
         drafting = self._runner.speculator.drafter
         if drafter is not None:
-            drafting = with_new_network(drafting, drafter, target)
+            drafting = self._placement.with_new_network(drafting, drafter)
         elif self._copy_of_target:
-            drafting = build_drafter(self._copy_of_target, target, None)
+            drafting = self._placement.place(build_drafter(self._copy_of_target, target, None))
         speculator = self._runner.speculator.replace(target=target, drafter=drafting)
         self._pins = []
 

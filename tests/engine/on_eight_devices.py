@@ -27,8 +27,10 @@ from specjax.decode.state import Speculator
 from specjax.engine.executor import programs
 from specjax.engine.executor.dispatch import Flat, on_each_device
 from specjax.engine.executor.request_encoder import RequestEncoder
+from specjax.engine.setup import drafter_placement
 from specjax.model.draft.eagle import random_eagle
-from specjax.model.parallel.mesh import make_mesh, replicate
+from specjax.model.draft.medusa import random_medusa
+from specjax.model.parallel.mesh import is_stacked, make_mesh, replicate
 from specjax.model.parallel.sharding import shard
 from specjax.model.presets import preset_config
 from specjax.model.quantize import quantize
@@ -37,6 +39,7 @@ from specjax.pytree import Struct
 from tests.decode.cases import every_case
 from tests.decode.reference import logits_of
 from tests.engine.checks import assert_pool_is_whole, no_compiling, one_table
+from tests.engine.test_mtp import with_head
 from tests.model.test_families import FOLDERS
 from tests.tiny_loras import write_lora
 from tests.tiny_models import blurred, tiny_model
@@ -188,6 +191,72 @@ def test_every_drafter_drafts_as_on_one_device_and_gathers_no_logits(case):
         where for kind, sizes, where in collectives(many)[0] if kind == "all-gather" and "gather_logits" in where
     ]
     assert not gathered
+
+
+def shards_of_a_drafter(llm):
+    """How many of its matrices are split, and the key heads that a device has in its pool."""
+    drafter = llm._runner.speculator.drafter
+    pool = jax.eval_shape(lambda: drafter.create_pool(llm._runner.speculator.target, 1, 1))
+    return sum(map(is_stacked, jax.tree.leaves(drafter))), pool.data.shape[3]
+
+
+_SPLITTABLE = ("draft-model-dynamic-tree", "eagle-1-window", "eagle-3", "p-eagle", "dspark", "dflash2", "combined")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "case", [case for case in every_case() if case.name in _SPLITTABLE], ids=lambda case: case.name
+)
+def test_a_large_drafter_is_split_and_drafts_as_on_one_device(case, monkeypatch):
+    monkeypatch.setattr(drafter_placement, "_LARGE_LAYER_BYTES", 1000)
+    target, drafter = case.build()
+    prompts = [[token % 3 for token in PROMPT]] * 2
+    one, many = (LLM(target, drafter, tensor_parallel_size=size, **SMALL) for size in (1, 2))
+    assert shards_of_a_drafter(many)[0] and 2 * shards_of_a_drafter(many)[1] == shards_of_a_drafter(one)[1]
+    for alone, split in zip(one.generate(prompts, REQUESTS[:2]), many.generate(prompts, REQUESTS[:2]), strict=True):
+        assert (split.token_ids, split.stats.accepted) == (alone.token_ids, alone.stats.accepted)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("settings", [{}, {"quantization": "int8", "budget": 64, "sinks": 4}])
+def test_a_split_drafter_with_fewer_key_heads_than_devices_takes_new_weights(settings):
+    target = tiny_model(**SHAPE)
+    drafter = DrafterConfig(tiny_model(1, **SHAPE), depth=2, tensor_parallel_size=4, **settings)
+    llm = LLM(target, drafter, tensor_parallel_size=4, **SMALL)
+    [before] = llm.generate([PROMPT], GREEDY)
+    llm.update_weights(drafter=target)
+    with no_compiling():
+        [after] = llm.generate([PROMPT], GREEDY)
+    assert after.token_ids == before.token_ids and after.stats.rounds <= 10 < before.stats.rounds
+
+
+@pytest.mark.slow
+def test_a_split_mtp_head_drafts_as_on_one_device(tmp_path):
+    folder = with_head("qwen3_5_text", tmp_path)
+    [one], [many] = (
+        LLM(folder, DrafterConfig("mtp", tensor_parallel_size=size), tensor_parallel_size=size, **SMALL).generate(
+            [PROMPT], SamplingParams(seed=1, temperature=5, max_tokens=24)
+        )
+        for size in (1, 2)
+    )
+    assert (one.token_ids, one.stats) == (many.token_ids, many.stats) and one.stats.accepted
+
+
+def test_a_small_drafter_is_whole_unless_it_is_told_and_one_that_cannot_be_split_is_refused():
+    target = tiny_model(**SHAPE)
+
+    def engine(source=target, **settings):
+        return LLM(target, DrafterConfig(source, **settings), tensor_parallel_size=2, **SMALL)
+
+    assert shards_of_a_drafter(engine()) == (0, 2) and shards_of_a_drafter(engine(tensor_parallel_size=2)) == (10, 1)
+    for source, size, message in [
+        (target, 4, "must be 1 or the target's, 2"),
+        (tiny_model(**SHAPE | {"intermediate_size": 63}), 2, "do not divide"),
+        (random_medusa(target.config, "float32"), 2, "only a language model"),
+        ("ngram", 2, "no use for tensor_parallel_size"),
+    ]:
+        with pytest.raises(SpecjaxError, match=message):
+            engine(source, tensor_parallel_size=size)
 
 
 @pytest.mark.slow

@@ -34,7 +34,7 @@ class Device:
 
     chunk_width, chunk_widths, brief_prefill = Runner.chunk_width, WIDTHS, WIDTHS[-1]
     write_fsm_table = write_vectors = last_chunk = broadcaster = None
-    compiler = Compiler()
+    compiler = Compiler(None)
     extras = SimpleNamespace(vector_rows=0)
     request_encoder = SimpleNamespace(vocab_size=32, row=lambda request, *offsets: request)
 

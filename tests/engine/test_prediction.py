@@ -24,6 +24,7 @@ def engine(drafter, **options):
         return jnp.where(jnp.arange(VOCAB) == wanted, logits, -jnp.inf)
 
     sizes = {"max_num_seqs": 1, "max_model_len": len(PROMPT) + len(TEXT) + 90}
+    options["enable_prefix_caching"] = False  # or a lookup would find the text among its earlier replies
     return LLM(MODEL, drafter, adaptive=False, logits_processors=[dictate], **sizes | options)
 
 

@@ -389,6 +389,22 @@ def test_bench_loads_it_without_jax(server, tmp_path, load):
         assert 0 < row["first_token_ms_p50"] <= row["first_token_ms_p99"] and row["tokens_per_s"] > 0
 
 
+def test_a_request_sets_its_own_drafts(server):
+    def ask(**extra):
+        return server.chat(max_tokens=30, seed=3, extra={"allowed_token_ids": [70, 71], **extra})
+
+    def drafts(reply):
+        details = reply.usage.completion_tokens_details
+        return details.accepted_prediction_tokens + details.rejected_prediction_tokens
+
+    usual = ask()
+    for own in ({"num_speculative_tokens": 1}, {"tree_choices": [[0]]}):
+        reply = ask(**own)
+        assert reply.choices == usual.choices and 0 < drafts(reply) <= 30 < drafts(usual)
+    with pytest.raises(openai.BadRequestError, match="whose acceptance rule is typical"):
+        ask(posterior_threshold=0.5)
+
+
 def test_a_prediction_is_drafted_from_and_leaves_the_text_alone(server):
     def ask(**options):
         return server.chat(max_tokens=30, seed=3, extra={"allowed_token_ids": list(range(70, 90))}, **options)

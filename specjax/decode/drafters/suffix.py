@@ -7,7 +7,14 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from specjax.decode.drafting.drafter import Context, Memory
-from specjax.decode.drafting.matching import LONGEST_MATCH, Lookup, chance_of_lasting, continuations, match_lengths
+from specjax.decode.drafting.matching import (
+    LONGEST_MATCH,
+    Lookup,
+    chance_of_lasting,
+    continuations,
+    match_lengths,
+    own_and_recalled,
+)
 from specjax.decode.drafting.shapes import MAX_BRANCHING, check_range
 from specjax.decode.sampling.select import top_k
 from specjax.decode.tree import MAX_DEPTH, MAX_TREE_SIZE, Tree
@@ -56,8 +63,10 @@ class Suffix(Lookup):
 
     def propose(self, context: Context, memory: Memory) -> tuple[Tree, Memory]:
         rows = context.rows
-        matched, width = match_lengths(rows, self.max_match), rows.tokens.shape[1]
-        ranks = (matched * width + jnp.arange(width)).astype(jnp.float32)
+        matched = match_lengths(rows, self.max_match, own_and_recalled(rows))
+        width = rows.tokens.shape[1]
+        recency = (jnp.arange(width) - rows.lengths[:, None]) % width  # earlier replies lie after the row's own tokens
+        ranks = (matched * width + recency).astype(jnp.float32)
         _, sources = top_k(ranks, min(self.matches, width))
         sources = jnp.pad(sources, [(0, 0), (0, self.matches - sources.shape[1])])  # nothing precedes place 0
         drafts = continuations(rows, sources, self.length)

@@ -36,6 +36,16 @@ def match_lengths(rows: Rows, longest: int, places: Bool[Array, "B T"] | None = 
     return matched
 
 
+def own_and_recalled(rows: Rows) -> Bool[Array, "B T"]:
+    """The places of the prompt and the output, and of the earlier replies that the output has not overwritten."""
+    places = jnp.arange(rows.tokens.shape[1])
+    own = places < rows.lengths[:, None]
+    if rows.recalled_from is None or rows.predicted_from is None:
+        return own
+    start = jnp.maximum(rows.recalled_from, rows.lengths)
+    return own | ((places > start[:, None]) & (places < rows.predicted_from[:, None]))
+
+
 def chance_of_lasting(matched: Float[Array, "..."], length: int) -> Float[Array, "... length"]:
     """For one more token, for two, and so on. A match of m tokens is taken to go on with probability m / (m + 3)."""
 
@@ -47,5 +57,5 @@ def chance_of_lasting(matched: Float[Array, "..."], length: int) -> Float[Array,
 
 def continuations(rows: Rows, sources: Int[Array, "B K"], length: int) -> Int[Array, "B K length"]:
     """The tokens from each place on. Running into the end of the row means a repeating pattern, so they wrap around."""
-    period = jnp.maximum(rows.lengths[:, None] - sources, 1)
+    period = jnp.where(sources < rows.lengths[:, None], rows.lengths[:, None] - sources, length)
     return take(rows.tokens, sources[..., None] + jnp.arange(length) % period[..., None])

@@ -4,7 +4,6 @@ A prediction lies at the far end of its row's tokens. The output overwrites its 
 """
 
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Int
 
 from specjax.decode.drafting.matching import LONGEST_MATCH, chance_of_lasting, match_lengths
@@ -18,14 +17,6 @@ _UNKNOWN_WORTH = 1.0  # accepted drafts a round, for a drafter that gives no cha
 
 def with_prediction(tree: Tree, rows: Rows) -> Tree:
     """A chain from the prediction takes the place of the drafter's tree, in the rows where it promises more."""
-    if rows.predicted_from is None or tree.size == 1:
-        return tree
-    bare = tree.replace(drawn_from=None)
-    due = (rows.running & (rows.predicted_from < rows.tokens.shape[1])).any()
-    return lax.cond(due, lambda: _replaced(bare, rows), lambda: bare)
-
-
-def _replaced(tree: Tree, rows: Rows) -> Tree:
     index = jnp.arange(tree.size)
     length = min(tree.max_depth, tree.size - 1)
     source, matched = _best_match(rows)

@@ -127,7 +127,8 @@ class Threshold(Rule):
         elder = (tree.parents[:, :, None] == tree.parents[:, None]) & (index < index[:, None]) & drafts[:, None]
         summed = own + jnp.sum(elder * own[:, None], axis=-1)
         coin = take(rows.sampling.stream(_TEST_STREAM).uniform(positions, index[:1])[..., 0], tree.parents)
-        passes = (own >= self.single) | (coin * self.accumulated < summed)
+        single, accumulated = _thresholds(rows, self.single, self.accumulated)
+        passes = (own >= single) | (coin * accumulated < summed)
 
         # The walk ends where every child was refused, so the last token is drawn from the others.
         parents = jnp.where(drafts, tree.parents, tree.size)
@@ -151,7 +152,8 @@ class Typical(Rule):
     def __call__(self, tree: Tree, logits: Logits, rows: Rows) -> Path:
         target = _probabilities(logits, rows)
         entropy = jax.scipy.special.entr(target).sum(axis=-1)
-        bar = jnp.minimum(self.posterior_threshold, self.posterior_alpha * jnp.exp(-entropy))
+        threshold, alpha = _thresholds(rows, self.posterior_threshold, self.posterior_alpha)
+        bar = jnp.minimum(threshold, alpha * jnp.exp(-entropy))
         own = _of_each_draft(target, tree)
         final = _draw_residual(target, _positions(tree, rows), rows)
         return tree.deepest_path((own > take(bar, tree.parents)) | (own == 1), final, merit=jnp.log(own))
@@ -176,6 +178,12 @@ class Simulated(Rule):
         # The tokens come from the real rule, so that all of its work is still done.
         real = SharedNoise()(tree, logits, rows)
         return Path(nodes, real.tokens, jnp.where(rows.speculate, length, 1))
+
+
+def _thresholds(rows: Rows, *defaults: float) -> list[Float[Array, "#B 1"]]:
+    """A row's own, or else the rule's."""
+    own = jnp.zeros((1, 2)) if rows.draft_settings is None else rows.draft_settings.thresholds
+    return jnp.split(jnp.where(own > 0, own, jnp.array(defaults, jnp.float32)), 2, axis=1)
 
 
 def _matching(tree: Tree, choices: Int[Array, "B N"]) -> Path:

@@ -13,7 +13,7 @@ from specjax.decode.beam.choice import Beams, BeamSettings
 from specjax.decode.controls.pipeline import Controls
 from specjax.decode.drafting.drafter import Memory
 from specjax.decode.loop import COMPILER_OPTIONS
-from specjax.decode.rows import Rows
+from specjax.decode.rows import DraftSettings, Rows
 from specjax.decode.sampling.logprobs import Logprobs
 from specjax.decode.sampling.sampler import Sampling
 from specjax.decode.state import Speculator, State
@@ -63,7 +63,7 @@ class Flat(Struct):
 
 
 _SPLIT = (_Stacked, Adapters, Pool, StatePool, Memory)
-_REPLICATED = (Rows, PageTable, Sampling, Controls, Logprobs, Report, Beams, BeamSettings)
+_REPLICATED = (Rows, DraftSettings, PageTable, Sampling, Controls, Logprobs, Report, Beams, BeamSettings)
 _BY_FIELD = (Flat, State)
 
 

@@ -17,7 +17,7 @@ from specjax.decode.controls.grammar import Grammar
 from specjax.decode.controls.penalties import Penalties
 from specjax.decode.controls.pipeline import Controls
 from specjax.decode.controls.stops import StopSequences
-from specjax.decode.rows import Rows
+from specjax.decode.rows import DraftSettings, Rows
 from specjax.decode.sampling.cutoffs import Cutoffs
 from specjax.decode.sampling.logprobs import Scoring
 from specjax.decode.sampling.sampler import Sampling, seed_words
@@ -36,6 +36,8 @@ class RequestEncoder:
     num_eos: int
     processors: tuple[LogitsProcessor, ...] = ()
     criteria: tuple[StoppingCriterion, ...] = ()
+    most_drafts: int = 0  # of the drafter's largest tree
+    depth: int = 0
 
     @property
     def top_logprobs(self) -> int:
@@ -75,6 +77,8 @@ class RequestEncoder:
         predicted_from = self.max_model_len - len(request.prediction)
         tokens = _padded((), self.max_model_len, 0)
         tokens[0, predicted_from:] = request.prediction
+        recalled_from = predicted_from - len(request.recalled)
+        tokens[0, recalled_from:predicted_from] = request.recalled
         tokens[0, : request.length] = request.tokens
         if vectors := request.vectors:
             tokens[0, vectors.positions] = self.vocab_size + vector_offset + np.arange(len(vectors.positions))
@@ -91,7 +95,18 @@ class RequestEncoder:
             "speculate": _one(params.speculate, bool),
             "adapter": _int(request.adapter.slot if request.adapter else NO_ADAPTER),
             "predicted_from": _int(predicted_from),
+            "recalled_from": _int(recalled_from),
+            "draft_settings": self._draft_settings(request) if self.most_drafts else None,
         }
+
+    def _draft_settings(self, request: Request) -> DraftSettings:
+        choices: Any = np.full((1, self.most_drafts, self.depth + 1), -1, np.int32)
+        for row, path in zip(choices[0], request.drafting.choices, strict=False):
+            row[: len(path)] = path[::-1]
+        most = request.params.num_speculative_tokens
+        return DraftSettings(
+            _int(self.most_drafts if most is None else most), choices, _float(request.drafting.thresholds)
+        )
 
     def _controls(self, request: Request, stop_tokens: Any, fsm_table_offset: int) -> Controls:
         """The pipeline, in its order."""

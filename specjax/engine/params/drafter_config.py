@@ -28,6 +28,7 @@ class DrafterConfig:
     tree_size: int | None = None  # the nodes that the target verifies, the root included
     choices: Sequence[Sequence[int]] | None = None  # a static tree, in place of the three above
     quantization: str | None = None  # "int8", "fp8" or "int4" for its weights; with "self", a copy of the target
+    tensor_parallel_size: int | None = None  # 1 or the target's; by default a large drafter is split as that is
     lookup: str | None = None  # "ngram" or "suffix", to share the tree with
     min_match: int | None = None  # lookup: the fewest tokens that must match
     max_match: int | None = None  # lookup: the most tokens that are compared

@@ -28,6 +28,7 @@ _Stop = Annotated[StrictStr, length(1, limits.MAX_STOP_CHARACTERS)]
 _Token = Annotated[Integer, Field(ge=0)]
 _Tokens = Annotated[Items[_Token], length(1, limits.MAX_SEQUENCE_TOKENS)]
 _Share = Annotated[Number, Field(ge=1e-30, le=1, description="a number above 0 and at most 1")]
+_OptionalShare = Annotated[Number | None, Field(ge=1e-30, le=1, description="a number above 0 and at most 1")]
 _TOKEN_LISTS = f"lists of 1 to {limits.MAX_SEQUENCE_TOKENS} token ids"
 
 
@@ -40,6 +41,18 @@ class SamplingParams:
     # None draws a fresh one, which the result reports.
     seed: Annotated[Integer | None, Field(ge=0, lt=2**64, description="an integer from 0 to 2**64 - 1")] = None
     speculate: Switch = True
+    # The most drafts that a round verifies, and a static tree, as paths of ranks. Both lie within the drafter's tree.
+    num_speculative_tokens: Annotated[Integer | None, integers(0, limits.MAX_DRAFTS)] = None
+    tree_choices: Annotated[
+        Items[Annotated[Items[_Token], length(1, limits.MAX_DRAFTS)]] | None,
+        length(1, limits.MAX_DRAFTS),
+        Field(description=f"a list of 1 to {limits.MAX_DRAFTS} lists of ranks, such as [[0], [1], [0, 0]]"),
+    ] = None
+    # In place of the settings of the engine's rule, if that is "threshold" or "typical".
+    accept_threshold_single: _OptionalShare = None
+    accept_threshold_accumulated: _OptionalShare = None
+    posterior_threshold: _OptionalShare = None
+    posterior_alpha: _OptionalShare = None
     # The text that the output is expected to be near, to draft from.
     prediction: Annotated[StrictStr | Items[_Token] | None, Field(description="a string or a list of token ids")] = None
     lora: Annotated[_Text | None, Field(description="the name of an adapter")] = None
@@ -145,6 +158,8 @@ class SamplingParams:
                 raise field_error(self, "top_p_min", f"at most top_p, {self.top_p}")
         elif self.top_p_reset_token_id is not None or self.top_p_min != SamplingParams.top_p_min:
             raise RequestError("top_p_min and top_p_reset_token_id need a top_p_decay below 1")
+        if not self.speculate and (self.num_speculative_tokens or self.tree_choices):
+            raise RequestError("num_speculative_tokens and tree_choices cannot go with speculate=False")
         grammars = [kind for kind in GRAMMARS if getattr(self, kind) is not None]
         if len(grammars) > 1:
             raise RequestError(f"A request can have one grammar, not both {grammars[0]} and {grammars[1]}")

@@ -15,10 +15,12 @@ from specjax.engine.executor.runner import Runner
 from specjax.engine.params import limits
 from specjax.engine.params.sampling import SamplingParams
 from specjax.engine.requests.conflicts import Bans
+from specjax.engine.requests.drafting import Drafting
 from specjax.engine.requests.loras import Adapter, Loras
 from specjax.engine.requests.output import Output
 from specjax.engine.requests.prompts import VECTOR, Prompt, Vectors, ids_and_vectors
 from specjax.engine.requests.request import Request
+from specjax.engine.setup.drafters import recalls_replies
 from specjax.engine.setup.loaded_model import LoadedModel
 from specjax.errors import RequestError
 from specjax.grammar import Automaton, GrammarCompiler
@@ -40,11 +42,15 @@ class InputProcessor:
         self._runner, self._loras, self._width = runner, loras, model.abstract.config.hidden_size
         self._vocab_size, self._max_model_len = runner.request_encoder.vocab_size, runner.capacity.max_model_len
         self._token_map = None if model.token_map is None else np.isin(np.arange(self._vocab_size), model.token_map)
+        # Under the other rules, what came before would change a seed's text.
+        keeps_text = runner.speculator.rule.fidelity is Fidelity.TEXT
+        self._recalls = prefix_caching and keeps_text and recalls_replies(runner.speculator.drafter)
 
     def requests(self, prompt: Prompt, params: SamplingParams) -> list[Request]:
         """One for each sample."""
         ids, vectors = self._read(prompt)
         self._check(params)
+        drafting = Drafting.of(params, self._runner.speculator.drafter, self._runner.speculator.rule)
         if vectors and params.prompt_logprobs is not None:
             raise RequestError("A vector has no logprob, so prompt_logprobs needs a prompt of tokens alone")
         adapter = None if params.lora is None else self._loras.find(params.lora)
@@ -74,6 +80,8 @@ class InputProcessor:
             "stop_tokens": stop_tokens,
             "bad_words": bad_words,
             "prediction": self._prediction(params.prediction, self._max_model_len - len(ids)),
+            "drafting": drafting,
+            "recalls": self._recalls,
             "automaton": automaton,
             "dead_end": functools.partial(bans.dead_end, automaton),
             "salt": self._salt(params, adapter),

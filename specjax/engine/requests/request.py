@@ -7,6 +7,7 @@ import numpy as np
 
 from specjax.decode.sampling.logprobs import Logprobs
 from specjax.engine.params.sampling import SamplingParams
+from specjax.engine.requests.drafting import Drafting
 from specjax.engine.requests.loras import Adapter
 from specjax.engine.requests.output import Output, token_logprobs
 from specjax.engine.requests.prompts import Vectors
@@ -14,6 +15,8 @@ from specjax.engine.requests.results import Result, TokenLogprob
 from specjax.engine.scheduler.prefix_cache import PINNED_SALT, page_keys
 from specjax.errors import GenerationError
 from specjax.grammar import Automaton
+
+_AS_THE_ENGINE = Drafting()
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
@@ -27,6 +30,9 @@ class Request:
     stop_tokens: tuple[int, ...] = ()
     bad_words: tuple[tuple[int, ...], ...] = ()
     prediction: tuple[int, ...] = ()  # it fits in the context beside the prompt
+    drafting: Drafting = _AS_THE_ENGINE
+    recalls: bool = False  # whether it drafts from the earlier replies under its salt, and joins them
+    recalled: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0, np.int32))  # set as it starts
     automaton: Automaton | None = None
     # Why the controls allow no token after this output, if they are the cause.
     dead_end: Callable[[list[int]], GenerationError | None] = lambda tokens: None

@@ -134,10 +134,11 @@ class AdaptiveController:
         self._measure(level, rounds, seconds)
         step = self._round_seconds(self._plain)
         gain = 0 if level == self._plain or self._bursts == 1 else tokens - seconds / step
-        if has_woken and any(row.account.tokens for row in rows):
-            self._waking = setup / step
-            self._account.add(-self._waking, 0, self._waking)
-        self._account.add(gain, tokens, self._waking)
+        delay = setup / step if any(row.account.tokens for row in rows) else 0  # plain decoding has only the first
+        if has_woken and delay:
+            self._waking = delay
+        self._account.add(gain - delay, tokens, self._waking)
+        gain -= 0 if has_woken else delay
         for row in rows:
             row.account.add(gain, tokens)
         if choice.is_trial:

@@ -20,6 +20,7 @@ from specjax.engine.scheduler.adaptive_controller import Choice
 from specjax.engine.scheduler.fairness import FairQueue
 from specjax.engine.scheduler.sequence import RunningSequence
 from specjax.engine.scheduler.speculation import Speculation
+from specjax.kernels.device import device_profile
 
 # A burst lasts about this long. The short one is for when somebody waits for a token or for a slot. It still has
 # to cover queueing the next, which takes a GPU's host over 10 ms whenever the graph's buffers have moved.
@@ -124,13 +125,13 @@ class Bursts:
         for array in jax.tree.leaves((burst.report, burst.logprobs)):
             array.copy_to_host_async()
 
-        # Its clock starts when it is on the device, and all that was queued before it has ended.
+        # Its clock starts when it is on the device, and all that was queued before it has ended. A CPU begins at once.
         previous = self.wait()
-        burst.began = time.perf_counter()
+        burst.began = queued if previous is None and device_profile().is_cpu else time.perf_counter()
         burst.setup_seconds = 0 if previous else burst.began - queued
-        if self._runner.last_chunk is not None:
-            self._runner.last_chunk.block_until_ready()
-            self._runner.last_chunk = None
+        last_chunk, self._runner.last_chunk = self._runner.last_chunk, None
+        if last_chunk is not None and not last_chunk.is_ready():  # type: ignore[attr-defined]
+            last_chunk.block_until_ready()
             now = time.perf_counter()
             if waking:
                 burst.setup_seconds += now - burst.began
@@ -138,6 +139,7 @@ class Bursts:
         # If the host came too late to tell, it must not take the level for a fast one.
         if report.rows.is_ready():  # type: ignore[attr-defined]
             burst.began = queued
+            burst.setup_seconds = 0
         self.in_flight = burst
         return previous
 

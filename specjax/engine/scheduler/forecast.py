@@ -9,6 +9,8 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Self
 
+import numpy as np
+
 from specjax.engine.executor.speculation_levels import Level
 
 LATEST_TOKENS = 48  # of a burst, that are looked at
@@ -141,4 +143,4 @@ class ShadowLookup:
 
 def _as_text(tokens: Sequence[int]) -> str:
     """Python searches a string far faster than a list."""
-    return "".join([chr(token % _CHARACTERS) for token in tokens])
+    return (np.array(tokens, np.int64) % _CHARACTERS).astype("<u4").tobytes().decode("utf-32-le", "surrogatepass")

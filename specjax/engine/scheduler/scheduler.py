@@ -16,6 +16,7 @@ from specjax.engine.scheduler import preemption
 from specjax.engine.scheduler.bursts import Bursts, InFlightBurst, Plan
 from specjax.engine.scheduler.fairness import FairQueue, Shares
 from specjax.engine.scheduler.kv_cache_manager import KVCacheManager
+from specjax.engine.scheduler.reply_cache import ReplyCache
 from specjax.engine.scheduler.sequence import RunningSequence
 from specjax.errors import GenerationError
 
@@ -27,6 +28,7 @@ class Scheduler:
         self.runner = runner
         self.kv_manager = KVCacheManager(runner)
         self.bursts = Bursts(runner)
+        self._replies = ReplyCache()
         self._waiting = FairQueue[Request]()
         self._totals = Metrics(pages=sum(runner.capacity.pages))
 
@@ -83,6 +85,7 @@ class Scheduler:
         self._take_in(self.bursts.wait())
         self._preempt(list(self.kv_manager.running.values()), keep=False)
         self.kv_manager.empty_cache()
+        self._replies = ReplyCache()
 
     def restart(self, error: GenerationError | None = None) -> None:
         """Drop the device's state, whatever shape it is in.
@@ -94,6 +97,7 @@ class Scheduler:
         failed = list(self.kv_manager.running) if self.kv_manager.running and not self._totals.failure else requests
         self.runner.reset()
         self.kv_manager = KVCacheManager(self.runner)
+        self._replies = ReplyCache()
         self.bursts.in_flight = None
         self._waiting = FairQueue()
         for request in requests:
@@ -163,6 +167,9 @@ class Scheduler:
         return preemption.shares_of(self.kv_manager, self.runner.capacity)
 
     def _start(self, request: Request) -> bool:
+        if request.recalls and request.salt is not None:
+            room = self.runner.capacity.max_model_len - request.length - len(request.prediction)
+            request.recalled = self._replies.latest(request.salt, room)
         sequence = self.kv_manager.take(request)
         if sequence is None:
             return False
@@ -296,6 +303,9 @@ class Scheduler:
             totals.accepted += stats.accepted
             if stats.rounds and not request.error:
                 totals.failure = None
+                if request.recalls and request.salt is not None:
+                    self._replies.add(request.salt, request.output.tokens)
+            request.recalled = request.recalled[:0].copy()  # a result may be kept for long
             request.done = True
             request.notify(request)
 

@@ -57,7 +57,7 @@ class Speculation:
         controller = self._controller(bucket)
         rows = [self._follow(request).row for request in requests]
         choices = self._levels.choices(bucket)
-        wanted = choices if any(row.forecast for row in rows) else (self._levels.plain,)
+        wanted = choices if any(request.params.speculate for request in requests) else (self._levels.plain,)
         startable = self.startable(bucket, wanted) or self.startable(bucket, choices) or list(wanted)
         ready = [level for level in startable if self._is_ready(Program("burst", bucket, level))]
         if not ready:
@@ -90,7 +90,8 @@ class Speculation:
             hits = hits_of_rounds(entries[:, 1 + WAS_DRAFTED].tolist(), levels[level].depth)
             forecast.learn(drafting, hits[-count:], levels[level])
         elif drafting and (lookup := self._levels.lookup):
-            followed.shadow = followed.shadow or ShadowLookup(request.prediction, lookup.min_match)
+            if followed.shadow is None:
+                followed.shadow = ShadowLookup([*request.recalled.tolist(), *request.prediction], lookup.min_match)
             hits = followed.shadow.hits(request.tokens + entries[:, 0].tolist(), count)
             forecast.learn(drafting, hits, levels[level])
         else:
@@ -124,7 +125,8 @@ class Speculation:
     def _follow(self, request: Request) -> _Followed:
         if request not in self._followed:
             forecast = self._forecast.for_request(_OF_A_PREDICTION if request.prediction else None)
-            row = Row(forecast if request.params.speculate else None, Account(request.limit - request.length))
+            speculates = request.params.speculate and request.params.num_speculative_tokens != 0
+            row = Row(forecast if speculates else None, Account(request.limit - request.length))
             self._followed[request] = _Followed(row)
             self._requests += 1
         return self._followed[request]

@@ -7,7 +7,6 @@ import re
 from pathlib import Path
 from typing import Any
 
-import jax
 from flax import nnx
 
 from specjax.checkpoint.folder import Checkpoint, find_checkpoint
@@ -24,7 +23,8 @@ from specjax.decode.drafting.drafter import Drafter, Plain
 from specjax.decode.drafting.shapes import DynamicTree, StaticTree, TreeShape, check_range
 from specjax.decode.tree import MAX_DEPTH
 from specjax.engine.params.drafter_config import DrafterConfig
-from specjax.engine.setup.weights import NewWeights, snapshot, with_values
+from specjax.engine.setup.drafter_placement import DrafterPlacement
+from specjax.engine.setup.weights import snapshot
 from specjax.errors import DrafterError
 from specjax.model.config import ModelConfig
 from specjax.model.draft.assistant import AssistantNetwork
@@ -39,7 +39,7 @@ from specjax.model.draft.mtp import MtpHead, mtp_layout, mtp_plan
 from specjax.model.loading.config import read_config
 from specjax.model.loading.kinds import head_kind, load_model
 from specjax.model.loading.screening import check_head_fits, is_language_model, screen
-from specjax.model.parallel.mesh import map_blocks, mesh_of, replicate
+from specjax.model.parallel.mesh import map_blocks
 from specjax.model.quantize import quantize
 from specjax.model.target import Target
 from specjax.paths import expand
@@ -90,7 +90,8 @@ class _Settings:
 
 def load_drafter(description: DrafterLike, target: Target) -> Drafter:
     """What `LLM` would make of `drafter=`, for the pure functions. Token tables are not compared, only sizes."""
-    return build_drafter(description, target, None)
+    drafter = build_drafter(description, target, None)
+    return DrafterPlacement(drafter, target, description).place(drafter)
 
 
 def screen_drafter(spec: DrafterLike, target: ModelConfig, tokenizer: Tokenizer | None) -> None:
@@ -113,11 +114,11 @@ def build_drafter(
     checkpoint: Checkpoint | None = None,
     progress: bool = False,
 ) -> Drafter:
-    """`checkpoint` is the target's."""
+    """`checkpoint` is the target's. Beside a target that is split, the result has yet to be placed."""
     if spec is None:
         return Plain()
     if isinstance(spec, Drafter):
-        return _placed(spec, target)
+        return spec
     config = spec if isinstance(spec, DrafterConfig) else DrafterConfig(spec)
     source, settings = config.source, _Settings(config)
 
@@ -143,31 +144,21 @@ def build_drafter(
             drafter = _around(source, target, settings)
         if (lookup := settings.take("lookup")) is not None:
             drafter = Combined(_lookup(lookup, settings, depth=8), drafter)
+        if source != "self":
+            settings.take("tensor_parallel_size")  # for `DrafterPlacement`
 
     if settings.unused:
         kind, unused = type(drafter).__name__, " or ".join(settings.unused)
         raise DrafterError(f"As it is set up, the drafter {kind} has no use for {unused}")
-    return _placed(drafter, target)
-
-
-def with_new_network(drafter: Drafter, weights: NewWeights, target: Target) -> Drafter:
-    """The same drafter, with other values in its one network."""
-    parts, structure = jax.tree.flatten(drafter, is_leaf=lambda part: isinstance(part, nnx.Module))
-    networks = [index for index, part in enumerate(parts) if isinstance(part, nnx.Module)]
-    if len(networks) != 1:
-        raise DrafterError(f"The drafter {type(drafter).__name__} has {len(networks)} networks to update, and not one")
-    [index] = networks
-    parts[index] = snapshot(with_values(parts[index], weights, target.dtype))
-    return _placed(jax.tree.unflatten(structure, parts), target)
+    return drafter
 
 
 def is_copy_of_target(spec: DrafterLike) -> bool:
     return isinstance(spec, DrafterConfig) and spec.source == "self" and spec.quantization is not None
 
 
-def _placed(drafter: Drafter, target: Target) -> Drafter:
-    """Beside a target that is split, every device has the whole drafter."""
-    return replicate(mesh_of(target), drafter)
+def recalls_replies(drafter: Drafter) -> bool:
+    return isinstance(drafter.lookup if isinstance(drafter, Combined) else drafter, Suffix)
 
 
 def _lookup(name: str, settings: _Settings, depth: int | None = None) -> Drafter:

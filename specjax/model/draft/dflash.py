@@ -20,7 +20,7 @@ from specjax.model.draft.convolution import ConvolutionConfig, ConvolvedBlock
 from specjax.model.draft.successors import SuccessorConfig, successor_head
 from specjax.model.families.llama import LlamaConfig, llama_block
 from specjax.model.layers.block import Block
-from specjax.model.layers.linear import Linear, output_head
+from specjax.model.layers.linear import Linear, Part, output_head
 from specjax.model.layers.norm import RMSNorm
 from specjax.model.layers.rope import RopeConfig, Rotation
 from specjax.model.presets import fill_random
@@ -87,8 +87,8 @@ class DFlashNetwork(nnx.Module):
         self.context_norm = RMSNorm(shape.hidden_size, shape.norm_eps, dtype)
         # A second copy of every layer's key and value weights. All layers project the same context, so one matmul
         # does for them all, and it reads no query weights.
-        entries = shape.num_layers * 2 * shape.num_kv_heads * shape.head_dim
-        self.context_kv = Linear(shape.hidden_size, entries, dtype, rngs, split="replicated", bias=shape.qkv_bias)
+        entries = [Part("key heads", shape.num_kv_heads, shape.head_dim, shareable=True)] * 2 * shape.num_layers
+        self.context_kv = Linear(shape.hidden_size, entries, dtype, rngs, split="column", bias=shape.qkv_bias)
         self.layers = nnx.List([_layer(config, dtype, rngs) for _ in range(shape.num_layers)])
         self.norm = RMSNorm(shape.hidden_size, shape.norm_eps, dtype)
         self.head = output_head(shape.hidden_size, reduced, dtype, rngs) if reduced else None
@@ -104,6 +104,11 @@ class DFlashNetwork(nnx.Module):
         return self.norm.weight.dtype
 
     @property
+    def kv_heads(self) -> int:
+        """On this device."""
+        return self.layers[0].attention.kv_heads
+
+    @property
     def token_ids(self) -> Int[Array, " V"] | None:
         """The target's id for each logit, if the vocabulary is reduced."""
         return None if self.id_offsets is None else self.id_offsets[...] + jnp.arange(self.id_offsets.shape[0])
@@ -115,7 +120,7 @@ class DFlashNetwork(nnx.Module):
         shape = self.config.layers
         context = self.fc(states.reshape(*positions.shape, -1).astype(self.dtype), backend)
         entries = self.context_kv(context, backend, norm=self.context_norm)
-        entries = jnp.moveaxis(entries.reshape(*positions.shape, -1, 2, shape.num_kv_heads, shape.head_dim), 2, 0)
+        entries = jnp.moveaxis(entries.reshape(*positions.shape, -1, 2, self.kv_heads, shape.head_dim), 2, 0)
         norms = [layer.attention.k_norm for layer in self.layers]
         scales = jnp.stack([norm.weight[...] for norm in norms if norm is not None])[:, None, None, None]
         keys = self.rotation(positions)(Norm(scales, shape.norm_eps)(entries[..., 0, :, :]))
@@ -151,7 +156,7 @@ class DFlashNetwork(nnx.Module):
 
     def create_pool(self, num_pages: int, page_size: int) -> Pool:
         shape = self.config.layers
-        return Pool.create(shape.num_layers, num_pages, shape.num_kv_heads, page_size, shape.head_dim, self.dtype)
+        return Pool.create(shape.num_layers, num_pages, self.kv_heads, page_size, shape.head_dim, self.dtype)
 
     def check_fits(self, target: ModelConfig) -> None:
         config, advice = self.config, "use one that was trained for it"

@@ -19,6 +19,7 @@ from specjax.errors import DrafterError
 from specjax.kernels.choice import Backend
 from specjax.model.config import ModelConfig
 from specjax.model.families.llama import LlamaConfig, llama_attention, llama_block
+from specjax.model.layers.attention import Attention
 from specjax.model.layers.block import Hidden
 from specjax.model.layers.linear import Embedding, Linear, output_head
 from specjax.model.layers.mlp import MLP
@@ -146,7 +147,8 @@ class EagleHead(nnx.Module, abc.ABC):
 
     def create_pool(self, num_pages: int, page_size: int) -> Pool:
         layers = self.config.layers
-        return Pool.create(layers.num_layers, num_pages, layers.num_kv_heads, page_size, layers.head_dim, self.dtype)
+        kv_heads = next(each.kv_heads for _, each in nnx.iter_modules(self) if isinstance(each, Attention))
+        return Pool.create(layers.num_layers, num_pages, kv_heads, page_size, layers.head_dim, self.dtype)
 
 
 class Eagle1Head(EagleHead):

@@ -26,17 +26,27 @@ def check_divides(model: Target, size: int, *, expert_parallel: bool = False) ->
     specs = [_as_split(linear.spec, expert_parallel) for _, linear in linears(model)]
     if expert_parallel and not any(spec.experts for spec in specs):
         raise ConfigError("enable_expert_parallel is for a mixture of experts, and this model has none")
+    parts = _parts(specs)
+    if not _divide(parts, size):
+        counts = ", ".join(f"{part.count} {part.name}" for part in parts)
+        sizes = ", ".join(str(each) for each in range(1, model.config.num_heads + 1) if _divide(parts, each))
+        raise ConfigError(f"{counts} do not divide among {size} devices; tensor_parallel_size can be {sizes}")
+
+
+def can_split(network: Any, size: int) -> bool:
+    layers = [linear for _, linear in linears(network)]
+    is_reordered = any(isinstance(linear, ReorderedLinear) for linear in layers)
+    return not is_reordered and _divide(_parts([linear.spec for linear in layers]), size)
+
+
+def _parts(specs: list[LinearSpec]) -> list[Part]:
     columns = [part for spec in specs if spec.split == "column" for part in spec.parts]
     experts = [Part("experts", spec.experts) for spec in specs if spec.split == "expert"]
-    parts = list(dict.fromkeys(columns + experts))
+    return list(dict.fromkeys(columns + experts))
 
-    def divides(size: int) -> bool:
-        return all(part.count % size == 0 or (part.shareable and size % part.count == 0) for part in parts)
 
-    if not divides(size):
-        counts = ", ".join(f"{part.count} {part.name}" for part in parts)
-        sizes = ", ".join(str(each) for each in range(1, model.config.num_heads + 1) if divides(each))
-        raise ConfigError(f"{counts} do not divide among {size} devices; tensor_parallel_size can be {sizes}")
+def _divide(parts: list[Part], size: int) -> bool:
+    return all(part.count % size == 0 or (part.shareable and size % part.count == 0) for part in parts)
 
 
 def device_share(spec: LinearSpec, size: int, index: int) -> tuple[Int[np.ndarray, " N"] | slice, slice]:
@@ -70,11 +80,11 @@ def shard_linear(mesh: Mesh, linear: Linear, *, expert_parallel: bool = False) -
     return stack(mesh, lambda index: cut(index, linear))
 
 
-def shard[M: Target](mesh: Mesh, model: M, *, expert_parallel: bool = False) -> M:
+def shard[M](mesh: Mesh, model: M, *, expert_parallel: bool = False, vocabulary: bool = True) -> M:
     """The model for running under `shard_map`. Layers that `shard_linear` split while they loaded stay as they are."""
     model = rebuilt(model)
     for path, linear in linears(model):
-        if not is_stacked(jax.tree.leaves(linear)[0]):
+        if not is_stacked(jax.tree.leaves(linear)[0]) and (vocabulary or linear.spec.split != "vocabulary"):
             replace_linear(model, path, shard_linear(mesh, linear, expert_parallel=expert_parallel))
     return replicate(mesh, model)
 
