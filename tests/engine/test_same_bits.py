@@ -1,6 +1,7 @@
 """The contract: in 16 bits, a token's logprobs depend only on the tokens before it. XLA's optimisations are on."""
 
 import dataclasses
+import itertools
 
 import jax
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 
 import specjax
 from specjax import LLM, DrafterConfig, SamplingParams
+from specjax.engine.scheduler.adaptive_controller import Choice
 from tests.model.test_families import FOLDERS
 from tests.parameters import named
 from tests.tiny_loras import write_lora
@@ -43,6 +45,7 @@ QUICK = {
 MORE = {
     "an int4 copy of an int8 target": Mix("self,quantization=int4,depth=3,top_k=2", quantization="int8", adaptive=True),
     "a chain, fp8 and short windows": Mix("model,depth=5", "bfloat16", "fp8", "fp8", (20, 70), max_loras=2),
+    "every level of a lookup, and windows": Mix("suffix", sliding_window=(100, None), adaptive=True),
     "nvfp4 and LoRA": Mix("suffix", quantization="nvfp4", max_loras=2),
     "an int4 copy of an mxfp4 target": Mix("self,quantization=int4,depth=3,top_k=2", quantization="mxfp4"),
     "delta nets": Mix("suffix", family="qwen3_5_text", max_loras=2),
@@ -90,6 +93,11 @@ def check(mix, backend, tmp_path):
     sizes = {"max_num_seqs": 8, "max_model_len": context + 150, "kv_cache_tokens": context + 200}
     crowded = LLM(model, drafter, adaptive=mix.adaptive, **sizes, **options)
     crowded._runner.levels.bucket = lambda rows: 8  # one program in place of three
+    if mix.adaptive:  # every level in turn, with a packed one on any device
+        crowded._runner.levels.packed_nodes = lambda bucket, level: 2 if level > crowded._runner.levels.plain else None
+        levels = itertools.cycle(crowded._runner.levels.choices(8))
+        crowded._scheduler.bursts.prepare_all([8])
+        crowded._scheduler.bursts._speculation.choose = lambda *_: Choice(next(levels), 3, stop_loss=(2, 1.5))
     if mix.max_loras:
         for seed, name in enumerate("ab"):
             write_lora(tmp_path / name, model, seed, scale=0.02)
@@ -106,7 +114,7 @@ def check(mix, backend, tmp_path):
     differing = [index for index, (a, b) in enumerate(zip(found, expected, strict=True)) if a.logprobs != b.logprobs]
     assert differing == []
     metrics = crowded.metrics()
-    assert metrics.preemptions and metrics.cached_tokens and (metrics.accepted > 20 or mix.adaptive)
+    assert metrics.preemptions and metrics.cached_tokens and metrics.accepted > 20
 
     for (prompt, params), result in zip(drawn, expected, strict=True):
         if params.logprobs_mode == "raw_logprobs":
