@@ -13,8 +13,9 @@ from typing import Self
 import numpy as np
 
 from specjax.cache.recurrent import StatePool
-from specjax.cache.spec import LayerSpec, RecurrentSpec, attention_specs, is_recurrent
+from specjax.cache.spec import LayerSpec, attention_specs, is_recurrent
 from specjax.errors import ConfigError
+from specjax.kernels.recurrent.tokens import RecurrentSpec
 from specjax.paged_attention.pages import pages_for
 from specjax.paged_attention.pool import Pool
 

@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 from specjax.cache.layout import CacheLayout
 from specjax.cache.recurrent import RecurrentPass, StatePool
 from specjax.kernels.choice import Backend
-from specjax.kernels.scan import Steps
+from specjax.kernels.recurrent.tokens import RowSlots, Tokens
 from specjax.paged_attention.attention import PagedCache, ReadOnlyCache
 from specjax.paged_attention.heads import Heads
 from specjax.paged_attention.masks import Order
@@ -51,21 +51,14 @@ class GroupedCache(Struct):
         own = self.groups[self.group]
         return ReadOnlyCache(own.pool, own.view, self.backend, near=own.near).attend(self.index, heads)[0]
 
-    def with_earlier(self, inputs: Float[Array, "B Q C"], kernel_size: int) -> tuple[Float[Array, "B Q W C"], Self]:
+    def recur(self, tokens: Tokens) -> tuple[Float[Array, "B Q H V"], Self]:
         assert self.recurrent is not None
-        windows, recurrent = self.recurrent.with_earlier(self.index, inputs)
-        return windows, self.replace(recurrent=recurrent)
-
-    def scan(self, steps: Steps) -> tuple[Float[Array, "B Q H V"], Self]:
-        assert self.recurrent is not None
-        outputs, recurrent = self.recurrent.scan(self.index, steps)
+        outputs, recurrent = self.recurrent.recur(self.index, tokens)
         return outputs, self.replace(recurrent=recurrent)
 
     def tentative(self, size: int, lineage: Int[Array, "B Q depth+1"] | None) -> Self:
         """For drafts. Pages need nothing more, as a rejected slot is written again, but a state cannot go back."""
-        if self.recurrent is None or self.layout.recurrent is None:
-            return self
-        return self.replace(recurrent=self.recurrent.tentative(self.layout.recurrent.spec, size, lineage))
+        return self.replace(recurrent=self.recurrent and self.recurrent.tentative(size, lineage))
 
     def _with(self, cache: PagedCache | ReadOnlyCache) -> Self:
         return self.replace(groups=(*self.groups[: self.group], cache, *self.groups[self.group + 1 :]))
@@ -95,8 +88,10 @@ class KVCache(Struct):
             order = Order.causal(start, cache.addresses.shape[1]) if lineage is None else Order.of_tree(start, lineage)
             groups.append(cache.replace(view=cache.view.replace(order=order)))
         recurrent = None
-        if self.states is not None and self.slots is not None:
-            recurrent = RecurrentPass(self.states, self.slots, prefix, live)
+        if self.states is not None and self.slots is not None and self.layout.recurrent is not None:
+            recurrent = RecurrentPass(
+                self.states, RowSlots(self.slots, prefix, live), self.layout.recurrent.spec, backend
+            )
         return GroupedCache(tuple(groups), recurrent, self.layout, backend)
 
     def revisit(

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from specjax.kernels.choice import Backend
-from specjax.kernels.scan import Steps
+from specjax.kernels.recurrent.tokens import RecurrentSpec, Tokens
 from specjax.paged_attention.heads import Heads
 
 
@@ -21,19 +21,6 @@ class CacheSpec:
     dtype: np.dtype
     window: int | None = None  # how many of the latest tokens the layer sees; None is all
     sinks: int = 0  # the first tokens, which a layer with a window sees as well
-
-
-@dataclasses.dataclass(frozen=True)
-class RecurrentSpec:
-    """The state of one recurrent layer, and the last inputs of its convolution, for one row on one device."""
-
-    heads: int
-    key_heads: int
-    key_dim: int
-    value_dim: int
-    channels: int
-    kernel_size: int
-    dtype: np.dtype  # of the inputs; the state is always float32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,9 +63,7 @@ class ModelCache(Cache, Protocol):
 
 @runtime_checkable
 class RecurrentCache(Protocol):
-    """What a recurrent layer expects of a `Cache`. It calls each once, in this order."""
+    """What a recurrent layer expects of a `Cache`."""
 
-    def with_earlier(self, inputs: Float[Array, "B Q C"], kernel_size: int) -> tuple[Float[Array, "B Q W C"], Self]:
-        """Each token's inputs, after those of the tokens that lead up to it."""
-
-    def scan(self, steps: Steps) -> tuple[Float[Array, "B Q H V"], Self]: ...
+    def recur(self, tokens: Tokens) -> tuple[Float[Array, "B Q H V"], Self]:
+        """The convolution and the recurrence. The result is float32, unless the tokens come with a norm for it."""

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from specjax.decode.tree import Tree
-from specjax.kernels.scan import Steps, of_tokens, replay, scan_chain, scan_tree
+from specjax.kernels.recurrent.scan import Steps, of_tokens, replay, scan_chain, scan_tree
 
 BATCH, NODES, DEPTH = 6, 13, 4
 HEADS, KEY_HEADS, KEY_DIM, VALUE_DIM = 4, 2, 7, 5

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import jax
 
 from specjax.cache.recurrent import StatePool
-from specjax.cache.spec import RecurrentSpec, attention_specs, shared_sources
+from specjax.cache.spec import attention_specs, shared_sources
 from specjax.decode.drafters.assistant import Assistant
 from specjax.decode.drafters.combined import Combined
 from specjax.decode.drafters.dflash import DFlash, candidate_count
@@ -15,6 +15,7 @@ from specjax.decode.drafters.eagle import Eagle
 from specjax.decode.drafters.medusa import Medusa
 from specjax.decode.drafters.sparse import Sparse
 from specjax.decode.drafting.drafter import Drafter
+from specjax.kernels.recurrent.tokens import RecurrentSpec
 from specjax.model.config import ModelConfig
 from specjax.model.draft.eagle import Eagle3Head
 from specjax.model.layers.experts import expert_bytes
@@ -42,7 +43,8 @@ def _pass(model: Target, batch: int, context: float) -> float:
     read = size_of(model) - size_of(tables) - expert_bytes(model)
     for spec in specs:
         if isinstance(spec, RecurrentSpec):
-            read += size_of(jax.eval_shape(functools.partial(StatePool.create, spec, 1, batch)))
+            pool = jax.eval_shape(functools.partial(StatePool.create, spec, 1, batch))
+            read += size_of(pool) - size_of(pool.inputs) // spec.kernel_size  # one place in the ring is only written
     return read + _pages(model, [*attention_specs(specs), *shared_sources(specs).values()], batch, context)
 
 

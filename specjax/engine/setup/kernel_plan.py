@@ -2,14 +2,19 @@
 
 import functools
 from collections.abc import Iterator
+from typing import cast
 
 import jax
+from flax import nnx
 
-from specjax.cache.spec import attention_specs, is_recurrent
-from specjax.kernels.choice import Choice, choose_backend, choose_kernel
+from specjax.cache.spec import attention_specs
+from specjax.kernels.choice import Choice, choose_backend
 from specjax.kernels.matmul.fused import choose_matmul
 from specjax.kernels.matmul.grouped import choose_grouped_matmul
+from specjax.kernels.recurrent.choice import choose_scan
+from specjax.kernels.recurrent.gated_norm import choose_gated_norm
 from specjax.model.layers.linear import linears
+from specjax.model.layers.recurrent import Mixer
 from specjax.model.target import Target
 from specjax.paged_attention.choice import choose_attention, choose_cache_write
 from specjax.paged_attention.pages import PAGE_SIZE
@@ -30,8 +35,13 @@ def _choices(model: Target) -> Iterator[tuple[str, Choice]]:
         window = "" if spec.window is None else f", window {spec.window}"
         yield f"attention, heads of {spec.head_dim}{window}", choose_attention("mosaic", pool)
         yield f"cache write, RoPE on {rotary_dim} of {spec.head_dim}", choose_cache_write("mosaic", pool, rotary_dim)
-    if is_recurrent(model.cache_specs()):
-        yield "recurrent scan", choose_kernel("mosaic", "there is none yet, so XLA takes a token at a time")
+    for mixer in (module for _, module in nnx.iter_modules(cast(nnx.Module, model)) if isinstance(module, Mixer)):
+        state = mixer.cache_spec()
+        yield (
+            f"recurrent scan, {state.heads} heads of {state.key_dim} x {state.value_dim}",
+            choose_scan("mosaic", state),
+        )
+        yield f"gated norm, groups of {mixer.norm_size}", choose_gated_norm("mosaic", state.dtype, mixer.norm_size)
 
     in_layers = [(path.split(".", 2)[2], linear) for path, linear in linears(model) if path.startswith("layers.")]
     outside = [(path, linear) for path, linear in linears(model) if not path.startswith("layers.")]

@@ -8,13 +8,12 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float
 
 from specjax.cache.spec import Cache
 from specjax.checkpoint.settings import Json, setting
 from specjax.errors import CheckpointError
-from specjax.kernels.choice import Backend
 from specjax.kernels.invariant import stored
+from specjax.kernels.recurrent.tokens import Columns
 from specjax.model.config import ModelConfig
 from specjax.model.layers.attention import Attention
 from specjax.model.layers.block import Block, Hidden, Layer, RecurrentBlock
@@ -90,9 +89,13 @@ class DeltaNet(GatedDeltaNet):
         self.gate = Linear(width, [sizes.values], dtype, rngs, split="column")
         self.scalars = Linear(width, [sizes.scalars] * 2, dtype, rngs, split="column", quantization="int8")
 
-    def project(self, x: Hidden, norm: RMSNorm, backend: Backend) -> Sequence[Float[Array, "B Q _"]]:
-        scalars = jnp.split(self.scalars(x, backend, norm=norm), 2, axis=-1)
-        return self.qkv(x, backend, norm=norm), self.gate(x, backend, norm=norm), *scalars
+    @property
+    def projections(self) -> Sequence[Linear]:
+        return self.qkv, self.gate, self.scalars
+
+    def columns(self, projected: Sequence[Hidden]) -> Sequence[Columns]:
+        channels, gate, scalars = projected
+        return Columns(channels), Columns(gate), Columns(scalars), Columns(scalars, scalars.shape[-1] // 2)
 
 
 def hybrid_fields(settings: Json) -> dict[str, Any]:

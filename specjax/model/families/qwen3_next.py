@@ -11,14 +11,13 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from specjax.checkpoint.settings import Json, setting
-from specjax.kernels.choice import Backend
+from specjax.kernels.recurrent.tokens import Columns
 from specjax.model.families.qwen3_5 import PUBLISHED, Qwen35Config
 from specjax.model.families.qwen3_5_moe import Qwen35Moe, Qwen35MoeConfig, mixture_fields
 from specjax.model.families.qwen3_moe import dense_layers
 from specjax.model.layers.block import Hidden
 from specjax.model.layers.linear import Linear, Part
 from specjax.model.layers.mlp import MLP, FeedForward
-from specjax.model.layers.norm import RMSNorm
 from specjax.model.layers.recurrent import GatedDeltaNet
 
 _FUSED = {"mixer.vectors": ("linear_attn.in_proj_qkvz",), "mixer.scalars": ("linear_attn.in_proj_ba",)}
@@ -44,10 +43,17 @@ class GroupedDeltaNet(GatedDeltaNet):
         self.vectors = Linear(width, [vectors], dtype, rngs, split="column")
         self.scalars = Linear(width, [scalars], dtype, rngs, split="column", quantization="int8")
 
-    def project(self, x: Hidden, norm: RMSNorm, backend: Backend) -> Sequence[Float[Array, "B Q _"]]:
-        *convolved, gate = _ungrouped(self.vectors(x, backend, norm=norm), self.vector_sizes)
-        scalars = _ungrouped(self.scalars(x, backend, norm=norm), self.scalar_sizes)
-        return jnp.concatenate(convolved, axis=-1), gate, *scalars
+    @property
+    def projections(self) -> Sequence[Linear]:
+        return self.vectors, self.scalars
+
+    def columns(self, projected: Sequence[Hidden]) -> Sequence[Columns]:
+        *convolved, gate = _ungrouped(projected[0], self.vector_sizes)
+        scalars = _ungrouped(projected[1], self.scalar_sizes)
+        pieces = [*convolved, gate, *scalars]
+        whole = jnp.concatenate(pieces, axis=-1)  # so that XLA moves them all in one launch
+        ends = list(itertools.accumulate(piece.shape[-1] for piece in pieces))
+        return [Columns(whole, start) for start in (0, *ends[len(convolved) - 1 : -1])]
 
 
 def _ungrouped(x: Float[Array, "B Q N"], sizes: Sequence[int]) -> list[Float[Array, "B Q _"]]:

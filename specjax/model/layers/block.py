@@ -7,8 +7,9 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from specjax.cache.spec import Cache, CacheSpec, LayerSpec, RecurrentSpec
+from specjax.cache.spec import Cache, CacheSpec, LayerSpec
 from specjax.kernels.invariant import stored
+from specjax.kernels.recurrent.tokens import RecurrentSpec
 from specjax.model.layers.attention import Attention
 from specjax.model.layers.experts import feed_forward
 from specjax.model.layers.mlp import FeedForward

@@ -5,26 +5,23 @@ import dataclasses
 import itertools
 from collections.abc import Sequence
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from specjax.cache.spec import Cache, RecurrentCache, RecurrentSpec
+from specjax.cache.spec import Cache, RecurrentCache
 from specjax.errors import ConfigError
 from specjax.kernels.choice import Backend
-from specjax.kernels.invariant import mean_square, settled, stored
-from specjax.kernels.scan import Steps
+from specjax.kernels.recurrent.gated_norm import gated_norm
+from specjax.kernels.recurrent.tokens import Columns, GatedNorm, RecurrentSpec, Tokens
 from specjax.model.layers.linear import Linear, Part
 from specjax.model.layers.norm import RMSNorm
 from specjax.model.parallel.mesh import AXIS
 
 type Hidden = Float[Array, "B Q H"]
-type Wide = Float[Array, "B Q heads size"]  # in float32
-
-_LENGTH_EPS = 1e-6
+type Mixed = Float[Array, "B Q N"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,24 +53,13 @@ class RecurrentSizes:
 
 
 class Convolution(nnx.Module):
-    """Each channel is mixed with its own values at the tokens just before."""
+    """Its weights. Each channel is mixed with its own values at the tokens just before."""
 
     def __init__(self, parts: Sequence[Part], kernel_size: int, dtype: DTypeLike, *, bias: bool) -> None:
         channels = sum(part.size for part in parts)
         self.parts = tuple(parts)
         self.weight = nnx.Param(jnp.full((channels, 1, kernel_size), 1 / kernel_size, dtype))
         self.bias = nnx.Param(jnp.zeros(channels, dtype)) if bias else None
-
-    def __call__[C: RecurrentCache](self, x: Float[Array, "B Q C"], cache: C, devices: int) -> tuple[list[Wide], C]:
-        """Each of its parts, after a SiLU. A product of two 16-bit numbers is exact, however it is then added."""
-        taps = _own(self.weight[...], self.parts, devices)[:, 0]
-        windows, cache = cache.with_earlier(stored(x), taps.shape[1])
-        mixed = sum(windows[:, :, tap].astype(jnp.float32) * taps[:, tap] for tap in range(taps.shape[1]))
-        if self.bias is not None:
-            mixed += _own(self.bias[...], self.parts, devices)
-        ends = list(itertools.accumulate(_count(part, devices) * part.unit for part in self.parts))
-        pieces = jnp.split(settled(jax.nn.silu(mixed)), ends[:-1], axis=-1)
-        return [_in_heads(piece, part.unit) for piece, part in zip(pieces, self.parts, strict=True)], cache
 
 
 class Mixer(nnx.Module, abc.ABC):
@@ -96,26 +82,44 @@ class Mixer(nnx.Module, abc.ABC):
         sizes = self.sizes
         heads = _count(sizes.values, self.devices)
         key_heads = _count(sizes.keys, self.devices)
-        channels = heads * sizes.value_dim + 2 * key_heads * sizes.key_dim
-        dtype = self.log_rates.dtype
-        return RecurrentSpec(heads, key_heads, sizes.key_dim, sizes.value_dim, channels, sizes.kernel_size, dtype)
+        return RecurrentSpec(heads, key_heads, sizes.key_dim, sizes.value_dim, sizes.kernel_size, self.log_rates.dtype)
+
+    @property
+    @abc.abstractmethod
+    def norm_size(self) -> int:
+        """How many of the recurrence's outputs are normed together."""
+
+    @property
+    @abc.abstractmethod
+    def projections(self) -> Sequence[Linear]:
+        """They all take the layer's input."""
+
+    @abc.abstractmethod
+    def mix[C: RecurrentCache](self, projected: Sequence[Mixed], cache: C, backend: Backend) -> tuple[Mixed, C]:
+        """All that lies between the `projections` and `out`."""
 
     def __call__[C: Cache](
         self, x: Hidden, cache: C, *, norm: RMSNorm, residual: Hidden | None = None
     ) -> tuple[Hidden, C]:
         backend = cache.backend
         assert isinstance(cache, RecurrentCache)
-        mixed, cache = self._mix(x, norm, cache, backend)
-        return self.out(stored(mixed.reshape(*x.shape[:-1], -1).astype(x.dtype)), backend, residual=residual), cache
+        mixed, cache = self.mix([linear(x, backend, norm=norm) for linear in self.projections], cache, backend)
+        return self.out(mixed, backend, residual=residual), cache
 
-    @abc.abstractmethod
-    def _mix[C: RecurrentCache](self, x: Hidden, norm: RMSNorm, cache: C, backend: Backend) -> tuple[Wide, C]: ...
-
-    def _step_sizes(self, raw: Float[Array, "B Q heads"]) -> Float[Array, "B Q heads"]:
-        return settled(jax.nn.softplus(raw.astype(jnp.float32) + self._of_own_heads(self.step_bias)))
-
-    def _decays(self, step_sizes: Float[Array, "B Q heads"]) -> Float[Array, "B Q heads"]:
-        return jnp.exp(-settled(jnp.exp(self._of_own_heads(self.log_rates)) * step_sizes))
+    def _tokens(self, channels: Columns, step_sizes: Columns, strengths: Columns | None = None) -> Tokens:
+        convolution = self.convolution
+        return Tokens(
+            channels,
+            step_sizes,
+            strengths,
+            taps=_own(convolution.weight[...], convolution.parts, self.devices)[:, 0],
+            bias=None if convolution.bias is None else _own(convolution.bias[...], convolution.parts, self.devices),
+            log_rates=self._of_own_heads(self.log_rates),
+            step_bias=self._of_own_heads(self.step_bias),
+            skip=None,
+            head_norm=None,
+            spec=self.cache_spec(),
+        )
 
     def _of_own_heads(self, weight: nnx.Param) -> Float[Array, " heads"]:
         return _own(weight[...], [self.sizes.scalars], self.devices)
@@ -129,24 +133,19 @@ class GatedDeltaNet(Mixer):
         super().__init__(width, sizes, convolution, dtype, rngs, bias=False)
         self.norm = RMSNorm(sizes.value_dim, eps, dtype)
 
+    @property
+    def norm_size(self) -> int:
+        return self.sizes.value_dim
+
     @abc.abstractmethod
-    def project(self, x: Hidden, norm: RMSNorm, backend: Backend) -> Sequence[Float[Array, "B Q _"]]:
+    def columns(self, projected: Sequence[Mixed]) -> Sequence[Columns]:
         """Queries, keys and values as one; the output's gate; and for each head a strength and a step size."""
 
-    def _mix[C: RecurrentCache](self, x: Hidden, norm: RMSNorm, cache: C, backend: Backend) -> tuple[Wide, C]:
-        fused, gate, strengths, step_sizes = self.project(x, norm, backend)
-        (queries, keys, values), cache = self.convolution(fused, cache, self.devices)
-        size = self.sizes.key_dim
-        steps = Steps(
-            queries=settled(_unit_rms(queries, _LENGTH_EPS / size) / size),
-            keys=settled(_unit_rms(keys, _LENGTH_EPS / size) / size**0.5),
-            values=values,
-            decays=self._decays(self._step_sizes(step_sizes)),
-            strengths=settled(jax.nn.sigmoid(strengths.astype(jnp.float32))),
-        )
-        mixed, cache = cache.scan(steps)
-        gate = settled(jax.nn.silu(gate.astype(jnp.float32))).reshape(mixed.shape)
-        return settled(_unit_rms(mixed, self.norm.eps) * self.norm.scale) * gate, cache
+    def mix[C: RecurrentCache](self, projected: Sequence[Mixed], cache: C, backend: Backend) -> tuple[Mixed, C]:
+        channels, gate, strengths, step_sizes = self.columns(projected)
+        norm = GatedNorm(gate, self.norm.weight[...], self.norm.eps, gate_first=False)
+        mixed, cache = cache.recur(self._tokens(channels, step_sizes, strengths).replace(head_norm=norm))
+        return _flat(mixed), cache
 
 
 class Mamba2Mixer(Mixer):
@@ -172,36 +171,38 @@ class Mamba2Mixer(Mixer):
         self.skip = nnx.Param(jnp.ones(sizes.heads, dtype))
         self.norm = RMSNorm(sizes.values.size, eps, dtype)
 
-    def _mix[C: RecurrentCache](self, x: Hidden, norm: RMSNorm, cache: C, backend: Backend) -> tuple[Wide, C]:
+    @property
+    def norm_size(self) -> int:
+        return self.sizes.values.size // self.sizes.key_heads
+
+    @property
+    def projections(self) -> Sequence[Linear]:
+        return [self.into]
+
+    def mix[C: RecurrentCache](self, projected: Sequence[Mixed], cache: C, backend: Backend) -> tuple[Mixed, C]:
         first, *_, last = self.into.spec.parts
-        ends = [first.size, self.into.spec.outputs - last.size]
-        gate, fused, step_sizes = jnp.split(self.into(x, backend, norm=norm), ends, axis=-1)
-        (values, keys, queries), cache = self.convolution(fused, cache, self.devices)
-        step_sizes = jnp.clip(self._step_sizes(step_sizes), *self.step_limits)
-        mixed, cache = cache.scan(
-            Steps(queries, keys, settled(step_sizes[..., None] * values), self._decays(step_sizes))
-        )
-        mixed += settled(self._of_own_heads(self.skip)[:, None] * values)
-        gated = settled(mixed.reshape(gate.shape) * settled(jax.nn.silu(gate.astype(jnp.float32))))
-        return self._normed(gated), cache
+        [whole] = projected
+        tokens = self._tokens(Columns(whole, first.size), Columns(whole, self.into.spec.outputs - last.size))
+        mixed, cache = cache.recur(tokens.replace(skip=self._of_own_heads(self.skip), step_limits=self.step_limits))
+        return self._normed(_flat(mixed), Columns(whole), backend), cache
 
-    def _normed(self, x: Float[Array, "B Q N"]) -> Float[Array, "B Q N"]:
+    def _normed(self, x: Float[Array, "B Q N"], gate: Columns, backend: Backend) -> Mixed:
         """Each group by itself, which may lie on several devices."""
-        sizes = self.sizes
-        is_spread = self.devices > sizes.key_heads
-        whole = lax.all_gather(x, AXIS, axis=2, tiled=True) if is_spread else x
-        normed = _unit_rms(_in_heads(whole, sizes.values.size // sizes.key_heads), self.norm.eps).reshape(whole.shape)
+        own = x.shape[-1]
+        weight = self.norm.weight[...]
+        is_spread = self.devices > self.sizes.key_heads
         if is_spread:
-            normed = lax.dynamic_slice_in_dim(normed, lax.axis_index(AXIS) * x.shape[2], x.shape[2], axis=2)
-        return normed * _own(self.norm.weight[...], [sizes.values], self.devices)
+            x = lax.all_gather(x, AXIS, axis=2, tiled=True)
+            gate = Columns(lax.all_gather(gate.first(own), AXIS, axis=2, tiled=True))
+        else:
+            weight = _own(weight, [self.sizes.values], self.devices)
+        groups = x.reshape(*x.shape[:-1], -1, self.norm_size)
+        normed = _flat(gated_norm(groups, GatedNorm(gate, weight, self.norm.eps, gate_first=True), backend))
+        return lax.dynamic_slice_in_dim(normed, lax.axis_index(AXIS) * own, own, axis=2) if is_spread else normed
 
 
-def _unit_rms(x: Wide, eps: float) -> Wide:
-    return settled(x * lax.rsqrt(mean_square(x) + eps))
-
-
-def _in_heads(x: Float[Array, "B Q N"], size: int) -> Wide:
-    return x.reshape(*x.shape[:-1], -1, size)
+def _flat(x: Float[Array, "B Q heads size"]) -> Mixed:
+    return x.reshape(*x.shape[:2], -1)
 
 
 def _count(part: Part, devices: int) -> int:
@@ -209,11 +210,11 @@ def _count(part: Part, devices: int) -> int:
 
 
 def _own(whole: Float[Array, "N ..."], parts: Sequence[Part], devices: int) -> Float[Array, "n ..."]:
-    """In float32, the entries for the outputs that this device has of a `Linear` with these parts."""
+    """The entries for the outputs that this device has of a `Linear` with these parts."""
     if devices == 1:
-        return whole.astype(jnp.float32)
+        return whole
     pieces = []
     for part, start in zip(parts, itertools.accumulate((part.size for part in parts), initial=0), strict=False):
         first = start + lax.axis_index(AXIS) * part.count // devices * part.unit
         pieces.append(lax.dynamic_slice_in_dim(whole, first, _count(part, devices) * part.unit))
-    return jnp.concatenate(pieces).astype(jnp.float32)
+    return jnp.concatenate(pieces)

@@ -53,11 +53,11 @@ def scan_tree(
     state: HeadStates, steps: Steps, lineage: Int[Array, "B Q depth+1"]
 ) -> tuple[Float[Array, "B Q H V"], Updates]:
     """Nodes are visited depth first, so a node's parent is the latest that was visited one level up."""
-    batch, size, levels = lineage.shape
+    batch, _, levels = lineage.shape
     rows = jnp.arange(batch)
     depths = jnp.sum(lineage != 0, axis=-1)
-    ranks = _depth_first_ranks(lineage, depths)
-    order = jnp.argmax(ranks[:, None, :] == jnp.arange(size)[:, None], axis=-1)
+    above = depths[..., None] - 1 - jnp.arange(levels)
+    order, ranks = dictionary_order(jnp.where(above >= 0, jnp.take_along_axis(lineage, above, axis=-1, mode="clip"), 0))
 
     def one(stack: Array, node: tuple[Int[Array, " B"], Steps]) -> tuple[Array, tuple[Array, Updates]]:
         depth, step = node
@@ -77,6 +77,14 @@ def replay(state: HeadStates, updates: Updates, count: Int[Array, " B"]) -> Head
         return _where(index < count, _written(_decayed(state, update.decays), update), state), None
 
     return lax.scan(one, state, (jnp.arange(updates.decays.shape[1]), _swap(updates)))[0]
+
+
+def dictionary_order(words: Int[Array, "B Q letters"]) -> tuple[Int[Array, "B Q"], Int[Array, "B Q"]]:
+    """The word at each place, and the place of each word. A sort would keep the loop out of a CUDA graph."""
+    differences = words[:, :, None] - words[:, None]
+    first = jnp.argmax(differences != 0, axis=-1, keepdims=True)
+    ranks = jnp.sum(jnp.take_along_axis(differences, first, axis=-1, mode="clip")[..., 0] > 0, axis=-1)
+    return jnp.argmax(ranks[:, None, :] == jnp.arange(words.shape[1])[:, None], axis=-1), ranks
 
 
 def of_tokens[T](tree: T, indices: Int[Array, "B ..."]) -> T:
@@ -114,15 +122,6 @@ def _read(state: HeadStates, keys: Float[Array, "B G K"]) -> Float[Array, "B H V
 
 def _for_each_head(keys: Float[Array, "B G K"], state: HeadStates) -> Float[Array, "B H K 1"]:
     return jnp.repeat(keys, state.shape[1] // keys.shape[1], axis=1)[..., None]
-
-
-def _depth_first_ranks(lineage: Int[Array, "B Q levels"], depths: Int[Array, "B Q"]) -> Int[Array, "B Q"]:
-    """Each node's place among the paths from the root, in the order of a dictionary."""
-    above = depths[..., None] - 1 - jnp.arange(lineage.shape[-1])
-    paths = jnp.where(above >= 0, jnp.take_along_axis(lineage, above, axis=-1, mode="clip"), 0)
-    differences = paths[:, :, None] - paths[:, None]
-    first = jnp.argmax(differences != 0, axis=-1, keepdims=True)
-    return jnp.sum(jnp.take_along_axis(differences, first, axis=-1, mode="clip")[..., 0] > 0, axis=-1)
 
 
 def _where(chosen: Bool[Array, " B"], new: HeadStates, old: HeadStates) -> HeadStates:

@@ -1,0 +1,1 @@
+"""The recurrent layers' kernels for Hopper GPUs, in Pallas Mosaic GPU."""
