@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 from specjax.kernels.device import device_profile
-from specjax.kernels.matmul.fused import matmul
+from specjax.kernels.matmul.fused import matmul, side_by_side
+from specjax.kernels.norm import Norm
 from tests.kernels.products import assert_is_product, options_of
 from tests.parameters import named
 
@@ -111,6 +112,26 @@ def test_kernel_matches_float64(case):
     interpret = None if device_profile().is_hopper else plgpu.InterpretGPUParams(detect_races=True)
     with plgpu.force_gpu_interpret_mode(interpret):
         case.check("mosaic")
+
+
+@pytest.mark.parametrize(
+    ("tokens", "inputs", "outputs"),
+    [(3, 64, (128, 64))] + [pytest.param(count, 4096, (8192, 4096, 64), marks=pytest.mark.gpu) for count in (1, 32)],
+)
+def test_weights_side_by_side_give_the_bits_of_each_alone(tokens, inputs, outputs):
+    random = np.random.default_rng(0)
+    shapes = (inputs,), (tokens, inputs), *((count, inputs) for count in outputs)
+    scale, x, *weights = (random.standard_normal(shape, np.float32).astype(jnp.bfloat16) for shape in shapes)
+
+    @jax.jit
+    def both(x, weights, norm):
+        return side_by_side(x, weights, "mosaic", norm), [matmul(x, each, "mosaic", norm=norm) for each in weights]
+
+    interpret = None if device_profile().is_hopper else plgpu.InterpretGPUParams(detect_races=True)
+    with plgpu.force_gpu_interpret_mode(interpret):
+        together, alone = both(x, weights, Norm(scale, 1e-6))
+    for found, expected in zip(together, alone, strict=True):
+        np.testing.assert_array_equal(np.asarray(found, np.float32), np.asarray(expected, np.float32))
 
 
 @pytest.mark.parametrize("name", FUSED | UNFUSED)

@@ -1,5 +1,7 @@
 """A matmul with the small steps that surround it in a transformer, so that a kernel can do them as one."""
 
+from collections.abc import Sequence
+
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
@@ -40,6 +42,18 @@ def matmul(
         return sm90_matmul(x, weight, norm, bias, gate, residual, dtype)
     # The kernels have room for only one bias.
     return xla.finish(sm90_matmul(x, weight, norm, None, None, None, dtype), bias, gate, residual)
+
+
+def side_by_side(
+    x: Float[Array, "... K"], weights: Sequence[Weight], backend: Backend, norm: Norm | None
+) -> list[Float[Array, "... _"]]:
+    """A `matmul` of the same tokens by each weight, with the same bits. For a few tokens it can be one launch."""
+    if any(choose_matmul(backend, x.dtype, weight, gated=False).backend == "xla" for weight in weights):
+        return [matmul(x, weight, backend, norm=norm) for weight in weights]
+
+    from specjax.kernels.matmul.sm90 import dispatch
+
+    return dispatch.side_by_side(x, weights, norm)
 
 
 def choose_matmul(backend: Backend, dtype: DTypeLike, weight: Weight, *, gated: bool) -> Choice:

@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, Int
 from specjax.kernels.activations import Activation
 from specjax.kernels.choice import Backend
 from specjax.kernels.invariant import stored
-from specjax.kernels.matmul.fused import matmul
+from specjax.kernels.matmul.fused import matmul, side_by_side
 from specjax.kernels.matmul.quantized import Weight
 from specjax.model.layers.norm import RMSNorm
 from specjax.model.parallel.mesh import AXIS, sum_over_devices
@@ -116,6 +116,19 @@ class Linear(nnx.Module):
             dtype=dtype,
         )
         return sum_over_devices(y) if summed else y
+
+
+def apply_each(
+    layers: Sequence[Linear], x: Float[Array, "... K"], backend: Backend, norm: RMSNorm
+) -> list[Float[Array, "... _"]]:
+    """Layers that take the same input. Those that are no more than a matmul can share a launch."""
+
+    def is_bare(layer: Linear) -> bool:
+        return type(layer) is Linear and layer.bias is None and layer.spec.gate is None and layer.spec.split != "row"
+
+    if not all(map(is_bare, layers)):
+        return [layer(x, backend, norm=norm) for layer in layers]
+    return side_by_side(x, [layer.matrix() for layer in layers], backend, norm.for_kernel())
 
 
 def output_head(width: int, vocab_size: int, dtype: DTypeLike, rngs: nnx.Rngs) -> Linear:

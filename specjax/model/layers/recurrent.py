@@ -16,7 +16,7 @@ from specjax.errors import ConfigError
 from specjax.kernels.choice import Backend
 from specjax.kernels.recurrent.gated_norm import gated_norm
 from specjax.kernels.recurrent.tokens import Columns, GatedNorm, RecurrentSpec, Tokens
-from specjax.model.layers.linear import Linear, Part
+from specjax.model.layers.linear import Linear, Part, apply_each
 from specjax.model.layers.norm import RMSNorm
 from specjax.model.parallel.mesh import AXIS
 
@@ -103,7 +103,7 @@ class Mixer(nnx.Module, abc.ABC):
     ) -> tuple[Hidden, C]:
         backend = cache.backend
         assert isinstance(cache, RecurrentCache)
-        mixed, cache = self.mix([linear(x, backend, norm=norm) for linear in self.projections], cache, backend)
+        mixed, cache = self.mix(apply_each(self.projections, x, backend, norm), cache, backend)
         return self.out(mixed, backend, residual=residual), cache
 
     def _tokens(self, channels: Columns, step_sizes: Columns, strengths: Columns | None = None) -> Tokens:

@@ -6,6 +6,7 @@ stays in its own rows of the product and is never stored.
 """
 
 import functools
+import itertools
 from typing import Any, NamedTuple
 
 import jax
@@ -72,11 +73,30 @@ def matmul(
     gate: Activation | None,
     dtype: DTypeLike,
 ) -> Float[Array, "T M"]:
+    return _launch(x, [weight], norm, bias, residual, gate, dtype)[0]
+
+
+@lowered_once()
+def side_by_side(x: Float[Array, "T K"], weights: list[Float[Array, "_ K"]], norm: Norm | None) -> list[Array]:
+    """The same tokens by several weights, in one launch."""
+    return _launch(x, weights, norm, None, None, None, x.dtype)
+
+
+def _launch(
+    x: Float[Array, "T K"],
+    weights: list[Float[Array, "_ K"]],
+    norm: Norm | None,
+    bias: Float[Array, " N"] | None,
+    residual: Float[Array, "T M"] | None,
+    gate: Activation | None,
+    dtype: DTypeLike,
+) -> list[Float[Array, "T _"]]:
     tokens, inputs = x.shape
     halves = 1 if gate is None else 2
     normed = norm is not None
-    outputs = len(weight) // halves
-    band, depth, stages, direct = _plan(tokens, inputs, outputs, halves, normed, jnp.dtype(dtype).itemsize)
+    outputs = [len(weight) // halves for weight in weights]
+    band, depth, stages, direct = _plan(tokens, inputs, sum(outputs), halves, normed, jnp.dtype(dtype).itemsize)
+    firsts = list(itertools.accumulate((pl.cdiv(count, band) for count in outputs), initial=0))  # of their blocks
     operand = functools.partial(plgpu.SMEM, dtype=x.dtype, transforms=SWIZZLED)
     scratch: dict[str, Any] = {
         "weights": operand((stages, halves * band, depth)),
@@ -92,18 +112,26 @@ def matmul(
         "biases": None if bias is None else [plgpu.SMEM((band,), bias.dtype)] * halves,
         "bias_ready": None if bias is None else plgpu.Barrier(num_arrivals=halves),
     }
+
+    def kernel(x: Ref, matrices: list[Ref], norm: Any, bias: Ref, residual: Ref, *outs: Ref, **scratch: Any) -> None:
+        block = lax.axis_index("band")
+        for weight, out, (first, stop) in zip(matrices, outs, itertools.pairwise(firsts), strict=True):
+            own = functools.partial(_kernel, block - first, x, weight, norm, bias, residual, out, gate=gate, **scratch)
+            pl.when(len(outs) == 1 or (block >= first) & (block < stop))(own)
+
     return plgpu.kernel(
-        functools.partial(_kernel, gate=gate),
-        out_type=jax.ShapeDtypeStruct((tokens, outputs), dtype),
+        kernel,
+        out_type=[jax.ShapeDtypeStruct((tokens, count), dtype) for count in outputs],
         scratch_types=scratch,
-        grid=(pl.cdiv(outputs, band),),
+        grid=(firsts[-1],),
         grid_names=("band",),
-        kernel_name=f"matmul_{len(weight)}x{inputs}",
+        kernel_name=f"matmul_{halves * sum(outputs)}x{inputs}",
         compiler_params=COMPILER_PARAMS,
-    )(x, weight, norm, bias, residual)
+    )(x, weights, norm, bias, residual)
 
 
 def _kernel(
+    block: Array,
     x: Ref,
     weight: Ref,
     norm: Any,  # a `Norm` whose weight is a reference, or None
@@ -129,7 +157,6 @@ def _kernel(
     band = result.shape[1]
     halves = weights.shape[1] // band
     steps = inputs // depth
-    block = lax.axis_index("band")
 
     def fetch(index: Array) -> None:
         stage = lax.rem(index, stages)

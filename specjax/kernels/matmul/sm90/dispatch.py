@@ -4,6 +4,8 @@ Tensor cores give the same sum whatever the tile, the token's place in it or the
 a weight's inputs in order, in the same `segments`, and shares the steps around the sum; see `formula.py`.
 """
 
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -41,6 +43,16 @@ def matmul(
     else:
         y = dense.matmul(flat, weight, norm, bias, added, gate=gate, dtype=dtype)
     return y.reshape(*x.shape[:-1], -1)
+
+
+def side_by_side(x: Float[Array, "... K"], weights: Sequence[Weight], norm: Norm | None) -> list[Float[Array, "... _"]]:
+    flat = x.reshape(-1, x.shape[-1])
+    if len(flat) > _FEW_TOKENS or any(isinstance(weight, QuantizedMatrix) for weight in weights):
+        return [matmul(x, weight, norm, None, None, None, x.dtype) for weight in weights]
+    if norm is not None and x.dtype == jnp.float16:
+        flat = norm(flat)
+        norm = None
+    return [y.reshape(*x.shape[:-1], -1) for y in dense.side_by_side(flat, list(weights), norm)]
 
 
 def _few_by_quantized(
