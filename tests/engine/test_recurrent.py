@@ -7,9 +7,14 @@ import numpy as np
 import pytest
 
 from specjax import LLM, BeamSearchParams, DrafterConfig, SamplingParams, SpecjaxError, decode, load_drafter, load_model
+from specjax.engine.setup.kernel_plan import kernel_plan
+from specjax.kernels.choice import Choice
 from specjax.model.draft.eagle import random_eagle
+from specjax.model.presets import preset_config
+from specjax.model.registry import abstract_model
 from specjax.paged_attention.pages import PAGE_SIZE
 from tests.decode.reference import logits_of
+from tests.devices import pretend_device
 from tests.engine.checks import assert_pool_is_whole, no_compiling
 from tests.engine.test_families import assert_greedy
 from tests.model.test_families import FOLDERS
@@ -133,3 +138,13 @@ def test_what_cannot_run_is_refused_by_name(engine, model):
     for setting in ({"kv_cache_dtype": "int8"}, {"sliding_window": 8}):
         with pytest.raises(SpecjaxError, match="are for attention layers, and this model has none"):
             LLM(FOLDERS["mamba2"], **setting)
+
+
+@pytest.mark.parametrize(
+    ("preset", "scan", "norm"),
+    [("qwen3.5-9b", "32 heads of 128 x 128", 128), ("nemotron-h-8b", "128 heads of 128 x 64", 1024)],
+)
+def test_on_a_hopper_the_plan_shows_the_recurrent_kernels(preset, scan, norm, monkeypatch):
+    pretend_device(monkeypatch, platform="gpu", compute_capability=(9, 0))
+    plan = kernel_plan(abstract_model(preset_config(preset), "bfloat16"))
+    assert plan[f"recurrent scan, {scan}"] == plan[f"gated norm, groups of {norm}"] == Choice("mosaic")

@@ -10,10 +10,13 @@ import pytest
 import specjax
 from specjax import LLM, DrafterConfig, SamplingParams
 from specjax.engine.scheduler.adaptive_controller import Choice
+from specjax.model.loading.config import config_from_json
+from specjax.model.presets import all_presets
+from specjax.model.registry import abstract_model
 from tests.model.test_families import FOLDERS
 from tests.parameters import named
 from tests.tiny_loras import write_lora
-from tests.tiny_models import blurred, tiny_model
+from tests.tiny_models import blurred, randomised, tiny_model
 
 ON_GPU = jax.default_backend() == "gpu"
 SHAPE = {"vocab_size": 320, "hidden_size": 192, "intermediate_size": 320, "head_dim": 64, "qkv_bias": True}
@@ -34,6 +37,7 @@ class Mix:
     qk_norm: bool = False
     adaptive: bool = False
     family: str | None = None  # its golden checkpoint, in place of a Llama
+    preset: str | None = None  # or random weights in this shape, cut down to `CUTS`
 
 
 QUICK = {
@@ -50,6 +54,15 @@ MORE = {
     "an int4 copy of an mxfp4 target": Mix("self,quantization=int4,depth=3,top_k=2", quantization="mxfp4"),
     "delta nets": Mix("suffix", family="qwen3_5_text", max_loras=2),
     "Mamba-2": Mix("suffix", "float16", family="mamba2"),
+}
+# The golden checkpoints' recurrent heads are too small for the Hopper kernels.
+CUTS = {
+    "qwen3.5-9b": {"num_hidden_layers": 4, "intermediate_size": 1024},
+    "mamba-codestral-7b": {"num_hidden_layers": 2, "hidden_size": 2048, "num_heads": 64},
+}
+WIDE_HEADS = {
+    "delta nets": Mix("suffix", preset="qwen3.5-9b"),
+    "Mamba-2": Mix("suffix", "float16", preset="mamba-codestral-7b"),
 }
 
 
@@ -79,10 +92,16 @@ def draw(random, text, lora, vocab_size):
     return [*text[: length - 1], int(random.integers(vocab_size))], SamplingParams(**settings)
 
 
+def model_of(mix):
+    if mix.preset:
+        settings = all_presets()[mix.preset] | {"vocab_size": SHAPE["vocab_size"]} | CUTS[mix.preset]
+        return randomised(abstract_model(config_from_json(settings), "float32"))
+    return specjax.load_model(FOLDERS[mix.family]) if mix.family else tiny_model(**SHAPE, qk_norm=mix.qk_norm)
+
+
 def check(mix, backend, tmp_path):
     random = np.random.default_rng(0)
-    model = specjax.load_model(FOLDERS[mix.family]) if mix.family else tiny_model(**SHAPE, qk_norm=mix.qk_norm)
-    model = model.configured(max_positions=2 * LONGEST, eos_token_ids=())
+    model = model_of(mix).configured(max_positions=2 * LONGEST, eos_token_ids=())
     drafter = DrafterConfig.parse(mix.drafter)
     if drafter.source == "model":
         drafter = dataclasses.replace(drafter, source=blurred(model, 0.05))
@@ -141,6 +160,8 @@ def test_xla(mix, tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("mix", named({name: mix for name, mix in (QUICK | MORE).items() if not mix.family}))
+@pytest.mark.parametrize(
+    "mix", named({name: mix for name, mix in (QUICK | MORE).items() if not mix.family} | WIDE_HEADS)
+)
 def test_mosaic(mix, tmp_path):
     check(mix, "mosaic", tmp_path)
