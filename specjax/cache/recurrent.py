@@ -5,6 +5,7 @@ from typing import Self
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from specjax.cache.spec import Cache
@@ -24,7 +25,7 @@ type Index = Int[Array, ""] | int  # of a layer among the recurrent ones
 class StatePool(Struct):
     """A slot holds a running row's state, or a snapshot for the prefix cache."""
 
-    states: Float[Array, "layers slots H K V"]
+    states: Float[Array, "layers slots H K V"]  # the Hopper kernels keep a head's entries in an order of their own
     inputs: Float[Array, "layers slots W C"]  # the last that the convolution took, in a ring by their positions
 
     @classmethod
@@ -48,11 +49,11 @@ class _Record(Struct):
 
     @classmethod
     def create(cls, spec: RecurrentSpec, layers: int, batch: int, size: int) -> Self:
-        def zeros(*shape: int) -> Array:
-            return jnp.zeros((layers, batch, size, *shape), jnp.float32)
+        def empty(*shape: int, dtype: DTypeLike = jnp.float32) -> Array:
+            return lax.empty((layers, batch, size, *shape), dtype)
 
-        updates = Updates(zeros(spec.key_heads, spec.key_dim), zeros(spec.heads, spec.value_dim), zeros(spec.heads))
-        return cls(zeros(spec.channels).astype(spec.dtype), updates)
+        updates = Updates(empty(spec.key_heads, spec.key_dim), empty(spec.heads, spec.value_dim), empty(spec.heads))
+        return cls(empty(spec.channels, dtype=spec.dtype), updates)
 
 
 class RecurrentPass(Struct):

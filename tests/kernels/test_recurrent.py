@@ -19,7 +19,7 @@ from specjax.kernels.device import device_profile
 from specjax.kernels.recurrent.choice import choose_scan
 from specjax.kernels.recurrent.gated_norm import gated_norm
 from specjax.kernels.recurrent.sm90 import tile
-from specjax.kernels.recurrent.sm90.visits import ANCESTORS, NODE, PATH, TAKEN, visits
+from specjax.kernels.recurrent.sm90.visits import ANCESTORS, NEXT, NODE, PATH, TAKEN, visits
 from specjax.kernels.recurrent.tokens import Columns, GatedNorm, RecurrentSpec, RowSlots, Tokens
 from tests.parameters import named
 
@@ -69,6 +69,8 @@ class Case:
         def weight(*shape, mean=0):
             return random.normal(mean, 0.5, shape).astype(spec.dtype)
 
+        gates = np.nan_to_num(np.float32(whole)).astype(spec.dtype)
+        norm = GatedNorm(Columns(gates, MARGIN), weight(spec.value_dim), 1e-6, False)
         return Tokens(
             channels=Columns(whole, MARGIN),
             step_sizes=Columns(whole, MARGIN + spec.channels),
@@ -78,7 +80,7 @@ class Case:
             log_rates=weight(spec.heads),
             step_bias=weight(spec.heads, mean=-2),
             skip=None if self.is_delta else weight(spec.heads),
-            head_norm=GatedNorm(Columns(whole, MARGIN), weight(spec.value_dim), 1e-6, False) if self.normed else None,
+            head_norm=norm if self.normed else None,
             spec=spec,
             step_limits=(0, np.inf) if self.is_delta else (0.05, 0.5),
         )
@@ -92,13 +94,16 @@ class Case:
         return lineage, lineage[np.arange(len(SLOTS)), last, ::-1]
 
     def advance(self, backend, whole, live, pool=None, prefix=PREFIX):
-        before = RecurrentPass(pool or self.pool(), RowSlots(SLOTS, prefix, np.int32(live)), self.spec, backend)
-        return jax.device_get(_advance(before, self.tokens(whole)))
+        return self._run(_advance, backend, pool or self.pool(), RowSlots(SLOTS, prefix, np.int32(live)), whole)
 
     def verify(self, backend, whole, lineage, path, accepted):
         rows = RowSlots(SLOTS, PREFIX, np.array([whole.shape[1]] * 2 + [0]))
-        before = RecurrentPass(self.pool(), rows, self.spec, backend)
-        return jax.device_get(_verify(before, self.tokens(whole), lineage, path, np.asarray(accepted)))
+        return self._run(_verify, backend, self.pool(), rows, whole, lineage, path, np.asarray(accepted))
+
+    def _run(self, program, backend, pool, rows, whole, *more):
+        before = RecurrentPass(reordered(pool, backend), rows, self.spec, backend)
+        outputs, pool = jax.device_get(program(before, self.tokens(whole), *more))
+        return outputs, reordered(pool, backend, inverse=True)
 
 
 @functools.partial(jax.jit, compiler_options=COMPILER_OPTIONS)
@@ -117,6 +122,20 @@ def random_lineage(batch, nodes, depth, seed):
     reach = np.random.default_rng(seed).integers(1, max(3 * nodes // (2 * depth), 3), (batch, nodes))
     parents = np.maximum(np.arange(nodes) - reach, 0)
     return np.asarray(jax.jit(Tree.lineage)(Tree(parents, parents, np.full(batch, nodes), depth)))
+
+
+def as_tile(matrix):
+    """The inverse of `tile.as_matrix`."""
+    return matrix.reshape(-1, 8, 2, 2, 4, 4, 2).transpose(0, 2, 4, 1, 5, 3, 6).ravel()
+
+
+def reordered(pool, backend, *, inverse=False):
+    """From XLA's order of a head's entries to this back end's."""
+    *lead, rows, columns = pool.states.shape
+    tiles = np.split(np.arange(rows * columns).reshape(rows, columns), columns // tile.COLUMNS, axis=1)
+    order = np.concatenate([as_tile(each) for each in tiles])
+    states = pool.states.reshape(*lead, -1)[..., np.argsort(order) if inverse else order].reshape(pool.states.shape)
+    return pool if backend == "xla" else pool.replace(states=states)
 
 
 def along(x, path):
@@ -155,8 +174,10 @@ def kernels(monkeypatch):
         return
     if jax.__version_info__ < (0, 12):
         pytest.skip("the interpreter runs these kernels from JAX 0.12 on")
-    monkeypatch.setattr(tile, "read", lambda state, key: jnp.sum(key[:, None] * state, axis=0))
-    monkeypatch.setattr(tile, "add_outer", lambda state, key, value: state + key[:, None] * value)
+    monkeypatch.setattr(
+        tile, "read", lambda state, key: (key[:, None] * tile.as_matrix(state)).reshape(-1, 8, 32).sum(0)
+    )
+    monkeypatch.setattr(tile, "add_outer", lambda state, key, value: state + as_tile(key[:, None] * value))
     monkeypatch.setattr(tile, "meet_in_warp", lambda: None)
     with plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)):
         yield
@@ -244,6 +265,7 @@ def test_each_visit_finds_its_parents_state_among_updates_that_are_made(seed):
         for visit in row[1:].tolist():
             node, taken, ancestors = (visit[field] for field in (NODE, TAKEN, ANCESTORS))
             if taken < ancestors:
+                assert visit[NEXT] == visit[PATH + taken]
                 held = (held if taken else []) + visit[PATH + taken : PATH + ancestors]
             assert made.issuperset(held)
             assert held == ([] if own[node, -1] else [above for above in own[node, :0:-1] if above])

@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Int
 from specjax.kernels.lowering_cache import lowered_once
 from specjax.kernels.recurrent.scan import Updates
 from specjax.kernels.recurrent.sm90 import step, tile
+from specjax.kernels.recurrent.sm90.lines import either
 from specjax.kernels.recurrent.sm90.norm import launch_norm
 from specjax.kernels.recurrent.sm90.prepare import Record, prepare
 from specjax.kernels.recurrent.sm90.scan import CHUNK, scan
@@ -34,13 +35,13 @@ def advance(
     """The live tokens of a chain go into the state."""
     count = tokens.channels.whole.shape[1]
     padded = count if count <= CHUNK else count + -count % CHUNK
-    states_ref, saved_ref = jax.new_ref(states), jax.new_ref(saved)
+    states_ref, saved_ref = jax.new_ref(tile.in_tiles(states)), jax.new_ref(saved)
     if count == 1 and step.fits(tokens.spec):
         outputs = step.step(tokens, states_ref, saved_ref, layer[None], rows)
     else:
         prepared = prepare(tokens, saved_ref, layer[None], rows, None, None, padded)
         outputs = _normed(scan(tokens, prepared, states_ref, layer[None], rows, None, None)[:, :count], tokens)
-    return outputs, jax.freeze(states_ref), jax.freeze(saved_ref)
+    return outputs, jax.freeze(states_ref).reshape(states.shape), jax.freeze(saved_ref)
 
 
 @lowered_once()
@@ -58,7 +59,8 @@ def verify(
     record = Record(*map(jax.new_ref, (inputs, updates.keys, updates.values, updates.decays)))
     sources = None if lineage is None else window_sources(lineage, tokens.spec.kernel_size).astype(jnp.int32)
     prepared = prepare(tokens, saved, layer[None], rows, sources, record, inputs.shape[2])
-    outputs = scan(tokens, prepared, states, layer[None], rows, None if lineage is None else visits(lineage), record)
+    order = None if lineage is None else visits(lineage)
+    outputs = scan(tokens, prepared, tile.in_tiles(states), layer[None], rows, order, record)
     return _normed(outputs, tokens), tuple(map(jax.freeze, record))
 
 
@@ -67,13 +69,13 @@ def replay(states: States, updates: Updates, rows: RowSlots, nodes: Int[Array, "
     """Every layer takes in the updates of the first `rows.live` of these nodes."""
     layers, slots, heads, _, value_dim = states.shape
     group = heads // updates.keys.shape[3]
-    states_ref = jax.new_ref(states)
+    states_ref = jax.new_ref(tile.in_tiles(states))
 
     def kernel(updates: Any, rows: Any, nodes: Ref) -> None:
         layer, row = lax.div(lax.axis_index("row"), len(nodes)), lax.rem(lax.axis_index("row"), len(nodes))
         head = lax.axis_index("head")
         columns = pl.ds(lax.axis_index("columns") * COLUMNS, COLUMNS)
-        own = states_ref.at[layer, jnp.clip(rows.slots[row], 0, slots - 1), head, :, columns]
+        own = states_ref.at[layer, jnp.clip(rows.slots[row], 0, slots - 1), head, lax.axis_index("columns")]
         resumes, count = rows.prefix[row] > 0, rows.live[row]
 
         def take_in(level: Array, state: Tile) -> Tile:
@@ -84,7 +86,7 @@ def replay(states: States, updates: Updates, rows: RowSlots, nodes: Int[Array, "
 
         @pl.when(count > 0)
         def _() -> None:
-            store_anyhow(own, lax.fori_loop(0, count, take_in, tile.load_tile(own, resumes)))
+            store_anyhow(own, lax.fori_loop(0, count, take_in, either(resumes, tile.load_tile(own), 0)))
 
     plgpu.kernel(
         kernel,
@@ -94,7 +96,7 @@ def replay(states: States, updates: Updates, rows: RowSlots, nodes: Int[Array, "
         kernel_name="recurrent_replay",
         compiler_params=COMPILER_PARAMS.replace(unsafe_no_auto_barriers=True),  # a thread writes only what it has read
     )(updates, rows, nodes)
-    return jax.freeze(states_ref)
+    return jax.freeze(states_ref).reshape(states.shape)
 
 
 def _normed(outputs: Outputs, tokens: Tokens) -> Outputs:

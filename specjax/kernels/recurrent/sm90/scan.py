@@ -15,9 +15,9 @@ from jaxtyping import Array, Float, Int
 from specjax.kernels.recurrent.sm90 import tile
 from specjax.kernels.recurrent.sm90.lines import either
 from specjax.kernels.recurrent.sm90.prepare import DECAYS, OVERLAPS, STRENGTHS, Prepared, Record
-from specjax.kernels.recurrent.sm90.steps import Head, Steps
+from specjax.kernels.recurrent.sm90.steps import Head, Step, Steps, advanced
 from specjax.kernels.recurrent.sm90.tile import COLUMNS, Tile, Value
-from specjax.kernels.recurrent.sm90.visits import ANCESTORS, NODE, PATH, TAKEN
+from specjax.kernels.recurrent.sm90.visits import ANCESTORS, NEXT, NODE, PATH, TAKEN
 from specjax.kernels.recurrent.tokens import RowSlots, Tokens
 from specjax.kernels.sm90 import COMPILER_PARAMS, Ref, store_anyhow
 
@@ -96,7 +96,9 @@ class _Block:
         self.row = row
         self.live = rows.live[row]
         self.resumes = rows.prefix[row] > 0
-        self.state = states.at[layer[0], jnp.clip(rows.slots[row], 0, states.shape[1] - 1), head, :, columns]
+        self.state = states.at[
+            layer[0], jnp.clip(rows.slots[row], 0, states.shape[1] - 1), head, lax.axis_index("columns")
+        ]
         self.recorded = record and record.values.at[layer[0], row, :, head, columns]
         self.out = out.at[row, :, head, columns]
         # Numbers come for four heads, as a copy moves 16 bytes at least.
@@ -140,9 +142,9 @@ class _Block:
 
         for stage in range(stages):
             pl.when(stage < chunks)(functools.partial(fetch, stage, stage))
-        state = lax.fori_loop(0, chunks, one_chunk, tile.load_tile(self.state, self.resumes))
+        state = lax.fori_loop(0, chunks, one_chunk, either(self.resumes, tile.load_tile(self.state), 0))
         if total > 1:
-            zeros = plgpu.layout_cast(jnp.zeros((size, COLUMNS), jnp.float32), tile.TILE)
+            zeros = plgpu.layout_cast(jnp.zeros((size, COLUMNS), jnp.float32), tile.BY_LANE)
             pl.loop(chunks, total)(lambda chunk: store_anyhow(self.out.at[pl.ds(chunk * size, size)], zeros))
         return state
 
@@ -152,41 +154,54 @@ class _Block:
             buffers, staged_visits, ready = staging
             _copy([*steps, visits], [*buffers.at(0), staged_visits], ready)
             steps, visits = buffers.at(0), staged_visits
-        state = tile.load_tile(self.state, self.resumes)
+        state = either(self.resumes, tile.load_tile(self.state), 0)
         if staging is not None:
             plgpu.barrier_wait(ready)
         after_root = self._take_in(state, steps)
         count = visits.shape[0]
 
         def fields(index: Array | int) -> list[Array]:
-            return [visits[jnp.minimum(index, count - 1), field] for field in (NODE, TAKEN, ANCESTORS)]
+            return [visits[jnp.minimum(index, count - 1), field] for field in (NODE, TAKEN, ANCESTORS, NEXT)]
 
-        def visit(index: Array, carry: tuple[Tile, list[Array]]) -> tuple[Tile, list[Array]]:
-            state, (node, taken, ancestors) = carry
+        # What a visit needs is loaded in the one before, as nothing else could hide the wait for it.
+        def visit(index: Array, carry: tuple[Tile, list[Array], Step]) -> tuple[Tile, list[Array], Step]:
+            state, (node, taken, ancestors, upcoming), step = carry
             following = fields(index + 1)
 
-            def take_in(level: Array, state: Tile) -> Tile:
-                ancestor = visits[index, PATH + level]
-                return self.head.after(state, steps, ancestor, tile.load_value(updates.at[ancestor]))
-
-            def catch_up() -> Tile:
+            def take_in(level: Array, carry: tuple[Tile, Array]) -> tuple[Tile, Array]:
+                state, ancestor = carry
                 tile.meet_in_warp()
-                return lax.fori_loop(taken, ancestors, take_in, either(taken == 0, after_root, state))
+                own = self.head.load(steps, ancestor)
+                state = advanced(state, own.decay, own.key, tile.load_value(updates.at[ancestor]))
+                return state, visits[index, PATH + level + 1]
 
-            state = lax.cond(taken < ancestors, catch_up, lambda: state)
-            output, update = self.head.results(state, steps, node)
+            def from_root() -> tuple[Tile, Array]:
+                return take_in(taken, (after_root, upcoming))
+
+            restarts = (taken == 0) & (ancestors > 0)
+            caught = lax.cond(restarts, from_root, lambda: (state, upcoming))
+            state, _ = lax.fori_loop(jnp.maximum(taken, 1), ancestors, take_in, caught)
+            sums = self.head.read(state, step)
+            next_step = self.head.load(steps, following[0])
+            output, update = self.head.results(sums, step)
             store_anyhow(updates.at[node], update)
             self._store(node, output, update)
-            return state, following
+            return state, following, next_step
 
-        lax.fori_loop(1, count, visit, (after_root, fields(1)))
+        first = fields(1)
+        lax.fori_loop(1, count, visit, (after_root, first, self.head.load(steps, first[0])))
 
     def _take_in(self, state: Tile, steps: Steps, first: Any = 0, count: int = 1, offset: Any = 0) -> Tile:
         """Some tokens in a row, of steps that begin at `offset`. Stores come last, as no load may overtake one."""
         results = []
-        for index in range(count):
-            output, update = self.head.results(state, steps, first + index)
-            state = self.head.after(state, steps, first + index, update)
+        loaded = [self.head.load(steps, first)]
+        for index in range(1, count + 1):
+            step = loaded[-1]
+            sums = self.head.read(state, step)
+            if index < count:
+                loaded.append(self.head.load(steps, first + index))
+            output, update = self.head.results(sums, step)
+            state = advanced(state, step.decay, step.key, update)
             results.append((output, update))
         for index, result in enumerate(results):
             self._store(offset + first + index, *result)

@@ -17,7 +17,7 @@ from specjax.kernels.recurrent.sm90 import tile
 from specjax.kernels.recurrent.sm90.lines import PARAMS, either, load_line
 from specjax.kernels.recurrent.sm90.norm import load_norm
 from specjax.kernels.recurrent.sm90.projections import Line, Projections
-from specjax.kernels.recurrent.sm90.steps import Head, Steps
+from specjax.kernels.recurrent.sm90.steps import Head, Steps, advanced
 from specjax.kernels.recurrent.sm90.tile import COLUMNS
 from specjax.kernels.recurrent.tokens import RecurrentSpec, RowSlots, Tokens
 from specjax.kernels.sm90 import Ref, store_anyhow
@@ -39,8 +39,8 @@ def step(tokens: Tokens, states: Ref, saved: Ref, layer: Int[Array, " 1"], rows:
         row, head, warpgroup = (lax.axis_index(name) for name in ("row", "head", "warpgroup"))
         columns = pl.ds(warpgroup * COLUMNS, COLUMNS)
         projections = Projections(tokens, saved, layer, rows, row)
-        own = states.at[layer[0], jnp.clip(rows.slots[row], 0, states.shape[1] - 1), head, :, columns]
-        loaded = plgpu.load(own, layout=tile.TILE, optimized=False)
+        own = states.at[layer[0], jnp.clip(rows.slots[row], 0, states.shape[1] - 1), head, warpgroup]
+        loaded = tile.load_tile(own)
         normed = tokens.head_norm and load_norm(tokens.head_norm, (row, 0), head, spec.value_dim)
         skip = None if tokens.skip is None else tokens.skip[head].astype(jnp.float32)
 
@@ -68,13 +68,14 @@ def step(tokens: Tokens, states: Ref, saved: Ref, layer: Int[Array, " 1"], rows:
 
         state = either(projections.prefix > 0, loaded, 0)
         stepping = Head(head, 0, tokens.is_delta, skip)
-        output, update = stepping.results(state, steps._replace(values=steps.values.at[:, columns]), 0)
+        token = stepping.load(steps._replace(values=steps.values.at[:, columns]), 0)
+        output, update = stepping.results(stepping.read(state, token), token)
         if normed is None:
             store_anyhow(out.at[row, 0, head, columns], output)
         else:
             store_anyhow(outputs.at[columns], output)
             plgpu.barrier_arrive(ready.at[1])
-        state = stepping.after(state, steps, 0, update)
+        state = advanced(state, token.decay, token.key, update)
         pl.when(projections.live > 0)(lambda: store_anyhow(own, state))  # a row that pads a batch has another's slot
         if normed is not None:
             plgpu.barrier_wait(ready.at[1])

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 
 from specjax.kernels.recurrent.sm90 import tile
 from specjax.kernels.recurrent.sm90.lines import settled
-from specjax.kernels.recurrent.sm90.tile import Key, Tile, Value
+from specjax.kernels.recurrent.sm90.tile import Key, Sums, Tile, Value
 from specjax.kernels.sm90 import Ref
 
 
@@ -34,6 +34,17 @@ class Steps(NamedTuple):
         return Steps(*(ref.at[index] for ref in self))
 
 
+class Step(NamedTuple):
+    """One token's, in registers."""
+
+    query: Key
+    key: Key
+    value: Value
+    decay: Float[Array, ""]
+    strength: Float[Array, ""]
+    overlap: Float[Array, ""]
+
+
 class Head(NamedTuple):
     """How one head takes `Steps`."""
 
@@ -42,19 +53,26 @@ class Head(NamedTuple):
     is_delta: bool
     skip: Float[Array, ""] | None
 
-    def results(self, state: Tile, steps: Steps, token: Array | int) -> tuple[Value, Value]:
-        """The output and the update of a token that follows `state`."""
-        decay = steps.decays[token, self.place]
-        value = missing = tile.load_value(steps.values.at[token])
-        if self.is_delta:
-            missing -= settled(decay * tile.read(state, tile.load_key(steps.vectors.at[token, 1])))
-        update = steps.strengths[token, self.place] * missing
-        output = settled(decay * tile.read(state, tile.load_key(steps.vectors.at[token, 0])))
-        output += settled(steps.overlaps[token, self.key_place] * update)
-        return output if self.skip is None else output + settled(self.skip * value), update
+    def load(self, steps: Steps, token: Array | int) -> Step:
+        return Step(
+            query=tile.load_key(steps.vectors.at[token, 0]),
+            key=tile.load_key(steps.vectors.at[token, 1]),
+            value=tile.load_value(steps.values.at[token]),
+            decay=steps.decays[token, self.place],
+            strength=steps.strengths[token, self.place],
+            overlap=steps.overlaps[token, self.key_place],
+        )
 
-    def after(self, state: Tile, steps: Steps, token: Array | int, update: Value) -> Tile:
-        return advanced(state, steps.decays[token, self.place], tile.load_key(steps.vectors.at[token, 1]), update)
+    def read(self, state: Tile, step: Step) -> list[Sums]:
+        """The first half of a token's work, after which its query's and key's registers are free."""
+        return [tile.read(state, vector) for vector in ([step.key, step.query] if self.is_delta else [step.query])]
+
+    def results(self, sums: list[Sums], step: Step) -> tuple[Value, Value]:
+        """The second half, which mostly waits for other threads: the token's output, and its update."""
+        *held, recalled = (settled(step.decay * each.sum(axis=0)) for each in sums)
+        update = step.strength * (step.value - held[0] if self.is_delta else step.value)
+        output = recalled + settled(step.overlap * update)
+        return output if self.skip is None else output + settled(self.skip * step.value), update
 
 
 def advanced(state: Tile, decay: Float[Array, ""], key: Key, update: Value) -> Tile:
