@@ -14,6 +14,7 @@ from specjax.engine.executor.speculation_levels import SpeculationLevels
 from specjax.engine.requests.output import Output
 from specjax.engine.requests.request import Request
 from specjax.engine.scheduler.fairness import FairQueue
+from specjax.engine.scheduler.round_costs import Timing
 from specjax.engine.scheduler.speculation import Speculation
 
 
@@ -23,7 +24,7 @@ class Machine:
     step: float  # seconds
     per_node: float  # in steps, for each draft in the batch
     drafting: float  # in steps
-    per_burst: float = 0.001  # seconds
+    per_burst: float = 0.0005  # seconds
     compile: float = 15.0
     catch_up: float = 0.0
 
@@ -31,7 +32,7 @@ class Machine:
 def answer(seed, length, chance=0.0, copied=()):
     """A request, its answer, and 1 for each token that no drafter gets. `copied` spans are the prompt's."""
     draw = random.Random(seed)
-    prompt = draw.sample(range(50_000), k=length + 1)
+    prompt = draw.sample(range(50_000), k=max([1, *(stop for _, stop in copied)]))
     tokens = draw.sample(range(50_000, 100_000), k=length)
     misses = [0 if draw.random() < chance else 1 for _ in tokens]
     for start, stop in copied:
@@ -52,6 +53,8 @@ class Engine:
         self.levels = SpeculationLevels(drafter, rows, adaptive=True, may_pack=True)
         self.compiler = self
         self.broadcaster = None
+        self.drafter_remembers = False
+        self.stall = 0  # seconds by which the host will be late for the next report
         self.clock = 0.0
         self.compiled = {}  # when each program is ready
         self.history = []
@@ -75,7 +78,7 @@ class Engine:
 
     def speed(self, *batch, **options):
         """Of a batch to the end of its first answer, where that of an engine with no drafter is 1."""
-        twins = [answer(0, len(each.tokens)) for each in batch]
+        twins = [answer(0, min(len(each.tokens), 2000)) for each in batch]
         return self._tokens_a_second(batch, **options) / self._plain._tokens_a_second(twins, **options)
 
     def _tokens_a_second(self, batch, waiting=(), burst=0.2):
@@ -100,10 +103,11 @@ class Engine:
     def _run(self, batch, choice):
         machine = self.machine
         level = self.levels.describe(self._rows, choice.level)
+        choice.rounds = min(choice.rounds, most_rounds(level.depth))
         price, allowance = choice.stop_loss
         entries = [[] for _ in batch]
         rounds = 0
-        while rounds < min(choice.rounds, most_rounds(level.depth)):
+        while rounds < choice.rounds:
             behind = rounds * price - np.mean([len(own) for own in entries])
             if behind >= allowance or any(each.done == len(each.tokens) for each in batch):
                 break
@@ -119,13 +123,15 @@ class Engine:
         setup = machine.catch_up if level.depth and self.history[-1:] == [self.levels.plain] else 0
         self.clock += seconds + setup
         self.history.append(choice.level)
-        return choice, entries, {"rounds": rounds, "seconds": seconds, "setup": setup}
+        stall, self.stall = self.stall, 0
+        tokens = float(np.mean([len(own) for own in entries]))
+        return choice, entries, Timing(rounds, tokens, seconds + stall, setup, is_late=stall > 0)
 
     def _report(self, requests, burst):
         if burst is None:
             return
-        choice, entries, measured = burst
-        self._speculation.record(requests, choice, tokens=np.mean([len(own) for own in entries]), **measured)
+        choice, entries, timing = burst
+        self._speculation.record(requests, choice, timing)
         for request, own in zip(requests, entries, strict=True):
             self._speculation.observe(request, self._rows, choice.level, np.array(own))
             request.output.tokens += [token for token, *_ in own]

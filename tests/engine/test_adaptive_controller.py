@@ -1,6 +1,7 @@
 """The choice of speculation levels against made-up devices, whose levels have stated costs. No clock is read."""
 
 import collections
+import dataclasses
 import statistics
 
 import pytest
@@ -77,6 +78,20 @@ def test_a_drafter_that_is_slow_to_catch_up_is_tried_rarely_and_still_comes_back
     llm = engine(Machine("gpu", step=0.005, per_node=0.003, drafting=0.25, catch_up=0.2), HEAD)
     assert llm.speed(answer(0, 40_000)) > 0.97
     assert llm.speed(answer(1, 40_000, 0.85)) > 2
+
+
+def test_a_report_that_is_read_late_does_not_count_against_the_drafter(engine):
+    llm = engine(GPU, HEAD)
+    llm.speed(answer(0, 1000, 0.8))
+    llm.stall = 600
+    assert min(llm.speed(answer(seed, 256, 0.8)) for seed in (1, 2)) > 2
+
+
+def test_nor_does_a_long_context_that_slows_every_level(engine):
+    llm = engine(GPU, HEAD)
+    llm.speed(answer(0, 1000, 0.8))
+    llm.machine = llm._plain.machine = dataclasses.replace(GPU, step=10 * GPU.step)
+    assert min(llm.speed(answer(seed, 256, 0.8)) for seed in (1, 2)) > 2
 
 
 def test_a_lookup_that_would_find_nothing_is_never_tried_on_a_cpu(engine):

@@ -14,10 +14,12 @@ from specjax.decode.token_log import TREE_DRAFTS
 from specjax.engine.executor.compiler import Program
 from specjax.engine.executor.programs import most_rounds
 from specjax.engine.executor.runner import Runner
+from specjax.engine.executor.speculation_levels import NO_STOP_LOSS
 from specjax.engine.executor.transfer import Report
 from specjax.engine.requests.request import Request
 from specjax.engine.scheduler.adaptive_controller import Choice
 from specjax.engine.scheduler.fairness import FairQueue
+from specjax.engine.scheduler.round_costs import Timing
 from specjax.engine.scheduler.sequence import RunningSequence
 from specjax.engine.scheduler.speculation import Speculation
 from specjax.kernels.device import device_profile
@@ -93,6 +95,13 @@ class Bursts:
         depth = self._levels.depth(level)
         return Plan(bucket, dataclasses.replace(choice, rounds=min(rounds, most_rounds(depth))), depth + 1)
 
+    def may_end(self, sequence: RunningSequence) -> bool:
+        """Whether the burst in flight may well be its last. One that has a stop-loss is counted on for no drafts."""
+        ahead = sequence.ahead
+        if self.in_flight and self.in_flight.plan.choice.stop_loss != NO_STOP_LOSS:
+            ahead //= self.in_flight.plan.run
+        return ahead >= sequence.request.limit - sequence.request.length
+
     def is_compiled(self, plan: Plan) -> bool:
         return plan.program in self._speculation.prepared
 
@@ -148,6 +157,7 @@ class Bursts:
         burst, self.in_flight = self.in_flight, None
         if burst is None:
             return None
+        is_late = burst.report.rows.is_ready()  # type: ignore[attr-defined]
         burst.report, burst.logprobs = jax.device_get((burst.report, burst.logprobs))
         seconds = time.perf_counter() - burst.began
         plan = burst.plan
@@ -161,9 +171,7 @@ class Bursts:
         if most := int(rounds.max()):
             tokens = most * float(emitted.sum() / rounds.sum())
             requests = [sequence.request for sequence in burst.sequences]
-            self._speculation.record(
-                requests, plan.choice, rounds=most, tokens=tokens, seconds=seconds, setup=burst.setup_seconds
-            )
+            self._speculation.record(requests, plan.choice, Timing(most, tokens, seconds, burst.setup_seconds, is_late))
             for request, entries, count in zip(requests, np.asarray(burst.report.tokens), emitted, strict=False):
                 if not request.output.finish_reason:
                     self._speculation.observe(request, plan.bucket, plan.choice.level, entries[:count])

@@ -76,14 +76,12 @@ class Forecast:
         self._add(len(hits), rounds)
 
     def age(self, tokens: int) -> None:
-        """For tokens that teach nothing."""
+        """As tokens pass. If they teach nothing, it falls back toward its prior."""
         self._source = None
         kept = math.exp(-tokens / self._memory)
         for tally in self._tallies.values():
             tally.tokens *= kept
             tally.rounds *= kept
-        if isinstance(self._prior, Forecast):
-            self._prior.age(tokens)
 
     def _width(self, level: Level) -> float:
         return self._widths.get(level) or (level.nodes / (level.depth + 1)) ** _WIDTH_EXPONENT
@@ -94,6 +92,7 @@ class Forecast:
             tally.tokens += tokens
             tally.rounds += count
         if isinstance(self._prior, Forecast):
+            self._prior.age(tokens)
             self._prior._add(tokens, rounds)
 
 

@@ -223,10 +223,8 @@ class Scheduler:
         sequences = [
             s for s in self.kv_manager.running.values() if not s.filling and not s.request.output.finish_reason
         ]
-        if not sequences or all(
-            sequence.ahead >= sequence.request.limit - sequence.request.length for sequence in sequences
-        ):
-            return self._pause()  # the burst in flight may well be their last
+        if all(map(self.bursts.may_end, sequences)):
+            return self._pause()
         plan = self.bursts.plan(sequences, self._waiting, hurried=hurried)
         compiled = self.bursts.is_compiled(plan)
         if compiled and self._fit(plan):

@@ -15,6 +15,7 @@ from specjax.engine.requests.request import Request
 from specjax.engine.scheduler.adaptive_controller import Account, AdaptiveController, Choice, Row
 from specjax.engine.scheduler.fairness import FairQueue
 from specjax.engine.scheduler.forecast import LATEST_TOKENS, Forecast, ShadowLookup, hits_of_rounds
+from specjax.engine.scheduler.round_costs import Timing
 from specjax.kernels.device import device_profile
 
 # The chance of a hit, before there is any evidence.
@@ -72,7 +73,7 @@ class Speculation:
             level = controller.worth_compiling(
                 rows, ready, missing, tokens=tokens, seconds=self._compile_seconds, felt=felt
             )
-            if level is not None and not self._runner.compile([Program("burst", bucket, level)], deferred=True):
+            if level is not None and not self._compile(Program("burst", bucket, level)):
                 ready = [level]  # several hosts compile a program at its first call
         return controller.choose(rows, ready, seconds, in_flight)
 
@@ -97,12 +98,14 @@ class Speculation:
         else:
             forecast.age(count)
 
-    def record(
-        self, requests: Sequence[Request], choice: Choice, *, rounds: int, tokens: float, seconds: float, setup: float
-    ) -> None:
+    def record(self, requests: Sequence[Request], choice: Choice, timing: Timing) -> None:
         rows = [self._follow(request).row for request in requests]
-        controller = self._controller(self._levels.bucket(len(requests)))
-        controller.record(choice, rows, rounds=rounds, tokens=tokens, seconds=seconds, setup=setup)
+        self._controller(self._levels.bucket(len(requests))).record(choice, rows, timing)
+
+    def _compile(self, burst: Program) -> bool:
+        """In the background, if the engine can. The drafter's catching up must not compile while it is timed."""
+        lags = self._runner.drafter_remembers and not self._runner.speculator.drafter.taps
+        return bool(self._runner.compile([Program("catch_up"), burst] if lags else [burst], deferred=True))
 
     @property
     def _compiling_stalls(self) -> bool:
