@@ -10,9 +10,9 @@ from specjax import LLM, BeamSearchParams, DrafterConfig, SamplingParams, Specja
 from specjax.bench.settings import KernelSettings, RoundsSettings
 from specjax.checkpoint.files import MAX_JSON_BYTES
 from specjax.grammar import automaton, compiler, worker
+from specjax.serve.chat.tools import read_tools
 from specjax.serve.errors import ApiError
 from specjax.serve.openai.protocol import ChatRequest
-from specjax.serve.openai.tools import read_tools
 from specjax.serve.settings import ServerSettings
 from specjax.text.parsers.tool_formats import FORMATS
 from specjax.text.prompt_files import MAX_FILE_BYTES, read_prompts

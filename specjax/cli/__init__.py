@@ -19,6 +19,7 @@ from specjax.cli.commands.generate import generate
 from specjax.cli.commands.serve import serve
 from specjax.cli.commands.train import train
 from specjax.cli.failures import reported
+from specjax.cli.vllm_flags import TakesVllmFlags
 
 
 class _Commands(TyperGroup):
@@ -37,7 +38,7 @@ app = typer.Typer(
 )
 app.command()(generate)
 app.command()(chat)
-app.command()(serve)
+app.command(cls=TakesVllmFlags)(serve)
 app.command(short_help="Write a checkpoint as an Orbax folder.")(convert)
 app.command()(train)
 app.command()(doctor)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import asyncio
+import datetime
 import functools
 import json
 import logging
 import time
 import traceback
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING
 
 from aiohttp import web
@@ -18,16 +19,21 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from specjax.errors import CheckpointError, ConfigError, GenerationError, RequestError
 from specjax.serve.access.caller import Caller, check_key
 from specjax.serve.access.origins import Origins
+from specjax.serve.anthropic.messages import Messages, count_tokens
 from specjax.serve.errors import ApiError
 from specjax.serve.exchange import Exchange
 from specjax.serve.gateway import Gateway, RequestHandle
+from specjax.serve.json_object import Json, parse_json, refusal
 from specjax.serve.metrics import Monitor, Stopwatch
 from specjax.serve.openai.chat import Chat
 from specjax.serve.openai.completion import Completion
-from specjax.serve.openai.json_object import Json, parse_json, refusal
 from specjax.serve.openai.protocol import LoadLoraRequest, LoraRequest
+from specjax.serve.openai.responses import Responses
+from specjax.serve.reader import Read, encoded_answer
+from specjax.serve.request_log import LOGGER, RequestRecord
 from specjax.serve.served import Served
 from specjax.serve.settings import ServerSettings
+from specjax.serve.tokens import detokenize, tokenize
 from specjax.terminal import printable
 from specjax.text.prompt_length import TooLongError
 
@@ -40,6 +46,7 @@ _STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cac
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 _CLIENT_LEFT = 499  # nginx's status for it, which only the metrics see
 _PIECE = 2**16
+_RECORD = web.RequestKey("record", RequestRecord)
 
 
 class Api:
@@ -49,16 +56,22 @@ class Api:
         self._settings = settings
         self._served = Served.of(llm, settings)
         self._started = int(time.time())
-        self.gateway = Gateway(llm, settings.max_queue)
+        self.gateway = Gateway(llm, self._served)
         self._llm = llm
         self._monitor = Monitor(llm, self.gateway)
         self._origins = Origins(settings)
         self.app = web.Application(client_max_size=settings.max_body_bytes, middlewares=[self._guard])
         self.app.on_response_prepare.append(self._origins.add_headers)
+        self.app.on_response_prepare.append(_add_request_id)
         self.app.add_routes(
             [
                 web.post("/v1/chat/completions", functools.partial(self._generate, Chat)),
                 web.post("/v1/completions", functools.partial(self._generate, Completion)),
+                web.post("/v1/responses", functools.partial(self._generate, Responses)),
+                web.post("/v1/messages", functools.partial(self._generate, Messages)),
+                web.post("/v1/messages/count_tokens", functools.partial(self._query, count_tokens)),
+                web.post("/tokenize", functools.partial(self._query, tokenize)),
+                web.post("/detokenize", functools.partial(self._query, detokenize)),
                 web.get("/v1/models", self._models),
                 web.get("/v1/models/{name:.+}", self._model),
                 web.get("/health", self._health),
@@ -72,6 +85,8 @@ class Api:
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         status = _CLIENT_LEFT
         is_api = request.path not in _OPEN_PATHS
+        record = RequestRecord(request)
+        request[_RECORD] = record
         try:
             response = await self._answer(request, handler)
             status = response.error.status if isinstance(response, _Stream) and response.error else response.status
@@ -80,10 +95,13 @@ class Api:
         except Exception as cause:
             error = _as_api_error(cause, request)
             status = error.status
-            response = web.json_response(error.body(), status=status, headers=_ERROR_HEADERS.get(status))
+            body = error.anthropic_body() if _is_anthropics(request) else error.body()
+            response = web.json_response(body, status=status, headers=_ERROR_HEADERS.get(status))
         finally:
             if is_api:
                 self._monitor.responses.labels(status).inc()
+            if is_api and self._settings.log_requests:
+                LOGGER.info(record.line(status))
         return response
 
     async def _answer(self, request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -95,40 +113,57 @@ class Api:
             check_key(request, self._settings.api_keys)
         return await handler(request)
 
-    async def _generate(self, kind: type[Chat | Completion], request: web.Request) -> web.StreamResponse:
+    async def _generate(self, read: Read[Exchange], request: web.Request) -> web.StreamResponse:
         stopwatch = Stopwatch(self._monitor)
-        with self.gateway.admit(Caller.of(request, has_key=bool(self._settings.api_keys))) as handle:
-            body = await self._read(request)
-            exchange = await self.gateway.submit(handle, lambda: kind(parse_json(body), self._served), len(body))
+        record = request[_RECORD]
+        with self.gateway.admit(self._caller(request)) as handle:
+            exchange = await self.gateway.submit(handle, read, await self._read(request))
+            record.exchange = exchange
+            batches = _batches(handle, exchange, stopwatch, record)
             if exchange.stream:
-                return await self._stream(request, exchange, _batches(handle, exchange, stopwatch))
-            async for _ in _batches(handle, exchange, stopwatch):
+                return await self._stream(request, exchange, batches)
+            async for _ in batches:
                 pass
             # With logprobs a reply can be many megabytes, and `dumps` would hold the GIL for all of them.
             reply = await asyncio.to_thread(lambda: "".join(json.JSONEncoder().iterencode(exchange.whole())).encode())
-            response = web.StreamResponse(headers={"Content-Type": "application/json"})
-            response.content_length = len(reply)
-            await response.prepare(request)
-            await self._write(request, response, reply)
-            return response
+            return await self._send(request, reply)
+
+    async def _query(self, read: Read[Json], request: web.Request) -> web.StreamResponse:
+        with self.gateway.admit(self._caller(request)) as handle:
+            reply = await self.gateway.answer(
+                handle, functools.partial(encoded_answer, read), await self._read(request)
+            )
+            return await self._send(request, reply)
+
+    def _caller(self, request: web.Request) -> Caller:
+        return Caller.of(request, has_key=bool(self._settings.api_keys))
+
+    async def _send(self, request: web.Request, reply: bytes) -> web.StreamResponse:
+        response = web.StreamResponse(headers={"Content-Type": "application/json"})
+        response.content_length = len(reply)
+        await response.prepare(request)
+        await self._write(request, response, reply)
+        return response
 
     async def _stream(
         self, request: web.Request, exchange: Exchange, batches: AsyncIterator[list[tuple[int, Delta]]]
     ) -> web.StreamResponse:
         response = _Stream(headers=_STREAM_HEADERS)
         await response.prepare(request)
+        opening = exchange.encoded(exchange.first_events())  # held back, as benchmarks take it for the first token
         try:
-            opening = _events(exchange.first_chunks())  # held back, as benchmarks take it for the first token
             async for deltas in batches:
-                await self._write(request, response, opening + _events(exchange.chunk(*each) for each in deltas))
+                events = [event for index, delta in deltas for event in exchange.events(index, delta)]
+                await self._write(request, response, opening + exchange.encoded(events))
                 opening = b""
-            end = exchange.last_chunks()
+            end = exchange.last_events()
         except ConnectionError:
             raise
         except Exception as cause:
             response.error = _as_api_error(cause, request)
-            end = [response.error.body()]
-        await self._write(request, response, _events(end) + b"data: [DONE]\n\n")
+            end = exchange.failure_events(response.error)
+            opening = opening if exchange.opens_before_failing else b""
+        await self._write(request, response, opening + exchange.encoded(end) + exchange.end_of_stream)
         return response
 
     async def _read(self, request: web.Request) -> bytes:
@@ -157,18 +192,21 @@ class Api:
                 request.transport.abort()
             raise ConnectionAbortedError from None
 
-    async def _models(self, _: web.Request) -> web.Response:
-        return web.json_response({"object": "list", "data": list(map(self._card, self._served.names))})
+    async def _models(self, request: web.Request) -> web.Response:
+        names = self._served.names
+        listing = {"object": "list", "data": [self._card(name, request) for name in names]}
+        pages = {"has_more": False, "first_id": names[0], "last_id": names[-1]} if _is_anthropics(request) else {}
+        return web.json_response(listing | pages)
 
     async def _model(self, request: web.Request) -> web.Response:
         name = request.match_info["name"]
         self._served.check_name(name)
-        return web.json_response(self._card(name))
+        return web.json_response(self._card(name, request))
 
     async def _load_lora(self, request: web.Request) -> web.Response:
         body = await self._lora_body(request, LoadLoraRequest)
         await asyncio.to_thread(self._llm.load_lora, body.lora_name, body.lora_path)
-        return web.json_response(self._card(body.lora_name))
+        return web.json_response(self._card(body.lora_name, request))
 
     async def _unload_lora(self, request: web.Request) -> web.Response:
         body = await self._lora_body(request, LoraRequest)
@@ -191,7 +229,11 @@ class Api:
     async def _metrics(self, _: web.Request) -> web.Response:
         return web.Response(body=self._monitor.render(), headers={"Content-Type": CONTENT_TYPE_LATEST})
 
-    def _card(self, name: str) -> Json:
+    def _card(self, name: str, request: web.Request) -> Json:
+        if _is_anthropics(request):
+            created = datetime.datetime.fromtimestamp(self._started, datetime.UTC).isoformat()
+            facts = {"created_at": created, "lifecycle": "active", "max_input_tokens": self._served.max_model_len}
+            return {"type": "model", "id": name, "display_name": name, **facts}
         base = self._settings.served_model_name
         return {
             "id": name,
@@ -208,19 +250,26 @@ class _Stream(web.StreamResponse):
 
 
 async def _batches(
-    handle: RequestHandle, exchange: Exchange, stopwatch: Stopwatch
+    handle: RequestHandle, exchange: Exchange, stopwatch: Stopwatch, record: RequestRecord
 ) -> AsyncIterator[list[tuple[int, Delta]]]:
     while not exchange.finished:
         deltas = await handle.deltas()
+        record.note_tokens()
         for index, delta in deltas:
             exchange.note(index, delta)
             stopwatch.note(index, delta)
         yield deltas
 
 
-def _events(chunks: Iterable[Json]) -> bytes:
-    """In ASCII, as some clients take U+2028 and its like for the end of an event's line."""
-    return "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks).encode()
+def _is_anthropics(request: web.Request) -> bool:
+    return request.path.startswith("/v1/messages") or "anthropic-version" in request.headers
+
+
+async def _add_request_id(request: web.Request, response: web.StreamResponse) -> None:
+    """Under the names that OpenAI's clients and Anthropic's look for."""
+    if _RECORD in request:
+        response.headers["X-Request-Id"] = request[_RECORD].id
+        response.headers["Request-Id"] = request[_RECORD].id
 
 
 def _as_api_error(error: Exception, request: web.Request) -> ApiError:

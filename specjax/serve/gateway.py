@@ -5,24 +5,28 @@ from __future__ import annotations
 import asyncio
 import collections
 import contextlib
+import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from specjax.errors import GenerationError
+from specjax.errors import GenerationError, RequestError
 from specjax.serve.access.admission import AdmissionLimit, FairThreadPool, Permit
 from specjax.serve.access.caller import Caller
 from specjax.serve.errors import ApiError
+from specjax.serve.json_object import parse_json
+from specjax.serve.reader import Read, Readers
 
 if TYPE_CHECKING:
     from specjax.engine.llm import LLM
     from specjax.engine.requests.job import Job
     from specjax.engine.requests.results import Delta
     from specjax.serve.exchange import Exchange
+    from specjax.serve.served import Served
 
 type JobOutput = Delta | GenerationError | ApiError
 
-_LARGE_BODY = 2**16
+_LARGE_BODY = 2**14
 # Long enough for the engine to post a whole burst's deltas, so that it wakes the loop once and not once for each.
 _GATHER_SECONDS = 0.001
 
@@ -73,8 +77,11 @@ class RequestHandle:
 
 
 class Gateway:
-    def __init__(self, llm: LLM, max_queue: int) -> None:
+    def __init__(self, llm: LLM, served: Served) -> None:
+        max_queue = served.settings.max_queue
         self._llm = llm
+        self._served = served
+        self.readers = Readers(served)
         self._admission = AdmissionLimit(max_queue, "requests")
         self._loop = asyncio.get_running_loop()
         self._requests: set[RequestHandle] = set()
@@ -116,20 +123,20 @@ class Gateway:
             if not self._requests:
                 self._idle.set()
 
-    async def submit(self, handle: RequestHandle, parse: Callable[[], Exchange], body_size: int) -> Exchange:
-        large = body_size > _LARGE_BODY
-        caller = handle.caller
-        exchange = await self._large.run(caller.group, parse) if large else parse()
+    async def answer[T](self, handle: RequestHandle, read: Read[T], body: bytes) -> T:
+        """For a request that the engine has no part in."""
+        return await self._threads_for(body).run(handle.caller.group, lambda: self._read(read, body))
 
-        def work() -> None:
-            prompts, params = exchange.prepare(caller.cache_salt(exchange.scope))
-            group = (*caller.group_of(exchange.scope), object())  # its prompts take one share between them
-            for index, prompt in enumerate(prompts):
-                on_delta = functools.partial(self._post, handle, index * exchange.n)
-                handle.add(self._llm.submit(prompt, params, on_delta, group=group))
+    async def submit(self, handle: RequestHandle, read: Read[Exchange], body: bytes) -> Exchange:
+        def prepare() -> Exchange:
+            exchange = self._read(read, body)
+            if not exchange.params.grammar_kind:
+                self._start(handle, exchange)
+            return exchange
 
-        threads = self._grammars if exchange.needs_grammar else self._large if large else self._ordinary
-        await threads.run(caller.group, work)
+        exchange = await self._threads_for(body).run(handle.caller.group, prepare)
+        if exchange.params.grammar_kind:
+            await self._grammars.run(handle.caller.group, lambda: self._start(handle, exchange))
         return exchange
 
     async def drain(self) -> None:
@@ -143,6 +150,26 @@ class Gateway:
             handle.fail(_shutting_down())
         for threads in (self._ordinary, self._large, self._grammars):
             threads.close(_shutting_down())
+
+    def _threads_for(self, body: bytes) -> FairThreadPool:
+        return self._large if len(body) > _LARGE_BODY else self._ordinary
+
+    def _read[T](self, read: Read[T], body: bytes) -> T:
+        return self.readers.read(read, body) if len(body) > _LARGE_BODY else read(parse_json(body), self._served)
+
+    def _start(self, handle: RequestHandle, exchange: Exchange) -> None:
+        caller = handle.caller
+        # This names every field, so that no default of the LLM's applies.
+        params = dataclasses.replace(exchange.params, cache_salt=caller.cache_salt(exchange.scope))
+        group = (*caller.group_of(exchange.scope), object())  # its prompts take one share between them
+        try:
+            for index, prompt in enumerate(exchange.prompts):
+                on_delta = functools.partial(self._post, handle, index * exchange.n)
+                handle.add(self._llm.submit(prompt, params, on_delta, group=group))
+        except RequestError as error:
+            if not exchange.relax(error):
+                raise
+            self._start(handle, exchange)
 
     def _post(self, handle: RequestHandle, first_choice: int, item: JobOutput) -> None:
         """Runs on the engine's thread."""

@@ -25,10 +25,10 @@ _GAUGES = {
 _COUNTERS = {
     "prompt_tokens": "Tokens of prompts",
     "cached_tokens": "Tokens of prompts that the prefix cache had",
-    "generated_tokens": "Tokens of the samples that have ended",
-    "rounds": "Rounds of the samples that have ended",
-    "drafted": "Tokens drafted for the samples that have ended",
-    "accepted": "Drafts accepted in the samples that have ended",
+    "generated_tokens": "Tokens generated",
+    "rounds": "Rounds, summed over samples",
+    "drafted": "Tokens drafted",
+    "accepted": "Drafts accepted",
     "preemptions": "Samples that gave up their pages, to be recomputed",
 }
 

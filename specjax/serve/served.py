@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any, Self
 from specjax.errors import ConfigError
 from specjax.serve.errors import ApiError
 from specjax.serve.settings import ServerSettings
-from specjax.text.parsers import reasoning
-from specjax.text.parsers.tool_formats import FORMATS, ToolFormat, detect_format
+from specjax.text.parsers import reasoning, tool_formats
+from specjax.text.parsers.calls.base import ToolFormat
+from specjax.text.parsers.reasoning import ReasoningFormat
 
 if TYPE_CHECKING:
     from specjax.engine.llm import LLM
@@ -23,8 +24,8 @@ class Served:
     tokenizer: Tokenizer
     max_model_len: int
     chat_defaults: dict[str, Any]
-    tool_format: ToolFormat | None
-    reasons: bool
+    tool_parser: str | None
+    reasoning_parser: str | None
     loras: Callable[[], list[str]]
 
     @classmethod
@@ -32,25 +33,34 @@ class Served:
         tokenizer = need_tokenizer(llm.tokenizer)
         if settings.served_model_name in llm.loras:
             raise ConfigError(f"The model and one of its adapters are both called {settings.served_model_name!r}")
-        template, parser = tokenizer.chat_template or "", settings.reasoning_parser
+        template = tokenizer.chat_template or ""
+        tools = tool_formats.ALIASES.get(settings.tool_call_parser, settings.tool_call_parser)
+        thoughts = reasoning.ALIASES.get(settings.reasoning_parser, settings.reasoning_parser)
         defaults = llm.generation_defaults if settings.generation_config else {}
         return cls(
             settings,
             tokenizer,
             llm.max_model_len,
             chat_defaults={name: value for name, value in defaults.items() if name != "max_tokens"},
-            tool_format=FORMATS.get(settings.tool_call_parser) or detect_format(template),
-            reasons=reasoning.CLOSER in template if parser == "auto" else parser == "think",
+            tool_parser=tool_formats.detect_format(template) if tools == "auto" else tools,
+            reasoning_parser=reasoning.detect_reasoning(template) if thoughts == "auto" else thoughts,
             loras=lambda: llm.loras,
         )
+
+    @property
+    def tool_format(self) -> ToolFormat | None:
+        return tool_formats.FORMATS.get(self.tool_parser or "")
+
+    @property
+    def reasoning(self) -> ReasoningFormat | None:
+        return reasoning.FORMATS.get(self.reasoning_parser or "")
 
     def describe(self) -> str:
         """What was chosen without being asked for."""
         defaults = ", ".join(f"{name}={value}" for name, value in self.chat_defaults.items())
-        tools = next((name for name, known in FORMATS.items() if known is self.tool_format), "none")
         return (
-            f"Context: {self.max_model_len} tokens. Tool calls: {tools}. "
-            f"Reasoning: {'think' if self.reasons else 'none'}. Chat defaults: {defaults or 'none'}."
+            f"Context: {self.max_model_len} tokens. Tool calls: {self.tool_parser or 'none'}. "
+            f"Reasoning: {self.reasoning_parser or 'none'}. Chat defaults: {defaults or 'none'}."
         )
 
     @property

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import gc
+import logging
 import signal
 import socket
 import sys
@@ -17,6 +18,7 @@ from aiohttp import web
 from specjax import terminal
 from specjax.errors import ConfigError
 from specjax.serve.app import Api
+from specjax.serve.request_log import LOGGER
 from specjax.serve.settings import ServerSettings
 
 if TYPE_CHECKING:
@@ -29,7 +31,7 @@ _LAST_WORDS_SECONDS = 1  # for requests that were cut off to send their error
 
 def serve(llm: LLM, settings: ServerSettings) -> None:
     """Answer HTTP requests until SIGTERM or SIGINT. Warm the `llm` up first, or early requests will compile."""
-    with listen(settings) as listener, _short_pauses():
+    with listen(settings) as listener, _short_pauses(), _log_on_stderr():
         asyncio.run(_run(llm, settings, listener))
 
 
@@ -39,6 +41,20 @@ def listen(settings: ServerSettings) -> socket.socket:
         return socket.create_server((settings.host, settings.port), family=family)
     except OSError as error:
         raise ConfigError(f"Cannot listen on {settings.host}, port {settings.port}: {error.strerror}") from error
+
+
+@contextlib.contextmanager
+def _log_on_stderr() -> Iterator[None]:
+    """Unless the program has set up logging for itself."""
+    if LOGGER.level == logging.NOTSET:
+        LOGGER.setLevel(logging.INFO)
+    handler = logging.NullHandler() if LOGGER.hasHandlers() else logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%dT%H:%M:%S%z"))
+    LOGGER.addHandler(handler)
+    try:
+        yield
+    finally:
+        LOGGER.removeHandler(handler)
 
 
 @contextlib.contextmanager
@@ -61,6 +77,7 @@ def _short_pauses() -> Iterator[None]:
 
 async def _run(llm: LLM, settings: ServerSettings, listener: socket.socket) -> None:
     api, signalled = Api(llm, settings), asyncio.Event()
+    threading.Thread(target=api.gateway.readers.start, daemon=True).start()
     if threading.current_thread() is threading.main_thread():
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, signalled.set)

@@ -2,11 +2,16 @@
 
 import dataclasses
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from specjax.errors import ConfigError
+from specjax.text.parsers import reasoning, tool_formats
 
-_CHOICES = {"tool_call_parser": ("auto", "hermes", "llama3_json"), "reasoning_parser": ("auto", "think", "none")}
+_CHOICES = {
+    "tool_call_parser": ("auto", *tool_formats.FORMATS, *tool_formats.ALIASES),
+    "reasoning_parser": ("auto", "none", *reasoning.FORMATS, *reasoning.ALIASES),
+}
 _ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://([a-z0-9_.-]+|\[[0-9a-f:]+\])(:\d+)?")
 _DEFAULT_PORTS = {"http": ":80", "https": ":443"}
 
@@ -21,6 +26,8 @@ class ServerSettings:
     generation_config: bool = True  # whether chats take their sampling defaults from the checkpoint
     tool_call_parser: str = "auto"
     reasoning_parser: str = "auto"
+    default_chat_template_kwargs: Mapping[str, Any] | None = None  # a request's own take their place
+    log_requests: bool = True  # a line for each, to the logger `specjax.requests`
     allow_lora_updates: bool = False  # whether clients may load adapters, from any folder or hub id
     max_body_bytes: int = 4 * 2**20
     max_queue: int = 1024  # requests that are running or waiting
@@ -33,6 +40,8 @@ class ServerSettings:
             self._require(name, getattr(self, name) > 0, "above 0")
         for name, choices in _CHOICES.items():
             self._require(name, getattr(self, name) in choices, f"one of {', '.join(choices)}")
+        is_object = isinstance(self.default_chat_template_kwargs, Mapping | None)
+        self._require("default_chat_template_kwargs", is_object, "a JSON object")
         self._require("drain_timeout", self.drain_timeout >= 0, "at least 0")
         self._require("port", 0 <= self.port < 2**16, "from 0 to 65535")
         # An unset shell variable must not open the server to everyone.

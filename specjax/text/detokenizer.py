@@ -9,12 +9,15 @@ from tokenizers.decoders import DecodeStream
 class Detokenizer:
     """Decodes the tokens that follow a prompt, and holds back a character until all its bytes have come.
 
-    The pieces join to the same text however the ids are split between calls. Special tokens and ids past the end of
-    the table give no text, and bytes that are not UTF-8 give U+FFFD.
+    The pieces join to the same text however the ids are split between calls. Ids past the end of the table give no
+    text, nor by default do special tokens, and bytes that are not UTF-8 give U+FFFD.
     """
 
-    def __init__(self, tokenizer: tokenizers.Tokenizer, prompt_ids: Sequence[int]) -> None:
+    def __init__(
+        self, tokenizer: tokenizers.Tokenizer, prompt_ids: Sequence[int], *, skip_special: bool = True
+    ) -> None:
         self._tokenizer = tokenizer
+        self._skip_special = skip_special
         # SentencePiece drops the space that starts a text, so a continuation needs some text before it. A letter
         # stands in for the prompt, which DecodeStream would repeat in its output if it ended in U+FFFD.
         self._letter = tokenizer.encode("a", add_special_tokens=False).ids
@@ -51,7 +54,7 @@ class Detokenizer:
         return text
 
     def _new_stream(self) -> DecodeStream:
-        return DecodeStream(ids=self._context, skip_special_tokens=True)
+        return DecodeStream(ids=self._context, skip_special_tokens=self._skip_special)
 
     def _decode(self, ids: Sequence[int]) -> str:
-        return self._tokenizer.decode(list(ids), skip_special_tokens=True)
+        return self._tokenizer.decode(list(ids), skip_special_tokens=self._skip_special)

@@ -11,6 +11,14 @@ import tokenizers
 
 # The tags around a reply's reasoning and its calls are part of its text, however a tokenizer flags them.
 _REPLY_TAG = re.compile(r"[^\w\s].*(think|tool.?call).*[^\w\s]", re.IGNORECASE)
+# Others are part of a reply only in a tokenizer that has the whole set: `<|end|>` is also Phi's EOS.
+_REPLY_TAG_SETS = (
+    {"<|channel|>", "<|message|>", "<|constrain|>", "<|start|>", "<|end|>"},  # gpt-oss
+    {"<|channel>", "<channel|>", '<|"|>'},  # Gemma 4
+    {"<start_function_call>", "<end_function_call>", "<escape>"},  # FunctionGemma
+    {"[TOOL_CALLS]", "[ARGS]"},
+    {"[TOOL_CALLS]", "[ARGS]", "[CALL_ID]"},
+)
 _TAG = re.compile(r"[^\w\s].*[^\W_].*[^\w\s]")
 _BARRED = re.compile("<[|\uff5c].+[|\uff5c]>")  # templates often put these together from a role's name
 
@@ -18,7 +26,10 @@ _BARRED = re.compile("<[|\uff5c].+[|\uff5c]>")  # templates often put these toge
 def with_reply_tags_as_text(tokenizer: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
     """One whose decoding keeps the tags of reasoning and of calls. It is a copy if this one would drop them."""
     added = tokenizer.get_added_tokens_decoder().values()
-    tags = {token.content for token in added if token.special and _REPLY_TAG.fullmatch(token.content)}
+    names = {token.content for token in added}
+    in_sets = {tag for tags in _REPLY_TAG_SETS if tags <= names for tag in tags}
+    special = {token.content for token in added if token.special}
+    tags = {name for name in special if name in in_sets or _REPLY_TAG.fullmatch(name)}
     return _flagged(tokenizer, tags, special=False) if tags else tokenizer
 
 
@@ -94,7 +105,7 @@ class SpecialText:
 
 
 def _frames(token: str, templates: str) -> bool:
-    if _REPLY_TAG.fullmatch(token) or _BARRED.fullmatch(token):
+    if _REPLY_TAG.fullmatch(token) or _BARRED.fullmatch(token) or any(token in tags for tags in _REPLY_TAG_SETS):
         return True
     opener = token.replace("/", "", 1)
     return bool(_TAG.fullmatch(token)) and (token in templates or opener in templates)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import inspect
 import itertools
@@ -15,7 +16,6 @@ import jinja2
 import tokenizers
 
 from specjax.checkpoint import files, hub, tokenizer_files
-from specjax.checkpoint.folder import local_folder
 from specjax.checkpoint.transformers_import import import_transformers
 from specjax.errors import CheckpointError, ConfigError, DrafterError, RequestError, brief
 from specjax.text import prompt_length
@@ -56,15 +56,36 @@ class Tokenizer:
                 raise CheckpointError(f"Cannot load the tokenizer in {folder}: {cause}") from error
 
     @classmethod
-    def of(cls, source: str | Path | PreTrainedTokenizerFast) -> Tokenizer:
+    def of(cls, source: str | Path | PreTrainedTokenizerFast | Tokenizer) -> Tokenizer:
         """The tokenizer in a folder or under a hub id, or a transformers tokenizer that is loaded already."""
+        if isinstance(source, Tokenizer):
+            return source
         if isinstance(source, str | Path):
+            from specjax.checkpoint.folder import local_folder  # it imports JAX, which the server's readers do without
+
             if (found := cls.from_folder(local_folder(source) or hub.fetch_tokenizer(str(source)))) is None:
                 raise files.no_tokenizer_error(source)
             return found
         if not hasattr(source, "backend_tokenizer"):
             raise ConfigError(f"tokenizer must be a folder, a hub id or a transformers tokenizer, not {source!r:.60}")
         return cls(source)
+
+    def with_chat_template(self, template: str) -> Tokenizer:
+        """A copy that has this template in place of its own."""
+        hf_tokenizer = copy.copy(self._hf)
+        hf_tokenizer.chat_template = template
+        try:
+            hf_tokenizer.apply_chat_template([{"role": "user", "content": "Hi"}], tokenize=False)
+        except jinja2.TemplateSyntaxError as error:
+            raise ConfigError(
+                f"The chat template is not valid Jinja, at line {error.lineno}: {brief(error)}"
+            ) from error
+        except (jinja2.TemplateError, TypeError, ValueError):
+            pass  # it may want other inputs
+        return Tokenizer(hf_tokenizer)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._hf,)
 
     @property
     def eos_token_id(self) -> int | None:
@@ -114,6 +135,13 @@ class Tokenizer:
         ids = _ids(self.backend, text)
         return self._framed(ids) if add_special_tokens else ids
 
+    def encode_as_text(self, text: str, *, limit: int | None = None) -> list[int]:
+        """The ids of a part of a message, in which the names of control tokens are just text."""
+        if self._special_text.hide(text) == text:
+            return self.encode(text, add_special_tokens=False, limit=limit)
+        prompt_length.check_text(self._special_text.aliased_tokenizer, text, limit)
+        return _ids(self._special_text.aliased_tokenizer, text)
+
     def offsets(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """Where in the text each of `encode`'s tokens starts."""
         encoding = self.backend.encode_batch([text], add_special_tokens=False)[0]
@@ -152,9 +180,9 @@ class Tokenizer:
             raise RequestError("The messages, tools or template arguments are nested too deeply.") from None
         return self._framed(ids) if add_special_tokens else ids
 
-    def detokenizer(self, prompt_ids: Sequence[int]) -> Detokenizer:
+    def detokenizer(self, prompt_ids: Sequence[int], *, skip_special: bool = True) -> Detokenizer:
         """A decoder for the tokens that follow this prompt."""
-        return Detokenizer(self.backend, prompt_ids)
+        return Detokenizer(self.backend, prompt_ids, skip_special=skip_special)
 
     def _templated(
         self, messages: list[dict[str, Any]], tools: Any, kwargs: Mapping[str, Any], limit: int | None

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from specjax import GenerationError
+from specjax import GenerationError, SamplingParams
 from specjax.engine.requests.loras import Adapter
 from specjax.engine.scheduler.adaptive_controller import AdaptiveController, Choice
 from specjax.engine.scheduler.fairness import FairQueue, Shares
@@ -197,6 +197,32 @@ def test_a_queue_serves_whoever_holds_least_and_equals_in_turn():
     assert [each.prompt[0] for each in queue.in_order(held)] == [2, 3, 4, 0, 1]
     queue.discard(members[2])
     assert [each.prompt[0] for each in queue.in_order(held, heads=True)] == [4, 3, 0]
+
+
+def test_a_priority_orders_a_clients_own_requests_and_passes_no_other_clients():
+    scheduler = engine()
+    sent = [("other", 9), ("own", 1), ("own", 0), ("own", -5), ("own", 1), ("own", -7), ("other", 9), ("own", 0)]
+    requests = [
+        submit(scheduler, (client, index), 1, 20, params=SamplingParams(priority=priority))[0]
+        for index, (client, priority) in enumerate(sent)
+    ]
+    assert [each.group[1] for each in scheduler.requests] == [0, 6, 5, 3, 2, 7, 1, 4]
+    scheduler.step()
+    assert {each.group[1] for each in scheduler.kv_manager.running} == {0, 6, 5, 3}
+    steps_until_done(scheduler, requests)
+    assert scheduler.idle
+
+
+def test_the_totals_move_while_a_request_runs_and_end_at_its_own():
+    scheduler = engine()
+    [running] = submit(scheduler, ("a",), 1, 500)
+    step(scheduler, SOON)
+    assert not running.done and 0 < scheduler.metrics().generated_tokens == len(running.output.tokens)
+    steps_until_done(scheduler, [running])
+    totals = scheduler.metrics()
+    stats = running.output.stats
+    assert (totals.generated_tokens, totals.rounds) == (500, stats.rounds)
+    assert (totals.drafted, totals.accepted) == (stats.drafted, stats.accepted)
 
 
 def test_every_salt_hits_a_pin_and_what_follows_it_stays_apart():

@@ -95,7 +95,7 @@ def test_a_body_that_never_comes_is_a_408(llm):
         (["--api-key", ""], "--api-key must be"),
         (["--host", ""], "--host must be"),
         (["--max-queue", "0"], "--max-queue must be above 0"),
-        (["--tool-call-parser", "mistral"], "hermes, llama3_json"),
+        (["--tool-call-parser", "other"], "hermes, llama3_json"),
         (["--gpu-memory-utilization", "90"], "at most 1"),
         (["--max-loras", "1", "--lora", "a", "--lora", "b"], "--lora names 2 adapters"),
         (["--pin-system-prompt", "x", "--no-enable-prefix-caching"], "needs the prefix cache"),

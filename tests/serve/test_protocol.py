@@ -7,7 +7,7 @@ import pytest
 
 from specjax import RequestError, SamplingParams
 from specjax.serve.errors import ApiError
-from specjax.serve.openai.json_object import parse_json
+from specjax.serve.json_object import parse_json
 from specjax.serve.openai.protocol import ChatRequest, CompletionRequest, LoadLoraRequest
 
 

@@ -138,6 +138,15 @@ def test_scoring_a_text_gives_the_logprobs_that_generating_it_did(server):
     assert entry["logprob"] == pytest.approx(scored.token_logprobs[1], abs=1e-4)
 
 
+def test_a_stream_has_the_prompts_logprobs_too(server):
+    for options in ({"echo": True, "logprobs": 1}, {"echo": True, "logprobs": 1, "max_tokens": 0}):
+        [chunk] = server.complete("abc", seed=0, stream=True, **options)
+        assert chunk.choices == server.complete("abc", seed=0, **options).choices
+    options = {"seed": 0, "max_tokens": 20, "extra": ENDLESS | {"prompt_logprobs": 1}}
+    *_, last = server.chat(stream=True, **options)
+    assert last.choices[0].prompt_logprobs == server.chat(**options).choices[0].prompt_logprobs
+
+
 def test_a_completion_gets_one_bos_or_none(server):
     def prompt_ids(prompt, **extra):
         return (
@@ -262,7 +271,7 @@ def test_a_tool_loop_of_three_turns(server):
         ({"max_tokens": 0}, "max_tokens"),
         ({"top_logprobs": 2}, "needs logprobs"),
         ({"logit_bias": {str(VOCAB): 1}}, str(VOCAB)),
-        ({"reasoning_effort": "high"}, "reasoning_effort is not supported"),
+        ({"reasoning_effort": "utmost"}, "reasoning_effort must be"),
         ({"modalities": ["audio"]}, "modalities is supported only"),
         ({"stream_options": {"other": 1}}, "stream_options.other"),
         ({"guided_regex": "(", "stream": True}, "regex"),
@@ -432,7 +441,9 @@ def test_no_control_compiles_after_warm_up(server):
         server.complete(ids(1 + 13 * index), max_tokens=5, n=1 + index % 4, extra=control)
     warm_up, serving = server.log().split("Every batch size is ready\n")
     # JAX reports a burst's first call as a trace, though it finds that in its cache. A real one would report more.
-    assert "Compiling" in warm_up and re.fullmatch(r"(Serving .*\n|Finished tracing burst .*\n)*", serving)
+    assert "Compiling" in warm_up and re.fullmatch(
+        r"(Serving .*\n|Finished tracing burst .*\n|\S+ request id=.*\n)*", serving
+    )
 
 
 def test_sigterm_drains(server):

@@ -8,7 +8,7 @@ import os
 import threading
 from concurrent.futures import Future, wait
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -17,6 +17,7 @@ from specjax.cli import common
 from specjax.cli.engine import Engine, with_engine_options
 from specjax.errors import ConfigError
 from specjax.serve.settings import ServerSettings
+from specjax.text.parsers import reasoning, tool_formats
 from specjax.text.prompt_files import read_text
 
 if TYPE_CHECKING:
@@ -46,10 +47,19 @@ def serve(
         list[str] | None, typer.Option(help="The origin of a web page that may use the server, or a JSON list of them.")
     ] = None,
     generation_config: Annotated[bool, typer.Option(help="Chats take defaults from generation_config.json.")] = True,
+    chat_template: Annotated[
+        str | None, typer.Option(help="A Jinja file, or its text.", show_default="the model's own")
+    ] = None,
+    default_chat_template_kwargs: Annotated[
+        str | None, typer.Option(help="A JSON object of arguments for the template.")
+    ] = None,
     tool_call_parser: Annotated[
-        str, typer.Option(help="hermes, llama3_json, or auto: as the template has it.")
+        str, typer.Option(help=f"{', '.join(tool_formats.FORMATS)}, or auto: as the template has it.")
     ] = "auto",
-    reasoning_parser: Annotated[str, typer.Option(help="think, none, or auto: as the template has it.")] = "auto",
+    reasoning_parser: Annotated[
+        str, typer.Option(help=f"{', '.join(reasoning.FORMATS)}, none, or auto: as the template has it.")
+    ] = "auto",
+    log_requests: Annotated[bool, typer.Option(help="Write a line for each request, without its text.")] = True,
     max_body_bytes: Annotated[int, typer.Option(help="A larger body gets a 413.")] = ServerSettings.max_body_bytes,
     max_queue: Annotated[int, typer.Option(help="More requests under way get a 429.")] = ServerSettings.max_queue,
     max_n: Annotated[int, typer.Option(help="More choices in a request get a 400.")] = ServerSettings.max_n,
@@ -60,7 +70,7 @@ def serve(
         float, typer.Option(help="Seconds that requests have to finish after SIGTERM.")
     ] = ServerSettings.drain_timeout,
 ) -> None:
-    """Serve OpenAI's chat and completions API."""
+    """Serve OpenAI's and Anthropic's APIs."""
     settings = ServerSettings(
         served_model_name=served_model_name or engine.model,
         host=host,
@@ -70,6 +80,8 @@ def serve(
         generation_config=generation_config,
         tool_call_parser=tool_call_parser,
         reasoning_parser=reasoning_parser,
+        default_chat_template_kwargs=_template_arguments(default_chat_template_kwargs),
+        log_requests=log_requests,
         allow_lora_updates=allow_lora_updates,
         max_body_bytes=max_body_bytes,
         max_queue=max_queue,
@@ -86,17 +98,19 @@ def serve(
     if pin_system_prompt is not None and not enable_prefix_caching:
         raise ConfigError("--pin-system-prompt needs the prefix cache; leave out --no-enable-prefix-caching")
     system_prompt = None if pin_system_prompt is None else read_text(pin_system_prompt).removesuffix("\n")
+    template = None if chat_template is None else _template_text(chat_template)
     share = _claim_memory(gpu_memory_utilization)
 
     from specjax.serve import server
 
     server.listen(settings).close()  # a port that is taken should not cost the minutes of loading and compiling
     common.import_engine()
-    pinned = _check_model(engine, system_prompt)
+    tokenizer, pinned = _check_model(engine, template, system_prompt)
 
     from specjax.serve.served import Served
 
     llm = engine.load(
+        tokenizer=tokenizer,
         max_num_seqs=max_num_seqs,
         gpu_memory_utilization=share,
         enable_prefix_caching=enable_prefix_caching,
@@ -136,20 +150,36 @@ def _origins(text: str) -> list[str]:
         raise ConfigError(f"--allowed-origins is not a valid JSON list: {error}") from None
 
 
-def _check_model(engine: Engine, system_prompt: str | None) -> list[int]:
-    """Refuse what only a server cannot use, before any weights are fetched. Returns the tokens to pin."""
+def _template_arguments(text: str | None) -> Any:
+    try:
+        return None if text is None else json.loads(text)
+    except ValueError as error:
+        raise ConfigError(f"--default-chat-template-kwargs is not valid JSON: {error}") from None
+
+
+def _template_text(given: str) -> str:
+    text = given if "{{" in given or "{%" in given else read_text(Path(given))
+    if not text.strip():
+        raise ConfigError(f"--chat-template names an empty file, {given}")
+    return text
+
+
+def _check_model(engine: Engine, template: str | None, system_prompt: str | None) -> tuple[Tokenizer, list[int]]:
+    """Refuse what only a server cannot use, before any weights are fetched. Also returns the tokens to pin."""
     from specjax.engine.setup.loaded_model import FoundTarget
     from specjax.serve.served import need_tokenizer
 
     found = FoundTarget.of(engine.model, engine.revision, engine.tokenizer)
     tokenizer = need_tokenizer(found.tokenizer)
+    if template is not None:
+        tokenizer = tokenizer.with_chat_template(template)
     if system_prompt is None:
-        return []
+        return tokenizer, []
     pinned = _start_of_chats(tokenizer, system_prompt)
     context = engine.max_model_len or found.config.max_positions
     if len(pinned) >= context:
         raise ConfigError(f"--pin-system-prompt comes to {len(pinned)} tokens, and the context holds {context}")
-    return pinned
+    return tokenizer, pinned
 
 
 def _claim_memory(share: float) -> float:

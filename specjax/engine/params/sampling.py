@@ -56,6 +56,8 @@ class SamplingParams:
     # The text that the output is expected to be near, to draft from.
     prediction: Annotated[StrictStr | Items[_Token] | None, Field(description="a string or a list of token ids")] = None
     lora: Annotated[_Text | None, Field(description="the name of an adapter")] = None
+    # Of the jobs that wait, whose groups differ only in their last name, the lowest starts first.
+    priority: Annotated[Integer, integers(-(2**63), 2**63 - 1)] = 0
     # Requests share cached prefixes only if they have the same.
     cache_salt: Annotated[_Text | None, Field(description="a string that is not empty")] = None
 
@@ -113,6 +115,7 @@ class SamplingParams:
         Field(description=f"a list of up to {limits.MAX_STOPS} {_TOKEN_LISTS}"),
     ] = None
     include_stop_str_in_output: Switch = False
+    skip_special_tokens: Switch = True
 
     # How many of the likeliest tokens to report beside each chosen one.
     logprobs: Annotated[Integer | None, integers(0, limits.MAX_LOGPROBS)] = None

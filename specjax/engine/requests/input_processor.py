@@ -195,5 +195,6 @@ class InputProcessor:
     def _text(self, prompt: list[int], params: SamplingParams) -> Text | None:
         if self._tokenizer is None:
             return None
-        detokenizer = self._tokenizer.detokenizer([token for token in prompt if token != VECTOR])
+        tokens = [token for token in prompt if token != VECTOR]
+        detokenizer = self._tokenizer.detokenizer(tokens, skip_special=params.skip_special_tokens)
         return Text(detokenizer, params.stop_strings, include_stop=params.include_stop_str_in_output)

@@ -5,7 +5,7 @@ import numpy as np
 from specjax.decode.sampling.logprobs import Logprobs
 from specjax.decode.token_log import TREE_DRAFTS, TREE_HEIGHT, WAS_DRAFTED
 from specjax.engine.params.sampling import SamplingParams
-from specjax.engine.requests.results import Delta, FinishReason, Result, Stats, TokenLogprob
+from specjax.engine.requests.results import Delta, FinishReason, Metrics, Result, Stats, TokenLogprob
 from specjax.text.output_text import Text
 
 
@@ -22,6 +22,7 @@ class Output:
         self._sequences = [list(sequence) for sequence in params.stop_token_sequences or ()]
         self._origins: list[list[int]] = []
         self._settled = self._sent = 0
+        self._counted = 0
 
     @property
     def has_news(self) -> bool:
@@ -57,6 +58,16 @@ class Output:
             logprobs=None if self.logprobs is None else self.logprobs[new],
             result=result,
         )
+
+    def count_into(self, totals: Metrics) -> None:
+        """Add the tokens that have become sure since the last call, so that no total ever falls."""
+        new = self._origins[self._counted : self._settled]
+        self._counted = self._settled
+        trees = [origin[TREE_DRAFTS] for origin in new if origin[TREE_DRAFTS] >= 0]
+        totals.generated_tokens += len(new)
+        totals.rounds += len(trees)
+        totals.drafted += sum(trees)
+        totals.accepted += sum(origin[WAS_DRAFTED] for origin in new)
 
     @property
     def stats(self) -> Stats:

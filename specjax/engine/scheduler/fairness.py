@@ -7,12 +7,13 @@ by splitting its work over more requests, or over more users of its own making.
 import collections
 import itertools
 from collections.abc import Hashable, Iterator, Mapping
-from typing import Protocol
+from typing import Any, Protocol
 
 type Group = tuple[Hashable, ...]
 type _Node = collections.OrderedDict[Hashable, _Node | None]  # a member has None, and an inner group a node
 
 _OWN = object()  # a group's own members take one share, beside the groups within it
+_RANKED = object()  # in a queue, a group's narrowest groups that have a priority, by that
 
 
 class Member(Hashable, Protocol):
@@ -102,10 +103,15 @@ class Shares[T: Member]:
 
 
 class FairQueue[T: Member]:
-    """The group that holds least goes first, and equals take turns. Within a group, members keep their order."""
+    """The group that holds least goes first, and equals take turns. Within a group, members keep their order.
+
+    A priority goes before all that, between groups that differ only in their last name. So it moves nobody ahead of
+    another client.
+    """
 
     def __init__(self) -> None:
         self._members: dict[Hashable, T] = {}
+        self._paths: dict[T, Group] = {}
         self._root: _Node = collections.OrderedDict()
 
     def __len__(self) -> int:
@@ -114,10 +120,13 @@ class FairQueue[T: Member]:
     def __iter__(self) -> Iterator[T]:
         return self.in_order(Shares({}))
 
-    def add(self, member: T, *, first: bool = False) -> None:
+    def add(self, member: T, priority: int = 0, *, first: bool = False) -> None:
+        group = member.group
+        path = (*group[:-1], _RANKED, priority, *group[-1:], _OWN, member) if priority else _path(member)
         self._members[member] = member
+        self._paths[member] = path
         node = self._root
-        for name in _path(member)[:-1]:
+        for name in path[:-1]:
             child = node.setdefault(name, collections.OrderedDict())
             assert child is not None
             if first:
@@ -129,16 +138,23 @@ class FairQueue[T: Member]:
     def discard(self, member: T) -> None:
         """If it was here, its groups have had their turn."""
         if self._members.pop(member, None) is not None:
-            _remove(self._root, _path(member))
+            _remove(self._root, self._paths.pop(member))
 
     def in_order(self, shares: Shares[T], *, heads: bool = False) -> Iterator[T]:
         """With `heads`, only the first of each group. The queue must not change meanwhile."""
         return self._walk(self._root, (), shares, heads)
 
     def _walk(self, node: _Node, group: Group, shares: Shares[T], heads: bool) -> Iterator[T]:
+        ranked: Any = node.get(_RANKED)
+        for priority in sorted([0, *ranked]) if ranked else [0]:
+            yield from self._walk_equals(ranked[priority] if priority else node, group, shares, heads)
+
+    def _walk_equals(self, node: _Node, group: Group, shares: Shares[T], heads: bool) -> Iterator[T]:
         # Few groups hold anything, and thousands may wait, so only the former are sorted.
         holders = []
         for name, child in node.items():
+            if name is _RANKED:
+                continue
             if child is None:
                 yield self._members[name]
                 if heads:

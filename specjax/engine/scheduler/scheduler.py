@@ -51,7 +51,7 @@ class Scheduler:
 
     def add(self, requests: Sequence[Request]) -> None:
         for request in requests:
-            self._waiting.add(request)
+            self._waiting.add(request, request.params.priority)
         late = [request for request in requests if request.adapter and request.adapter.overwritten]
         for request in late:
             request.error = GenerationError(
@@ -102,7 +102,7 @@ class Scheduler:
         self._waiting = FairQueue()
         for request in requests:
             request.waiting_keys = None
-            self._waiting.add(request)
+            self._waiting.add(request, request.params.priority)
         if error:
             self._totals.failure = str(error)
             for request in failed:
@@ -259,7 +259,7 @@ class Scheduler:
         finally:  # if the device fails here, a request that has left must still be somewhere
             for sequence in reversed(sequences):
                 if sequence.request not in self.kv_manager.running:
-                    self._waiting.add(sequence.request, first=True)
+                    self._waiting.add(sequence.request, sequence.request.params.priority, first=True)
 
     def _take_in(self, burst: InFlightBurst | None) -> None:
         if burst is None:
@@ -275,6 +275,7 @@ class Scheduler:
             logprobs = jax.tree.map(operator.itemgetter(index), None if output.logprobs is None else burst.logprobs)
             output.extend(entries[:, 0].tolist(), entries[:, 1:].tolist(), logprobs)
             _conclude(request, Status(status))
+            output.count_into(self._totals)
             if request.error or (output.finish_reason and not request.unscored):
                 ended.append(request)
             elif output.has_news:
@@ -293,14 +294,9 @@ class Scheduler:
     def _report(self, requests: list[Request]) -> None:
         for request in requests:
             self._waiting.discard(request)
-            stats = request.output.stats
-            totals = self._totals
-            totals.generated_tokens += len(request.output.tokens)
-            totals.rounds += stats.rounds
-            totals.drafted += stats.drafted
-            totals.accepted += stats.accepted
-            if stats.rounds and not request.error:
-                totals.failure = None
+            request.output.count_into(self._totals)
+            if request.output.tokens and not request.error:
+                self._totals.failure = None
                 if request.recalls and request.salt is not None:
                     self._replies.add(request.salt, request.output.tokens)
             request.recalled = request.recalled[:0].copy()  # a result may be kept for long

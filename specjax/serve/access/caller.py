@@ -58,6 +58,9 @@ def check_key(request: web.Request, keys: Sequence[str]) -> None:
 
 
 def _authorization(request: web.Request) -> tuple[str, str]:
+    """Anthropic's clients send their key in a header of its own."""
+    if "X-Api-Key" in request.headers and "Authorization" not in request.headers:
+        return "Bearer", request.headers["X-Api-Key"]
     scheme, _, token = request.headers.get("Authorization", "").partition(" ")
     return scheme, token
 

@@ -48,7 +48,7 @@ class Origins:
         origin = request.headers.get("Origin")
         if origin is not None and self._allows(origin):
             response.headers["Access-Control-Allow-Origin"] = origin
-            response.headers["Access-Control-Expose-Headers"] = "Retry-After"
+            response.headers["Access-Control-Expose-Headers"] = "Retry-After, X-Request-Id, Request-Id"
         response.headers.add("Vary", "Origin")
 
     def _allows(self, origin: str) -> bool:

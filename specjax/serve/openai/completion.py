@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 from specjax.engine.params.sampling import SamplingParams
 from specjax.serve.errors import ApiError
-from specjax.serve.exchange import Exchange
+from specjax.serve.json_object import Json, refusal
 from specjax.serve.openai import logprobs
-from specjax.serve.openai.json_object import Json, refusal
+from specjax.serve.openai.choices import ChoicesExchange
 from specjax.serve.openai.protocol import CompletionRequest
+from specjax.serve.openai.vectors import read_vectors
 from specjax.serve.served import Served
 from specjax.text import prompt_length
 
@@ -20,33 +21,42 @@ if TYPE_CHECKING:
     from specjax.text.detokenizer import Detokenizer
 
 
-class Completion(Exchange):
-    id_prefix = "cmpl"
+class Completion(ChoicesExchange):
+    id_prefix = "cmpl-"
     whole_object = "text_completion"
     chunk_object = "text_completion"
 
     def __init__(self, value: Any, served: Served) -> None:
         body = CompletionRequest.read(value, context=served)
         super().__init__(body, served)
-        self._embeds = body.prompt_embeds
         prompt = body.prompt
-        self._given = prompt if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int) else [prompt]
-        if self.n * len(self._given) > served.settings.max_n:
+        given = prompt if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int) else [prompt]
+        if self.n * len(given) > served.settings.max_n:
             raise refusal("n", f"times the number of prompts must be at most {served.settings.max_n}")
         self._echo = body.echo
-        if self._echo and self._embeds:
+        if self._echo and body.prompt_embeds:
             raise refusal("echo", "cannot go with prompt_embeds, which have no text")
+        if body.best_of not in (None, self.n):
+            raise refusal("best_of", f"is supported only as {self.n}", "unsupported_value")
         self._top = body.logprobs
         # Evaluation tools score a text by asking for no tokens. The engine makes at least one, which is dropped.
         self._prompt_only = body.max_tokens == 0
-        self._controls |= {"max_tokens": body.max_tokens or 1, "logprobs": self._top}
+        controls: Json = self._controls(body) | {"max_tokens": body.max_tokens or 1, "logprobs": self._top}
         if self._echo and self._top is not None:
-            self._controls.setdefault("prompt_logprobs", self._top)
-        if self.stream and (self._prompt_only or "prompt_logprobs" in self._controls):
-            raise refusal("stream", "cannot be used with max_tokens 0, or with both echo and logprobs")
-        if body.best_of not in (None, self.n):
-            raise refusal("best_of", f"is supported only as {self.n}", "unsupported_value")
+            controls.setdefault("prompt_logprobs", self._top)
+        self.params = SamplingParams(**controls)
         self._add_special_tokens = body.add_special_tokens
+        vectors = [] if body.prompt_embeds is None else [read_vectors(body.prompt_embeds)]
+        self._ids: list[list[int]] = []
+        self._given: list[str | list[int]] = []  # for the echo
+        for each in given:
+            ids = self._encode(each, None if body.truncate_prompt_tokens else served.max_model_len)
+            kept = body.truncated(ids, served.max_model_len - sum(map(len, vectors)), self.params.max_tokens)
+            prompt_length.check_count(sum(map(len, vectors)) + len(kept), "tokens", served.max_model_len)
+            self._ids.append(kept)
+            self._given.append(each if self._echo and len(kept) == len(ids) else kept)
+        self.prompts = [[*vectors, *ids] for ids in self._ids] if vectors else list(self._ids)
+        self.prompt_tokens = sum(sum(map(len, vectors)) + len(ids) for ids in self._ids)
         self._offsets: dict[int, _Offsets] = {}
         self._begun: set[int] = set()
         self._echoes: dict[int, str] = {}
@@ -59,14 +69,13 @@ class Completion(Exchange):
             delta = dataclasses.replace(delta, token_ids=[], result=result)
         super().note(index, delta)
 
-    def _params(self) -> SamplingParams:
-        return dataclasses.replace(SamplingParams(**self._controls))  # every field is set, and none left to the engine
+    def events(self, index: int, delta: Delta) -> list[Json]:
+        """An echo's logprobs come before the reply's, and are known only at its end. So such a choice is one event."""
+        if not (self._prompt_only or (self._echo and self._top is not None)):
+            return super().events(index, delta)
+        return [self._chunk_of(self._finished_choice(index, self.results[index]))] if delta.result else []
 
-    def _encode(self) -> list[list[int]]:
-        return [self._ids(each) for each in self._given]
-
-    def _ids(self, prompt: Any) -> list[int]:
-        limit = self._served.max_model_len
+    def _encode(self, prompt: Any, limit: int | None) -> list[int]:
         if isinstance(prompt, str):
             ids = self._served.tokenizer.encode(prompt, add_special_tokens=self._add_special_tokens, limit=limit)
         elif isinstance(prompt, list) and set(map(type, prompt)) <= {int}:
@@ -126,7 +135,10 @@ class Completion(Exchange):
         tokenizer = self._served.tokenizer
         echo = len(self._echoed(index))
         if index not in self._offsets:
-            self._offsets[index] = _Offsets(tokenizer.detokenizer(self._prompts[index // self.n]))
+            skip_special = self.params.skip_special_tokens
+            self._offsets[index] = _Offsets(
+                tokenizer.detokenizer(self._ids[index // self.n], skip_special=skip_special)
+            )
         offsets = list(map(self._offsets[index].advance, ids))
         if result:  # the tokens of a stop are listed, though their text is not
             offsets = [min(offset, len(result.text or "")) for offset in offsets]

@@ -8,13 +8,17 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from specjax.engine.params.sampling import GRAMMARS, SamplingParams
 from specjax.serve.errors import ApiError
-from specjax.serve.openai.json_object import ClosedObject, Json, any_of, one_of, refusal
+from specjax.serve.json_object import ClosedObject, Json, any_of, one_of, refusal
 
 _NOT_OVER_HTTP = ("lora", *GRAMMARS, "processor_args", "return_prompt_logits", "return_generation_logits")
 # `SamplingParams` checks these itself. A body declares only those of them that OpenAI defines otherwise.
 _SAMPLING = frozenset(field.name for field in dataclasses.fields(SamplingParams)).difference(_NOT_OVER_HTTP)
-_INERT = ("metadata", "store", "service_tier", "request_id")
-_PROMPT_CACHE_HINTS = ("prompt_cache_retention", "prompt_cache_options")
+INERT = ("metadata", "store", "service_tier", "request_id", "prompt_cache_retention", "prompt_cache_options")
+# Of a chat's fields, those that the APIs with one reply and no logprobs take beside their own.
+ONE_REPLY_FIELDS = _SAMPLING.difference(("n", "max_tokens", "logprobs", "logprobs_mode", "prompt_logprobs")).union(
+    ("chat_template_kwargs", "structured_outputs", "truncate_prompt_tokens")
+)
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 _Schema = Annotated[Json | str | None, any_of(dict, str)]
 
@@ -67,19 +71,31 @@ class _Prediction(ClosedObject):
         return "".join(_TextPart.read(part, "prediction.content").text for part in self.content)
 
 
-class GenerationRequest(ClosedObject):
-    """What chats and completions share. Read it with the `Served` model as the context."""
+class ModelRequest(ClosedObject):
+    """Read it with the `Served` model as the context."""
 
-    unchecked: ClassVar[Collection[str]] = _SAMPLING.union(_INERT, _PROMPT_CACHE_HINTS)
+    model: str | None = None
+
+    @field_validator("model")
+    @classmethod
+    def _served(cls, name: str, info: ValidationInfo) -> str:
+        """An unknown model is a 404, whatever else is wrong."""
+        served: Any = info.context
+        served.check_name(name)
+        return name
+
+
+class GenerationRequest(ModelRequest):
+    """What chats and completions share."""
+
+    unchecked: ClassVar[Collection[str]] = _SAMPLING.union(INERT)
     neutral: ClassVar[Mapping[str, Any]] = {
-        "skip_special_tokens": True,
         "spaces_between_special_tokens": True,
         "use_beam_search": False,
         "length_penalty": 1,
-        "priority": 0,
+        "truncation_side": "left",
     }
 
-    model: str | None = None
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
     return_token_ids: bool = False
@@ -97,6 +113,7 @@ class GenerationRequest(ClosedObject):
     guided_choice: list[Any] | None = None
     allowed_token_ids: list[Any] | None = None
     prediction: _Prediction | None = None
+    truncate_prompt_tokens: int | None = None
 
     def controls(self) -> Json:
         """Keywords for `SamplingParams`."""
@@ -104,6 +121,13 @@ class GenerationRequest(ClosedObject):
         given |= {"seed": self.seed, "logit_bias": self.logit_bias, "allowed_token_ids": self.allowed_token_ids}
         given["prediction"] = self.prediction and self.prediction.to_text()
         return {name: value for name, value in given.items() if value is not None} | self._grammar()
+
+    def truncated(self, ids: list[int], context: int, max_tokens: int | None) -> list[int]:
+        """The end of a prompt. For -1, it is as much as leaves room for the reply."""
+        kept = self.truncate_prompt_tokens
+        if kept == -1:
+            kept = max(context - (max_tokens or 1), 1)
+        return ids if kept is None else ids[-kept:]
 
     def _grammar(self) -> Json:
         outputs = self.structured_outputs
@@ -120,13 +144,12 @@ class GenerationRequest(ClosedObject):
             raise ApiError("Give only one of response_format, structured_outputs and the guided_ fields.")
         return dict(given)
 
-    @field_validator("model")
+    @field_validator("truncate_prompt_tokens")
     @classmethod
-    def _served(cls, name: str, info: ValidationInfo) -> str:
-        """An unknown model is a 404, whatever else is wrong."""
-        served: Any = info.context
-        served.check_name(name)
-        return name
+    def _some_tokens(cls, count: int) -> int:
+        if count < 1 and count != -1:
+            raise ValueError("must be at least 1, or -1 for as many as fit")
+        return count
 
     @field_validator("seed")
     @classmethod
@@ -160,7 +183,6 @@ class ChatRequest(GenerationRequest):
         "modalities": ["text"],
         "verbosity": "medium",
         "echo": False,
-        "include_reasoning": True,
     }
 
     messages: list[Any]  # these and the tools are counted first, and then read one by one
@@ -174,6 +196,8 @@ class ChatRequest(GenerationRequest):
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int = 0
+    reasoning_effort: Annotated[str, one_of(*EFFORTS)] | None = None
+    include_reasoning: bool = True
     add_special_tokens: bool = False
 
 

@@ -1,45 +1,43 @@
-"""Splits what a model thinks from what it says."""
+"""How model families set apart what they think from what they say."""
 
-OPENER, CLOSER = "<think>", "</think>"
+import dataclasses
+
+from specjax.text.parsers.pieces import Pieces
+from specjax.text.parsers.scanner import Reading, Scanner
 
 
-class ReasoningParser:
-    """Takes a reply in pieces. The pieces that it gives join to the same texts wherever the reply was cut.
+@dataclasses.dataclass(frozen=True)
+class ReasoningFormat:
+    """Reasoning counts only at the start of a reply."""
 
-    Reasoning counts only at the start of a reply. The white space around it belongs to neither part.
-    """
+    opener: str
+    closer: str
+    padding: str = ""  # what the model writes after the opener
 
-    def __init__(self, said: str = "") -> None:
-        """`said` is the start of the reply, where the prompt holds it: an opening tag, or an unfinished message."""
-        self._stage = "start"
-        self._held = ""
-        self.push(said, last=False)
-        self._held = self._held.lstrip()
+    def read(self, scan: Scanner, out: Pieces) -> Reading[str]:
+        """Returns the white space that it has read, if the reply turns out to have no reasoning."""
+        spaces: list[str] = []
+        yield from scan.spaces(spaces.append)
+        if not (yield from scan.take(self.opener)):
+            return "".join(spaces)
+        yield from scan.until([self.closer], out.reasoning)
+        yield from scan.spaces()
+        return ""
 
-    @property
-    def is_open(self) -> bool:
-        return self._stage in ("opened", "thinking")
 
-    def push(self, text: str, *, last: bool) -> tuple[str, str]:
-        """The reasoning and the content that this piece adds."""
-        text, self._held, reasoning = self._held + text, "", ""
-        if self._stage == "start":
-            if text.lstrip().startswith(OPENER):
-                self._stage, text = "opened", text.lstrip().removeprefix(OPENER)
-            elif OPENER.startswith(text.lstrip()) and not last:
-                self._held, text = text, ""
-            else:
-                self._stage = "content"
-        if self._stage == "opened" and (text := text.lstrip()):
-            self._stage = "thinking"
-        if self._stage == "thinking":
-            thought, closer, text = text.partition(CLOSER)
-            if closer or last:
-                self._stage, reasoning = "closed", thought.rstrip()
-            else:
-                begun = next(size for size in reversed(range(len(CLOSER))) if thought.endswith(CLOSER[:size]))
-                reasoning = thought[: len(thought) - begun].rstrip()
-                self._held = thought[len(reasoning) :]
-        if self._stage == "closed" and (text := text.lstrip()):
-            self._stage = "content"
-        return reasoning, text
+HARMONY = ReasoningFormat("<|channel|>analysis<|message|>", "<|end|>")
+FORMATS = {
+    "think": ReasoningFormat("<think>", "</think>", "\n"),
+    "mistral": ReasoningFormat("[THINK]", "[/THINK]"),
+    "gemma4": ReasoningFormat("<|channel>thought", "<channel|>", "\n"),
+    "openai_gptoss": HARMONY,
+}
+# vLLM's names for models that all write `<think>`.
+ALIASES = dict.fromkeys(("qwen3", "deepseek_r1", "nemotron_v3", "glm45"), "think")
+
+
+def detect_reasoning(template: str) -> str | None:
+    """The format that a chat template knows."""
+    if HARMONY.opener in template:
+        return "openai_gptoss"
+    return next((name for name, known in FORMATS.items() if known != HARMONY and known.closer in template), None)

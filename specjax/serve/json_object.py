@@ -54,6 +54,22 @@ class ClosedObject(JsonObject):
         return self
 
 
+class Tagged:
+    """Objects of several kinds, which their `type` tells apart."""
+
+    def __init__(self, kinds: Mapping[str, type[JsonObject]], default: str | None = None) -> None:
+        self._kinds = kinds
+        self._default = default
+
+    def read(self, value: Any, where: str) -> JsonObject:
+        if not isinstance(value, dict):
+            raise refusal(where, "must be a JSON object")
+        tag = value.get("type") or self._default
+        if not isinstance(tag, str) or tag not in self._kinds:
+            raise refusal(f"{where}.type", f"must be {' or '.join(map(_shown, self._kinds))}, not {_shown(tag)}")
+        return self._kinds[tag].read(value, where)
+
+
 class _ExtraError(ValueError):
     """Its arguments are the field's name, the problem, and OpenAI's code."""
 

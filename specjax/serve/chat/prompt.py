@@ -1,0 +1,89 @@
+"""A conversation's token ids, and the state in which they leave the reply."""
+
+from typing import NamedTuple
+
+from specjax.serve.chat.history import read_messages, with_tools_listed
+from specjax.serve.chat.thinking import template_arguments
+from specjax.serve.chat.tools import Tools
+from specjax.serve.json_object import Json, refusal
+from specjax.serve.openai.protocol import ChatRequest
+from specjax.serve.served import Served
+from specjax.text import prompt_length
+from specjax.text.parsers.calls import harmony
+
+_TAIL = 24  # tokens: enough for an opening tag that is spelled out, and the line breaks after it
+
+
+class ChatPrompt(NamedTuple):
+    ids: list[int]
+    said: str  # the start of the reply, where the prompt holds it
+
+
+def chat_prompt(body: ChatRequest, tools: Tools | None, served: Served, limit: int | None) -> ChatPrompt:
+    tokenizer = served.tokenizer
+    template = tokenizer.chat_template or ""
+    prompt_length.check_count(len(body.messages), "messages", limit)
+    messages = read_messages(body.messages, template, served.tool_format)
+    messages, listed = with_tools_listed(messages, tools.shown if tools else None, template, served.tool_format)
+    arguments = _template_arguments(body, served)
+
+    def encode(chat: list[Json], **more: bool) -> list[int]:
+        special = body.add_special_tokens
+        return tokenizer.chat_ids(chat, listed, arguments | more, add_special_tokens=special, limit=limit)
+
+    last = messages[-1]
+    if not arguments.get("continue_final_message"):
+        ids = encode(messages)
+        return ChatPrompt(ids, _opening(ids, served) or "")
+    if last["role"] != "assistant":
+        return ChatPrompt(encode(messages), "")
+    thought = _unfinished_thought(last, served)
+    if thought is None or len(messages) == 1:
+        ids = encode(messages)
+        return ChatPrompt(ids, _before_content(ids, last["content"], served) + last["content"])
+    # A template would close the thought, or leave it out. So it follows a new reply's prompt, as it first did.
+    assert served.reasoning
+    thinking = {"enable_thinking": True} if "enable_thinking" in template else {}
+    ids = encode(messages[:-1], continue_final_message=False, add_generation_prompt=True, **thinking)
+    opener = served.reasoning.opener + served.reasoning.padding
+    if _opening(ids, served) is None:
+        ids += tokenizer.encode(opener, add_special_tokens=False)
+    return ChatPrompt(ids + tokenizer.encode_as_text(thought, limit=limit), opener + thought)
+
+
+def _template_arguments(body: ChatRequest, served: Served) -> Json:
+    taken = body.chat_template_kwargs.keys() & {"self", "messages", "tools"}
+    if taken:
+        raise refusal("chat_template_kwargs", f"cannot set {min(taken)}")
+    options = body.model_dump(include={"add_generation_prompt", "continue_final_message"}, exclude_none=True)
+    defaults = served.settings.default_chat_template_kwargs or {}
+    return {**defaults, **template_arguments(body.reasoning_effort, served), **body.chat_template_kwargs, **options}
+
+
+def _unfinished_thought(message: Json, served: Served) -> str | None:
+    """A message is still thinking if it has nothing but reasoning, or has opened some and not closed it."""
+    reasoning = served.reasoning
+    content = message["content"].lstrip()
+    if reasoning is None or "tool_calls" in message:
+        return None
+    if not content:
+        return message.get("reasoning_content") or None
+    if content.startswith(reasoning.opener) and reasoning.closer not in content:
+        return content.removeprefix(reasoning.opener).lstrip()
+    return None
+
+
+def _opening(ids: list[int], served: Served, before: str = "") -> str | None:
+    """The tag that opens reasoning, if the prompt ends with it and then with `before`."""
+    if served.reasoning is None:
+        return None
+    tail = served.tokenizer.backend.decode(ids[-_TAIL - len(before.encode()) :], skip_special_tokens=False)
+    is_open = tail.rstrip().removesuffix(before.strip()).rstrip().endswith(served.reasoning.opener)
+    return served.reasoning.opener if is_open else None
+
+
+def _before_content(ids: list[int], content: str, served: Served) -> str:
+    """What the template wrote of a message ahead of its content."""
+    if served.tool_format and served.tool_format.frames_replies:
+        return harmony.FINAL
+    return _opening(ids, served, before=content) or ""
