@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from typing import Any
 
 import pydantic_core
@@ -91,6 +92,7 @@ def _input(arguments: str) -> Json:
     """As much of them as is JSON, since this API has no place for arguments that are cut short or broken."""
     try:
         value = pydantic_core.from_json(arguments, allow_partial=True, allow_inf_nan=False)
+        json.dumps(value, allow_nan=False)  # finds a number that is too large
     except ValueError:
         return {}
     return value if isinstance(value, dict) else {}
