@@ -37,7 +37,7 @@ def _answer(own: Mapping[str, Any]) -> pattern.Pattern | None:
     if "json_schema" in own:
         return pattern.Json(own["json_schema"])
     if "regex" in own:
-        return pattern.Regex(own["regex"])
+        return pattern.Given({"type": "regex", "pattern": own["regex"]})
     return pattern.Either(*own["choice"]) if own else None
 
 
@@ -45,6 +45,10 @@ def _regex(part: pattern.Pattern) -> str:
     match part:
         case str():
             return escape(part)
+        case pattern.Given():
+            return either([part.format["pattern"]])
+        case pattern.ArgumentsOf():
+            return _regex(part.arguments)
         case pattern.Json():
             return schema_regex(part.schema)
         case pattern.Regex():

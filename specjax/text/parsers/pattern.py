@@ -8,6 +8,22 @@ from typing import Any
 @dataclasses.dataclass(frozen=True, eq=False)
 class Json:
     schema: Mapping[str, Any]
+    is_whole: bool = False  # whether it is all of a call's arguments, and not one of them
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Given:
+    """A request's own grammar, as an element of a structural tag."""
+
+    format: Mapping[str, Any]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ArgumentsOf:
+    """Says whose schemas those within it are."""
+
+    tool: str
+    arguments: "Pattern"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -44,7 +60,7 @@ class Repeat:
     part: "Pattern"
 
 
-type Pattern = str | Json | Regex | TextWithout | TextThrough | Chain | Either | Repeat
+type Pattern = str | Json | Given | ArgumentsOf | Regex | TextWithout | TextThrough | Chain | Either | Repeat
 
 
 def optional(*parts: Pattern) -> Pattern:

@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from specjax.text.parsers.pattern import Chain, Either, Json, Pattern, Regex, TextThrough, TextWithout
+from specjax.text.parsers.pattern import ArgumentsOf, Chain, Either, Json, Pattern, Regex, TextThrough, TextWithout
 from specjax.text.parsers.pieces import Pieces
 from specjax.text.parsers.scanner import Reading, Scanner
 
@@ -74,5 +74,5 @@ def begin_call(scan: Scanner, out: Pieces, name: str) -> None:
     out.call(name)
 
 
-def json_arguments(schema: Schema | None) -> Pattern:
-    return "{}" if schema == {} else Json({"type": "object", **(schema or {})})
+def json_arguments(name: str, schema: Schema | None) -> Pattern:
+    return "{}" if schema == {} else ArgumentsOf(name, Json({"type": "object", **(schema or {})}, is_whole=True))

@@ -8,7 +8,7 @@ from typing import Any
 
 from specjax.text.parsers.calls.base import Schema, Schemas, ToolFormat, begin_call, json_arguments
 from specjax.text.parsers.calls.properties import Value, can_be_split
-from specjax.text.parsers.pattern import Chain, Either, Pattern, TextThrough, optional, separated
+from specjax.text.parsers.pattern import ArgumentsOf, Chain, Either, Pattern, TextThrough, optional, separated
 from specjax.text.parsers.pieces import Pieces
 from specjax.text.parsers.scanner import Reading, Scanner
 
@@ -77,17 +77,17 @@ class GemmaCalls(ToolFormat):
                 out.arguments(_dumped(word) if wants_key else _literal(word))
 
     def _calls(self, tools: Schemas, *, parallel: bool) -> Pattern:
-        calls = [Chain(f"call:{name}", self._arguments(schema)) for name, schema in tools.items()]
+        calls = [Chain(f"call:{name}", self._arguments(name, schema)) for name, schema in tools.items()]
         return separated(Either(*calls), self.opener, many=parallel)
 
-    def _arguments(self, schema: Schema | None) -> Pattern:
+    def _arguments(self, name: str, schema: Schema | None) -> Pattern:
         """Through the closer."""
         if schema is None:
             return Chain("{", TextThrough("}" + self.closer))
         value = Value(schema, schema)
         if value.fields is None or not can_be_split(schema):
-            return Chain(json_arguments(schema), self.closer)
-        return Chain(_Speller(self.quote).value(value), self.closer)
+            return Chain(json_arguments(name, schema), self.closer)
+        return Chain(ArgumentsOf(name, _Speller(self.quote).value(value)), self.closer)
 
 
 class _Speller:

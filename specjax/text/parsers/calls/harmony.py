@@ -64,6 +64,6 @@ class HarmonyCalls(ToolFormat):
         for name, schema in tools.items():
             recipient = f" to=functions.{name}"
             header = Either(f"<|channel|>commentary{recipient}", f"{recipient}<|channel|>commentary")
-            calls.append(Chain(header, kind, _BODY, json_arguments(schema)))
+            calls.append(Chain(header, kind, _BODY, json_arguments(name, schema)))
         preamble = optional(f"<|channel|>commentary{_BODY}", TextThrough(_END), START)
         return Chain(preamble, Either(*calls))

@@ -44,7 +44,7 @@ class JsonCalls(ToolFormat):
 
     def _any_call(self, tools: Schemas) -> Pattern:
         calls = [
-            Chain(f'{{"name": "{name}", "{self.arguments_key}": ', json_arguments(schema), "}")
+            Chain(f'{{"name": "{name}", "{self.arguments_key}": ', json_arguments(name, schema), "}")
             for name, schema in tools.items()
         ]
         return Either(*calls)

@@ -40,7 +40,9 @@ class NamedCalls(ToolFormat):
 
     def _calls(self, tools: Schemas, *, parallel: bool) -> Pattern:
         own_id = optional(self.id_tag, Regex("[a-zA-Z0-9]{9}")) if self.id_tag else ""
-        call = Either(*(Chain(name, own_id, self.separator, json_arguments(schema)) for name, schema in tools.items()))
+        call = Either(
+            *(Chain(name, own_id, self.separator, json_arguments(name, schema)) for name, schema in tools.items())
+        )
         return separated(call, self.opener, many=parallel) if self.opener else call
 
     def _text(self, tools: Schemas) -> Pattern:

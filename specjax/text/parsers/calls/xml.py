@@ -8,7 +8,17 @@ import pydantic_core
 
 from specjax.text.parsers.calls.base import Schema, Schemas, ToolFormat, begin_call, json_arguments
 from specjax.text.parsers.calls.properties import Value, can_be_split
-from specjax.text.parsers.pattern import Chain, Either, Pattern, Regex, Repeat, TextThrough, optional, separated
+from specjax.text.parsers.pattern import (
+    ArgumentsOf,
+    Chain,
+    Either,
+    Pattern,
+    Regex,
+    Repeat,
+    TextThrough,
+    optional,
+    separated,
+)
 from specjax.text.parsers.pieces import Pieces
 from specjax.text.parsers.scanner import Reading, Scanner
 
@@ -44,7 +54,7 @@ class XmlCalls(ToolFormat):
         return True
 
     def _calls(self, tools: Schemas, *, parallel: bool) -> Pattern:
-        functions = [Chain(f"\n<function={name}>\n", _parameters(schema)) for name, schema in tools.items()]
+        functions = [Chain(f"\n<function={name}>\n", _parameters(name, schema)) for name, schema in tools.items()]
         call = Chain(Either(*functions), f"</function>\n{self.closer}")
         return Chain(separated(call, f"\n{self.opener}", many=parallel), optional("\n"))
 
@@ -94,19 +104,19 @@ def _as_json(text: str, value: Value) -> str:
     return spelled if value.has_type_of(parsed) or not value.has_type_of("") else _dumped(text)
 
 
-def _parameters(schema: Schema | None) -> Pattern:
+def _parameters(name: str, schema: Schema | None) -> Pattern:
     if schema is None:
         return Repeat(Chain("<parameter=", Regex(r"[^>\n]+"), ">\n", TextThrough(_VALUE_END), "\n"))
     if not schema:
         return ""
     fields = Value(schema, schema).fields
     if fields is None or not can_be_split(schema):
-        return Chain(json_arguments(schema), "\n")
+        return Chain(json_arguments(name, schema), "\n")
     parts = []
-    for name, value, required in fields:
-        part = Chain(f"<parameter={name}>\n", _value(value), "\n")
+    for key, value, required in fields:
+        part = Chain(f"<parameter={key}>\n", _value(value), "\n")
         parts.append(part if required else optional(part))
-    return Chain(*parts)
+    return ArgumentsOf(name, Chain(*parts))
 
 
 def _value(value: Value) -> Pattern:
