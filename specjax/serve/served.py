@@ -11,11 +11,14 @@ from specjax.serve.errors import ApiError
 from specjax.serve.settings import ServerSettings
 from specjax.text.parsers import reasoning, tool_formats
 from specjax.text.parsers.calls.base import ToolFormat
+from specjax.text.parsers.calls.declared import CALLS_FIELD, DeclaredCalls
 from specjax.text.parsers.reasoning import ReasoningFormat
 
 if TYPE_CHECKING:
     from specjax.engine.llm import LLM
     from specjax.text.tokenizer import Tokenizer
+
+_DECLARED = "response_template"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,13 +45,15 @@ class Served:
             tokenizer,
             llm.max_model_len,
             chat_defaults={name: value for name, value in defaults.items() if name != "max_tokens"},
-            tool_parser=tool_formats.detect_format(template) if tools == "auto" else tools,
+            tool_parser=_detected_calls(tokenizer) if tools == "auto" else tools,
             reasoning_parser=reasoning.detect_reasoning(template) if thoughts == "auto" else thoughts,
             loras=lambda: llm.loras,
         )
 
     @property
     def tool_format(self) -> ToolFormat | None:
+        if self.tool_parser == _DECLARED:
+            return DeclaredCalls(self.tokenizer.response_template or {})
         return tool_formats.FORMATS.get(self.tool_parser or "")
 
     @property
@@ -76,6 +81,12 @@ class Served:
                 param="model",
                 code="model_not_found",
             )
+
+
+def _detected_calls(tokenizer: Tokenizer) -> str | None:
+    """Our own formats come first, as they stream a call's arguments and can enforce them."""
+    is_declared = CALLS_FIELD in (tokenizer.response_template or {}).get("fields", ())
+    return tool_formats.detect_format(tokenizer.chat_template or "") or (_DECLARED if is_declared else None)
 
 
 def need_tokenizer(tokenizer: Tokenizer | None) -> Tokenizer:

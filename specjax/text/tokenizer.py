@@ -111,6 +111,11 @@ class Tokenizer:
         templates = self._hf.chat_template
         return templates.get("tool_use", templates.get("default")) if isinstance(templates, dict) else templates or None
 
+    @property
+    def response_template(self) -> dict[str, Any] | None:
+        """How transformers is to parse a reply, if the checkpoint says."""
+        return getattr(self._hf, "response_template", None)
+
     def is_marker(self, token_id: int) -> bool:
         """Whether a token frames messages, and is not part of any."""
         return token_id in self._special_text.marker_ids

@@ -373,10 +373,10 @@ def test_a_soak_answers_all_who_stay_and_leaks_nothing(server, count):
         soak.run(count // 4)
         after = server.settled()
         sizes.append(process.memory_info().rss / 2**20)
-    print(
-        f"{soak.answered} answered, {after['preemptions_total'] - before['preemptions_total']} preempted, MiB {sizes}"
-    )
+    preempted = after["preemptions_total"] - before["preemptions_total"]
+    print(f"{dict(soak.answered)} answered, {preempted} preempted, MiB {sizes}")
     assert soak.compared > count // 6 + 3 and after["preemptions_total"] >= before["preemptions_total"] + 4
+    assert len(soak.answered) == 7
     assert after["pages_in_use"] == 0 and after.get("responses_total500") == before.get("responses_total500")
     assert server.complete(ids(CONTEXT - 1, 9), extra=ENDLESS).usage.total_tokens == CONTEXT
     assert sizes[-1] - sizes[1] < 8

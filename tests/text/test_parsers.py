@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from transformers.utils.chat_parsing import parse_response
 
 from specjax.text.parsers import reasoning
+from specjax.text.parsers.calls.declared import DeclaredCalls
 from specjax.text.parsers.pieces import joined
 from specjax.text.parsers.reply import ReplyParser
 from specjax.text.parsers.tool_formats import FORMATS, detect_format
@@ -165,11 +166,32 @@ def test_a_call_that_the_prompt_began_is_given_whole_and_one_that_it_ended_is_no
     assert at_every_cut(" ok", None, "hermes", said=HERMES) == [("content", " ok")]
 
 
+@pytest.mark.parametrize(
+    ("text", "content", "calls"),
+    [
+        ("So <a>f:{}</a><a>g:{}</a> ok", "So ok", [("f", "{}"), ("g", "{}")]),
+        ('<a>f:{"n": "1"}</a>', "", [("f", '{"n": 1}')]),
+        ("So <a>h:{}</a> ok", None, []),
+        ("So <a>f:{</a> ok", None, []),
+        ('So <a>f:{"n', None, []),
+    ],
+)
+def test_a_tokenizers_own_response_template_is_read_by_transformers(monkeypatch, text, content, calls):
+    field = {"open_pattern": r"<a>(?P<name>\w):", "close": "</a>", "content": "json", "repeats": True} | _AS_A_CALL
+    template = {"start_anchor": "?", "fields": {"tool_calls": field, "content": {"content": "text"}}}
+    monkeypatch.setitem(FORMATS, "declared", DeclaredCalls(template))
+    pieces = at_every_cut(text, None, "declared")
+    assert (texts(pieces, "content"), calls_in(pieces)) == (text if content is None else content, calls)
+
+
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_damaged_reply_parses_alike_in_any_parts(name):
     rng = random.Random(0)
-    sound = "<think>a</think>b " + FORMATS[name].write([("f", json.loads(ARGS)), ("g", {})])
-    sound = sound if FORMATS[name].opener else sound[18:]
+    if name == "openai":
+        sound = f"<|channel|>analysis<|message|>a<|end|><|start|>assistant to=functions.f<|message|>{ARGS}"
+    else:
+        before = "<think>a</think>b " if FORMATS[name].opener else ""
+        sound = before + FORMATS[name].write([("f", json.loads(ARGS)), ("g", {})])
     for _ in range(300):
         cuts = sorted(rng.randrange(len(sound) + 1) for _ in range(4))
         parts = [sound[: cuts[0]], sound[cuts[1] : cuts[3]], rng.choice('{}[]"\\<,: \n'), sound[cuts[2] :]]

@@ -39,6 +39,8 @@ class ChatExchange(Exchange):
         self.prompts = [ids]
         self.prompt_tokens = len(ids)
         self.params = dataclasses.replace(params, **grammar_for(tools, own, served.tool_format))
+        if tools and served.tool_format and served.tool_format.has_special_tags:
+            self.params = dataclasses.replace(self.params, skip_special_tokens=False)
         self._schemas = tools.schemas if tools else {}
         self._parallel = tools is None or tools.parallel
         self._shows_reasoning = body.include_reasoning

@@ -39,9 +39,9 @@ def read_messages(given: list[Any], template: str, tool_format: ToolFormat | Non
         return [_with_calls_as_text(message, tool_format) for message in messages]
     if tool_format.frames_replies:
         return _for_harmony(messages)
-    if tool_format.opener == "[TOOL_CALLS]":
+    if tool_format in (FORMATS["mistral"], FORMATS["mistral_args"]):
         return [_with_mistral_ids(message) for message in messages]
-    if not tool_format.opener:  # Llama 3 may write several calls, and its template takes one in a message
+    if tool_format == FORMATS["llama3_json"]:  # it may write several calls, and its template takes one in a message
         return [part for message in messages for part in _one_for_each_call(message)]
     return messages
 
@@ -52,8 +52,8 @@ def with_tools_listed(
     """The messages and the tools to give a template. Phi's and GLM-4's find their tools in the system message."""
     if not tools:
         return messages, None
-    if tool_format and tool_format.frames_replies:  # its template fails on a tool with no description
-        tools = [tool | {"function": tool["function"] | {"description": _description(tool)}} for tool in tools]
+    if tool_format == FORMATS["openai"]:
+        tools = [tool | {"function": _function_for_harmony(tool["function"])} for tool in tools]
     if not _TOOLS_OF_A_MESSAGE.search(template):
         return messages, tools
     if messages[0]["role"] != "system":
@@ -62,8 +62,17 @@ def with_tools_listed(
     return [messages[0] | {"tools": tools if tool_format == FORMATS["glm4"] else functions}, *messages[1:]], None
 
 
-def _description(tool: Json) -> Any:
-    return tool["function"].get("description") or ""
+def _function_for_harmony(function: Json) -> Json:
+    """Its template fails on a tool with no description, and on a choice whose default is not a string."""
+
+    def shown(schema: Any) -> Any:
+        is_choice = isinstance(schema, dict) and ("enum" in schema or "oneOf" in schema)
+        return schema | {"default": _as_text(schema["default"])} if is_choice and "default" in schema else schema
+
+    parameters = function.get("parameters") or {}
+    if isinstance(properties := parameters.get("properties"), dict):
+        parameters = parameters | {"properties": {name: shown(schema) for name, schema in properties.items()}}
+    return function | {"description": function.get("description") or "", "parameters": parameters}
 
 
 def _message(message: Any, where: str) -> Json:

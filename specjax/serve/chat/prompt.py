@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from specjax.serve.chat.history import read_messages, with_tools_listed
-from specjax.serve.chat.thinking import template_arguments
+from specjax.serve.chat.thinking import template_arguments, thinking_switch
 from specjax.serve.chat.tools import Tools
 from specjax.serve.json_object import Json, refusal
 from specjax.serve.openai.protocol import ChatRequest
@@ -37,18 +37,25 @@ def chat_prompt(body: ChatRequest, tools: Tools | None, served: Served, limit: i
         return ChatPrompt(ids, _opening(ids, served) or "")
     if last["role"] != "assistant":
         return ChatPrompt(encode(messages), "")
-    thought = _unfinished_thought(last, served)
+    thought, answer = _thought_and_answer(last, served)
     if thought is None or len(messages) == 1:
         ids = encode(messages)
         return ChatPrompt(ids, _before_content(ids, last["content"], served) + last["content"])
-    # A template would close the thought, or leave it out. So it follows a new reply's prompt, as it first did.
+    # A template would close the thought, or rewrite it. So it follows a new reply's prompt, as it first did.
     assert served.reasoning
-    thinking = {"enable_thinking": True} if "enable_thinking" in template else {}
-    ids = encode(messages[:-1], continue_final_message=False, add_generation_prompt=True, **thinking)
-    opener = served.reasoning.opener + served.reasoning.padding
+    switch = thinking_switch(served)
+    ids = encode(
+        messages[:-1], continue_final_message=False, add_generation_prompt=True, **({switch: True} if switch else {})
+    )
+    said = served.reasoning.opener + served.reasoning.padding
     if _opening(ids, served) is None:
-        ids += tokenizer.encode(opener, add_special_tokens=False)
-    return ChatPrompt(ids + tokenizer.encode_as_text(thought, limit=limit), opener + thought)
+        ids += tokenizer.encode(said, add_special_tokens=False)
+    ids += tokenizer.encode_as_text(thought, limit=limit)
+    if answer is None:
+        return ChatPrompt(ids, said + thought)
+    ids += tokenizer.encode(served.reasoning.closer, add_special_tokens=False)
+    ids += tokenizer.encode_as_text(answer, limit=limit)
+    return ChatPrompt(ids, said + thought + served.reasoning.closer + answer)
 
 
 def _template_arguments(body: ChatRequest, served: Served) -> Json:
@@ -60,17 +67,18 @@ def _template_arguments(body: ChatRequest, served: Served) -> Json:
     return {**defaults, **template_arguments(body.reasoning_effort, served), **body.chat_template_kwargs, **options}
 
 
-def _unfinished_thought(message: Json, served: Served) -> str | None:
-    """A message is still thinking if it has nothing but reasoning, or has opened some and not closed it."""
+def _thought_and_answer(message: Json, served: Served) -> tuple[str | None, str | None]:
+    """Of a message that is still thinking, which has no answer, or that has its thought in its content."""
     reasoning = served.reasoning
     content = message["content"].lstrip()
     if reasoning is None or "tool_calls" in message:
-        return None
+        return None, None
     if not content:
-        return message.get("reasoning_content") or None
-    if content.startswith(reasoning.opener) and reasoning.closer not in content:
-        return content.removeprefix(reasoning.opener).lstrip()
-    return None
+        return message.get("reasoning_content") or None, None
+    if not content.startswith(reasoning.opener):
+        return None, None
+    thought, closer, answer = content.removeprefix(reasoning.opener).lstrip().partition(reasoning.closer)
+    return thought, answer if closer else None
 
 
 def _opening(ids: list[int], served: Served, before: str = "") -> str | None:

@@ -20,7 +20,7 @@ FORMATS: dict[str, ToolFormat] = {
     "qwen3_coder": XmlCalls("<tool_call>", "</tool_call>"),
     "gemma4": GemmaCalls("<|tool_call>", "<tool_call|>", '<|"|>'),
     "functiongemma": GemmaCalls("<start_function_call>", "<end_function_call>", "<escape>"),
-    "openai": HarmonyCalls("", ""),
+    "openai": HarmonyCalls(),
 }
 ALIASES = {"qwen3_xml": "qwen3_coder", "granite4": "hermes"}
 

@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
+from specjax.errors import RequestError
 from specjax.text.parsers.pattern import ArgumentsOf, Chain, Either, Json, Pattern, Regex, TextThrough, TextWithout
 from specjax.text.parsers.pieces import Pieces
 from specjax.text.parsers.scanner import Reading, Scanner
@@ -13,15 +14,31 @@ type Schema = Mapping[str, Any]
 type Schemas = Mapping[str, Schema | None]  # by a tool's name. None takes any arguments
 
 
-@dataclasses.dataclass(frozen=True)
 class ToolFormat(abc.ABC):
+    frames_replies: ClassVar[bool] = False  # whether a reply that calls nothing is written in it too
+    has_special_tags: ClassVar[bool] = False  # whether it needs the text of every special token
+
+    @abc.abstractmethod
+    def read(self, scan: Scanner, out: Pieces, tools: Schemas) -> Reading[None]:
+        """The rest of a reply."""
+
+    @abc.abstractmethod
+    def reply(self, tools: Schemas, answer: Pattern | None, *, required: bool, parallel: bool) -> Pattern:
+        """Valid calls or, unless one is required, an answer, which by default is any text."""
+
+    def write(self, calls: list[tuple[str, Any]]) -> str:
+        """Names and arguments as the model would have written them, for a template that has no place for calls."""
+        raise RequestError("This model's chat template has no place for a message's tool_calls.")
+
+
+@dataclasses.dataclass(frozen=True)
+class TaggedCalls(ToolFormat):
+    """Calls stand among the content, after a tag."""
+
     opener: str  # without one, calls count only where no content has come before
     closer: str
 
-    frames_replies: ClassVar[bool] = False  # whether a reply that calls nothing is written in it too
-
     def read(self, scan: Scanner, out: Pieces, tools: Schemas) -> Reading[None]:
-        """The rest of a reply."""
         if not self.opener:
             yield from scan.spaces(out.content)
         while not self.opener or (yield from scan.until([self.opener], out.content)):
@@ -35,7 +52,6 @@ class ToolFormat(abc.ABC):
         yield from scan.rest(out.content)
 
     def reply(self, tools: Schemas, answer: Pattern | None, *, required: bool, parallel: bool) -> Pattern:
-        """Valid calls or, unless one is required, an answer, which by default is any text."""
         calls = self._calls(tools, parallel=parallel)
         if required:
             return Chain(self.opener, calls)
@@ -44,10 +60,6 @@ class ToolFormat(abc.ABC):
         if not self.opener:
             return Either(calls, self._text(tools))
         return Either(Chain(TextThrough(self.opener), calls), TextWithout(self.opener))
-
-    @abc.abstractmethod
-    def write(self, calls: list[tuple[str, Any]]) -> str:
-        """Names and arguments as the model would have written them, for a template that has no place for calls."""
 
     @abc.abstractmethod
     def _read_calls(self, scan: Scanner, out: Pieces, tools: Schemas) -> Reading[bool]:

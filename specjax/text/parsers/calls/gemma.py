@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from specjax.text.parsers.calls.base import Schema, Schemas, ToolFormat, begin_call, json_arguments
+from specjax.text.parsers.calls.base import Schema, Schemas, TaggedCalls, begin_call, json_arguments
 from specjax.text.parsers.calls.properties import Value, can_be_split
 from specjax.text.parsers.pattern import ArgumentsOf, Chain, Either, Pattern, TextThrough, optional, separated
 from specjax.text.parsers.pieces import Pieces
@@ -22,7 +22,7 @@ _MOST_PARTS = 512  # of a schema that are spelled Gemma's way. Definitions may r
 
 
 @dataclasses.dataclass(frozen=True)
-class GemmaCalls(ToolFormat):
+class GemmaCalls(TaggedCalls):
     quote: str
 
     def write(self, calls: list[tuple[str, Any]]) -> str:

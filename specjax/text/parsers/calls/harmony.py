@@ -1,9 +1,7 @@
 """gpt-oss writes a reply as messages, each with a channel and perhaps a recipient. This is OpenAI's Harmony format."""
 
 import dataclasses
-import json
 import re
-from typing import Any
 
 from specjax.text.parsers.calls.base import Schemas, ToolFormat, json_arguments
 from specjax.text.parsers.pattern import Chain, Either, Pattern, Regex, TextThrough, optional
@@ -25,22 +23,19 @@ class HarmonyCalls(ToolFormat):
     frames_replies = True
 
     def read(self, scan: Scanner, out: Pieces, tools: Schemas) -> Reading[None]:
-        while (yield from self._read_calls(scan, out, tools)):
+        while (yield from self._read_message(scan, out, tools)):
             pass
 
     def reply(self, tools: Schemas, answer: Pattern | None, *, required: bool, parallel: bool) -> Pattern:
         """Reasoning ends before the next message's start, and a reply with none begins after it."""
-        options = [self._calls(tools, parallel=parallel)] if tools else []
+        options = [self._call(tools)] if tools else []
         if not required:
             declared = "<|channel|>final <|constrain|>json<|message|>"
             options.append(Chain(FINAL, Regex("(?s:.*)")) if answer is None else Chain(Either(FINAL, declared), answer))
         return Chain(optional(START), Either(*options))
 
-    def write(self, calls: list[tuple[str, Any]]) -> str:
-        return "\n".join(f"{name}: {json.dumps(given, ensure_ascii=False)}" for name, given in calls)
-
-    def _read_calls(self, scan: Scanner, out: Pieces, tools: Schemas) -> Reading[bool]:
-        """One message. Returns whether another follows."""
+    def _read_message(self, scan: Scanner, out: Pieces, tools: Schemas) -> Reading[bool]:
+        """Returns whether another follows."""
         letters: list[str] = []
         has_body = yield from scan.until([_BODY], letters.append)
         header = "".join(letters)
@@ -58,7 +53,7 @@ class HarmonyCalls(ToolFormat):
             sink = out.reasoning if channel and channel[1] == "analysis" else out.content
         return bool((yield from scan.until([_END], sink)))
 
-    def _calls(self, tools: Schemas, *, parallel: bool) -> Pattern:
+    def _call(self, tools: Schemas) -> Pattern:
         kind = Either(" <|constrain|>json", "<|constrain|>json", " json", "")
         calls = []
         for name, schema in tools.items():

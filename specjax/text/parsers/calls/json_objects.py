@@ -5,7 +5,7 @@ import json
 import re
 from typing import Any
 
-from specjax.text.parsers.calls.base import Schemas, ToolFormat, begin_call, json_arguments
+from specjax.text.parsers.calls.base import Schemas, TaggedCalls, begin_call, json_arguments
 from specjax.text.parsers.pattern import Chain, Either, Pattern, optional, separated
 from specjax.text.parsers.pieces import Pieces
 from specjax.text.parsers.scanner import Reading, Scanner, discard
@@ -17,7 +17,7 @@ _KEYS = {"type", "id", "name", "arguments", "parameters"}
 
 
 @dataclasses.dataclass(frozen=True)
-class JsonCalls(ToolFormat):
+class JsonCalls(TaggedCalls):
     """Each call stands between its own opener and closer."""
 
     arguments_key: str = "arguments"

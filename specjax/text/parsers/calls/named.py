@@ -5,14 +5,14 @@ import json
 import re
 from typing import Any
 
-from specjax.text.parsers.calls.base import Schemas, ToolFormat, begin_call, json_arguments
+from specjax.text.parsers.calls.base import Schemas, TaggedCalls, begin_call, json_arguments
 from specjax.text.parsers.pattern import Chain, Either, Pattern, Regex, optional, separated
 from specjax.text.parsers.pieces import Pieces
 from specjax.text.parsers.scanner import Reading, Scanner, discard
 
 
 @dataclasses.dataclass(frozen=True)
-class NamedCalls(ToolFormat):
+class NamedCalls(TaggedCalls):
     separator: str
     id_tag: str = ""  # some models put an id of their own between this and the separator
 

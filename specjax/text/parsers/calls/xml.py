@@ -6,7 +6,7 @@ from typing import Any
 
 import pydantic_core
 
-from specjax.text.parsers.calls.base import Schema, Schemas, ToolFormat, begin_call, json_arguments
+from specjax.text.parsers.calls.base import Schema, Schemas, TaggedCalls, begin_call, json_arguments
 from specjax.text.parsers.calls.properties import Value, can_be_split
 from specjax.text.parsers.pattern import (
     ArgumentsOf,
@@ -28,7 +28,7 @@ _PYTHON = {"True": "true", "False": "false", "None": "null"}  # as some template
 
 
 @dataclasses.dataclass(frozen=True)
-class XmlCalls(ToolFormat):
+class XmlCalls(TaggedCalls):
     def write(self, calls: list[tuple[str, Any]]) -> str:
         return "\n".join(
             f"{self.opener}\n<function={name}>\n{_written(given)}</function>\n{self.closer}" for name, given in calls
