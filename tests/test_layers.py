@@ -15,7 +15,7 @@ LAYERS = [
     {"checksums"},
     {"kernels"},
     {"paged_attention"},
-    {"cache", "checkpoint"},
+    {"cache", "checkpoint", "media"},
     {"model"},
     {"decode", "text"},
     {"grammar"},

@@ -9,7 +9,9 @@ import pytest
 from specjax import LLM, BeamSearchParams, DrafterConfig, SamplingParams, SpecjaxError, load_drafter, load_model
 from specjax.bench.settings import KernelSettings, RoundsSettings
 from specjax.checkpoint.files import MAX_JSON_BYTES
+from specjax.engine.params import limits
 from specjax.grammar import automaton, compiler, worker
+from specjax.media import images, urls
 from specjax.serve.chat.tools import read_tools
 from specjax.serve.errors import ApiError
 from specjax.serve.openai.protocol import ChatRequest
@@ -72,6 +74,7 @@ TRIED = {
     "budget": [drafter("self", "budget")],
     "--depth in training": [lambda n: Settings(depth=n)],
     "tools in a request": [tools],
+    "Each number in limit_mm_per_prompt": [lambda n: LLM(MODEL, limit_mm_per_prompt={"image": n})],
 }
 # Reaching these would be dear. The tests of grammars and of the server do so with lower settings.
 CONSTANTS = {
@@ -84,6 +87,11 @@ CONSTANTS = {
     "Cached grammars": compiler.CACHE_ENTRIES,
     "Memory of cached grammars": compiler.CACHE_BYTES,
     "--max-body-bytes": ServerSettings.max_body_bytes,
+    "--max-media-bytes, which adds to it if the model takes media": ServerSettings.max_media_bytes,
+    "Pixels in an image": images.MAX_PIXELS,
+    "Inputs of each kind in a prompt, by default": limits.MEDIA_PER_PROMPT,
+    "A file behind an http or file URL": urls.MAX_FETCHED_BYTES,
+    "Seconds to fetch one": urls.FETCH_SECONDS,
     "--max-queue: requests, running or waiting": ServerSettings.max_queue,
     "--max-n: n times the prompts": ServerSettings.max_n,
     "--client-timeout, in seconds": ServerSettings.client_timeout,

@@ -10,7 +10,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 ROOT = Path(__file__).parents[1]
-PACKAGE_OF = {"orbax": "orbax_checkpoint"}
+PACKAGE_OF = {"PIL": "pillow", "orbax": "orbax_checkpoint"}
 
 
 def test_every_library_that_the_package_imports_is_a_dependency():

@@ -28,7 +28,12 @@ TOKENIZER_FILES = (
     "chat_template.json",
 )
 TEMPLATE_FOLDER = "additional_chat_templates"
-SIDE_FILES = (CONFIG, GENERATION_CONFIG, MODELOPT_STATE, MODELOPT_QUANTIZATION, *TOKENIZER_FILES)
+PREPROCESSOR_CONFIG = "preprocessor_config.json"
+PROCESSOR_CONFIG = "processor_config.json"  # transformers 5 nests the former in it
+SIDE_FILES = (
+    *(CONFIG, GENERATION_CONFIG, MODELOPT_STATE, MODELOPT_QUANTIZATION, PREPROCESSOR_CONFIG, PROCESSOR_CONFIG),
+    *TOKENIZER_FILES,
+)
 INDEX_SUFFIX = ".index.json"
 # In order of preference: only the first one present is read.
 WEIGHT_FILES = (

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import inspect
+import json
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from specjax.engine.llm import LLM
 
 _NOT_OF_LLM = ("lora", "coordinator", "num_hosts", "host_index")
+_IN_JSON = ("limit_mm_per_prompt", "mm_processor_kwargs")
 _DRAFTER_HELP = (
     "auto, none, a checkpoint, ngram, suffix, self, mtp or module:factory, then any settings: NAME,depth=6,top_k=4."
 )
@@ -41,6 +43,9 @@ class Engine:
     attention_sinks: Annotated[int, common.option("How many first tokens a sliding window sees too.")] = 0
     lora: Annotated[list[str] | None, common.option("A PEFT adapter, as [NAME=]SOURCE. A server takes several.")] = None
     max_lora_rank: Annotated[int, common.option("The highest rank of an adapter.")] = 16
+    limit_mm_per_prompt: Annotated[str | None, common.option('As JSON: {"image": 4}.', "16 of each")] = None
+    mm_processor_kwargs: Annotated[str | None, common.option("Settings of the image processor, as JSON.")] = None
+    encoder_cache_tokens: Annotated[int | None, common.option("How many encoder results are held at once.")] = None
     tensor_parallel_size: Annotated[int, common.option("The number of devices to split the model over.")] = 1
     enable_expert_parallel: Annotated[bool, common.option("Give each of those devices whole experts.")] = False
     coordinator: Annotated[str | None, common.option("With several hosts: the first one's ADDRESS:PORT.")] = None
@@ -68,6 +73,7 @@ class Engine:
         arguments = {name: value for name, value in vars(self).items() if name not in _NOT_OF_LLM}
         arguments |= {"max_loras": len(self.loras)} | more
         arguments["drafter"] = common.drafter_config(self.drafter)
+        arguments |= {name: _parsed(name, arguments[name]) for name in _IN_JSON if arguments[name] is not None}
         follows = self._join_hosts()
 
         common.import_engine()
@@ -105,6 +111,13 @@ class Engine:
         if self.tensor_parallel_size != jax.device_count():
             raise ConfigError(f"The hosts have {jax.device_count()} devices, so give that as --tensor-parallel-size")
         return jax.process_index() > 0
+
+
+def _parsed(name: str, text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(f"--{name.replace('_', '-')} is not JSON: {brief(error)}") from None
 
 
 def with_engine_options(command: Callable[..., None]) -> Callable[..., None]:

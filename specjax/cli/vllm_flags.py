@@ -20,7 +20,7 @@ _RENAMED = {
     "--nnodes": "--num-hosts",
     "--node-rank": "--host-index",
 }
-_LISTS = ("--lora", "--api-key")  # vLLM takes several values after one flag
+_LISTS = ("--allowed-media-domains", "--lora", "--api-key")  # vLLM takes several values after one flag
 _NOT_NEEDED = {
     "--enable-auto-tool-choice": "tool calls are always parsed",
     "--enable-reasoning": "reasoning is parsed if the template has it",

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import functools
 import logging
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, Literal
@@ -18,6 +18,7 @@ from specjax.decode.drafting.packing import can_pack
 from specjax.decode.sampling.accept import Fidelity, Rule
 from specjax.decode.state import Pools, Speculator
 from specjax.engine.executor import beams
+from specjax.engine.executor.encoders import Encoders
 from specjax.engine.executor.extras import Extras
 from specjax.engine.executor.request_encoder import RequestEncoder
 from specjax.engine.executor.runner import Runner
@@ -30,7 +31,7 @@ from specjax.engine.params.sampling import SamplingParams
 from specjax.engine.requests.input_processor import InputProcessor
 from specjax.engine.requests.job import Job, Listener, stream
 from specjax.engine.requests.loras import Loras
-from specjax.engine.requests.prompts import Prompt
+from specjax.engine.requests.prompts import Prompt, Prompts
 from specjax.engine.requests.request import Request
 from specjax.engine.requests.results import Delta, Metrics, Result
 from specjax.engine.scheduler.scheduler import Scheduler
@@ -46,13 +47,16 @@ from specjax.engine.setup.drafters import (
     screen_drafter,
 )
 from specjax.engine.setup.loaded_model import FoundTarget, LoadConfig, LoadedModel
+from specjax.engine.setup.media import Media
 from specjax.engine.setup.rules import build_rule, check_rule_fits, may_adapt
 from specjax.engine.setup.weights import NewWeights
 from specjax.errors import ConfigError, RequestError
 from specjax.kernels.choice import check_backend_name
+from specjax.media.urls import UrlReader
 from specjax.model.adapters.lora_loader import read_lora
 from specjax.model.parallel.mesh import mesh_of, replicate
 from specjax.model.target import Target
+from specjax.text.media_parts import take_media, with_media
 from specjax.text.tokenizer import Message, Tokenizer
 
 _log = logging.getLogger("specjax")
@@ -78,6 +82,9 @@ class LLM:
         attention_sinks: How many of the first tokens stay in sight of a sliding window.
         max_loras: How many LoRA adapters can be loaded at once, each of a rank up to `max_lora_rank`.
         max_prompt_vectors: How many vectors the prompts that run at once can have in place of tokens.
+        limit_mm_per_prompt: The most inputs in one prompt, such as `{"image": 4}`. With 0 that encoder is not loaded.
+        mm_processor_kwargs: Settings of the model's image processor, in place of its own.
+        encoder_cache_tokens: How many of the encoders' results are held at once, over all requests.
         backend: "mosaic", "xla", or "auto" for Mosaic wherever it can run. Results say which ran.
         max_model_len: The longest prompt and output together. By default the model's, or as much of it as fits.
         max_num_seqs: The most requests that run at once. By default 64 on a GPU and 8 on a CPU.
@@ -112,6 +119,9 @@ class LLM:
         max_loras: int = 0,
         max_lora_rank: int = 16,
         max_prompt_vectors: int = 0,
+        limit_mm_per_prompt: Mapping[str, int] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
+        encoder_cache_tokens: int | None = None,
         backend: str = "auto",
         max_model_len: int | None = None,
         max_num_seqs: int | None = None,
@@ -154,7 +164,10 @@ class LLM:
         self._model_defaults = functools.cache(functools.partial(generation_defaults, found.generation_config))
         self._defaults = self.generation_defaults if generation_config == "auto" else {}
         screen_drafter(drafter, found.config, found.tokenizer)
+        media = Media.find(found, limit_mm_per_prompt, mm_processor_kwargs)
+        encoder_pages = media.cache_pages(encoder_cache_tokens, max_model_len or found.config.max_positions)
         self._model, target = LoadedModel.load(found, load_config, progress=progress)
+        self._media = media.load(found, target.dtype, progress=progress)
 
         checkpoint = None if isinstance(found.model, Target) else found.model
         self._drafter_note = None
@@ -168,7 +181,8 @@ class LLM:
         functions = tuple(logits_processors), tuple(stopping_criteria)
         may_pack = can_pack(target) and not max_loras and rule.fidelity is Fidelity.TEXT
         levels = SpeculationLevels(speculator.drafter, rows, adaptive=adaptive, may_pack=may_pack)
-        extras = Extras(target, self._model.abstract, **sizes)
+        extras = Extras(target, self._model.abstract, **sizes, encoder_pages=encoder_pages)
+        encoders = Encoders(self._media.encoders, self._model.abstract, mesh_of(target), extras)
         capacity = plan_capacity(target, levels, max_model_len, kv_cache_tokens, gpu_memory_utilization)
 
         request_encoder = RequestEncoder(
@@ -178,12 +192,13 @@ class LLM:
             *functions,
             drafting.size - 1,
             drafting.depth,
+            first_feature=extras.vector_rows,
         )
         request_encoder.check_functions()
-        self._runner = Runner(speculator, capacity, request_encoder, levels, extras, traces)
+        self._runner = Runner(speculator, capacity, request_encoder, levels, extras, encoders, traces)
         self._loras = Loras(max_loras)
         self._input_processor = InputProcessor(
-            self._model, self._runner, self._loras, prefix_caching=enable_prefix_caching
+            self._model, self._runner, self._loras, self._media, prefix_caching=enable_prefix_caching
         )
         self._scheduler = Scheduler(self._runner)
         self._thread = Worker(self._scheduler)
@@ -215,18 +230,23 @@ class LLM:
         return copy.deepcopy(self._model_defaults())
 
     @property
+    def media_limits(self) -> dict[str, int]:
+        """The kinds of media that a prompt may have, and how many of each."""
+        return self._media.accepted
+
+    @property
     def loras(self) -> list[str]:
         """The names of the adapters that are loaded."""
         return self._loras.names
 
     def generate(
-        self, prompts: str | Sequence[Prompt], params: SamplingParams | Sequence[SamplingParams] | None = None
+        self, prompts: Prompts, params: SamplingParams | Sequence[SamplingParams] | None = None
     ) -> list[Result]:
-        """Continue each prompt, given as text, or as token ids and vectors. Every one is checked before any is run.
+        """Continue each prompt: text, token ids and vectors, or a dict. Every one is checked before any is run.
 
         A prompt's `n` samples follow one another in the list.
         """
-        prompts = [prompts] if isinstance(prompts, str) else list(prompts)
+        prompts = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
         each = list(params) if isinstance(params, Sequence) else [params] * len(prompts)
         if len(each) != len(prompts):
             raise RequestError(f"There are {len(prompts)} prompts and {len(each)} params; give one, or one for each")
@@ -238,9 +258,10 @@ class LLM:
             raise RequestError("chat gives one result. For n samples, use generate([apply_chat_template(messages)]).")
         return self.generate([self.apply_chat_template(messages)], params)[0]
 
-    def apply_chat_template(self, messages: Sequence[Message], tools: Any = None, **template_kwargs: Any) -> list[int]:
-        """A conversation as a prompt, for streaming it or for generating many at once."""
-        return self._input_processor.chat_ids(messages, tools, template_kwargs)
+    def apply_chat_template(self, messages: Sequence[Message], tools: Any = None, **template_kwargs: Any) -> Any:
+        """A conversation as a prompt, for streaming it or for generating many at once: ids, or with media a dict."""
+        messages, parts = take_media(messages, self.media_limits)
+        return with_media(self._input_processor.chat_ids(messages, tools, template_kwargs), parts, UrlReader())
 
     def submit(
         self,
@@ -261,7 +282,7 @@ class LLM:
         """Yield the output in pieces. Closing or dropping the iterator cancels the request."""
         return stream(self._worker, self._requests(prompt, params))
 
-    def beam_search(self, prompts: str | Sequence[Prompt], params: BeamSearchParams) -> list[list[Beam]]:
+    def beam_search(self, prompts: Prompts, params: BeamSearchParams) -> list[list[Beam]]:
         """The best continuations of each prompt. It borrows the whole cache, so other requests pause meanwhile."""
         if not isinstance(params, BeamSearchParams):
             raise RequestError(f"params must be a BeamSearchParams, not {type(params).__name__}")
@@ -275,7 +296,7 @@ class LLM:
             self._scheduler.clear()
             return self._runner.search(ids, dataclasses.asdict(params), self._model.eos)
 
-        each = _numbered(checked, [prompts] if isinstance(prompts, str) else prompts)
+        each = _numbered(checked, [prompts] if isinstance(prompts, str | Mapping) else prompts)
         if self._runner.speculator.drafter.size > 1:
             _log.warning("Beam search runs without the drafter.")
         found = [self._worker.post(functools.partial(search, ids)).result() for ids in each]

@@ -50,6 +50,17 @@ def exact_sum(x: Float[Array, "... N"]) -> Float[Array, "..."]:
 
 
 @jax.custom_jvp
+def mean(x: Float[Array, "... N"]) -> Float[Array, "... 1"]:
+    largest = jnp.abs(x).max(axis=-1, keepdims=True)
+    unit = x / jnp.where(largest > 0, largest, 1)
+    total = exact_sum(jnp.maximum(unit, 0)) - exact_sum(jnp.maximum(-unit, 0))
+    return settled(total[..., None] / x.shape[-1] * largest)
+
+
+mean.defjvps(lambda change, _, x: jnp.mean(change, axis=-1, keepdims=True))
+
+
+@jax.custom_jvp
 def mean_square(x: Float[Array, "... N"]) -> Float[Array, "... 1"]:
     largest = jnp.abs(x).max(axis=-1, keepdims=True)
     unit = x / jnp.where(largest > 0, largest, 1)

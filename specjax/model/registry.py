@@ -23,6 +23,7 @@ _FAMILIES: dict[str, str | type[Transformer]] = {
     "gpt_oss": "specjax.model.families.gpt_oss:GptOss",
     "granite": "specjax.model.families.granite:Granite",
     "granitemoe": "specjax.model.families.granitemoe:GraniteMoe",
+    "idefics3": "specjax.model.families.idefics3:Idefics3",
     "llama": "specjax.model.families.llama:Llama",
     "mamba2": "specjax.model.families.mamba2:Mamba2",
     "mistral": "specjax.model.families.mistral:Mistral",
@@ -38,6 +39,7 @@ _FAMILIES: dict[str, str | type[Transformer]] = {
     "qwen3_moe": "specjax.model.families.qwen3_moe:Qwen3Moe",
     "qwen3_next": "specjax.model.families.qwen3_next:Qwen3Next",
     "smollm3": "specjax.model.families.smollm3:SmolLM3",
+    "smolvlm": "specjax.model.families.idefics3:Idefics3",
 }
 _ENTRY_POINTS = "specjax.models"
 

@@ -51,9 +51,12 @@ def _settings(config: ModelConfig) -> dict[str, Any]:
     """Those that it was read from, if they still describe it."""
     if config.source is not None:
         settings = json.loads(config.source)
-        if _describes(settings, config):
+        # The language model of a multimodal checkpoint may be saved as the plain family that it is.
+        if _describes(settings, config) or _describes(
+            settings, dataclasses.replace(config, model_type=settings["model_type"])
+        ):
             settings.pop("torch_dtype", None)
-            return {"architectures": family_of(config.model_type).architectures[:1], **settings}
+            return {"architectures": family_of(settings["model_type"]).architectures[:1], **settings}
     if type(config) is LlamaConfig:
         settings = layers_to_json(config)
         if _describes(settings, dataclasses.replace(config, model_type=settings["model_type"])):

@@ -19,6 +19,7 @@ from specjax.errors import DrafterError
 from specjax.kernels.choice import Backend
 from specjax.kernels.invariant import settled, stored
 from specjax.model.config import ModelConfig
+from specjax.model.encoders.media_encoder import MediaEncoder
 from specjax.model.layers.block import Hidden, Layer
 from specjax.model.layers.linear import Embedding, Linear, output_head
 from specjax.model.layers.rope import RopeConfig, Rotation
@@ -43,6 +44,7 @@ class Transformer(nnx.Module, abc.ABC):
     architectures: ClassVar[tuple[str, ...]]  # that config.json may name
     weight_map: WeightMap = STANDARD_WEIGHTS
     presets: ClassVar[Mapping[str, Json]] = {}  # the config.json of published models by name, for benchmarks
+    media_encoders: ClassVar[tuple[type[MediaEncoder], ...]] = ()  # that its checkpoints may hold beside it
 
     @classmethod
     @abc.abstractmethod

@@ -60,9 +60,9 @@ class WeightMap:
 
     def block_names(self, path: str, prefix: str, tensors: Collection[str] = ()) -> dict[str, tuple[str, ...]]:
         """For a block at `path` in a module, stored under `prefix`. Both end with a dot."""
-        names = _in_full(self.block, path, prefix)
+        names = in_full(self.block, path, prefix)
         for spelling in self.spellings:
-            for variable, sources in _in_full(spelling, path, prefix).items():
+            for variable, sources in in_full(spelling, path, prefix).items():
                 if sources[0].replace("*", "0") in tensors:
                     names[variable] = sources
         return names
@@ -71,7 +71,7 @@ class WeightMap:
         return dataclasses.replace(self, block={**self.block, **changes}, spellings=self.spellings + spellings)
 
 
-def _in_full(block: Names, path: str, prefix: str) -> dict[str, tuple[str, ...]]:
+def in_full(block: Names, path: str, prefix: str) -> dict[str, tuple[str, ...]]:
     return {
         f"{path}{module}{leaf}": tuple(f"{prefix}{source}{leaf}" for source in sources)
         for module, sources in block.items()

@@ -60,7 +60,7 @@ class Api:
         self._llm = llm
         self._monitor = Monitor(llm, self.gateway)
         self._origins = Origins(settings)
-        self.app = web.Application(client_max_size=settings.max_body_bytes, middlewares=[self._guard])
+        self.app = web.Application(client_max_size=self._served.max_body_bytes, middlewares=[self._guard])
         self.app.on_response_prepare.append(self._origins.add_headers)
         self.app.on_response_prepare.append(_add_request_id)
         self.app.add_routes(
@@ -167,7 +167,7 @@ class Api:
         return response
 
     async def _read(self, request: web.Request) -> bytes:
-        limit = self._settings.max_body_bytes
+        limit = self._served.max_body_bytes
         too_large = ApiError(f"The body is over the limit of {limit} bytes.", status=413, code="request_too_large")
         if (request.content_length or 0) > limit:
             raise too_large

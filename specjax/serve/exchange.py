@@ -32,6 +32,7 @@ class Exchange(abc.ABC):
     opens_before_failing = False  # whether a stream that fails at once still has its first events
 
     prompts: list[Any]  # what to ask of the engine
+    has_media = False  # then only the engine can count the prompt's tokens
     prompt_tokens: int
     params: SamplingParams
 

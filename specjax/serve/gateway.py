@@ -36,6 +36,7 @@ class RequestHandle:
 
     def __init__(self, caller: Caller) -> None:
         self.caller = caller
+        self.media_permit = Permit(caller.group, self.fail)
         self._jobs: list[Job] = []
         self._closed = False
         self._items: list[tuple[int, JobOutput]] = []
@@ -83,6 +84,8 @@ class Gateway:
         self._served = served
         self.readers = Readers(served)
         self._admission = AdmissionLimit(max_queue, "requests")
+        # A request that waits holds its pixels or its samples, which may take a hundred megabytes.
+        self._media_admission = AdmissionLimit(max(max_queue // 8, 1), "requests with images or audio")
         self._loop = asyncio.get_running_loop()
         self._requests: set[RequestHandle] = set()
         self._idle = asyncio.Event()
@@ -119,6 +122,7 @@ class Gateway:
         finally:
             handle.close()
             self._admission.release(permit)
+            self._media_admission.release(handle.media_permit)
             self._requests.remove(handle)
             if not self._requests:
                 self._idle.set()
@@ -130,14 +134,20 @@ class Gateway:
     async def submit(self, handle: RequestHandle, read: Read[Exchange], body: bytes) -> Exchange:
         def prepare() -> Exchange:
             exchange = self._read(read, body)
-            if not exchange.params.grammar_kind:
+            if not (exchange.params.grammar_kind or exchange.has_media):
                 self._start(handle, exchange)
             return exchange
 
         exchange = await self._threads_for(body).run(handle.caller.group, prepare)
-        if exchange.params.grammar_kind:
-            await self._grammars.run(handle.caller.group, lambda: self._start(handle, exchange))
+        if exchange.has_media:
+            self.admit_media(handle)
+        if exchange.params.grammar_kind or exchange.has_media:
+            threads = self._grammars if exchange.params.grammar_kind else self._large
+            await threads.run(handle.caller.group, lambda: self._start(handle, exchange))
         return exchange
+
+    def admit_media(self, handle: RequestHandle) -> None:
+        self._media_admission.acquire(handle.media_permit)
 
     async def drain(self) -> None:
         """Admit no more, and wait for the requests under way."""
@@ -165,7 +175,10 @@ class Gateway:
         try:
             for index, prompt in enumerate(exchange.prompts):
                 on_delta = functools.partial(self._post, handle, index * exchange.n)
-                handle.add(self._llm.submit(prompt, params, on_delta, group=group))
+                job = self._llm.submit(prompt, params, on_delta, group=group)
+                handle.add(job)
+                if exchange.has_media:
+                    exchange.prompt_tokens = job.prompt_length
         except RequestError as error:
             if not exchange.relax(error):
                 raise

@@ -30,6 +30,7 @@ class Served:
     tool_parser: str | None
     reasoning_parser: str | None
     loras: Callable[[], list[str]]
+    media_limits: dict[str, int] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def of(cls, llm: LLM, settings: ServerSettings) -> Self:
@@ -48,7 +49,12 @@ class Served:
             tool_parser=_detected_calls(tokenizer) if tools == "auto" else tools,
             reasoning_parser=reasoning.detect_reasoning(template) if thoughts == "auto" else thoughts,
             loras=lambda: llm.loras,
+            media_limits=llm.media_limits,
         )
+
+    @property
+    def max_body_bytes(self) -> int:
+        return self.settings.max_body_bytes + (self.settings.max_media_bytes if self.media_limits else 0)
 
     @property
     def tool_format(self) -> ToolFormat | None:

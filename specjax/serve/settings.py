@@ -3,9 +3,12 @@
 import dataclasses
 import re
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from specjax.errors import ConfigError
+from specjax.media.urls import UrlReader
+from specjax.paths import expand
 from specjax.text.parsers import reasoning, tool_formats
 
 _CHOICES = {
@@ -13,6 +16,7 @@ _CHOICES = {
     "reasoning_parser": ("auto", "none", *reasoning.FORMATS, *reasoning.ALIASES),
 }
 _ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://([a-z0-9_.-]+|\[[0-9a-f:]+\])(:\d+)?")
+_HOST = re.compile(r"([a-z0-9_.-]+|\[[0-9a-f:]+\])(:\d+)?", re.IGNORECASE)
 _DEFAULT_PORTS = {"http": ":80", "https": ":443"}
 
 
@@ -30,13 +34,16 @@ class ServerSettings:
     log_requests: bool = True  # a line for each, to the logger `specjax.requests`
     allow_lora_updates: bool = False  # whether clients may load adapters, from any folder or hub id
     max_body_bytes: int = 4 * 2**20
+    max_media_bytes: int = 32 * 2**20  # by which a body may be larger, if the model takes images or audio
+    allowed_media_domains: Sequence[str] = ()  # the hosts that a chat's URLs may name
+    allowed_local_media_path: str | Path | None = None  # the folder that its file URLs may lead into
     max_queue: int = 1024  # requests that are running or waiting
     max_n: int = 128  # choices in one reply
     client_timeout: float = 60  # seconds for a client to send its body, or to make room for more of its reply
     drain_timeout: float = 30
 
     def __post_init__(self) -> None:
-        for name in ("max_body_bytes", "max_queue", "max_n", "client_timeout"):
+        for name in ("max_body_bytes", "max_media_bytes", "max_queue", "max_n", "client_timeout"):
             self._require(name, getattr(self, name) > 0, "above 0")
         for name, choices in _CHOICES.items():
             self._require(name, getattr(self, name) in choices, f"one of {', '.join(choices)}")
@@ -52,6 +59,20 @@ class ServerSettings:
         self._require("allowed_origins", is_list, "a list of strings")
         like = "origins such as https://example.com or http://localhost:3000, with no path, or *"
         self._require("allowed_origins", all(map(_ORIGIN.fullmatch, self.origins)), like)
+        hosts = self.allowed_media_domains
+        are_hosts = not isinstance(hosts, str) and all(
+            isinstance(each, str) and _HOST.fullmatch(each) for each in hosts
+        )
+        self._require("allowed_media_domains", are_hosts, "a list of hosts such as example.com or example.com:8080")
+        folder = self.allowed_local_media_path
+        self._require(
+            "allowed_local_media_path", folder is None or (folder != "" and expand(folder).is_dir()), "a folder"
+        )
+
+    @property
+    def media_urls(self) -> UrlReader:
+        folder = self.allowed_local_media_path
+        return UrlReader(tuple(self.allowed_media_domains), None if folder is None else expand(folder))
 
     @property
     def api_keys(self) -> tuple[str, ...]:

@@ -47,5 +47,7 @@ def detokenize(value: Any, served: Served) -> Json:
 
 
 def chat_tokens(body: ChatRequest, served: Served) -> list[int]:
-    ids = chat_prompt(body, read_tools(body, served.tool_format), served, limit=None).ids
-    return body.truncated(ids, served.max_model_len, body.max_tokens)
+    prompt = chat_prompt(body, read_tools(body, served.tool_format), served, limit=None)
+    if prompt.media:
+        raise refusal("messages", "has images or audio, whose tokens only the usage of a reply counts")
+    return body.truncated(prompt.ids, served.max_model_len, body.max_tokens)

@@ -20,6 +20,7 @@ from specjax.checkpoint.transformers_import import import_transformers
 from specjax.errors import CheckpointError, ConfigError, DrafterError, RequestError, brief
 from specjax.text import prompt_length
 from specjax.text.detokenizer import Detokenizer
+from specjax.text.media_parts import in_parts
 from specjax.text.messages import Message, for_template
 from specjax.text.special_text import SpecialText, with_reply_tags_as_text
 
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 _TEMPLATE_OPTIONS = {"add_generation_prompt", "continue_final_message", "documents"}
 _END_TOKENS = ("eos_token", "eot_token", "eom_token")  # of a sequence, a turn and a message
 _TOOL_BREVITY = 4  # a template may list tools in fewer tokens than their JSON has, but not this many times fewer
+_PROBE = "Quite so"
 _FALLBACK_BYTE = re.compile("<0x([0-9A-F]{2})>")
 
 
@@ -49,7 +51,7 @@ class Tokenizer:
             return None
         with tokenizer_files.tidied(folder) as stand_in:
             try:
-                return cls(_load(stand_in))
+                return cls(_with_processor_template(_load(stand_in), stand_in))
             except Exception as error:  # tokenizers reports a damaged file with a bare Exception
                 tokenizer_files.name_the_damage(folder)
                 cause = brief(str(error).replace(str(stand_in), str(folder)), 400)
@@ -234,10 +236,23 @@ class Tokenizer:
         if reserved := sorted(options & kwargs.keys()):
             raise RequestError(f"{reserved[0]!r} is not an argument that a chat template can be given.")
         inputs = {"add_generation_prompt": not kwargs.get("continue_final_message"), **kwargs, "tools": tools or None}
+        messages = [in_parts(message, always=self._reads_only_parts) for message in messages]
         try:
             return str(self._hf.apply_chat_template(messages, tokenize=False, **inputs))
         except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise RequestError(f"The model's chat template failed on these messages: {brief(error, 400)}") from error
+
+    @functools.cached_property
+    def _reads_only_parts(self) -> bool:
+        """The template of a model that reads images may pass over content that is a string."""
+
+        def shows(content: Any) -> bool:
+            try:
+                return _PROBE in self._hf.apply_chat_template([{"role": "user", "content": content}], tokenize=False)
+            except (jinja2.TemplateError, TypeError, ValueError):
+                return False
+
+        return not shows(_PROBE) and shows([{"type": "text", "text": _PROBE}])
 
     @functools.cached_property
     def _added_ids(self) -> frozenset[int]:
@@ -282,6 +297,14 @@ def _checked(text: str) -> str:
             "Check that it was saved and read as UTF-8."
         ) from error
     return text
+
+
+def _with_processor_template(tokenizer: PreTrainedTokenizerFast, folder: Path) -> PreTrainedTokenizerFast:
+    """A multimodal model may keep its template in a file that only transformers' processors read."""
+    path = folder / "chat_template.json"
+    if path.exists() and not (folder / "chat_template.jinja").exists():
+        tokenizer.chat_template = files.read_json(path).get("chat_template") or tokenizer.chat_template
+    return tokenizer
 
 
 def _load(folder: Path) -> PreTrainedTokenizerFast:

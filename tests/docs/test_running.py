@@ -46,7 +46,9 @@ MODELS = (
     *(f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")),
     "lmsys/vicuna-7b-v1.3",
 )
+WITH_ENCODERS = {"HuggingFaceTB/SmolVLM-256M-Instruct": "idefics3"}
 REPLACED = {
+    '"longest_edge": 1024': '"longest_edge": 32',
     "llama-3.1-8b": MODELS[0],
     "meta-llama/Llama-3.1-8B-Instruct": str(ROOT / "tests/golden/dflash/target"),
     "path/to/dflash": str(ROOT / "tests/golden/dflash/z-lab"),
@@ -78,6 +80,9 @@ def stand_ins(tmp_path_factory):
     own = shutil.copytree(ROOT / "tests/golden/families/qwen3", folder / "path/to/my-model") / "config.json"
     renamed = {"model_type": "my_model", "architectures": ["MyModelForCausalLM"]}
     own.write_text(json.dumps(json.loads(own.read_text()) | renamed))
+    for name, case in WITH_ENCODERS.items():
+        shutil.copytree(ROOT / "tests/golden/media" / case, folder / name)
+    shutil.copy(ROOT / "tests/golden/real_media/shapes.png", folder / "photo.jpg")
     write_lora(folder / "my-adapter", model, seed=0)
     for name in ("questions", "eight", "mt_bench"):
         (folder / f"{name}.jsonl").write_text(json.dumps({"category": "science", "turns": ["Why?"]}))

@@ -23,7 +23,8 @@ def assert_golden(model, name, atol=3e-5):
 
 
 def test_every_registered_family_has_a_golden_folder():
-    stored = {json.loads((folder / "config.json").read_text())["model_type"] for folder in FOLDERS.values()}
+    folders = [*FOLDERS.values(), *(Path(__file__).parents[1] / "golden/media").iterdir()]
+    stored = {json.loads((folder / "config.json").read_text())["model_type"] for folder in folders}
     assert stored == set(model_types())
 
 

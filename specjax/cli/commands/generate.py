@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import itertools
 import json
 import sys
 from collections.abc import Callable
@@ -20,6 +21,7 @@ from specjax.cli.reply import Reply
 from specjax.cli.transcript import Transcript
 from specjax.engine.params.sampling import SamplingParams
 from specjax.errors import RequestError
+from specjax.paths import expand
 from specjax.terminal import say, show
 from specjax.text.prompt_files import read_json, read_prompts, read_stream
 
@@ -36,6 +38,7 @@ def generate(
     engine: Engine,
     prompt: Annotated[str | None, typer.Argument(help="The prompt. Without one, it is read from stdin.")] = None,
     prompts: Annotated[Path | None, typer.Option(help="A file of prompts: text, JSON, JSON Lines or CSV.")] = None,
+    image: Annotated[list[Path] | None, typer.Option(help="An image that goes before each prompt. Repeat it.")] = None,
     max_tokens: Annotated[int, typer.Option(help="The most new tokens for each prompt.")] = 256,
     temperature: Annotated[float | None, typer.Option(help="0 is greedy.", show_default="1")] = None,
     top_k: Annotated[int | None, typer.Option(help="Sample from this many tokens.", show_default="all")] = None,
@@ -54,11 +57,15 @@ def generate(
     sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
     params = _params(more, json_schema, **sampling, max_tokens=max_tokens, lora=engine.only_lora)
     texts = _texts(prompt, prompts)
+    media = _media(image=image)
     alone = len(texts) == params.n == 1
     llm = engine.load(max_num_seqs=1 if alone else None, generation_config="auto" if generation_config else "specjax")
 
     def encode(text: str) -> Prompt:
-        return text if raw else llm.apply_chat_template([{"role": "user", "content": text}])
+        if raw:
+            return {"prompt": text, "multi_modal_data": media} if media else text
+        parts = [{"type": kind, kind: file} for kind, files in media.items() for file in files]
+        return llm.apply_chat_template([{"role": "user", "content": [*parts, {"type": "text", "text": text}]}])
 
     transcript = Transcript(texts, params.n, as_json=as_json)
     with CompileClock() as clock:
@@ -135,6 +142,15 @@ def _params(text: str, schema: Path | None, **options: Any) -> SamplingParams:
     if isinstance(bias := fields.get("logit_bias"), dict):  # JSON's keys are strings
         fields["logit_bias"] = {int(key) if key.isdecimal() else key: value for key, value in bias.items()}
     return SamplingParams(**fields, **{name: value for name, value in options.items() if value is not None})
+
+
+def _media(**given: list[Path] | None) -> dict[str, list[Path]]:
+    """A mistyped name is refused before the model loads."""
+    media = {kind: files for kind, files in given.items() if files}
+    for file in itertools.chain(*media.values()):
+        if not expand(file).exists():
+            raise RequestError(f"There is no file {file}")
+    return media
 
 
 def _texts(prompt: str | None, file: Path | None) -> list[str]:

@@ -61,6 +61,15 @@ def serve(
     ] = "auto",
     log_requests: Annotated[bool, typer.Option(help="Write a line for each request, without its text.")] = True,
     max_body_bytes: Annotated[int, typer.Option(help="A larger body gets a 413.")] = ServerSettings.max_body_bytes,
+    max_media_bytes: Annotated[
+        int, typer.Option(help="By how much it may be larger, if the model takes images or audio.")
+    ] = ServerSettings.max_media_bytes,
+    allowed_media_domains: Annotated[
+        list[str] | None, typer.Option(help="A host that a chat's images and audio may be fetched from. Repeat it.")
+    ] = None,
+    allowed_local_media_path: Annotated[
+        str | None, typer.Option(help="A folder that a chat's file URLs may lead into.")
+    ] = None,
     max_queue: Annotated[int, typer.Option(help="More requests under way get a 429.")] = ServerSettings.max_queue,
     max_n: Annotated[int, typer.Option(help="More choices in a request get a 400.")] = ServerSettings.max_n,
     client_timeout: Annotated[
@@ -84,6 +93,9 @@ def serve(
         log_requests=log_requests,
         allow_lora_updates=allow_lora_updates,
         max_body_bytes=max_body_bytes,
+        max_media_bytes=max_media_bytes,
+        allowed_media_domains=allowed_media_domains or (),
+        allowed_local_media_path=allowed_local_media_path,
         max_queue=max_queue,
         max_n=max_n,
         client_timeout=client_timeout,

@@ -20,6 +20,7 @@ from specjax.decode.state import Speculator, State
 from specjax.engine.executor.transfer import Report
 from specjax.model.adapters.lora import Adapters
 from specjax.model.adapters.prompt_vectors import with_vectors
+from specjax.model.encoders.encoder import EncoderPass
 from specjax.model.parallel.mesh import REPLICATED, STACKED, is_stacked, mesh_of
 from specjax.paged_attention.pages import PageTable
 from specjax.paged_attention.pool import Pool
@@ -40,7 +41,7 @@ class _Stacked(Struct):
 
 
 class Flat(Struct):
-    """A speculator taken apart once. Walking a model's modules on every call would cost milliseconds."""
+    """A speculator or an encoder, taken apart once. Walking a model's modules on every call would cost milliseconds."""
 
     leaves: list[Array | _Stacked]
     structure: Any = static()
@@ -49,13 +50,16 @@ class Flat(Struct):
     vectors: Float[Array, "N H"] | None = None
 
     @classmethod
-    def of(cls, speculator: Speculator) -> Self:
-        leaves, structure = jax.tree.flatten(speculator)
+    def of(cls, network: object) -> Self:
+        leaves, structure = jax.tree.flatten(network)
         return cls([_Stacked(leaf) if is_stacked(leaf) else leaf for leaf in leaves], structure, mesh_of(leaves))
+
+    def unflattened(self) -> Any:
+        return jax.tree.unflatten(self.structure, jax.tree.leaves(self.leaves))
 
     def whole(self, adapter: Int[Array, " B"] | None = None) -> Speculator:
         """The speculator for rows with these adapters."""
-        speculator = jax.tree.unflatten(self.structure, jax.tree.leaves(self.leaves))
+        speculator = self.unflattened()
         target = speculator.target if self.vectors is None else with_vectors(speculator.target, self.vectors)
         return speculator.replace(
             target=self.adapters.apply(target, adapter) if self.adapters and adapter is not None else target
@@ -63,7 +67,7 @@ class Flat(Struct):
 
 
 _SPLIT = (_Stacked, Adapters, Pool, StatePool, Memory)
-_REPLICATED = (Rows, DraftSettings, PageTable, Sampling, Controls, Logprobs, Report, Beams, BeamSettings)
+_REPLICATED = (Rows, DraftSettings, PageTable, Sampling, Controls, Logprobs, Report, Beams, BeamSettings, EncoderPass)
 _BY_FIELD = (Flat, State)
 
 

@@ -1,6 +1,7 @@
-"""What requests bring to the model, in tables of a fixed size on the device: LoRA adapters and prompt vectors."""
+"""What requests bring to the model, in tables of a fixed size on the device: LoRA adapters, and vectors or features."""
 
 import functools
+from typing import Any
 
 import jax
 import numpy as np
@@ -15,46 +16,62 @@ from specjax.model.config import ModelConfig
 from specjax.model.loading.memory import free_host_bytes
 from specjax.model.parallel.mesh import REPLICATED, STACKED, mesh_of, replicate, stack
 from specjax.model.target import Target
+from specjax.paged_attention.pages import PAGE_SIZE
 
 
 class Extras:
     """A table of no size is left out of the programs, and costs nothing."""
 
     def __init__(
-        self, target: Target, whole: Target, *, max_loras: int, max_lora_rank: int, max_prompt_vectors: int
+        self,
+        target: Target,
+        whole: Target,
+        *,
+        max_loras: int,
+        max_lora_rank: int,
+        max_prompt_vectors: int,
+        encoder_pages: int = 0,
     ) -> None:
-        """`whole` has the target's shapes before it was split."""
+        """`whole` has the target's shapes before it was split. Encoders' features lie after the prompt vectors."""
         config = target.config
         self.max_loras = max_loras
         self.max_vectors = max_prompt_vectors
+        self.encoder_pages = encoder_pages
         self._rank = max_lora_rank
         self._mesh = mesh_of(target)
         self._dtype = target.dtype
         self._layers = adaptable_layers(whole) if max_loras else {}
         self._check_memory(config)
-        self._adapters = self._vectors = None
+        self._adapters = None
+        self.vectors: Any = None
         if max_loras:
             blank = jax.tree.map(lambda slot: np.repeat(slot, max_loras, axis=0), self._slot((), 0))
             self._adapters = stack(self._mesh, lambda _: blank)
             self.write_adapter(0, ())  # so that a later one compiles nothing
+        if max_prompt_vectors or encoder_pages:
+            zeros = np.zeros((self.vector_rows + self._feature_rows, config.hidden_size), self._dtype)
+            self.vectors = replicate(self._mesh, zeros)
         if max_prompt_vectors:
-            zeros = np.zeros((self.vector_rows, config.hidden_size), self._dtype)
-            self._vectors = replicate(self._mesh, zeros)
             self.write_vectors(0, np.zeros((VECTOR_BLOCK, config.hidden_size), np.float32))
 
     @property
     def vector_rows(self) -> int:
         return self.max_vectors + -self.max_vectors % VECTOR_BLOCK
 
+    @property
+    def _feature_rows(self) -> int:
+        """With a spare page, as pages count from 1."""
+        return self.encoder_pages and (self.encoder_pages + 1) * PAGE_SIZE
+
     def add_to(self, flat: Flat) -> Flat:
-        return flat.replace(adapters=self._adapters, vectors=self._vectors)
+        return flat.replace(adapters=self._adapters, vectors=self.vectors)
 
     def write_adapter(self, slot: int, lora: Lora) -> None:
         one = stack(self._mesh, functools.partial(self._slot, lora))
         self._adapters = _write_slot(self._adapters, one, slot, self._mesh)
 
     def write_vectors(self, start: int, block: Float[np.ndarray, "VECTOR_BLOCK H"]) -> None:
-        self._vectors = _write_rows(self._vectors, block, start)
+        self.vectors = _write_rows(self.vectors, block, start)
 
     def _check_memory(self, config: ModelConfig) -> None:
         """The tables are built on the host, so this comes before they are."""
@@ -62,6 +79,7 @@ class Extras:
         tables = {
             f"max_loras={self.max_loras} at max_lora_rank={self._rank}": self.max_loras * per_slot,
             f"max_prompt_vectors={self.max_vectors}": self.vector_rows * config.hidden_size,
+            f"encoder_cache_tokens={self.encoder_pages * PAGE_SIZE}": self._feature_rows * config.hidden_size,
         }
         for setting, size in tables.items():
             if size and (needed := size * self._dtype.itemsize) > (free := free_host_bytes()):

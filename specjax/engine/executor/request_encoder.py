@@ -23,10 +23,13 @@ from specjax.decode.sampling.logprobs import Scoring
 from specjax.decode.sampling.sampler import Sampling, seed_words
 from specjax.engine.params import limits
 from specjax.engine.params.sampling import SamplingParams
+from specjax.engine.requests.media import addresses
 from specjax.engine.requests.output import Output
 from specjax.engine.requests.request import Request
 from specjax.errors import ConfigError, brief
 from specjax.model.adapters.lora import NO_ADAPTER
+
+_PAST_ANY_TABLE = 2**30
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +41,7 @@ class RequestEncoder:
     criteria: tuple[StoppingCriterion, ...] = ()
     most_drafts: int = 0  # of the drafter's largest tree
     depth: int = 0
+    first_feature: int = 0  # in the table of vectors
 
     @property
     def top_logprobs(self) -> int:
@@ -69,8 +73,14 @@ class RequestEncoder:
         params = params or SamplingParams()
         return self.row(Request(prompt=[], params=params, seed=0, limit=0, output=Output(params, (), None)), 0)
 
-    def row(self, request: Request, fsm_table_offset: int, vector_offset: int = 0) -> dict[str, Any]:
-        """The arguments of `Rows.create`, as host arrays. The offsets are where its automaton and its vectors lie."""
+    def row(
+        self,
+        request: Request,
+        fsm_table_offset: int,
+        vector_offset: int = 0,
+        media_pages: Sequence[Sequence[int] | None] = (),
+    ) -> dict[str, Any]:
+        """The arguments of `Rows.create`, as host arrays. The rest say where its automaton, vectors and media lie."""
         params, stop_tokens = request.params, _padded(request.stop_tokens, self.num_eos + limits.MAX_STOPS, -1)
         cutoffs = Cutoffs(_int(min(params.top_k, self.vocab_size)), _float([params.top_p]), _float(params.min_p))
         seed = _one(np.stack(seed_words(request.seed)), np.uint32)
@@ -82,6 +92,10 @@ class RequestEncoder:
         tokens[0, : request.length] = request.tokens
         if vectors := request.vectors:
             tokens[0, vectors.positions] = self.vocab_size + vector_offset + np.arange(len(vectors.positions))
+        for item, pages in zip(request.media, media_pages, strict=True):
+            # Without pages its features are never looked up, and only need ids that no token has.
+            rows = _PAST_ANY_TABLE + item.positions if pages is None else addresses(pages, len(item.positions))
+            tokens[0, item.positions] = self.vocab_size + self.first_feature + rows
         return {
             "tokens": tokens,
             "lengths": _int(request.length),

@@ -21,6 +21,7 @@ from specjax.engine.executor import beams
 from specjax.engine.executor.broadcast import Broadcaster
 from specjax.engine.executor.compiler import Build, Compiler, Program
 from specjax.engine.executor.dispatch import Flat
+from specjax.engine.executor.encoders import Encoders
 from specjax.engine.executor.extras import Extras
 from specjax.engine.executor.programs import CachedPages
 from specjax.engine.executor.request_encoder import RequestEncoder
@@ -34,6 +35,7 @@ from specjax.engine.setup.capacity import Capacity, chunk_widths
 from specjax.errors import GenerationError
 from specjax.kernels.device import device_profile
 from specjax.model.adapters.lora import Lora
+from specjax.model.encoders.encoder import Inputs
 from specjax.model.parallel.mesh import mesh_of
 from specjax.paged_attention.pages import PageTable
 from specjax.pytree import to_words
@@ -74,12 +76,14 @@ class Runner:
         request_encoder: RequestEncoder,
         levels: SpeculationLevels,
         extras: Extras,
+        encoders: Encoders,
         traces: TraceCache | None = None,
     ) -> None:
         self.capacity = capacity
         self.request_encoder = request_encoder
         self.levels = levels
         self.extras = extras
+        self.encoders = encoders
         mesh = mesh_of(speculator)
         self.broadcaster = Broadcaster() if mesh and mesh.is_multi_process else None
         if self.broadcaster:
@@ -199,6 +203,18 @@ class Runner:
         self.extras.write_vectors(start, block)
 
     @_broadcast
+    def begin_encoding(self, encoder: int, inputs: Inputs) -> None:
+        self.encoders.begin(encoder, inputs)
+
+    @_broadcast
+    def encode_layer(self, encoder: int, layer: int) -> None:
+        self.last_chunk = self.encoders.run_layer(encoder, layer)
+
+    @_broadcast
+    def end_encoding(self, encoder: int, addresses: np.ndarray) -> None:
+        self.last_chunk = self.encoders.end(encoder, addresses)
+
+    @_broadcast
     def write_adapter(self, slot: int, lora: Lora) -> None:
         self.extras.write_adapter(slot, lora)
 
@@ -249,6 +265,14 @@ class Runner:
             self.cache_pages(table, 0, ())
             self.release(table, (), ())
         self.write_fsm_table(0, np.zeros(BLOCK, np.int32))
+
+    def run_encoders_once(self) -> None:
+        """In each of their usual sizes. Nothing is kept."""
+        for encoder, inputs in self.encoders.blanks():
+            self.begin_encoding(encoder, inputs)
+            for layer in self.encoders.distinct_layers(encoder):
+                self.encode_layer(encoder, layer)
+            self.end_encoding(encoder, _ints())
 
     @property
     def _group_prefill(self) -> Program:

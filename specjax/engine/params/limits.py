@@ -11,3 +11,5 @@ MAX_STOPS = 32  # each of: strings, token ids, token sequences
 MAX_STOP_CHARACTERS = 256
 MAX_SEQUENCE_TOKENS = 16  # in a bad word or a stop sequence
 MAX_PROCESSOR_ARGS = 8
+MEDIA_PER_PROMPT = 16  # of each kind, by default
+MAX_MEDIA_PER_PROMPT = 256

@@ -4,7 +4,7 @@ import functools
 import itertools
 import logging
 import secrets
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,11 +17,14 @@ from specjax.engine.params.sampling import SamplingParams
 from specjax.engine.requests.conflicts import Bans
 from specjax.engine.requests.drafting import Drafting
 from specjax.engine.requests.loras import Adapter, Loras
+from specjax.engine.requests.media import MediaItem
 from specjax.engine.requests.output import Output
-from specjax.engine.requests.prompts import VECTOR, Prompt, Vectors, ids_and_vectors
+from specjax.engine.requests.placeholders import expand
+from specjax.engine.requests.prompts import VECTOR, Prompt, Vectors, ids_and_vectors, text_and_media
 from specjax.engine.requests.request import Request
 from specjax.engine.setup.drafters import recalls_replies
 from specjax.engine.setup.loaded_model import LoadedModel
+from specjax.engine.setup.media import Media
 from specjax.errors import RequestError
 from specjax.grammar import Automaton, GrammarCompiler
 from specjax.text import prompt_length
@@ -37,7 +40,8 @@ def _warn_of_unused_prediction() -> None:
 
 
 class InputProcessor:
-    def __init__(self, model: LoadedModel, runner: Runner, loras: Loras, *, prefix_caching: bool) -> None:
+    def __init__(self, model: LoadedModel, runner: Runner, loras: Loras, media: Media, *, prefix_caching: bool) -> None:
+        self._media = media
         self.prefix_caching, self._tokenizer, self._eos = prefix_caching, model.tokenizer, model.eos
         self._runner, self._loras, self._width = runner, loras, model.abstract.config.hidden_size
         self._vocab_size, self._max_model_len = runner.request_encoder.vocab_size, runner.capacity.max_model_len
@@ -48,11 +52,13 @@ class InputProcessor:
 
     def requests(self, prompt: Prompt, params: SamplingParams) -> list[Request]:
         """One for each sample."""
-        ids, vectors = self._read(prompt)
         self._check(params)
+        ids, vectors, media = self._read(prompt)
         drafting = Drafting.of(params, self._runner.speculator.drafter, self._runner.speculator.rule)
         if vectors and params.prompt_logprobs is not None:
             raise RequestError("A vector has no logprob, so prompt_logprobs needs a prompt of tokens alone")
+        if VECTOR in ids and media and (params.prompt_logprobs is not None or params.return_prompt_logits):
+            raise RequestError("prompt_logprobs and return_prompt_logits need a prompt without images or audio")
         adapter = None if params.lora is None else self._loras.find(params.lora)
         stop_tokens = (*(() if params.ignore_eos else self._eos), *(params.stop_token_ids or ()))
         limit = min(len(ids) + (params.max_tokens or self._max_model_len), self._max_model_len)
@@ -86,6 +92,7 @@ class InputProcessor:
             "dead_end": functools.partial(bans.dead_end, automaton),
             "salt": self._salt(params, adapter),
             "vectors": vectors,
+            "media": media,
             "adapter": adapter,
         }
         return [
@@ -94,9 +101,9 @@ class InputProcessor:
         ]
 
     def token_ids(self, prompt: Prompt) -> list[int]:
-        ids, vectors = self._read(prompt)
-        if vectors:
-            raise RequestError("Beam search takes a prompt of tokens alone, without vectors")
+        ids, _, _ = self._read(prompt)
+        if VECTOR in ids:
+            raise RequestError("Beam search takes a prompt of tokens alone, without vectors, images or audio")
         return ids
 
     def need_tokenizer(self, otherwise: str) -> Tokenizer:
@@ -108,7 +115,21 @@ class InputProcessor:
         tokenizer = self.need_tokenizer("give prompts as ids")
         return tokenizer.chat_ids(messages, tools, template_kwargs, limit=self._max_model_len)
 
-    def _read(self, prompt: Prompt) -> tuple[list[int], Vectors | None]:
+    def _read(self, prompt: Prompt) -> tuple[list[int], Vectors | None, tuple[MediaItem, ...]]:
+        text, data = text_and_media(prompt) if isinstance(prompt, Mapping) else (prompt, {})
+        ids, vectors = self._read_text(text)
+        if not data:
+            return ids, vectors, ()
+        if vectors:
+            raise RequestError("A prompt takes vectors or multi_modal_data, not both")
+        tokenizer = self.need_tokenizer("leave out multi_modal_data")
+        pages = self._runner.extras.encoder_pages
+        ids, media = expand(ids, data, self._media, tokenizer, limit=self._max_model_len, pages=pages)
+        prompt_length.check_count(len(ids), "tokens", self._max_model_len)
+        self._check_ids("the prompt", (token for token in ids if token != VECTOR))
+        return ids, None, media
+
+    def _read_text(self, prompt: Prompt) -> tuple[list[int], Vectors | None]:
         if isinstance(prompt, str):
             ids, vectors = self.need_tokenizer("give prompts as ids").encode(prompt, limit=self._max_model_len), None
         else:

@@ -37,6 +37,11 @@ class Job:
             request.group = group
         worker.post(lambda: worker.scheduler.add(requests) if requests else self._done.set())
 
+    @property
+    def prompt_length(self) -> int:
+        """In tokens, with a token for each feature of an image or a recording."""
+        return len(self._requests[0].prompt)
+
     def finished(self) -> list[Result]:
         """The results of the samples that have ended so far. It does not wait."""
         outcomes = [self._outcomes.get(request) for request in self._requests]

@@ -1,7 +1,7 @@
 """A prompt that is not text: token ids, with vectors in place of some or all of them."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,10 +12,12 @@ from jaxtyping import Float, Int
 
 from specjax.engine.params.fields import is_integer
 from specjax.errors import RequestError
+from specjax.model.encoders.media_encoder import FEATURE
 
-type Prompt = str | Sequence[int | ArrayLike] | ArrayLike
+type Prompt = str | Sequence[int | ArrayLike] | ArrayLike | Mapping[str, Any]
+type Prompts = str | Mapping[str, Any] | Sequence[Prompt]
 
-VECTOR = -1  # a vector's place among a prompt's ids
+VECTOR = FEATURE  # a vector's place among a prompt's ids
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -25,6 +27,19 @@ class Vectors:
 
     def between(self, start: int, stop: int) -> Float[np.ndarray, "m H"]:
         return self.values[slice(*np.searchsorted(self.positions, [start, stop]))]
+
+
+def text_and_media(prompt: Mapping[str, Any]) -> tuple[Any, Mapping[str, Any]]:
+    """Of a prompt in vLLM's form."""
+    texts = [prompt[key] for key in ("prompt", "prompt_token_ids") if key in prompt]
+    data = prompt.get("multi_modal_data") or {}
+    known = prompt.keys() <= {"prompt", "prompt_token_ids", "multi_modal_data"}
+    if len(texts) != 1 or not known or not isinstance(data, Mapping):
+        raise RequestError(
+            "A prompt that is a dict has 'prompt' or 'prompt_token_ids', and may have a dict as 'multi_modal_data'; "
+            f"this one has the keys {list(prompt)!r:.100}"
+        )
+    return texts[0], data
 
 
 def ids_and_vectors(prompt: Any, width: int) -> tuple[list[int], Vectors | None]:

@@ -9,6 +9,7 @@ from specjax.decode.sampling.logprobs import Logprobs
 from specjax.engine.params.sampling import SamplingParams
 from specjax.engine.requests.drafting import Drafting
 from specjax.engine.requests.loras import Adapter
+from specjax.engine.requests.media import MediaItem
 from specjax.engine.requests.output import Output, token_logprobs
 from specjax.engine.requests.prompts import Vectors
 from specjax.engine.requests.results import Result, TokenLogprob
@@ -38,6 +39,7 @@ class Request:
     dead_end: Callable[[list[int]], GenerationError | None] = lambda tokens: None
     salt: bytes | None = None  # what its prefix is cached under, if it is cached
     vectors: Vectors | None = None
+    media: tuple[MediaItem, ...] = ()
     adapter: Adapter | None = None
     pin: bool = False
     group: tuple[Hashable, ...] = ()  # whose share of the batch it runs on, the widest first
@@ -73,13 +75,13 @@ class Request:
         """For the prefix cache, of its first `length` tokens."""
         if self.pin:
             return self.pinned_keys(length)
-        return [] if self.salt is None else page_keys(self.tokens[:length], self.salt, self.vectors)
+        return [] if self.salt is None else page_keys(self.tokens[:length], self.salt, self.vectors, self.media)
 
     def pinned_keys(self, length: int) -> list[bytes]:
         """What those pages are cached under if they are pinned, whatever its salt. No pin has an adapter."""
         if self.salt is None or self.adapter:
             return []
-        return page_keys(self.tokens[:length], PINNED_SALT, self.vectors)
+        return page_keys(self.tokens[:length], PINNED_SALT, self.vectors, self.media)
 
     @property
     def wants_logits(self) -> bool:

@@ -1,4 +1,4 @@
-"""Who holds what on the device: slots, the pages of each table, and room for grammars and vectors."""
+"""Who holds what on the device: slots, the pages of each table, and room for grammars, vectors and media."""
 
 import logging
 from collections.abc import Sequence
@@ -10,6 +10,7 @@ from specjax.engine.requests.prompts import Vectors
 from specjax.engine.requests.request import Request
 from specjax.engine.scheduler.block_manager import BlockManager
 from specjax.engine.scheduler.buffer_allocator import BLOCK, VECTOR_BLOCK, BufferAllocator, cells_of, fsm_table_cells
+from specjax.engine.scheduler.encoder_cache import EncoderCache
 from specjax.engine.scheduler.sequence import RunningSequence
 from specjax.engine.scheduler.snapshots import Snapshots
 from specjax.paged_attention.pages import PAGE_SIZE
@@ -30,6 +31,7 @@ class KVCacheManager:
         self._vectors = BufferAllocator[Vectors](
             runner.extras.vector_rows, VECTOR_BLOCK, lambda vectors: vectors.values, runner.write_vectors
         )
+        self.encoded = EncoderCache(runner)
         self._slots = list(reversed(range(runner.capacity.max_num_seqs)))
 
     @property
@@ -71,8 +73,8 @@ class KVCacheManager:
         return all(table.has_pages_for(request, hit, without) for table in self.tables)
 
     def has_buffers_for(self, request: Request) -> bool:
-        """Whether `take` would find room for its grammar and its vectors."""
-        if self._fsm_table.enter(request.automaton) is None:
+        """Whether `take` would find room for its grammar, its vectors and its media."""
+        if not self.encoded.has_room(request) or self._fsm_table.enter(request.automaton) is None:
             return False
         self._fsm_table.leave(request.automaton)
         if self._vectors.enter(request.vectors) is None:
@@ -81,8 +83,10 @@ class KVCacheManager:
         return True
 
     def take(self, request: Request) -> RunningSequence | None:
-        """None if its grammar or its vectors have to wait for room."""
+        """None if its grammar, its vectors or its media have to wait for room."""
         runner = self._runner
+        if not self.encoded.has_room(request):
+            return None
         fsm_table_offset = self._fsm_table.enter(request.automaton)
         if fsm_table_offset is None:
             return None
@@ -99,7 +103,7 @@ class KVCacheManager:
         if self.snapshots:
             self.snapshots.restore(sequence, len(self._cached_pages(request, keys)))
         request.waiting_keys = None
-        row = runner.request_encoder.row(request, fsm_table_offset, vector_offset)
+        row = runner.request_encoder.row(request, fsm_table_offset, vector_offset, self.encoded.enter(request, cached))
         runner.admit(sequence.slot, row, [table.take(sequence, hit) for table in self.tables])
         if hit and runner.speculator.drafter.replays_prefixes:
             runner.catch_up(sequence.slot)
@@ -174,11 +178,13 @@ class KVCacheManager:
                 self.offer(sequence, request.page_keys(request.length))
             self._fsm_table.leave(request.automaton)
             self._vectors.leave(request.vectors)
+            self.encoded.leave(request)
             self._slots.append(self.running.pop(request).slot)
         for table in self.tables:
             table.leave(sequences)
 
     def empty_cache(self) -> None:
+        self.encoded.empty()
         if self.snapshots:
             self.snapshots.empty()
         for table in self.tables:

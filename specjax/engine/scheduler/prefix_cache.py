@@ -11,6 +11,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from specjax.engine.requests.media import MediaItem
 from specjax.engine.requests.prompts import Vectors
 from specjax.paged_attention.pages import PAGE_SIZE
 
@@ -18,13 +19,18 @@ NO_HANDLE = 0  # always holds the spare page
 PINNED_SALT = b"pinned"  # no request has it, as their salts are longer
 
 
-def page_keys(tokens: Sequence[int], salt: bytes, vectors: Vectors | None = None) -> list[bytes]:
+def page_keys(
+    tokens: Sequence[int], salt: bytes, vectors: Vectors | None = None, media: Sequence[MediaItem] = ()
+) -> list[bytes]:
     """A key for each page that a token follows. It covers that token too, which EAGLE's last slot has taken in."""
     ids, digest, keys = np.array(tokens, np.int32), hashlib.sha256(hashlib.sha256(salt).digest()), []
     for end in range(PAGE_SIZE, len(ids), PAGE_SIZE):
         digest.update(ids[end - PAGE_SIZE : end + 1].tobytes())
         if vectors:
             digest.update(vectors.between(end - PAGE_SIZE, end + 1).tobytes())
+        for item in media:
+            if item.reaches(end - PAGE_SIZE, end + 1):
+                digest.update(item.digest)
         keys.append(digest.digest())
     return keys
 

@@ -183,6 +183,7 @@ class Scheduler:
     def _prefill(self, budget: int) -> None:
         """Short prompts go first, so that a long one holds up nobody for more than a chunk."""
         runner = self.runner
+        encoded = self.kv_manager.encoded
         while budget > 0 and (
             filling := [sequence for sequence in self.kv_manager.running.values() if sequence.filling]
         ):
@@ -190,7 +191,12 @@ class Scheduler:
             if any(runner.capacity.layout.windows) and not self.kv_manager.make_room(0):
                 return self._pause() if self.bursts.in_flight else self._preempt_for_pages()
             filling = preemption.prefill_order(filling)
-            first = filling[: runner.group_size]
+            if not encoded.is_ready(filling[0].request):
+                cost = encoded.advance(filling[0].request)
+                budget -= cost
+                preemption.note_prefill(filling, filling[:1], cost)
+                continue
+            first = [sequence for sequence in filling[: runner.group_size] if encoded.is_ready(sequence.request)]
             group = list(itertools.takewhile(lambda sequence: sequence.until_stop <= runner.chunk_widths[0], first))
             group = group if 2 * len(group) >= runner.group_size else filling[:1]
             width = runner.chunk_width(group[0].until_stop, budget)
@@ -202,6 +208,8 @@ class Scheduler:
                 sequence.cached = sequence.drafter_cached = sequence.cached + min(width, sequence.until_stop)
                 sequence.filling = sequence.unfilled > 0
                 self.kv_manager.offer_chunk(sequence)
+                if not sequence.filling:
+                    encoded.prefilled(sequence.request)
                 if not sequence.filling and sequence.request.length == sequence.request.limit:
                     sequence.request.output.end("length")
             self.kv_manager.slide(group)

@@ -54,5 +54,6 @@ def _compile_now(scheduler: Scheduler, bursts: list[Program], passes: list[Progr
             future.result()
             bar.advance(task)
         scheduler.runner.run_each_once(passes)
+        scheduler.runner.run_encoders_once()
         bar.advance(task)
     gc.collect()  # tracing leaves so many objects that a full collection is due, and that takes seconds

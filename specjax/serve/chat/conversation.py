@@ -12,6 +12,7 @@ from specjax.serve.exchange import Exchange
 from specjax.serve.json_object import refusal
 from specjax.serve.openai.protocol import ChatRequest
 from specjax.serve.served import Served
+from specjax.text.media_parts import with_media
 from specjax.text.parsers.reply import ReplyParser
 from specjax.text.prompt_length import check_count
 
@@ -36,7 +37,8 @@ class ChatExchange(Exchange):
             ids += served.tokenizer.encode(closing, add_special_tokens=False)
             self._said += closing
         check_count(len(ids), "tokens", limit)
-        self.prompts = [ids]
+        self.prompts = [with_media(ids, prompt.media, served.settings.media_urls)]
+        self.has_media = bool(prompt.media)
         self.prompt_tokens = len(ids)
         self.params = dataclasses.replace(params, **grammar_for(tools, own, served.tool_format))
         if tools and served.tool_format and served.tool_format.has_special_tags:

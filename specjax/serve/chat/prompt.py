@@ -1,6 +1,7 @@
 """A conversation's token ids, and the state in which they leave the reply."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from specjax.serve.chat.history import read_messages, with_tools_listed
 from specjax.serve.chat.thinking import template_arguments, thinking_switch
@@ -9,6 +10,7 @@ from specjax.serve.json_object import Json, refusal
 from specjax.serve.openai.protocol import ChatRequest
 from specjax.serve.served import Served
 from specjax.text import prompt_length
+from specjax.text.media_parts import MediaPart, take_media
 from specjax.text.parsers.calls import harmony
 
 _TAIL = 24  # tokens: enough for an opening tag that is spelled out, and the line breaks after it
@@ -17,13 +19,23 @@ _TAIL = 24  # tokens: enough for an opening tag that is spelled out, and the lin
 class ChatPrompt(NamedTuple):
     ids: list[int]
     said: str  # the start of the reply, where the prompt holds it
+    media: Sequence[MediaPart] = ()  # the ids have one placeholder for each
 
 
 def chat_prompt(body: ChatRequest, tools: Tools | None, served: Served, limit: int | None) -> ChatPrompt:
+    prompt_length.check_count(len(body.messages), "messages", limit)
+    messages, media = take_media(body.messages, served.media_limits)
+    if media and body.truncate_prompt_tokens:
+        raise refusal("truncate_prompt_tokens", "cannot cut a chat that has images or audio")
+    return _templated(body, messages, tools, served, limit)._replace(media=media)
+
+
+def _templated(
+    body: ChatRequest, given: list[Any], tools: Tools | None, served: Served, limit: int | None
+) -> ChatPrompt:
     tokenizer = served.tokenizer
     template = tokenizer.chat_template or ""
-    prompt_length.check_count(len(body.messages), "messages", limit)
-    messages = read_messages(body.messages, template, served.tool_format)
+    messages = read_messages(given, template, served.tool_format)
     messages, listed = with_tools_listed(messages, tools.shown if tools else None, template, served.tool_format)
     arguments = _template_arguments(body, served)
 

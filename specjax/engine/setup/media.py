@@ -1,0 +1,91 @@
+"""Which images and recordings an `LLM` takes, and the networks that read them."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, Self
+
+from jax.typing import DTypeLike
+
+from specjax.checkpoint.folder import Checkpoint
+from specjax.engine.params.fields import check_count, is_integer
+from specjax.engine.params.limits import MAX_MEDIA_PER_PROMPT, MEDIA_PER_PROMPT
+from specjax.engine.setup.loaded_model import FoundTarget
+from specjax.errors import ConfigError, RequestError
+from specjax.model.encoders.media_encoder import MediaEncoder
+from specjax.model.loading.media_encoders import FoundEncoder, find_encoders
+from specjax.paged_attention.pages import PAGE_SIZE, pages_for
+
+_MODALITIES = ("image", "audio")
+_USUAL_CACHE_TOKENS = 2**14  # and a page for each input, whose last may be part full
+
+
+@dataclasses.dataclass(frozen=True)
+class Media:
+    limits: Mapping[str, int]  # on the inputs in one prompt
+    found: tuple[FoundEncoder, ...] = ()
+    encoders: tuple[MediaEncoder, ...] = ()  # of those, once they are loaded
+
+    @classmethod
+    def find(cls, target: FoundTarget, limits: Mapping[str, int] | None, overrides: Mapping[str, Any] | None) -> Self:
+        """The last two are `LLM`'s `limit_mm_per_prompt` and `mm_processor_kwargs`."""
+        limits = _checked(limits)
+        if not isinstance(overrides, Mapping | None):
+            raise ConfigError(f"mm_processor_kwargs must be a dict, not {overrides!r:.60}")
+        found = []
+        if isinstance(target.model, Checkpoint):
+            without = [modality for modality, most in limits.items() if not most]
+            found = find_encoders(target.model, without, overrides or {})
+        if overrides and not found:
+            raise ConfigError("mm_processor_kwargs is for a model with an image encoder, and this one has none")
+        return cls(limits, tuple(found))
+
+    def load(self, target: FoundTarget, dtype: DTypeLike, *, progress: bool) -> Self:
+        if not self.found or not isinstance(target.model, Checkpoint):
+            return self
+        checkpoint = target.model.with_weights()
+        encoders = tuple(each.load(checkpoint, dtype, progress=progress) for each in self.found)
+        return dataclasses.replace(self, encoders=encoders)
+
+    @property
+    def processors(self) -> list[Any]:
+        return [each.processor for each in self.found]
+
+    @property
+    def accepted(self) -> dict[str, int]:
+        """The limits of the kinds that there is an encoder for."""
+        return {each.kind.modality: self.limits[each.kind.modality] for each in self.found}
+
+    def cache_pages(self, tokens: int | None, max_model_len: int) -> int:
+        """Of the encoders' cache, where `tokens` is what the user asked for."""
+        if not self.found:
+            if tokens is not None:
+                raise ConfigError("encoder_cache_tokens is for a model with an encoder, and this one has none")
+            return 0
+        if tokens is not None:
+            check_count("encoder_cache_tokens", tokens, 1)
+            return pages_for(tokens, PAGE_SIZE)
+        return pages_for(min(max_model_len, _USUAL_CACHE_TOKENS), PAGE_SIZE) + sum(self.accepted.values())
+
+    def check_count(self, modality: object, count: int) -> None:
+        if modality not in _MODALITIES:
+            raise RequestError(f"multi_modal_data takes 'image' and 'audio', not {modality!r:.40}")
+        if count > self.limits[modality]:
+            raise RequestError(
+                f"The prompt has {count} {modality} inputs, and limit_mm_per_prompt allows {self.limits[modality]}"
+            )
+        if count and modality not in self.accepted:
+            raise RequestError(
+                f"This model takes no {modality}: it has no such encoder, or its folder has no preprocessor_config.json"
+            )
+
+
+def _checked(limits: Mapping[str, int] | None) -> dict[str, int]:
+    given = {} if limits is None else limits
+    if not isinstance(given, Mapping) or not all(
+        modality in _MODALITIES and is_integer(most, 0, MAX_MEDIA_PER_PROMPT) for modality, most in given.items()
+    ):
+        raise ConfigError(
+            f"limit_mm_per_prompt must give 'image' or 'audio' a number from 0 to {MAX_MEDIA_PER_PROMPT}, "
+            f"not {limits!r:.60}"
+        )
+    return dict.fromkeys(_MODALITIES, MEDIA_PER_PROMPT) | dict(given)

@@ -1,0 +1,1 @@
+"""Encoders: networks that read a whole image, recording or text at once, before the decoder starts."""
