@@ -23,6 +23,7 @@ from pathlib import Path
 from typing import Any
 
 import aiohttp
+import psutil
 
 _STREAMS = 2
 _CLIENTS = 8
@@ -87,7 +88,7 @@ async def tokens_per_second(url: str, seconds: float) -> float:
 
 
 @contextlib.contextmanager
-def own_server(arguments: list[str]) -> Iterator[str]:
+def own_server(arguments: list[str]) -> Iterator[tuple[str, psutil.Process]]:
     with tempfile.TemporaryDirectory() as folder, (Path(folder) / "log").open("w") as log:
         command = [sys.executable, "-m", "specjax", "serve", *arguments, "--host", "127.0.0.1", "--port", "0"]
         with subprocess.Popen(command, stderr=log) as process:
@@ -96,20 +97,35 @@ def own_server(arguments: list[str]) -> Iterator[str]:
                     if process.poll() is not None:
                         sys.exit(said)
                     time.sleep(0.5)
-                yield re.findall(r"at (http://\S+)/v1", said)[0]
+                yield re.findall(r"at (http://\S+)/v1", said)[0], psutil.Process(process.pid)
             finally:
                 process.terminate()
 
 
-def measure(url: str, name: str, seconds: float, repeats: int) -> None:
+def cpu_ms_per_request(server: psutil.Process, answered: "Synchronized[int]", seconds: float) -> tuple[float, float]:
+    """With no stream running: in the server's own process, whose GIL the engine needs, and in its children."""
+
+    def totals() -> tuple[float, float, int]:
+        children = sum(sum(child.cpu_times()[:2]) for child in server.children())
+        return sum(server.cpu_times()[:2]), children, answered.value
+
+    before = totals()
+    time.sleep(seconds)
+    own, children, count = (now - then for now, then in zip(totals(), before, strict=True))
+    return 1000 * own / max(count, 1), 1000 * children / max(count, 1)
+
+
+def measure(url: str, server: psutil.Process, name: str, seconds: float, repeats: int) -> None:
     ratios = []
     rates = []
+    costs = []
     answered = multiprocessing.Value("i", 0)
     for _ in range(repeats):
         quiet = asyncio.run(tokens_per_second(url, seconds))
         flooder = multiprocessing.Process(target=flood, args=(url, name, answered))
         flooder.start()
         time.sleep(1)
+        costs.append(cpu_ms_per_request(server, answered, seconds))
         before = answered.value
         ratios.append(asyncio.run(tokens_per_second(url, seconds)) / quiet)
         rates.append((answered.value - before) / seconds)
@@ -118,6 +134,8 @@ def measure(url: str, name: str, seconds: float, repeats: int) -> None:
         time.sleep(1)  # for what the server has begun
     spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
     print(f"{name}: {statistics.median(ratios):.2f} of the quiet speed ({spread}), {statistics.median(rates):.1f}/s")
+    own, children = map(statistics.median, zip(*costs, strict=True))
+    print(f"    CPU for each: {own:.1f} ms in the server's process, {children:.1f} ms in its children")
 
 
 if __name__ == "__main__":
@@ -126,7 +144,7 @@ if __name__ == "__main__":
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--only", default="", help="a word in the names of the floods to run")
     options, rest = parser.parse_known_args()
-    with own_server(rest) as address:
+    with own_server(rest) as (address, started):
         for each in FLOODS:
             if options.only in each:
-                measure(address, each, options.seconds, options.repeats)
+                measure(address, started, each, options.seconds, options.repeats)

@@ -26,7 +26,7 @@ from specjax.serve.served import Served
 
 type Read[T] = Callable[[Any, Served], T]
 
-_NICENESS = 10  # about a tenth of a core that the engine wants too
+_NICENESS = 15  # about 3% of a core that the engine wants too
 
 
 def encoded_answer(read: Read[Any], value: Any, served: Served) -> bytes:

@@ -105,7 +105,7 @@ def test_a_large_body_is_read_in_another_process_and_gets_the_same_answers():
         assert readers() == before
         assert await ask(clients, **LARGE) == small
         [child] = [each for each in readers() if each not in before]
-        assert child.nice() == min(os.nice(0) + 10, 19)
+        assert child.nice() == min(os.nice(0) + 15, 19)
         child.kill()
         while child.status() != psutil.STATUS_ZOMBIE or child.num_threads() > 1:
             pass
