@@ -10,7 +10,8 @@ from specjax import LLM, BeamSearchParams, DrafterConfig, SamplingParams, Specja
 from specjax.bench.settings import KernelSettings, RoundsSettings
 from specjax.checkpoint.files import MAX_JSON_BYTES
 from specjax.engine.params import limits
-from specjax.grammar import automaton, compiler, worker
+from specjax.grammar import compiler, worker
+from specjax.grammar import limits as grammar_limits
 from specjax.media import images, urls
 from specjax.serve.chat.tools import read_tools
 from specjax.serve.errors import ApiError
@@ -62,6 +63,8 @@ TRIED = {
         stop=lambda n: ["a"] * n, stop_token_ids=range, stop_token_sequences=lambda n: [[1]] * n
     ),
     "Characters in a stop string": params(stop=lambda n: "a" * n),
+    "Characters in reasoning_start or reasoning_end": params(reasoning_end=lambda n: "a" * n),
+    "Characters in grammar_prefix": [lambda n: SamplingParams(regex="a*", grammar_prefix="a" * n)],
     "Tokens in a bad word or a stop sequence": params(
         bad_words=lambda n: [[1] * n], stop_token_sequences=lambda n: [[1] * n]
     ),
@@ -80,9 +83,11 @@ TRIED = {
 CONSTANTS = {
     "A file of prompts or data, a schema file, or stdin": MAX_FILE_BYTES,
     "A checkpoint's config or index, or a token map in JSON": MAX_JSON_BYTES,
-    "Characters in a schema, a regex, or the regex made from a schema": automaton.MAX_CHARACTERS,
-    "Cells in the automaton": automaton.MAX_CELLS,
-    "CPU seconds to compile one": worker.CPU_SECONDS,
+    "Characters in a grammar of any kind": grammar_limits.MAX_CHARACTERS,
+    "Steps to compile one": grammar_limits.MAX_STEPS,
+    "States in its automaton": grammar_limits.MAX_STATES,
+    "Cells in its automaton": grammar_limits.MAX_CELLS,
+    "Frames of its stack": grammar_limits.MAX_NESTING,
     "Memory to compile one, on Linux": worker.MEMORY_BYTES,
     "Cached grammars": compiler.CACHE_ENTRIES,
     "Memory of cached grammars": compiler.CACHE_BYTES,
@@ -143,7 +148,7 @@ def test_a_request_that_is_too_large_is_refused_and_none_of_its_call_runs():
             ("word " * 10**6, {}, "5000000 characters, and the context holds 192"),
             ("a", {"bad_words": ["word " * 10**6]}, "A bad word must be"),
             (np.zeros((1, 32), np.float32), {}, "max_prompt_vectors is 0"),
-            ("a", {"regex": "a" * (automaton.MAX_CHARACTERS + 1)}, "500,000 characters"),
+            ("a", {"regex": "a" * (grammar_limits.MAX_CHARACTERS + 1)}, "500,000 characters"),
             ("a", {"bad_words": [chr(256 + index) for index in range(129)]}, "258 forms"),
         ]:
             with pytest.raises(SpecjaxError, match=f"Prompt 2: .*{cause}"):

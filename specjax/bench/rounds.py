@@ -124,6 +124,7 @@ def _compile(
     ]
     cases, engines, fsm_table = [], [], fsm_table_for(target.config.vocab_size)
     adapters = random_adapters(target, settings.max_loras, settings.max_lora_rank) if settings.max_loras else None
+    variants: list[bool | str] = [False, *["grammar"] * settings.grammar, *[True] * settings.controls]
     with Compiler() as compiler:
         for entrant, speculator in speculators if settings.first_token else ():
             ids = {length: prompts(1, length)[0].tolist() for length in settings.contexts}
@@ -147,11 +148,9 @@ def _compile(
                     real_prefill=bool(settings.texts),
                     traced=True,
                 )
-                for temperature, controls in itertools.product(
-                    settings.temperatures, sorted({False, settings.controls})
-                ):
+                for temperature, controls in itertools.product(settings.temperatures, variants):
                     sampled = Sampled(temperature, settings.top_p, controls)
-                    columns = {"temperature": temperature, "controls": controls if settings.controls else None}
+                    columns = {"temperature": temperature, "controls": controls if len(variants) > 1 else None}
                     cases.append(_Case(row | columns, loop, sampled))
             if "error" in row:
                 report.add("rounds", row, out)
@@ -212,7 +211,7 @@ def _conclude(report: Report) -> None:
     report.machine["process_peak_gb"] = peak_memory_gb()
     bare = [row for row in report.table("rounds") if not row.get("controls") and not row.get("loras")]
     report.tables["recommended"] = recommend(bare)
-    if report.settings["controls"]:
+    if report.settings["controls"] or report.settings["grammar"]:
         report.notes.append(CONTROLS)
     if any(row.get("acceptance") == "simulated" for row in report.table("rounds")):
         report.notes += [SIMULATED, ACCEPTANCE_MODEL]

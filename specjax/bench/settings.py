@@ -80,6 +80,7 @@ class RoundsSettings(DecodingSettings):
     contexts: Sequence[int] = (1024,)
     texts: Sequence[Path] = ()
     controls: bool = False
+    grammar: bool = False
     first_token: bool = True
     profile: Path | None = None
     gpt_fast: Path | None = None

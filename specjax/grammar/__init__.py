@@ -1,12 +1,12 @@
-"""JSON schemas, regexes and choices, compiled to automata over a model's tokens.
+"""Grammars of every kind, compiled to pushdown automata over a model's tokens.
 
-A schema becomes a regex (`json_schema/`), the regex an automaton over bytes (`dfa.py`), and that one an automaton over
-tokens (`lift.py`). All three steps run in a child process (`worker.py`).
+A grammar becomes an expression over bytes (`translate.py`), that one a deterministic machine, and the machine an
+automaton over tokens (`build/`). All of `pipeline.py` runs in a child process (`worker.py`).
 """
 
-from specjax.grammar.automaton import MAX_CELLS, Automaton
+from specjax.grammar.automaton import Automaton
 from specjax.grammar.compiler import GrammarCompiler
-from specjax.grammar.json_schema.schema import schema_regex
-from specjax.grammar.patterns import escape
+from specjax.grammar.formats import SchemaError, as_format, format_text
+from specjax.grammar.job import Job, Thoughts
 
-__all__ = ["MAX_CELLS", "Automaton", "GrammarCompiler", "escape", "schema_regex"]
+__all__ = ["Automaton", "GrammarCompiler", "Job", "SchemaError", "Thoughts", "as_format", "format_text"]

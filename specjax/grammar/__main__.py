@@ -1,6 +1,7 @@
 """What a `CompilerProcess` runs: pickled grammars in, automata out, until the parent's end of the pipe closes."""
 
 import contextlib
+import gc
 import os
 import pickle
 import resource
@@ -11,48 +12,43 @@ import psutil
 import tokenizers
 
 from specjax.errors import RequestError
-from specjax.grammar.automaton import Automaton, too_large
-from specjax.grammar.dfa import byte_dfa
-from specjax.grammar.json_schema.schema import schema_regex
-from specjax.grammar.lift import lift
-from specjax.grammar.vocabulary import Vocabulary
-from specjax.grammar.worker import Kind
+from specjax.grammar.automaton import Automaton
+from specjax.grammar.build.vocabulary import Vocabulary
+from specjax.grammar.job import Job
+from specjax.grammar.pipeline import compile_job
 
 
 def main() -> None:
-    tokenizer, vocab_size, eos_ids, cpu_seconds, memory_bytes = pickle.load(sys.stdin.buffer)
+    os.nice(19)
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    tokenizer, vocab_size, eos_ids, memory_bytes = pickle.load(sys.stdin.buffer)
     vocabulary = Vocabulary(tokenizers.Tokenizer.from_str(tokenizer), vocab_size, eos_ids)
     _limit_memory(memory_bytes)
-    os.nice(5)
-    # SIGPROF then ends the process even inside native code. It counts CPU time, so a busy machine refuses no more.
-    signal.signal(signal.SIGPROF, signal.SIG_DFL)
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    # Compiling makes millions of small tuples, which the collector would walk again and again.
+    gc.freeze()
+    gc.disable()
     while True:
-        kind, text = pickle.load(sys.stdin.buffer)
-        signal.setitimer(signal.ITIMER_PROF, cpu_seconds)
-        reply = _compile(kind, text, vocabulary)
-        signal.setitimer(signal.ITIMER_PROF, 0)
+        reply = _compile(pickle.load(sys.stdin.buffer), vocabulary)
         pickle.dump(reply, sys.stdout.buffer, pickle.HIGHEST_PROTOCOL)
         sys.stdout.buffer.flush()
+        gc.collect()
 
 
 def _limit_memory(extra_bytes: int) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    # Other systems do not enforce this limit, and there the time limit has to do.
+    # Other systems do not enforce this limit, and there the limit on steps has to do.
     if sys.platform == "linux":
         limit, hard = psutil.Process().memory_info().vms + extra_bytes, resource.getrlimit(resource.RLIMIT_AS)[1]
         resource.setrlimit(resource.RLIMIT_AS, (limit if hard == resource.RLIM_INFINITY else min(limit, hard), hard))
 
 
-def _compile(kind: Kind, text: str, vocabulary: Vocabulary) -> Automaton | RequestError:
+def _compile(job: Job, vocabulary: Vocabulary) -> Automaton | RequestError:
     try:
-        return lift(byte_dfa(schema_regex(text) if kind == "schema" else text), vocabulary)
+        return compile_job(job, vocabulary)
     except RequestError as error:
         return error.with_traceback(None)
-    except RecursionError:
-        return too_large("its regex is nested too deeply")
     except MemoryError:
-        # As Rust does when it runs out, so that the parent has one case to tell, and the next grammar a clean heap.
+        # The next grammar gets a new process, and with it a clean heap.
         os.abort()
 
 

@@ -2,9 +2,11 @@
 
 import functools
 import hashlib
+import json
+import logging
 import threading
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,11 +14,11 @@ import tokenizers
 from jaxtyping import Bool
 
 from specjax.errors import RequestError
-from specjax.grammar.automaton import Automaton, check_length
-from specjax.grammar.json_schema.schema import schema_text
+from specjax.grammar.automaton import Automaton
+from specjax.grammar.formats import format_text
+from specjax.grammar.job import Job
 from specjax.grammar.narrow import narrowed, usable_classes
-from specjax.grammar.patterns import either, escape
-from specjax.grammar.worker import CompilerProcess, Kind
+from specjax.grammar.worker import CompilerProcess
 
 CACHE_ENTRIES = 256
 CACHE_BYTES = 2**28
@@ -39,26 +41,28 @@ class GrammarCompiler:
         self._cache_lock = threading.Lock()
         self._narrowed = functools.lru_cache(_NARROWED_ENTRIES)(lambda scope, *arguments: narrowed(*arguments))
 
-    def json_schema(self, schema: Mapping[str, Any] | str, scope: str | None = None) -> Automaton:
-        return self._compile("schema", schema_text(schema), scope)
+    def grammar(self, kind: str, value: Any, scope: str | None = None) -> Automaton:
+        """`kind` is the name of a field of `SamplingParams`."""
+        return self.compile(Job(format_text(kind, value)), scope)
 
-    def regex(self, pattern: str, scope: str | None = None) -> Automaton:
-        """The whole text must match `pattern`, which is in Python's syntax."""
-        if not isinstance(pattern, str):
-            raise RequestError(f"regex must be a string, not {type(pattern).__name__}.")
-        check_length(pattern, "its regex")
-        return self._compile("regex", pattern, scope)
-
-    def choice(self, options: Sequence[str], scope: str | None = None) -> Automaton:
-        is_list = isinstance(options, Sequence) and not isinstance(options, str)
-        if not is_list or not options or not all(isinstance(option, str) for option in options):
-            raise RequestError("choice must be a list of at least one string.")
-        check_length("|".join(options), "its regex")
-        return self.regex(either(map(escape, options)), scope)
+    def compile(self, job: Job, scope: str | None = None) -> Automaton:
+        if not self._eos_ids:
+            raise RequestError("A grammar needs an EOS token to end on, and the model has none.")
+        key = _digest(json.dumps(job)), _digest(scope or "")
+        if automaton := self._cached(key):
+            return automaton
+        with self._worker_lock:
+            # Another thread may have compiled it during the wait.
+            if automaton := self._cached(key):
+                return automaton
+            automaton = self._store(key, self._worker.compile(job))
+        for warning in automaton.warnings:
+            logging.getLogger("specjax").warning("A schema is narrowed: %s.", warning)
+        return automaton
 
     def narrowed(
         self,
-        automaton: Automaton,
+        job: Job,
         usable: Bool[np.ndarray, " V"],
         early: Bool[np.ndarray, " V"],
         min_tokens: int,
@@ -66,19 +70,19 @@ class GrammarCompiler:
         scope: str | None = None,
     ) -> Automaton | None:
         """See `narrow.narrowed`. These masks are of tokens."""
-        room = min(room, min_tokens + len(automaton.table) + 1)  # a path that is any longer can go on for ever
+        automaton = self.compile(job, scope)
+        if not min_tokens and automaton.single_bytes:
+            is_usable = usable_classes(automaton, usable)
+            if all(is_usable[each] for each in automaton.single_bytes):
+                return automaton
+        if len(automaton.actions):
+            try:
+                automaton = self.compile(job._replace(stack=False), scope)
+            except RequestError as error:
+                raise RequestError(f"With min_tokens or a ban on tokens, a grammar has no stack. {error}") from None
+        room = min(room, min_tokens + len(automaton.states) + 1)  # a path that is any longer can go on for ever
         classes = usable_classes(automaton, usable), usable_classes(automaton, early)
         return self._narrowed(scope, automaton, *classes, min_tokens, room)
-
-    def _compile(self, kind: Kind, text: str, scope: str | None) -> Automaton:
-        if not self._eos_ids:
-            raise RequestError("A grammar needs an EOS token to end on, and the model has none.")
-        key = _digest(f"{kind} {text}"), _digest(scope or "")
-        if automaton := self._cached(key):
-            return automaton
-        with self._worker_lock:
-            # Another thread may have compiled it during the wait.
-            return self._cached(key) or self._store(key, self._worker.compile(kind, text))
 
     def _cached(self, key: _Key) -> Automaton | None:
         with self._cache_lock:

@@ -1,7 +1,6 @@
 """The child process that compiles grammars, as its parent sees it.
 
-Compiling holds the GIL for seconds at worst, and a regex can ask for any amount of memory. Neither may reach the
-process that decodes.
+Compiling holds the GIL for seconds at worst, and may take much memory. Neither may reach the process that decodes.
 """
 
 import contextlib
@@ -12,16 +11,14 @@ import subprocess
 import sys
 import weakref
 from collections.abc import Sequence
-from typing import Literal
 
 import tokenizers
 
 from specjax.errors import RequestError
-from specjax.grammar.automaton import Automaton, too_large
+from specjax.grammar.automaton import Automaton
+from specjax.grammar.job import Job
+from specjax.grammar.limits import too_large
 
-type Kind = Literal["schema", "regex"]
-
-CPU_SECONDS = 5.0
 MEMORY_BYTES = 2**30
 
 
@@ -35,16 +32,16 @@ class CompilerProcess:
         self._setup = b""
         self._child: _Child | None = None
 
-    def compile(self, kind: Kind, text: str) -> Automaton:
+    def compile(self, job: Job) -> Automaton:
         if self._child is None or self._child.process.poll() is not None:
             # Kept, because writing out a large tokenizer holds the GIL.
             self._setup = self._setup or pickle.dumps(
-                (self._tokenizer.to_str(), self._vocab_size, self._eos_ids, CPU_SECONDS, MEMORY_BYTES)
+                (self._tokenizer.to_str(), self._vocab_size, self._eos_ids, MEMORY_BYTES)
             )
             self._child = _Child()
-            reply = self._child.ask(self._setup + pickle.dumps((kind, text)))
+            reply = self._child.ask(self._setup + pickle.dumps(job))
         else:
-            reply = self._child.ask(pickle.dumps((kind, text)))
+            reply = self._child.ask(pickle.dumps(job))
         if isinstance(reply, RequestError):
             raise reply
         return reply
@@ -86,8 +83,6 @@ def _end(process: subprocess.Popen[bytes]) -> None:
 
 
 def _cause_of_death(code: int) -> RequestError:
-    if code == -signal.SIGPROF:
-        return too_large(f"compiling it takes more than {CPU_SECONDS:g} s")
     if code == -signal.SIGABRT:
         return too_large(f"compiling it takes more than {MEMORY_BYTES >> 20} MiB")
     return RequestError(f"The process that compiles grammars ended with status {code}.")

@@ -3,12 +3,21 @@
 from collections.abc import Sequence
 
 from specjax.text.detokenizer import Detokenizer
+from specjax.text.thoughts import ThoughtTracker
 
 
 class Text:
-    """A special token gives no text, but a stop string that holds its name sees it."""
+    """A special token gives no text, but a stop string that holds its name sees it. None sees the `thoughts`."""
 
-    def __init__(self, detokenizer: Detokenizer, stops: Sequence[str], *, include_stop: bool) -> None:
+    def __init__(
+        self,
+        detokenizer: Detokenizer,
+        stops: Sequence[str],
+        *,
+        include_stop: bool,
+        thoughts: ThoughtTracker | None = None,
+    ) -> None:
+        self._thoughts = thoughts
         self._detokenizer = detokenizer
         self._stops = [_Stop(string) for string in stops]
         self._include_stop = include_stop
@@ -28,6 +37,15 @@ class Text:
         self._fresh += piece
         if not self._stops:
             return None
+        if self._thoughts and self._thoughts.stage != "answer":
+            skipped = self._thoughts.skip(piece)
+            may_stop &= self._thoughts.stage != "undecided"
+            if skipped or self._thoughts.stage == "thoughts":
+                self._stops = [_Stop(stop.string) for stop in self._stops]
+                piece = piece[skipped:]
+                length += skipped
+                if not piece:
+                    return None
         if piece:
             starts = [(stop.read(piece, range(length, length + len(piece))), stop.string) for stop in self._stops]
         else:

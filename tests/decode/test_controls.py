@@ -41,7 +41,7 @@ def shaped(row, drafts, count, logits):
     tree = Tree(tokens[None], jnp.array([[0, 0, 0, 2, 2, 4, 4]]), jnp.array([7]), max_depth=3)
     history = rows.history.through(tree)
     sampling = rows.sampling.replace(cutoffs=rows.controls.decay(rows.sampling.cutoffs, history))
-    logits = rows.controls.shape(jnp.broadcast_to(logits, (1, 7, VOCAB)), history, None)
+    logits = rows.controls.shape(jnp.broadcast_to(logits, (1, 7, VOCAB)), history)
     return sampling.shaped(logits, jnp.ones(1, bool))[0, 2 * count], sampling.cutoffs.top_p[0, 2 * count]
 
 

@@ -5,25 +5,26 @@ import jax.numpy as jnp
 import numpy as np
 
 from specjax.decode import Tree
-from specjax.decode.controls.grammar import Grammar
+from specjax.decode.controls.grammar import Grammar, cells_of
 from specjax.decode.drafting.guide import Guide
 from specjax.decode.round import RoundInfo
 from specjax.decode.rows import Rows, Status
-from specjax.engine.scheduler.buffer_allocator import cells_of
 from specjax.grammar import Automaton
 from tests.decode.test_controls import VOCAB, row
 
 # Token n leads from state n - 1 to state n, and is forced up to 3. From state 3, every token is allowed.
 TABLE = np.where(np.arange(VOCAB) == np.arange(1, 5)[:, None], np.arange(1, 5)[:, None], -1)
 TABLE[3] = 3
-COUNTING = Automaton(np.arange(VOCAB), TABLE, np.array([1, 2, 3, -1]))
+COUNTING = Automaton.of_table(np.arange(VOCAB), TABLE, np.array([1, 2, 3, -1]))
 
 
 def guided(settings, state=-1):
     rows = Rows.create(**jax.tree.map(jnp.asarray, row([5, 6], [6], **settings))).mark(
         jnp.ones(1, bool), Status.RUNNING
     )
-    grammar = Grammar(*(jnp.array([x]) for x in (0, VOCAB, VOCAB + 1, state)))
+    grammar = jax.tree.map(jnp.asarray, Grammar.of_row(COUNTING, 0, 2, []))
+    root = grammar.progress.root.replace(states=jnp.full((1, 1), state))
+    grammar = grammar.replace(progress=grammar.progress.replace(root=root))
     rows = rows.replace(controls=rows.controls.replace(grammar=grammar))
     return rows, Guide.of(rows, jnp.asarray(cells_of(COUNTING)), VOCAB)
 
@@ -35,9 +36,7 @@ def test_draft_logits_get_the_biases_and_penalties_of_the_root_under_their_own_i
     def shaped():
         rows, guide = guided(settings)
         logits, ids = jnp.linspace(-3, 3, VOCAB)[None, None], jnp.array([3, 4, 5, 6])
-        return guide(logits[..., ids], jnp.full((1, 1), -1), ids), rows.controls.shape(logits, rows.history, None)[
-            ..., ids
-        ]
+        return guide(logits[..., ids], jnp.full((1, 1), -1), ids), rows.controls.shape(logits, rows.history)[..., ids]
 
     np.testing.assert_allclose(*shaped(), rtol=1e-6)
 

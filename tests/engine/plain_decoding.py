@@ -84,8 +84,7 @@ def _shaped(scores, prompt, output, params, stop_tokens, automaton):
     if len(output) < params.min_tokens:
         banned.update(stop_tokens)
     if automaton:
-        state = automaton.state_after(output)
-        banned.update(token for token in range(len(scores)) if automaton.state_after([token], state) < 0)
+        banned.update(np.flatnonzero(~automaton.allowed(automaton.after(output))).tolist())
     scores[list(banned)] = -np.inf
     return scores
 

@@ -1,6 +1,7 @@
 import numpy as np
 
-from specjax.engine.scheduler.buffer_allocator import BLOCK, BufferAllocator, cells_of
+from specjax.decode.controls.grammar import cells_of
+from specjax.engine.scheduler.buffer_allocator import BLOCK, BufferAllocator
 from specjax.grammar import Automaton
 
 
@@ -12,7 +13,7 @@ def test_automata_in_use_stay_whole_while_others_come_and_go():
         writes.append(start)
 
     def automaton(blocks):
-        return Automaton(*(random.integers(9, size=size) for size in (50, (100, blocks * BLOCK // 101), 100)))
+        return Automaton.of_table(*(random.integers(9, size=size) for size in (50, (100, blocks * BLOCK // 101), 100)))
 
     fsm_table, automata = (
         BufferAllocator(len(cells), BLOCK, cells_of, write),

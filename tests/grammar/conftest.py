@@ -1,6 +1,7 @@
 import pytest
 
 from specjax.grammar import GrammarCompiler
+from tests.grammar_walks import compile_with
 from tests.tiny_tokenizers import EOS, byte_level
 
 
@@ -12,3 +13,8 @@ def tokenizer():
 @pytest.fixture(scope="session")
 def compiler(tokenizer):
     return GrammarCompiler(tokenizer, 400, [EOS])
+
+
+@pytest.fixture(scope="session")
+def compiled(tokenizer):
+    return compile_with(tokenizer, 400)

@@ -16,7 +16,9 @@ def random_automaton(random):
     table = np.where(random.random((STATES, 4)) < 0.45, random.integers(STATES - 1, size=(STATES, 4)), -1)
     table[:, EOS] = np.where(random.random(STATES) < 0.5, STATES - 1, -1)
     table[-1] = [-1, -1, -1, STATES - 1]
-    return Automaton(np.arange(4, dtype=np.int32), table.astype(np.int32), random.integers(-1, 4, STATES, np.int32))
+    return Automaton.of_table(
+        np.arange(4, dtype=np.int32), table.astype(np.int32), random.integers(-1, 4, STATES, np.int32)
+    )
 
 
 def outputs(automaton, usable, early, min_tokens, length):
@@ -24,7 +26,7 @@ def outputs(automaton, usable, early, min_tokens, length):
     found, stuck = [()], False
     for step in range(length):
         allowed = np.flatnonzero(early if step < min_tokens else usable).tolist()
-        longer = [[(*each, t) for t in allowed if automaton.state_after((*each, t)) >= 0] for each in found]
+        longer = [[(*each, t) for t in allowed if automaton.after((*each, t))] for each in found]
         found, stuck = list(itertools.chain(*longer)), stuck or not all(longer)
     return set(found), stuck
 
@@ -47,9 +49,9 @@ def test_no_output_gets_stuck_and_none_that_can_go_on_is_lost():
 
 
 def test_counting_too_far_is_refused_by_name(monkeypatch):
-    monkeypatch.setattr(narrow, "MAX_CELLS", 100)
+    monkeypatch.setattr(narrow, "MAX_CELLS", 200)
     table = np.int32([[0, 1, -1], [-1, -1, 2], [-1, -1, 2]])
-    automaton = Automaton(np.arange(3, dtype=np.int32), table, np.full(3, -1, np.int32))
+    automaton = Automaton.of_table(np.arange(3, dtype=np.int32), table, np.full(3, -1, np.int32))
     assert narrow.narrowed(automaton, (True,) * 3, (True, True, False), 5, 99)
     with pytest.raises(RequestError, match="min_tokens"):
         narrow.narrowed(automaton, (True,) * 3, (True, True, False), 50, 99)

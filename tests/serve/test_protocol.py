@@ -34,7 +34,7 @@ def test_a_sampling_field_is_passed_on_unless_it_is_only_for_python():
         except ApiError:
             refused.add(name)
     logits = {"return_prompt_logits", "return_generation_logits"}
-    assert refused == {"lora", "json_schema", "regex", "choice", "processor_args", *logits}
+    assert refused == {"lora", "json_schema", "regex", "choice", "grammar", "structural_tag", "processor_args", *logits}
 
 
 @pytest.mark.parametrize(

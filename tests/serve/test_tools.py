@@ -1,7 +1,5 @@
 """The grammar of each format allows the calls that its parser reads, and no others."""
 
-import re
-
 import pytest
 
 from specjax.serve.chat.call_grammar import grammar_for
@@ -9,7 +7,11 @@ from specjax.serve.chat.tools import read_tools
 from specjax.serve.errors import ApiError
 from specjax.serve.openai.protocol import ChatRequest
 from specjax.text.parsers.tool_formats import FORMATS
+from tests.grammar_walks import accepts, compile_with
+from tests.tiny_tokenizers import byte_level
 
+TOKENIZER = byte_level(260).backend_tokenizer
+COMPILED = compile_with(TOKENIZER, 260)
 SCHEMA = {"properties": {"on": {"type": "boolean"}}, "required": ["on"], "additionalProperties": False}
 ONLY_F = {"mode": "auto", "tools": [{"type": "function", "function": {"name": "f"}}]}
 
@@ -44,9 +46,9 @@ def test_the_grammar_allows_just_what_the_choice_does(name, fields, grammar, all
         "wrong type": write([("f", {"on": 1})]),
         "wrong name": write([("h", {})]),
     }
-    regex = re.compile(grammar_for(tools, grammar, FORMATS[name])["regex"])
+    automaton = COMPILED("structural_tag", grammar_for(tools, grammar, FORMATS[name])["structural_tag"])
     one_a_turn = set() if FORMATS[name].opener else {"two"}
-    assert {key for key, text in replies.items() if regex.fullmatch(text)} == allowed - one_a_turn
+    assert {key for key, text in replies.items() if accepts(automaton, TOKENIZER, text)} == allowed - one_a_turn
 
 
 def test_too_many_allowed_tools_are_refused_and_not_cut_short():

@@ -3,7 +3,7 @@
 import pytest
 from tokenizers import AddedToken
 
-from specjax.grammar.vocabulary import Vocabulary
+from specjax.grammar.build.vocabulary import Vocabulary
 from specjax.text.tokenizer import Tokenizer
 from tests.tiny_tokenizers import BOS, EOS, byte_level, metaspace
 

@@ -45,7 +45,7 @@ class Sampled:
 
     temperature: float = 0.0
     top_p: float = 1.0
-    controls: bool = False
+    controls: bool | str = False  # all of them, none, or "grammar"
 
 
 class Loop:

@@ -62,6 +62,7 @@ def rounds(
     controls: Annotated[
         bool, typer.Option("--controls", help="Time each row with penalties, logprobs and a grammar too.")
     ] = False,
+    grammar: Annotated[bool, typer.Option("--grammar", help="Time each row with a grammar alone too.")] = False,
     first_token: Annotated[bool, typer.Option(help="Time the first token too, which compiles more.")] = True,
     profile: Annotated[
         Path | None, typer.Option(callback=common.at_home, help="A folder for traces. Adds a table of kernels.")
@@ -91,6 +92,7 @@ def rounds(
         kv_cache_dtype=kv_cache_dtype,
         backends=_list("--backend", backends, str.strip, "names"),
         controls=controls,
+        grammar=grammar,
         first_token=first_token,
         profile=profile,
         max_loras=max_loras,

@@ -18,6 +18,7 @@ class History(Struct):
     prompt_lengths: Int[Array, " B"]
     drafts: Int[Array, "B N D"]  # the tokens after the committed ones, newest first, then -1
     depths: Int[Array, "B N"]  # how many of those there are
+    answer_from: Int[Array, " B"] | None = None  # the position at which a row's thoughts are over, if that is known
 
     @classmethod
     def at_root(cls, tokens: Int[Array, "B T"], lengths: Int[Array, " B"], prompt_lengths: Int[Array, " B"]) -> Self:
@@ -41,6 +42,13 @@ class History(Struct):
     @property
     def generated(self) -> Int[Array, "B N"]:
         return self.lengths - self.prompt_lengths[:, None]
+
+    @property
+    def answered(self) -> Int[Array, "B N"]:
+        """How many of the generated tokens are the answer's."""
+        if self.answer_from is None:
+            return self.generated
+        return jnp.minimum(self.generated, self.lengths - self.answer_from[:, None])
 
     def at(self, positions: Int[Array, "#B #N K"]) -> Int[Array, "B N K"]:
         """The token at each position, or -1 if there is none."""

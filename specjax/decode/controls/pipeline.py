@@ -5,7 +5,7 @@ from jaxtyping import Array, Bool
 
 from specjax.decode.controls.base import Shaper, Stopper
 from specjax.decode.controls.decay import TopPDecay
-from specjax.decode.controls.grammar import FsmTable, Grammar
+from specjax.decode.controls.grammar import Grammar
 from specjax.decode.controls.history import History
 from specjax.decode.sampling.cutoffs import Logits
 from specjax.decode.sampling.logprobs import Scoring
@@ -22,14 +22,11 @@ class Controls(Struct):
     stoppers: tuple[Stopper, ...] = ()
     scoring: Scoring | None = None
 
-    def shape(self, logits: Logits, history: History, fsm_table: FsmTable | None) -> Logits:
-        """The temperature and the cut-offs come after this. The grammar is last, so that nothing can undo it."""
+    def shape(self, logits: Logits, history: History) -> Logits:
+        """The grammar comes after this, so that nothing can undo it, and then the temperature and the cut-offs."""
         for shaper in self.shapers:
             logits = shaper(logits, history)
-        if self.grammar is None or fsm_table is None:
-            return logits
-        allowed = self.grammar.allows(fsm_table, self.grammar.states(fsm_table, history), jnp.arange(logits.shape[-1]))
-        return jnp.where(allowed, logits, -jnp.inf)
+        return logits
 
     def stops(self, history: History) -> Bool[Array, "B N"]:
         stops = jnp.zeros(history.depths.shape, bool)

@@ -7,8 +7,9 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from specjax.decode.controls.base import Lean
-from specjax.decode.controls.grammar import FsmTable, Grammar, States
+from specjax.decode.controls.grammar import FsmTable
 from specjax.decode.controls.pipeline import Controls
+from specjax.decode.drafting.grammar_guide import GrammarGuide, States
 from specjax.decode.rows import Rows
 from specjax.decode.sampling.cutoffs import Logits
 from specjax.decode.tree import Tree
@@ -23,23 +24,23 @@ class Guide(Struct):
 
     reach: Float[Array, " B"] | None = None
     lean: Lean | None = None
-    grammar: Grammar | None = None
-    fsm_table: FsmTable | None = None
+    grammar: GrammarGuide | None = None
 
     @classmethod
     def of(cls, rows: Rows, fsm_table: FsmTable | None, vocab_size: int) -> Self:
         if (controls := rows.controls) is None:
             return cls(rows.sampling.usual_reach())
-        return cls(rows.sampling.usual_reach(), _lean(rows, controls, vocab_size), controls.grammar, fsm_table)
+        grammar = GrammarGuide.of(controls.grammar, fsm_table) if controls.grammar and fsm_table is not None else None
+        return cls(rows.sampling.usual_reach(), _lean(rows, controls, vocab_size), grammar)
 
     def __call__(self, logits: Logits, states: States, token_ids: Int[Array, " V"] | None = None) -> Logits:
         """Shape the logits of nodes with these states. `token_ids` maps a reduced vocabulary to the target's."""
         ids = jnp.arange(logits.shape[-1]) if token_ids is None else token_ids
         if self.lean:
             logits = Lean(self.lean.repetition[:, ids], self.lean.offset[:, ids])(logits)
-        if self.grammar and self.fsm_table is not None:
-            logits += _FORCED_BONUS * (ids == self.grammar.forced(self.fsm_table, states)[..., None])
-            logits = jnp.where(self.grammar.allows(self.fsm_table, states, ids), logits, -jnp.inf)
+        if self.grammar:
+            logits += _FORCED_BONUS * (ids == self.grammar.forced(states)[..., None])
+            logits = jnp.where(self.grammar.allows(states, ids), logits, -jnp.inf)
         if self.reach is None:
             return logits
         floor = logits.max(axis=-1, keepdims=True) - self.reach[:, None, None]
@@ -47,20 +48,19 @@ class Guide(Struct):
 
     def root_states(self, batch: int) -> Int[Array, "B 1"]:
         """A node's state is that of the row's grammar, or -1 if it is free or not known."""
-        return self.grammar.state[:, None] if self.grammar else jnp.full((batch, 1), -1)
+        return self.grammar.root if self.grammar else jnp.full((batch, 1), -1)
 
     def step(self, states: States, tokens: Int[Array, "B N"]) -> States:
-        return (
-            self.grammar.step(self.fsm_table, states, tokens) if self.grammar and self.fsm_table is not None else states
-        )
+        return self.grammar.step(states, tokens) if self.grammar else states
 
     def with_forced_run(self, tree: Tree, rows: Rows) -> Tree:
         """A lookup knows nothing of grammars, and so gets their forced tokens here."""
-        grammar, fsm_table, bare = self.grammar, self.fsm_table, tree.replace(drawn_from=None)
-        if grammar is None or fsm_table is None or tree.size == 1:
+        grammar = self.grammar
+        if grammar is None or tree.size == 1:
             return tree
-        due = (rows.running & (grammar.forced(fsm_table, grammar.state[:, None])[:, 0] >= 0)).any()
-        return lax.cond(due, lambda: grammar.with_forced_run(fsm_table, bare, rows.history), lambda: bare)
+        bare = tree.replace(drawn_from=None)
+        due = (rows.running & (grammar.forced(grammar.root)[:, 0] >= 0)).any()
+        return lax.cond(due, lambda: grammar.with_forced_run(bare, rows.history), lambda: bare)
 
 
 def _lean(rows: Rows, controls: Controls, vocab_size: int) -> Lean:

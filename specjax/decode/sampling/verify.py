@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool
 
-from specjax.decode.controls.grammar import FsmTable
+from specjax.decode.controls.grammar import FsmTable, Progress
 from specjax.decode.controls.pipeline import Controls
 from specjax.decode.rows import Rows
 from specjax.decode.sampling.accept import Rule
@@ -24,15 +25,19 @@ class VerifyResult(Struct):
     path: Path
     finite: Bool[Array, "B D"]
     stops: Bool[Array, "B D"]
-    grammar_states: Int[Array, "B D"]
+    progress: Progress | None  # of the grammars, after the whole path
     logprobs: Logprobs | None
 
     def apply(self, rows: Rows, tree: Tree) -> tuple[Rows, Path]:
         """The rows with the path appended, and as much of the path as they took."""
         rows, path = rows.emit(tree, self.path, self.finite, self.stops)
         if (controls := rows.controls) and (grammar := controls.grammar):
-            state = jnp.where(path.length > 0, take(self.grammar_states, path.length - 1), grammar.state)
-            rows = rows.replace(controls=controls.replace(grammar=grammar.replace(state=state)))
+
+            def newer(new: Array, old: Array) -> Array:
+                return jnp.where((path.length > 0).reshape(-1, *[1] * (new.ndim - 1)), new, old)
+
+            progress = jax.tree.map(newer, self.progress, grammar.progress)
+            rows = rows.replace(controls=controls.replace(grammar=grammar.replace(progress=progress)))
         return rows, path
 
 
@@ -70,22 +75,30 @@ def _bare(rule: Rule, tree: Tree, scores: Scores, rows: Rows) -> VerifyResult:
     finite = jnp.isfinite(rule.best_logits(scores, path, rows))
     scoring = rows.controls and rows.controls.scoring
     logprobs = Logprobs.zeros(len(finite), finite.shape[1], scoring.top) if scoring else None
-    return VerifyResult(path, finite, jnp.zeros_like(finite), jnp.full_like(path.tokens, -1), logprobs)
+    grammar = rows.controls.grammar if rows.controls else None
+    return VerifyResult(path, finite, jnp.zeros_like(finite), grammar.progress if grammar else None, logprobs)
 
 
 def _controlled(
     rule: Rule, tree: Tree, raw: Logits, rows: Rows, controls: Controls, fsm_table: FsmTable | None
 ) -> VerifyResult:
     history = rows.history.through(tree)
-    logits = controls.shape(raw, history, fsm_table)
+    logits = controls.shape(raw, history)
+    grammar = None if fsm_table is None else controls.grammar
+    if grammar and fsm_table is not None:
+        tables = grammar.tables(fsm_table)
+        positions = grammar.positions(tables, history)
+        logits = grammar.mask(tables, positions, logits, history)
     if controls.decay and rows.sampling.cutoffs:
         rows = rows.replace(sampling=rows.sampling.replace(cutoffs=controls.decay(rows.sampling.cutoffs, history)))
     result = _bare(rule, tree, Scores.of(logits), rows)
 
     emitted = rows.history.along(result.path)
+    if grammar:
+        progress = grammar.along(tables, positions, result.path, emitted)
+        result = result.replace(progress=progress)
+        emitted = emitted.replace(answer_from=progress.answer_from)
     result = result.replace(stops=controls.stops(emitted))
-    if controls.grammar and fsm_table is not None:
-        result = result.replace(grammar_states=controls.grammar.states(fsm_table, emitted))
     if scoring := controls.scoring:
         wanted, path = (rows.running & scoring.wanted).any(), result.path
         logprobs = lax.cond(wanted, lambda: _logprobs(scoring, path, raw, logits, rows), lambda: result.logprobs)

@@ -56,7 +56,7 @@ class RequestEncoder:
 
         def trace(row: dict[str, Any]) -> None:
             history = Rows.create(**row).history
-            row["controls"].shape(jnp.zeros((1, 1, self.vocab_size)), history, None)
+            row["controls"].shape(jnp.zeros((1, 1, self.vocab_size)), history)
             row["controls"].stops(history)
 
         if self.has_functions:
@@ -102,7 +102,7 @@ class RequestEncoder:
             "prompt_lengths": _int(len(request.prompt)),
             # A request with no room to grow is cached too, to be scored or pinned. It never joins a burst.
             "limits": _int(max(request.limit, request.length + 1)),
-            "stop_tokens": stop_tokens,
+            "stop_tokens": _padded(request.stop_tokens_anywhere, stop_tokens.shape[1], -1),
             "sampling": Sampling(_float(params.temperature), cutoffs, seed, _int(request.index)),
             "controls": self._controls(request, stop_tokens, fsm_table_offset),
             "priorities": _int(0),
@@ -138,10 +138,16 @@ class RequestEncoder:
                 MinTokens(_int(params.min_tokens), stop_tokens),
                 *(Processor(args, function) for function in self.processors),
             ),
-            grammar=self._grammar(request, fsm_table_offset),
+            grammar=Grammar.of_row(
+                request.automaton,
+                fsm_table_offset,
+                len(request.prompt),
+                request.output.tokens,
+                params.thinking_token_budget,
+            ),
             decay=TopPDecay(_float(params.top_p_decay), _float(params.top_p_min), _int(reset_token)),
             stoppers=(
-                StopSequences(_sequences(params.stop_token_sequences or (), limits.MAX_STOPS), _int(params.min_tokens)),
+                StopSequences(_sequences(request.answer_stops, 2 * limits.MAX_STOPS), _int(params.min_tokens)),
                 *(Criterion(args, function) for function in self.criteria),
             ),
             scoring=Scoring(
@@ -157,12 +163,6 @@ class RequestEncoder:
         allowed[list(params.allowed_token_ids or ())] = True
         words = _one(np.packbits(allowed, bitorder="little").view("<u4"), np.uint32)
         return Bias(_padded(list(bias), room, 0), _padded(list(bias.values()), room, 0, np.float32), words)
-
-    def _grammar(self, request: Request, offset: int) -> Grammar:
-        if (automaton := request.automaton) is None:
-            return Grammar(*map(_int, (0, 0, 0, -1)))
-        state = automaton.state_after(request.output.tokens)
-        return Grammar(*map(_int, (offset, offset + self.vocab_size, automaton.table.shape[1] + 1, state)))
 
 
 def _one(value: Any, dtype: DTypeLike) -> Any:

@@ -13,3 +13,5 @@ MAX_SEQUENCE_TOKENS = 16  # in a bad word or a stop sequence
 MAX_PROCESSOR_ARGS = 8
 MEDIA_PER_PROMPT = 16  # of each kind, by default
 MAX_MEDIA_PER_PROMPT = 256
+MAX_TAG_CHARACTERS = 64  # in reasoning_start or reasoning_end
+MAX_PREFIX_CHARACTERS = 100_000

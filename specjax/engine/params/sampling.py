@@ -21,7 +21,7 @@ from specjax.engine.params.fields import (
 )
 from specjax.errors import RequestError
 
-GRAMMARS = ("json_schema", "regex", "choice")
+GRAMMARS = ("json_schema", "regex", "choice", "grammar", "structural_tag")
 
 _Text = Annotated[StrictStr, length(1)]
 _Stop = Annotated[StrictStr, length(1, limits.MAX_STOP_CHARACTERS)]
@@ -29,6 +29,11 @@ _Token = Annotated[Integer, Field(ge=0)]
 _Tokens = Annotated[Items[_Token], length(1, limits.MAX_SEQUENCE_TOKENS)]
 _Share = Annotated[Number, Field(ge=1e-30, le=1, description="a number above 0 and at most 1")]
 _OptionalShare = Annotated[Number | None, Field(ge=1e-30, le=1, description="a number above 0 and at most 1")]
+_OptionalTag = Annotated[
+    Annotated[StrictStr, length(1, limits.MAX_TAG_CHARACTERS)] | None,
+    Field(description=f"a string of 1 to {limits.MAX_TAG_CHARACTERS} characters"),
+]
+_PREFIX = f"a string of up to {limits.MAX_PREFIX_CHARACTERS} characters"
 _TOKEN_LISTS = f"lists of 1 to {limits.MAX_SEQUENCE_TOKENS} token ids"
 
 
@@ -89,6 +94,18 @@ class SamplingParams:
     ] = None
     regex: Annotated[StrictStr | None, Field(description="a string")] = None
     choice: Annotated[Items[StrictStr] | None, length(1), Field(description="a list of one or more strings")] = None
+    grammar: Annotated[StrictStr | None, Field(description="a string, in Lark's notation or GBNF")] = None
+    structural_tag: Annotated[
+        InstanceOf[Mapping[str, Any]] | StrictStr | None, Field(description="a dict or a JSON string")
+    ] = None
+    # The start of the grammar's text, where the prompt ends with it.
+    grammar_prefix: Annotated[StrictStr, length(0, limits.MAX_PREFIX_CHARACTERS), Field(description=_PREFIX)] = ""
+
+    # The tags around the model's thoughts. Grammars and stops apply to what follows them. With no `reasoning_start`,
+    # the prompt has opened the thoughts, and with one there are thoughts only if the output begins with it.
+    reasoning_start: _OptionalTag = None
+    reasoning_end: _OptionalTag = None
+    thinking_token_budget: Annotated[Integer | None, integers(0, 2**31 - 1)] = None
 
     temperature: Annotated[Number, Field(ge=0, description="a number of at least 0")] = 1.0  # 0 is greedy
     top_k: Annotated[Integer, Field(ge=-1, description="a positive integer, or 0 for no limit")] = 0  # -1 is as 0
@@ -168,3 +185,7 @@ class SamplingParams:
             raise RequestError(f"A request can have one grammar, not both {grammars[0]} and {grammars[1]}")
         if grammars and self.ignore_eos:
             raise RequestError(f"ignore_eos cannot go with {grammars[0]}, which ends its text with an EOS")
+        if self.grammar_prefix and (not grammars or self.reasoning_end):
+            raise RequestError("grammar_prefix needs a grammar, and cannot go with reasoning_end")
+        if self.reasoning_end is None and (self.reasoning_start or self.thinking_token_budget is not None):
+            raise RequestError("reasoning_start and thinking_token_budget need reasoning_end")

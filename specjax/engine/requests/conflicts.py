@@ -8,7 +8,7 @@ from jaxtyping import Bool
 
 from specjax.engine.params.sampling import SamplingParams
 from specjax.errors import GenerationError, RequestError
-from specjax.grammar import Automaton, GrammarCompiler
+from specjax.grammar import Automaton, GrammarCompiler, Job
 
 type Mask = Bool[np.ndarray, " V"]  # the tokens that a control allows
 
@@ -47,15 +47,16 @@ class Bans:
                 f"with a choice of {choices} left by {_listed(masks)}."
             )
 
-    def narrowed(self, automaton: Automaton, grammars: GrammarCompiler) -> Automaton:
+    def narrowed(self, job: Job, grammars: GrammarCompiler) -> Automaton:
         """The grammar, less the paths on which the other controls would leave it stuck."""
-        if not ((self._any_fixed or self.params.min_tokens) and self.room):
+        automaton = grammars.compile(job, self.params.cache_salt)
+        if not (job.format and (self._any_fixed or self.params.min_tokens) and self.room):
             return automaton
         fixed = self._fixed()
         others = fixed | self._early()
         usable = _all_of({"all": np.ones(self.vocab_size, bool)} | fixed)
         found = grammars.narrowed(
-            automaton, usable, _all_of(others), self.params.min_tokens, self.room, self.params.cache_salt
+            job, usable, _all_of(others), self.params.min_tokens, self.room, self.params.cache_salt
         )
         if found:
             return found
@@ -75,8 +76,10 @@ class Bans:
         if size := self.params.no_repeat_ngram_size:
             ngrams = (tokens[start : start + size] for start in range(len(tokens) - size + 1))
             masks["no_repeat_ngram_size"] = self._without_ends_of(ngrams, tokens)
-        if automaton:
-            masks[self._grammar] = automaton.table[automaton.state_after(output), automaton.classes] >= 0
+        if automaton and (position := automaton.after(output)):
+            masks[self._grammar] = automaton.allowed(position)
+            if not masks[self._grammar].any():
+                return DeadEndError(f"After {len(output)} tokens, the text is nested too deeply for its grammar.")
         names = _culprits(masks)
         return DeadEndError(f"After {len(output)} tokens, no token was allowed by {names}.") if names else None
 

@@ -26,10 +26,11 @@ from specjax.engine.setup.drafters import recalls_replies
 from specjax.engine.setup.loaded_model import LoadedModel
 from specjax.engine.setup.media import Media
 from specjax.errors import RequestError
-from specjax.grammar import Automaton, GrammarCompiler
+from specjax.grammar import Automaton, GrammarCompiler, Job, Thoughts, format_text
 from specjax.text import prompt_length
 from specjax.text.messages import Message
 from specjax.text.output_text import Text
+from specjax.text.thoughts import ThoughtTracker
 from specjax.text.tokenizer import Tokenizer
 
 
@@ -151,8 +152,15 @@ class InputProcessor:
         self._check_ids("top_p_reset_token_id", [params.top_p_reset_token_id or 0])
         if params.stop_strings:
             self.need_tokenizer("use stop_token_ids in place of stop")
+        for tag in filter(None, (params.reasoning_start, params.reasoning_end)):
+            self._check_tag(tag)
         if params.processor_args and not self._runner.request_encoder.has_functions:
             raise RequestError("processor_args are for logits_processors and stopping_criteria, and this LLM has none")
+
+    def _check_tag(self, tag: str) -> None:
+        tokenizer = self.need_tokenizer("leave out reasoning_end")
+        if tag.strip() not in tokenizer.backend.decode(tokenizer.encode(tag, add_special_tokens=False)):
+            raise RequestError(f"The tag {tag!r} cannot show in this model's text: it is special, or has no tokens")
 
     def _check_ids(self, where: str, ids: Iterable[int]) -> None:
         if (bad := next((token for token in ids if not 0 <= token < self._vocab_size), None)) is not None:
@@ -198,10 +206,14 @@ class InputProcessor:
         return tuple(prediction[:room])
 
     def _automaton(self, params: SamplingParams, bans: Bans) -> Automaton | None:
+        """With no grammar, one is needed only if the device has to know where thoughts end."""
         kind = params.grammar_kind
-        if kind is None:
+        thoughts = Thoughts(params.reasoning_start, params.reasoning_end) if params.reasoning_end else None
+        has_token_stops = params.stop_token_ids or params.stop_token_sequences
+        if not (kind or (thoughts and (has_token_stops or params.thinking_token_budget is not None))):
             return None
-        return bans.narrowed(getattr(self._grammars, kind)(getattr(params, kind), params.cache_salt), self._grammars)
+        format_ = format_text(kind, getattr(params, kind)) if kind else None
+        return bans.narrowed(Job(format_, thoughts, params.grammar_prefix), self._grammars)
 
     @functools.cached_property
     def _grammars(self) -> GrammarCompiler:
@@ -218,4 +230,5 @@ class InputProcessor:
             return None
         tokens = [token for token in prompt if token != VECTOR]
         detokenizer = self._tokenizer.detokenizer(tokens, skip_special=params.skip_special_tokens)
-        return Text(detokenizer, params.stop_strings, include_stop=params.include_stop_str_in_output)
+        thoughts = ThoughtTracker(params.reasoning_start, params.reasoning_end) if params.reasoning_end else None
+        return Text(detokenizer, params.stop_strings, include_stop=params.include_stop_str_in_output, thoughts=thoughts)

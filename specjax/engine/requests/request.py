@@ -1,7 +1,7 @@
 """One sample of one prompt, on its way through the engine."""
 
 import dataclasses
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 
@@ -62,6 +62,17 @@ class Request:
     @property
     def tokens(self) -> list[int]:
         return self.prompt + self.output.tokens
+
+    @property
+    def stop_tokens_anywhere(self) -> tuple[int, ...]:
+        """Where the output may hold thoughts, its own stop tokens, which come last, are among the `answer_stops`."""
+        own = len(self.params.stop_token_ids or ()) if self.params.reasoning_end else 0
+        return self.stop_tokens[: len(self.stop_tokens) - own]
+
+    @property
+    def answer_stops(self) -> list[Sequence[int]]:
+        tokens = self.stop_tokens[len(self.stop_tokens_anywhere) :]
+        return [*(self.params.stop_token_sequences or ()), *([token] for token in tokens)]
 
     @property
     def uses_controls(self) -> bool:

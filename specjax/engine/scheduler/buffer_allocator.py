@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from specjax.grammar import MAX_CELLS, Automaton
+from specjax.grammar.limits import MAX_CELLS
 
 BLOCK = 2**17  # cells are placed and sent in whole blocks, so that sending them is one program
 VECTOR_BLOCK = 64
@@ -16,11 +16,6 @@ VECTOR_BLOCK = 64
 def fsm_table_cells(vocab_size: int) -> int:
     """Room for two of the largest grammars, or for dozens of usual ones."""
     return 2 * BLOCK * math.ceil((MAX_CELLS + vocab_size) / BLOCK)
-
-
-def cells_of(automaton: Automaton) -> np.ndarray:
-    """In the layout that `decode/controls/grammar.py` reads."""
-    return np.concatenate([automaton.classes, np.column_stack([automaton.table, automaton.forced]).ravel()])
 
 
 @dataclasses.dataclass

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 
 import jax
 
+from specjax.decode.controls.grammar import cells_of
 from specjax.engine.executor.runner import Runner
 from specjax.engine.requests.prompts import Vectors
 from specjax.engine.requests.request import Request
 from specjax.engine.scheduler.block_manager import BlockManager
-from specjax.engine.scheduler.buffer_allocator import BLOCK, VECTOR_BLOCK, BufferAllocator, cells_of, fsm_table_cells
+from specjax.engine.scheduler.buffer_allocator import BLOCK, VECTOR_BLOCK, BufferAllocator, fsm_table_cells
 from specjax.engine.scheduler.encoder_cache import EncoderCache
 from specjax.engine.scheduler.sequence import RunningSequence
 from specjax.engine.scheduler.snapshots import Snapshots

@@ -1,1 +1,1 @@
-"""JSON schemas as regexes."""
+"""JSON schemas as expressions, all of whose texts are valid."""

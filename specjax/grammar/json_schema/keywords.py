@@ -1,30 +1,38 @@
-"""The keywords of JSON Schema: which are enforced, what values they take, and how two sets of them combine."""
+"""The keywords of JSON Schema that limit values, in the spelling of its 2020 draft, and the values that they take."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from specjax.errors import RequestError
-from specjax.grammar.json_schema.numerals import BOUNDS
 
-type Schema = dict[str, Any]
+type Keywords = dict[str, Any]
 
-TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
+
+class Derived(dict[str, Any]):
+    """A schema of our own making. It is not checked, and it may have keywords that start with "!"."""
+
+
+TYPES = ("object", "array", "string", "number", "boolean", "null")
+BOUNDS = ("minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum")
 OF_TYPE = {
-    "object": {"properties", "required", "additionalProperties"},
-    "array": {"items", "prefixItems", "minItems", "maxItems"},
-    "string": {"minLength", "maxLength", "pattern", "format"},
-    "number": set(BOUNDS),
+    "object": {
+        *("properties", "patternProperties", "additionalProperties", "unevaluatedProperties", "propertyNames"),
+        *("required", "minProperties", "maxProperties", "!absent"),
+    },
+    "array": {
+        *("prefixItems", "items", "unevaluatedItems", "minItems", "maxItems", "uniqueItems"),
+        *("contains", "minContains", "maxContains"),
+    },
+    "string": {"minLength", "maxLength", "pattern", "format", "!pattern"},
+    "number": {*BOUNDS, "multipleOf", "!integer"},
+    "boolean": set(),
+    "null": set(),
 }
-_INERT = {
-    *("title", "description", "default", "examples", "example", "deprecated", "readOnly", "writeOnly", "discriminator"),
-    *("$schema", "$comment", "$defs", "definitions"),
-}
-# The first keyword of a pair applies to whatever the second one, in the same schema, does not cover.
-_ENTANGLED = (("additionalProperties", "properties"), ("items", "prefixItems"))
+_UNSUPPORTED = ("$dynamicRef", "$recursiveRef")
 
 
-def _is_schema(value: Any) -> bool:
+def is_schema(value: Any) -> bool:
     return isinstance(value, dict | bool)
 
 
@@ -33,102 +41,110 @@ def _is_names(value: Any) -> bool:
 
 
 def _is_types(value: Any) -> bool:
-    return value in TYPES or (_is_names(value) and set(value) <= set(TYPES))
-
-
-def _is_count(value: Any) -> bool:
-    return type(value) is int and value >= 0
+    return _is_names(value) and set(value) <= {*TYPES, "integer"}
 
 
 def _is_number(value: Any) -> bool:
     return type(value) is int or (type(value) is float and math.isfinite(value))
 
 
+def _is_count(value: Any) -> bool:
+    return _is_number(value) and value >= 0 and value == int(value)
+
+
+def _is_dependencies(value: Any) -> bool:
+    return isinstance(value, dict) and all(is_schema(each) or _is_names(each) for each in value.values())
+
+
+_SCHEMAS = (
+    *("additionalProperties", "unevaluatedProperties", "propertyNames", "items", "unevaluatedItems", "contains"),
+    *("not", "if", "then", "else"),
+)
+_COUNTS = [f"{end}{what}" for end in ("min", "max") for what in ("Items", "Length", "Properties", "Contains")]
+_DEPENDENCIES = ("dependencies", "dependentRequired", "dependentSchemas")
 _VALUES: dict[str, tuple[str, Callable[[Any], bool]]] = {
-    "type": (f"one of {', '.join(TYPES)}, or a list of them", _is_types),
+    "type": (f"one of {', '.join(TYPES)}, integer, or a list of them", _is_types),
     "const": ("a value", lambda value: True),
-    "properties": ("an object", lambda value: isinstance(value, dict)),
     "required": ("a list of names", _is_names),
-    **dict.fromkeys(("additionalProperties", "items"), ("a schema", _is_schema)),
+    "uniqueItems": ("true or false", lambda value: isinstance(value, bool)),
+    "multipleOf": ("a number above 0", lambda value: _is_number(value) and value > 0),
+    **dict.fromkeys(("properties", "patternProperties"), ("an object", lambda value: isinstance(value, dict))),
+    **dict.fromkeys(_DEPENDENCIES, ("an object of schemas or lists of names", _is_dependencies)),
+    **dict.fromkeys(_SCHEMAS, ("a schema", is_schema)),
     **dict.fromkeys(("enum", "anyOf", "oneOf", "allOf", "prefixItems"), ("a list", lambda v: isinstance(v, list))),
     **dict.fromkeys(("$ref", "pattern", "format"), ("a string", lambda value: isinstance(value, str))),
-    **dict.fromkeys(("minItems", "maxItems", "minLength", "maxLength"), ("a whole number", _is_count)),
+    **dict.fromkeys(_COUNTS, ("a whole number", _is_count)),
     **dict.fromkeys(BOUNDS, ("a number", _is_number)),
 }
 
 
-def constraints(schema: Any) -> Schema:
-    """The keywords of a schema that limit its values. Refuses those that cannot be enforced."""
-    if not _is_schema(schema):
+def constraints(schema: Any) -> Keywords:
+    """The keywords of a schema that limit its values. As the standard says, unknown ones are passed over.
+
+    `type` is a list, `const` an `enum`, and all dependencies are pairs of a name and a schema.
+    """
+    if not is_schema(schema):
         raise RequestError(f"A schema must be an object or a boolean, not {type(schema).__name__}.")
     if isinstance(schema, bool):
-        return {} if schema else {"enum": []}
-    kept = {}
-    for keyword, value in schema.items():
-        if keyword in _INERT or keyword.startswith("x-") or (keyword == "uniqueItems" and value is False):
-            continue
-        if keyword not in _VALUES:
+        return {} if schema else {"type": []}
+    if isinstance(schema, Derived):
+        return schema
+    for keyword in _UNSUPPORTED:
+        if keyword in schema:
             raise RequestError(f"The schema keyword {keyword!r} cannot be enforced.")
+    kept = _respelled({keyword: value for keyword, value in schema.items() if keyword in _VALUES}, schema)
+    for keyword, value in kept.items():
         expected, is_valid = _VALUES[keyword]
         if not is_valid(value):
             raise RequestError(f"The schema keyword {keyword!r} must be {expected}.")
-        kept[keyword] = value
+
+    kept |= {keyword: int(kept[keyword]) for keyword in _COUNTS if keyword in kept}
+    if "const" in kept:
+        value = kept.pop("const")
+        kept["enum"] = [value] if identity(value) in map(identity, kept.get("enum", [value])) else []
+    dependencies = [
+        (name, Derived(required=needed) if isinstance(needed, list) else needed)
+        for keyword in _DEPENDENCIES
+        for name, needed in kept.pop(keyword, {}).items()
+    ]
+    if dependencies:
+        kept["dependencies"] = dependencies
+    if kept.get("uniqueItems") is False:
+        del kept["uniqueItems"]
     return kept
 
 
-def merge(outer: Schema, inner: Schema, through: str) -> Schema:
-    """One schema that asks for all that both do."""
-    merged = outer | inner
-    for keyword in outer.keys() & inner.keys():
-        if keyword == "type":
-            merged[keyword] = [name for name in TYPES if name in types_of(outer) & types_of(inner)]
-        elif keyword == "required":
-            merged[keyword] = outer[keyword] + inner[keyword]
-        elif keyword == "properties" and not outer[keyword].keys() & inner[keyword].keys():
-            merged[keyword] = outer[keyword] | inner[keyword]
-        elif repr(outer[keyword]) != repr(inner[keyword]):
-            raise RequestError(f"{keyword!r} cannot be enforced both inside and beside {through!r}.")
-    for rest, listed in _ENTANGLED:
-        if any(side.get(rest, True) is not True and side.get(listed) != merged.get(listed) for side in (outer, inner)):
-            raise RequestError(f"{rest!r} and {listed!r} cannot be enforced on different sides of {through!r}.")
-    return merged
+def _respelled(kept: Keywords, schema: dict[str, Any]) -> Keywords:
+    """With the forms of earlier drafts changed to today's."""
+    if isinstance(kept.get("type"), str):
+        kept["type"] = [kept["type"]]
+    if isinstance(kept.get("items"), list) and "prefixItems" not in kept:
+        kept["prefixItems"] = kept.pop("items")
+        if "additionalItems" in schema:
+            kept["items"] = schema["additionalItems"]
+    for bound, exclusive in (("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")):
+        if isinstance(kept.get(exclusive), bool) and kept.pop(exclusive) and bound in kept:
+            kept[exclusive] = kept.pop(bound)
+    return kept
 
 
-def types_of(schema: Schema) -> set[str]:
-    """The types that `type` admits. Integers are among the numbers."""
-    stated = schema.get("type", TYPES)
-    names = {stated} if isinstance(stated, str) else set(stated)
-    return names | {"integer"} if "number" in names else names
+def types_of(keywords: Keywords) -> set[str]:
+    """Those of which it may admit a value. Integers are numbers."""
+    types = {"number" if name == "integer" else name for name in keywords.get("type", TYPES)}
+    return types & set(map(type_of, keywords["enum"])) if "enum" in keywords else types
 
 
-def listed_values(schema: Schema) -> list[Any] | None:
-    """The values of `const` or `enum` that have the right type, or None if there is neither keyword."""
-    if "const" not in schema and "enum" not in schema:
-        return None
-    values = [schema["const"]] if "const" in schema else schema["enum"]
-    if "const" in schema and "enum" in schema and repr(schema["const"]) not in map(repr, schema["enum"]):
-        return []
-    types = types_of(schema)
-    return [value for value in values if _type_of(value) in types]
+def is_integer_only(keywords: Keywords) -> bool:
+    return "integer" in keywords.get("type", ()) and "number" not in keywords["type"]
 
 
-def exclusive(first: Schema, second: Schema, flatten: Callable[[Any], Schema]) -> bool:
-    """Whether it is plain that no value fits both: by type, by listed values, or by a required tag."""
-    shared = types_of(first) & types_of(second)
-    if shared != {"object"}:
-        return not shared or _differ(first, second)
-    tags = set(first.get("required", ())) & set(second.get("required", ()))
-    ours, theirs = first.get("properties", {}), second.get("properties", {})
-    return any(_differ(flatten(ours.get(tag, True)), flatten(theirs.get(tag, True))) for tag in tags)
-
-
-def _differ(first: Schema, second: Schema) -> bool:
-    ours, theirs = listed_values(first), listed_values(second)
-    return ours is not None and theirs is not None and not any(value in theirs for value in ours)
-
-
-def _type_of(value: Any) -> str:
-    if isinstance(value, float):
-        return "integer" if value.is_integer() else "number"
-    names: Mapping[type, str] = {dict: "object", list: "array", str: "string", int: "integer", bool: "boolean"}
+def type_of(value: Any) -> str:
+    names = {dict: "object", list: "array", str: "string", int: "number", float: "number", bool: "boolean"}
     return names.get(type(value), "null")
+
+
+def identity(value: Any) -> Any:
+    """Equal for equal JSON values: 1 is 1.0, and is not true."""
+    if isinstance(value, dict):
+        return "object", frozenset((name, identity(member)) for name, member in value.items())
+    return type_of(value), tuple(map(identity, value)) if isinstance(value, list) else value

@@ -35,6 +35,8 @@ class _StructuredOutputs(ClosedObject):
     json_schema: _Schema = Field(default=None, alias="json")
     regex: str | None = None
     choice: list[Any] | None = None
+    grammar: str | None = None
+    structural_tag: Json | str | None = None
 
 
 class _NamedSchema(ClosedObject):

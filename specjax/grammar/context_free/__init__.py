@@ -1,0 +1,1 @@
+"""Context-free grammars, in the notation of Lark or in GBNF."""

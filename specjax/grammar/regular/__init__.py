@@ -1,0 +1,1 @@
+"""Regular languages over characters: regexes in two dialects, and what can be done with their automata."""
