@@ -34,6 +34,11 @@ def settled(x: Float[Array, "..."]) -> Float[Array, "..."]:
     return lax.reduce_precision(x, exponent_bits=8, mantissa_bits=22)
 
 
+def sum_in_order(terms: Float[Array, "..."], axis: int) -> Float[Array, "..."]:
+    """Of a few float32 terms, from the first to the last."""
+    return functools.reduce(jnp.add, jnp.unstack(settled(terms), axis=axis))
+
+
 def exact_sum(x: Float[Array, "... N"]) -> Float[Array, "..."]:
     """Of float32 numbers from 0 to 1. They are cut into integers, which add up alike in any order."""
     carries = math.ceil(math.log2(x.shape[-1]))

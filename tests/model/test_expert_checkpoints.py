@@ -240,7 +240,10 @@ def test_on_a_hopper_the_plan_shows_what_runs_in_xla(monkeypatch):
     pretend_device(monkeypatch, platform="gpu", compute_capability=(9, 0))
     plan = kernel_plan(abstract_model(preset_config("gpt-oss-20b"), "bfloat16"))
     assert plan["attention, heads of 64"].backend == "mosaic"
-    assert plan["grouped matmul mlp.experts.up, 32 x 5760 x 2880"].backend == "xla"
+    assert plan["routing mlp.router.linear, 4 of 32 x 2880"].backend == "mosaic"
+    assert plan["grouped matmul mlp.experts.up, 32 x 5760 x 2880"].backend == "mosaic"
+    plan = kernel_plan(quantize(abstract_model(preset_config("gpt-oss-20b"), "bfloat16"), "nvfp4"))
+    assert "not nvfp4" in plan["grouped matmul mlp.experts.down, 32 x 2880 x 2880"].reason
 
 
 @pytest.mark.slow

@@ -8,7 +8,8 @@ from flax import nnx
 
 from specjax.engine.setup.weights import cast
 from specjax.errors import ConfigError
-from specjax.kernels.matmul.grouped import Groups
+from specjax.kernels.experts.grouped import Groups
+from specjax.kernels.experts.parts import by_channel
 from specjax.kernels.matmul.quantized import QuantizedMatrix
 from specjax.model.families.gpt_oss import ClampedGate
 from specjax.model.layers.experts import Experts, Gated, MixtureOfExperts, ReluSquared
@@ -59,7 +60,8 @@ def plain(model, x):
     weights = jnp.where(ranked >= jnp.sort(ranked)[..., -SIZES.top_k, None], scores, 0)
     if router.normalize:
         weights /= weights.sum(axis=-1, keepdims=True)
-    inner = experts.activation(every(experts.up, jnp.repeat(normed[:, :, None], SIZES.count, axis=2)))
+    wide = every(experts.up, jnp.repeat(normed[:, :, None], SIZES.count, axis=2))
+    inner = experts.activation(*by_channel(experts.activation.pairing, wide))
     return x + (router.scale if is_sigmoid else 1) * (weights[..., None] * every(experts.down, inner)).sum(axis=2)
 
 

@@ -9,12 +9,14 @@ from flax import nnx
 
 from specjax.cache.spec import attention_specs
 from specjax.kernels.choice import Choice, choose_backend
+from specjax.kernels.experts.choice import choose_experts, choose_router
 from specjax.kernels.matmul.fused import choose_matmul
-from specjax.kernels.matmul.grouped import choose_grouped_matmul
 from specjax.kernels.recurrent.choice import choose_scan
 from specjax.kernels.recurrent.gated_norm import choose_gated_norm
+from specjax.model.layers.experts import Experts
 from specjax.model.layers.linear import linears
 from specjax.model.layers.recurrent import Mixer
+from specjax.model.layers.router import Router
 from specjax.model.target import Target
 from specjax.paged_attention.choice import choose_attention, choose_cache_write
 from specjax.paged_attention.pages import PAGE_SIZE
@@ -43,13 +45,22 @@ def _choices(model: Target) -> Iterator[tuple[str, Choice]]:
         )
         yield f"gated norm, groups of {mixer.norm_size}", choose_gated_norm("mosaic", state.dtype, mixer.norm_size)
 
+    modules = [module for _, module in nnx.iter_modules(model)]  # type: ignore[arg-type]
+    owners = {id(linear): each for each in modules if isinstance(each, Experts | Router) for _, linear in linears(each)}
     in_layers = [(path.split(".", 2)[2], linear) for path, linear in linears(model) if path.startswith("layers.")]
     outside = [(path, linear) for path, linear in linears(model) if not path.startswith("layers.")]
     others = [(path, linear) for path, linear in outside if linear.spec.split != "vocabulary"]
     for name, linear in [*in_layers, *others, ("head", model.output_head)]:
         rows, inputs = linear.matrix().shape
-        if experts := linear.spec.experts:
-            yield f"grouped matmul {name}, {experts} x {rows // experts} x {inputs}", choose_grouped_matmul("mosaic")
+        owner = owners.get(id(linear))
+        if isinstance(owner, Experts):
+            shape = f"{linear.spec.experts} x {rows // linear.spec.experts} x {inputs}"
+            yield f"grouped matmul {name}, {shape}", choose_experts("mosaic", model.dtype, *owner.projections())
             continue
+        if isinstance(owner, Router):
+            choice = choose_router("mosaic", model.dtype, linear.weight.get_value())
+            yield f"routing {name}, {owner.top_k} of {rows} x {inputs}", choice
+            if choice.backend == "mosaic":
+                continue
         choice = choose_matmul("mosaic", model.dtype, linear.matrix(), gated=linear.spec.gate is not None)
         yield f"matmul {name}, {rows} x {inputs}", choice

@@ -167,12 +167,14 @@ class ScaledRouter(SoftmaxRouter):
     """Each expert's weight has a learned factor."""
 
     def __init__(self, inputs: int, sizes: ExpertSizes, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
-        super().__init__(inputs, sizes, dtype, rngs)
+        super().__init__(inputs, sizes, dtype, rngs, logit_scale=inputs**-0.5)
         self.expert_scales = nnx.Param(jnp.ones(sizes.count, dtype))
 
-    def route(self, logits: Float[Array, "... E"]) -> Routing:
-        experts, weights = super().route(settled(logits * self.linear.spec.inputs**-0.5))
-        return Routing(experts, weights * self.expert_scales[...].at[experts].get(mode="clip"))
+    def __call__(
+        self, x: Hidden, norm: RMSNorm, backend: Backend, live: Bool[Array, "B Q"] | None = None
+    ) -> tuple[Hidden, Routing]:
+        normed, (experts, weights) = super().__call__(x, norm, backend, live)
+        return normed, Routing(experts, settled(weights * self.expert_scales[...].at[experts].get(mode="clip")))
 
 
 class Gemma4Mixture(MixtureOfExperts):
@@ -189,7 +191,7 @@ class Gemma4Mixture(MixtureOfExperts):
     def __call__(
         self, x: Hidden, backend: Backend, *, residual: Hidden | None = None, live: Bool[Array, "B Q"] | None = None
     ) -> Hidden:
-        routing = self.router(self.router_norm(x), backend).only(live)
+        _, routing = self.router(x, self.router_norm, backend, live)
         update = self.after_experts(self.experts(self.norm(x), routing, backend))
         return update if residual is None else stored(residual + update)
 

@@ -12,11 +12,11 @@ from jaxtyping import Array, Float
 
 from specjax.checkpoint.settings import Json, setting
 from specjax.errors import CheckpointError
+from specjax.kernels.experts.parts import Pairing
 from specjax.model.config import ModelConfig
 from specjax.model.layers.attention import Attention
 from specjax.model.layers.block import Block
-from specjax.model.layers.experts import CHANNELS, Experts, MixtureOfExperts
-from specjax.model.layers.linear import Part
+from specjax.model.layers.experts import Experts, MixtureOfExperts
 from specjax.model.layers.router import ExpertSizes, SoftmaxRouter
 from specjax.model.loading.common_settings import common_fields, windows_by_layer
 from specjax.model.presets import sizes
@@ -55,15 +55,13 @@ _WEIGHTS = STANDARD_WEIGHTS.with_block(
 class ClampedGate:
     """A channel's gate and its value are neighbours, as they are stored."""
 
+    pairing: ClassVar[Pairing] = "neighbours"
     alpha: float
     limit: float
 
-    def parts(self, width: int) -> tuple[Part, ...]:
-        return (Part(CHANNELS, width, unit=2),)
-
-    def __call__(self, x: Float[Array, "... 2*width"]) -> Float[Array, "... width"]:
-        gate = jnp.minimum(x[..., 0::2], self.limit)
-        value = jnp.clip(x[..., 1::2], -self.limit, self.limit)
+    def __call__(self, *outputs: Float[Array, "... width"]) -> Float[Array, "... width"]:
+        gate, value = (jnp.minimum(output, self.limit) for output in outputs)
+        value = jnp.maximum(value, -self.limit)
         return gate * jax.nn.sigmoid(self.alpha * gate) * (value + 1)
 
 

@@ -118,8 +118,7 @@ class ExpertsLayer(Layer):
     @jax.named_scope("mlp")
     def __call__[C: Cache](self, x: Hidden, rotation: Rotation, cache: C, layer: int) -> tuple[Hidden, C]:
         backend = cache.backend
-        normed = self.norm(x)
-        routing = self.router(normed, backend).only(live_tokens(x, cache))
+        normed, routing = self.router(x, self.norm, backend, live_tokens(x, cache))
         base = self.shared(x, self.norm, backend)
         if self.into_latent is None or self.from_latent is None:
             return self.experts(normed, routing, backend, residual=base), cache

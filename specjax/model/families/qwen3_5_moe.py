@@ -49,11 +49,11 @@ class SharedAndRouted(MixtureOfExperts):
     def __call__(
         self, x: Hidden, backend: Backend, *, residual: Hidden | None = None, live: Bool[Array, "B Q"] | None = None
     ) -> Hidden:
-        normed = self.norm(x)
+        normed, routing = self.router(x, self.norm, backend, live)
         weight = jax.nn.sigmoid(self.shared_weight(normed, backend, dtype=jnp.float32))
         shared = settled(weight * self.shared_down(self.shared_gate_up(normed, backend), backend))
         base = stored((shared if residual is None else shared + residual).astype(x.dtype))
-        return self.experts(normed, self.router(normed, backend).only(live), backend, residual=base)
+        return self.experts(normed, routing, backend, residual=base)
 
 
 def mixture_fields(settings: Json) -> dict[str, Any]:

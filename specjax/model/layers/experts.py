@@ -1,7 +1,7 @@
 """A mixture of experts: many small MLPs, of which a router picks a few for each token."""
 
 import dataclasses
-from typing import Any, Protocol
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -14,50 +14,38 @@ from specjax.cache.paged import GroupedCache
 from specjax.cache.spec import Cache
 from specjax.kernels.activations import Activation, activate
 from specjax.kernels.choice import Backend
-from specjax.kernels.invariant import stored
-from specjax.kernels.matmul.grouped import Groups, grouped_matmul
+from specjax.kernels.experts.mixture import mix
+from specjax.kernels.experts.parts import ExpertActivation, Pairing, Projection
 from specjax.model.config import ModelConfig
 from specjax.model.layers.linear import Linear, Part
 from specjax.model.layers.mlp import FeedForward
 from specjax.model.layers.norm import RMSNorm
-from specjax.model.layers.router import ExpertSizes, Router, Routing, SoftmaxRouter, sum_in_order
+from specjax.model.layers.router import ExpertSizes, Router, Routing, SoftmaxRouter
 from specjax.model.parallel.mesh import AXIS, sum_over_devices
 from specjax.pytree import size_of
 
-CHANNELS = "expert channels"
-
-
-class ExpertActivation(Protocol):
-    """What lies between an expert's two matmuls. It must be hashable, and take each channel by itself."""
-
-    def parts(self, width: int) -> tuple[Part, ...]:
-        """The outputs of the first matmul, for an expert of this many channels."""
-
-    def __call__(self, x: Float[Array, "... N"]) -> Float[Array, "... width"]:
-        """In float32."""
+_CHANNELS = "expert channels"
 
 
 @dataclasses.dataclass(frozen=True)
 class Gated:
     """`gate(first half) * second half`."""
 
+    pairing: ClassVar[Pairing] = "halves"
     gate: Activation = "silu"
 
-    def parts(self, width: int) -> tuple[Part, ...]:
-        return (Part(CHANNELS, width),) * 2
-
-    def __call__(self, x: Float[Array, "... 2*width"]) -> Float[Array, "... width"]:
-        first, second = jnp.split(x, 2, axis=-1)
+    def __call__(self, *outputs: Float[Array, "... width"]) -> Float[Array, "... width"]:
+        first, second = outputs
         return activate(self.gate, first) * second
 
 
 @dataclasses.dataclass(frozen=True)
 class ReluSquared:
-    def parts(self, width: int) -> tuple[Part, ...]:
-        return (Part(CHANNELS, width),)
+    pairing: ClassVar[Pairing] = "single"
 
-    def __call__(self, x: Float[Array, "... width"]) -> Float[Array, "... width"]:
-        return jnp.square(jax.nn.relu(x))
+    def __call__(self, *outputs: Float[Array, "... width"]) -> Float[Array, "... width"]:
+        (x,) = outputs
+        return jnp.square(jnp.maximum(x, 0))
 
 
 class Experts(nnx.Module):
@@ -74,9 +62,13 @@ class Experts(nnx.Module):
         bias: bool = False,
     ) -> None:
         self.activation = activation
-        parts = activation.parts(sizes.width)
+        part = Part(_CHANNELS, sizes.width, unit=2 if activation.pairing == "neighbours" else 1)
+        parts = (part, part) if activation.pairing == "halves" else (part,)
         self.up = Linear(inputs, parts, dtype, rngs, split="column", bias=bias, experts=sizes.count)
         self.down = Linear(sizes.width, inputs, dtype, rngs, split="row", bias=bias, experts=sizes.count)
+
+    def projections(self) -> tuple[Projection, Projection]:
+        return _projection(self.up), _projection(self.down)
 
     @jax.named_scope("experts")
     def __call__(
@@ -91,18 +83,12 @@ class Experts(nnx.Module):
         chosen = routing.experts.reshape(-1, routing.experts.shape[-1])
         if spec.split == "expert":
             chosen = chosen - spec.experts * lax.axis_index(AXIS)
-        groups = Groups.of(chosen, spec.experts)
-
-        wide = _multiply(self.up, groups.spread(x.reshape(-1, x.shape[-1])), groups, backend)
-        inner = self.activation(wide).astype(x.dtype)
-        results = groups.collect(_multiply(self.down, inner, groups, backend))
-        total = sum_in_order(results * routing.weights.reshape(*chosen.shape, 1), axis=1).reshape(x.shape)
-
         if residual is not None and spec.devices > 1:
             residual = jnp.where(lax.axis_index(AXIS) == 0, residual, 0)  # the sum takes it once
-        if residual is not None:
-            total = total + stored(residual)
-        y = stored(total.astype(x.dtype))
+        flat, added = jax.tree.map(lambda array: array.reshape(-1, array.shape[-1]), (x, residual))
+        up, down = self.projections()
+        weights = routing.weights.reshape(chosen.shape)
+        y = mix(flat, chosen, weights, up, self.activation, down, added, backend).reshape(x.shape)
         return sum_over_devices(y) if spec.devices > 1 else y
 
 
@@ -122,8 +108,8 @@ class MixtureOfExperts(nnx.Module):
         residual: Float[Array, "B Q H"] | None = None,
         live: Bool[Array, "B Q"] | None = None,
     ) -> Float[Array, "B Q H"]:
-        normed = self.norm(x)
-        return self.experts(normed, self.router(normed, backend).only(live), backend, residual=residual)
+        normed, routing = self.router(x, self.norm, backend, live)
+        return self.experts(normed, routing, backend, residual=residual)
 
 
 def feed_forward(
@@ -160,11 +146,5 @@ def gated_mixture(
     return MixtureOfExperts(config.create_norm(dtype), router, experts)
 
 
-def _multiply(
-    linear: Linear, x: Float[Array, "tiles M K"], groups: Groups, backend: Backend
-) -> Float[Array, "tiles M N"]:
-    """With the bias, in float32."""
-    y = grouped_matmul(x, linear.matrix(), groups, backend).astype(jnp.float32)
-    if linear.bias is None:
-        return y
-    return y + linear.bias[...].reshape(linear.spec.experts, 1, -1)[groups.experts]
+def _projection(linear: Linear) -> Projection:
+    return Projection(linear.matrix(), None if linear.bias is None else linear.bias.get_value(), linear.spec.experts)

@@ -2,7 +2,6 @@
 
 import abc
 import dataclasses
-import functools
 from typing import NamedTuple, Self
 
 import jax
@@ -15,8 +14,11 @@ from jaxtyping import Array, Bool, Float, Int
 from specjax.checkpoint.settings import Json, setting
 from specjax.errors import ConfigError
 from specjax.kernels.choice import Backend
-from specjax.kernels.invariant import logsumexp, settled
+from specjax.kernels.experts.choice import choose_router
+from specjax.kernels.experts.parts import RoutingRule
+from specjax.kernels.invariant import logsumexp, settled, sum_in_order
 from specjax.model.layers.linear import Float32Param, Linear
+from specjax.model.layers.norm import RMSNorm
 
 NO_EXPERT = -1
 
@@ -46,10 +48,6 @@ class Routing(NamedTuple):
     experts: Int[Array, "... k"]  # the best first
     weights: Float[Array, "... k"]  # in float32
 
-    def only(self, live: Bool[Array, "..."] | None) -> Self:
-        """The other tokens go to no expert, so padding costs no weights."""
-        return self if live is None else self._replace(experts=jnp.where(live[..., None], self.experts, NO_EXPERT))
-
 
 class Router(nnx.Module, abc.ABC):
     def __init__(self, inputs: int, sizes: ExpertSizes, dtype: DTypeLike, rngs: nnx.Rngs, *, bias: bool) -> None:
@@ -60,11 +58,35 @@ class Router(nnx.Module, abc.ABC):
     @abc.abstractmethod
     def route(self, logits: Float[Array, "... E"]) -> Routing: ...
 
+    @abc.abstractmethod
+    def for_kernel(self) -> tuple[RoutingRule, Float[Array, " E"] | None]:
+        """What `route` does, and what it adds to the scores before it ranks them."""
+
     @jax.named_scope("router")
-    def __call__(self, x: Float[Array, "... H"], backend: Backend) -> Routing:
+    def __call__(
+        self, x: Float[Array, "... H"], norm: RMSNorm, backend: Backend, live: Bool[Array, "..."] | None = None
+    ) -> tuple[Float[Array, "... H"], Routing]:
+        """The normed tokens too. Those that are not `live` go to no expert, so padding costs no weights."""
+        if choose_router(backend, x.dtype, self.linear.weight.get_value()).backend == "mosaic":
+            return self._by_kernel(x, norm, live)
+        normed = norm(x)
         # The barriers keep XLA from computing any of this in another way for each step that reads it.
-        logits = lax.optimization_barrier(self.linear(x, backend, dtype=jnp.float32))
-        return lax.optimization_barrier(self.route(logits))
+        logits = lax.optimization_barrier(self.linear(normed, backend, dtype=jnp.float32))
+        experts, weights = lax.optimization_barrier(self.route(logits))
+        return normed, Routing(experts if live is None else jnp.where(live[..., None], experts, NO_EXPERT), weights)
+
+    def _by_kernel(
+        self, x: Float[Array, "... H"], norm: RMSNorm, live: Bool[Array, "..."] | None
+    ) -> tuple[Float[Array, "... H"], Routing]:
+        from specjax.kernels.experts.sm90.route import route  # Pallas takes a second to import
+
+        rule, correction = self.for_kernel()
+        bias = None if self.linear.bias is None else self.linear.bias[...]
+        flags = None if live is None else live.ravel().astype(jnp.int32)
+        flat = x.reshape(-1, x.shape[-1])
+        results = route(flat, norm.for_kernel(), self.linear.matrix(), bias, correction, flags, rule=rule)
+        normed, experts, weights = (result.reshape(*x.shape[:-1], -1) for result in results)
+        return normed, Routing(experts, weights)
 
 
 class SoftmaxRouter(Router):
@@ -79,11 +101,18 @@ class SoftmaxRouter(Router):
         *,
         normalize: bool = True,
         bias: bool = False,
+        logit_scale: float = 1.0,
     ) -> None:
         super().__init__(inputs, sizes, dtype, rngs, bias=bias)
         self.normalize = normalize
+        self.logit_scale = logit_scale
+
+    def for_kernel(self) -> tuple[RoutingRule, None]:
+        return RoutingRule(self.top_k, "softmax", self.normalize, logit_scale=self.logit_scale), None
 
     def route(self, logits: Float[Array, "... E"]) -> Routing:
+        if self.logit_scale != 1:
+            logits = settled(logits * self.logit_scale)
         experts = largest(logits, self.top_k)
         chosen = jnp.take_along_axis(logits, experts, axis=-1, mode="clip")
         if self.normalize:
@@ -109,6 +138,9 @@ class SigmoidRouter(Router):
         self.normalize = normalize
         self.scale = scale
 
+    def for_kernel(self) -> tuple[RoutingRule, Float[Array, " E"]]:
+        return RoutingRule(self.top_k, "sigmoid", self.normalize, weight_scale=self.scale), self.correction[...]
+
     def route(self, logits: Float[Array, "... E"]) -> Routing:
         scores = settled(jax.nn.sigmoid(logits))
         experts = largest(scores + self.correction[...], self.top_k)
@@ -124,11 +156,6 @@ def largest(scores: Float[Array, "... E"], count: int) -> Int[Array, "... count"
         found.append(left.argmax(axis=-1, keepdims=True))
         left = jnp.where(jnp.arange(left.shape[-1]) == found[-1], -jnp.inf, left)
     return jnp.concatenate(found, axis=-1)
-
-
-def sum_in_order(terms: Float[Array, "..."], axis: int) -> Float[Array, "..."]:
-    """Of a few float32 terms, from the first to the last."""
-    return functools.reduce(jnp.add, jnp.unstack(settled(terms), axis=axis))
 
 
 def _normalized(weights: Float[Array, "... k"]) -> Float[Array, "... k"]:

@@ -19,10 +19,13 @@ from specjax.kernels.matmul.quantized import Scheme
 
 _SIGN = 0x8000
 _FP8 = jnp.finfo(jnp.float8_e4m3fn)
+# In bfloat16, E2M1's bits read as 2 ** -126 times their value. A scale makes up for most of that, in the multiplication
+# that it needs anyway, and the sum for the rest. Scales from 2 ** -86 to 2 ** 41 stay exact, and larger ones overflow.
+_IN_SCALE, _IN_SUM = 2.0**86, 2.0**40
 
 
 def decode(words: Shaped[Array, "rows words"], kind: Scheme, dtype: DTypeLike) -> Float[Array, "rows span"]:
-    """A span's codes: 8-bit ones as they are, and 4-bit ones as `biased` would give them."""
+    """A span's codes: 8-bit ones as they are, int4 as `biased` would give it, and mxfp4 for `decode_scales`."""
 
     def floats(bits: Array) -> Array:
         return lax.bitcast_convert_type(bits, dtype)
@@ -41,8 +44,28 @@ def decode(words: Shaped[Array, "rows words"], kind: Scheme, dtype: DTypeLike) -
         bits = move_bits(words, place - start, 0x7F << place, 0) | move_bits(words, 8 - start, _SIGN, 0)
         return floats(bits) * 2.0 ** (_FP8.minexp - wide.minexp)
 
-    run, bits = {"int4": (int4, 4), "int8": (int8, 8), "fp8": (fp8, 8)}[kind]
+    def mxfp4(start: int) -> Array:
+        if dtype == jnp.bfloat16:
+            # One multiplication puts a copy of the code at the sign, and another at the end of the exponent.
+            place = start % 8
+            return floats(copy_bits(words, start - place, 0xF << place, 0x1040 >> place, _SIGN | 0x1C0))
+        return floats(move_bits(words, 9 - start, 0xE00, 0) | move_bits(words, 12 - start, _SIGN, 0)) * 2.0**14
+
+    run, bits = {"int4": (int4, 4), "mxfp4": (mxfp4, 4), "int8": (int8, 8), "fp8": (fp8, 8)}[kind]
     return jnp.concatenate([run(start) for start in range(0, 16, bits)], axis=1)
+
+
+def decode_scales(scales: Shaped[Array, " rows"], kind: Scheme, dtype: DTypeLike) -> Float[Array, " rows"]:
+    """What multiplies the result of `decode`, before the sum."""
+    if kind != "mxfp4":
+        return scales.astype(jnp.float32).astype(dtype)
+    powers = lax.bitcast_convert_type(scales.astype(jnp.uint16) * 128, jnp.bfloat16)
+    return powers * _IN_SCALE if dtype == jnp.bfloat16 else powers.astype(jnp.float32).astype(dtype)
+
+
+def sum_factor(kind: Scheme, dtype: DTypeLike) -> float:
+    """What multiplies the sum."""
+    return _IN_SUM if kind == "mxfp4" and dtype == jnp.bfloat16 else 1.0
 
 
 def biased(zeros: Shaped[Array, " rows"], dtype: DTypeLike) -> Float[Array, " rows"]:
@@ -61,6 +84,18 @@ def move_bits(words: Shaped[Array, "rows words"], left: int, mask: int, ones: in
     """
     shift = f"shl.b32 $0, $1, {left};" if left > 0 else f"shr.b32 $0, $1, {-left};"
     ptx = f"{shift} lop3.b32 $0, $0, {mask * 0x10001}, {ones * 0x10001}, (0xf0 & 0xcc) | 0xaa;"
+    return _on_pairs(ptx, words)
+
+
+def copy_bits(
+    words: Shaped[Array, "rows words"], right: int, mask: int, factor: int, kept: int
+) -> Shaped[Array, "rows words"]:
+    """`(words >> right & mask) * factor & kept`, for a product that fits in a word."""
+    ptx = f"shr.b32 $0, $1, {right}; and.b32 $0, $0, {mask * 0x10001}; mul.lo.u32 $0, $0, {factor};"
+    return _on_pairs(f"{ptx} and.b32 $0, $0, {kept * 0x10001};", words)
+
+
+def _on_pairs(ptx: str, words: Shaped[Array, "rows words"]) -> Shaped[Array, "rows words"]:
     layout = plgpu.Layout.WGMMA
 
     @plgpu.inline_mgpu(arg_types=(layout,), return_type=plgpu.ShapeDtypeStruct(words.shape, words.dtype, layout))

@@ -13,7 +13,6 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from specjax.kernels.choice import Backend, Choice, choose_kernel
 from specjax.kernels.invariant import stored
 from specjax.kernels.matmul import xla
 from specjax.kernels.matmul.quantized import QuantizedMatrix, Weight
@@ -31,13 +30,10 @@ class Groups(Struct):
     num_experts: int = static()
 
     @classmethod
-    def of(cls, chosen: Int[Array, "T k"], num_experts: int) -> Self:
+    def of(cls, chosen: Int[Array, "T k"], num_experts: int, multiple: int = 1) -> Self:
         """A token's experts must differ. An id outside the range chooses none."""
         count, top_k = chosen.shape
-        height = _tile_height(count, top_k, num_experts)
-        awake = min(num_experts, chosen.size)
-        tiles = min(awake * -(-count // height), (chosen.size + awake * (height - 1)) // height)
-
+        tiles, height = tiling(count, top_k, num_experts, multiple)
         is_chosen = chosen[..., None] == jnp.arange(num_experts)
         arrived = jnp.cumsum(is_chosen.any(axis=1), axis=0, dtype=jnp.int32)
         needed = -(-arrived[-1] // height)
@@ -51,30 +47,30 @@ class Groups(Struct):
     def spread(self, x: Float[Array, "T K"]) -> Float[Array, "tiles M K"]:
         return x.at[self.tokens].get(mode="fill", fill_value=0)
 
-    def collect(self, y: Float[Array, "tiles M N"]) -> Float[Array, "T k N"]:
-        """A choice of no expert gives zeros."""
-        return y.reshape(-1, y.shape[-1]).at[self.places].get(mode="fill", fill_value=0)
+
+def tiling(tokens: int, top_k: int, num_experts: int, multiple: int) -> tuple[int, int]:
+    """The most tiles that can be in use, and their height, which is a multiple of this many rows.
+
+    That is about an expert's share: a taller tile is mostly empty, and with a shorter one its weights are read again.
+    """
+    choices = tokens * top_k
+    share = 1 << (-(-choices // num_experts) - 1).bit_length()
+    height = min(tokens + -tokens % multiple, max(share, _LEAST_TILE), _MOST_TILE)
+    awake = min(num_experts, choices)
+    return min(awake * -(-tokens // height), (choices + awake * (height - 1)) // height), height
 
 
-def grouped_matmul(
-    x: Float[Array, "tiles M K"], weight: Weight, groups: Groups, backend: Backend
-) -> Float[Array, "tiles M N"]:
-    """`weight` has the N rows of each expert in turn. Tiles that are not in use give zeros.
+def collect(y: Float[Array, "tiles M N"], places: Int[Array, "T k"]) -> Float[Array, "T k N"]:
+    """A choice of no expert gives zeros."""
+    return y.reshape(-1, y.shape[-1]).at[places].get(mode="fill", fill_value=0)
+
+
+def grouped_matmul(x: Float[Array, "tiles M K"], weight: Weight, groups: Groups) -> Float[Array, "tiles M N"]:
+    """In XLA. `weight` has the N rows of each expert in turn. Tiles that are not in use give zeros.
 
     In 16 bits, a row's result has the same bits in any place, among any number of rows.
     """
-    assert choose_grouped_matmul(backend).backend == "xla"
     return stored(_by_tile(groups.num_experts, stored(x), weight, groups.experts, groups.used))
-
-
-def choose_grouped_matmul(backend: Backend) -> Choice:
-    return choose_kernel(backend, "there is no Hopper kernel for experts")
-
-
-def _tile_height(tokens: int, top_k: int, num_experts: int) -> int:
-    """About an expert's share: a taller tile is mostly empty, and with a shorter one its weights are read again."""
-    share = 1 << (-(-tokens * top_k // num_experts) - 1).bit_length()
-    return min(tokens, max(share, _LEAST_TILE), _MOST_TILE)
 
 
 def _band(weight: Weight, expert: Int[Array, ""], rows: int) -> Weight:

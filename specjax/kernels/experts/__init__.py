@@ -1,0 +1,1 @@
+"""A mixture of experts: routing, grouping tokens by expert, and the matmuls."""
