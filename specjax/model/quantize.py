@@ -82,12 +82,13 @@ def quantize[M](module: M, scheme: str) -> M:
     if found not in (None, chosen) and chosen != "int4":
         raise ConfigError(f"These weights are {found} already, and can only be made int4, not {chosen}")
     copy = rebuilt(module)
-    if isinstance(copy, Target) and copy.head is None and not isinstance(copy.embedding, QuantizedEmbedding):
-        untie(copy)
+    is_tied = isinstance(copy, Target) and copy.head is None and not isinstance(copy.embedding, QuantizedEmbedding)
+    if is_tied and not is_for_experts_only(copy, chosen):
+        untie(cast(Target, copy))
+    schemes = schemes_for(copy, chosen)
     for path, linear in linears(copy):
-        own = scheme_for(linear.spec, chosen)
-        if own is not None:
-            replace_linear(copy, path, quantize_linear(linear, own))
+        if path in schemes:
+            replace_linear(copy, path, quantize_linear(linear, schemes[path]))
     return copy
 
 
@@ -107,10 +108,17 @@ def quantize_linear(linear: Linear, scheme: Scheme) -> Linear:
     return QuantizedLinear(linear.spec, quantized, bias)
 
 
-def scheme_for(spec: LinearSpec, scheme: Scheme) -> Scheme | None:
-    """What this layer becomes in a model of that scheme."""
-    schemes: dict[str, Scheme | None] = {"any": scheme, "int8": "int8", "never": None}
-    return schemes[spec.quantization]
+def schemes_for(module: object, scheme: Scheme) -> dict[str, Scheme]:
+    """What the layers that are quantized in a model of that scheme become, by their paths."""
+    specs = {path: linear.spec for path, linear in linears(module) if linear.spec.quantization != "never"}
+    if is_for_experts_only(module, scheme):
+        return {path: scheme for path, spec in specs.items() if spec.experts}
+    return {path: scheme if spec.quantization == "any" else "int8" for path, spec in specs.items()}
+
+
+def is_for_experts_only(module: object, scheme: Scheme) -> bool:
+    """A mixture is published in MXFP4 with only its experts packed, and only their kernel reads it."""
+    return scheme == "mxfp4" and any(linear.spec.experts for _, linear in linears(module))
 
 
 def quantization_of(module: object) -> Scheme | None:

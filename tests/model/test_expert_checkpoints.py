@@ -18,12 +18,13 @@ from specjax.engine.setup.weights import with_values
 from specjax.model.adapters.lora import Adapters, adaptable_layers
 from specjax.model.adapters.lora_loader import read_lora
 from specjax.model.families.mixtral import Mixtral
+from specjax.model.layers.linear import linears
 from specjax.model.layers.router import SigmoidRouter
 from specjax.model.loading.conversion import convert
 from specjax.model.parallel.mesh import REPLICATED, STACKED, is_stacked, make_mesh
 from specjax.model.parallel.sharding import check_divides, shard
 from specjax.model.presets import preset_config
-from specjax.model.quantize import quantize
+from specjax.model.quantize import is_quantized, quantize
 from specjax.model.registry import abstract_model
 from tests.decode.reference import logits_of
 from tests.devices import pretend_device
@@ -260,3 +261,16 @@ def test_the_gradient_of_token_logprobs_matches_a_difference(name):
     step = 3e-4
     above, below = (loss(jax.tree.map(lambda w, g, s=s: w + s * g / size, model, gradient)) for s in (step, -step))
     assert (above - below) / (2 * step) == pytest.approx(size, rel=1e-2)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_mxfp4_packs_only_a_mixtures_experts(tied, tmp_path):
+    tensors = {name: tensor for name, tensor in stored("gpt_oss").items() if not (tied and "lm_head" in name)}
+    for layer, (name, rows) in itertools.product(range(2), (("gate_up_proj", 64), ("down_proj", 32))):
+        key = f"model.layers.{layer}.mlp.experts.{name}"
+        tensors |= {key: np.ones((6, 32, rows), np.float32), f"{key}_bias": np.ones((6, rows), np.float32)}
+    folder = rewritten(tmp_path, "gpt_oss", tensors, intermediate_size=32, tie_word_embeddings=tied)
+    for model in (load_model(folder, "float32", quantization="mxfp4"), quantize(load_model(folder), "mxfp4")):
+        packed = {path.split(".", 2)[-1] for path, linear in linears(model) if is_quantized(linear.matrix())}
+        assert packed == {"mlp.experts.up", "mlp.experts.down"}
+        assert (model.head is None) == tied

@@ -19,7 +19,7 @@ from specjax.errors import CheckpointError, ConfigError
 from specjax.kernels.matmul.quantized import Scheme
 from specjax.model.layers.linear import Embedding, Float32Param, Linear, linears, replace_linear
 from specjax.model.loading.memory import check_fits_in_memory
-from specjax.model.quantize import QuantizedEmbedding, QuantizedLinear, ReorderedLinear, coarsest, scheme_for
+from specjax.model.quantize import QuantizedEmbedding, QuantizedLinear, ReorderedLinear, coarsest, schemes_for
 from specjax.model.weight_map import Names
 
 # Given a layer's dotted path and the layer, with NumPy arrays unless they are quantized, it returns the layer to use.
@@ -68,8 +68,8 @@ class Layout[M: nnx.Module]:
         """The layout with every matmul's tensors rounded as they are read, unless they are quantized already."""
         self.check()
         tensors = dict(self.checkpoint.tensors)
-        schemes = {f"{path}.weight": scheme_for(linear.spec, scheme) for path, linear in linears(self.abstract)}
-        names = {name: own for path, own in schemes.items() if own for name in self.names[path]}
+        schemes = schemes_for(self.abstract, scheme)
+        names = {name: own for path, own in schemes.items() for name in self.names[f"{path}.weight"]}
         stored = coarsest(tensor.scheme for name in names if isinstance(tensor := tensors[name], QuantizedTensor))
         if stored not in (None, scheme):
             raise ConfigError(f"{self.checkpoint.name} is quantized as {stored} already, and cannot be made {scheme}")

@@ -16,7 +16,7 @@ from specjax.model.layers.linear import Embedding, linears
 from specjax.model.loading.config import read_config
 from specjax.model.loading.experts import for_each_expert, with_stacked_experts
 from specjax.model.loading.layout import Layout
-from specjax.model.quantize import untie
+from specjax.model.quantize import is_for_experts_only, untie
 from specjax.model.registry import abstract_model
 from specjax.model.transformer import Transformer
 from specjax.model.weight_map import Root
@@ -67,7 +67,8 @@ def quantized_model(layout: Layout[Transformer], scheme: Scheme) -> Layout[Trans
     """As `Layout.quantized`, and a tied model gets a quantized head beside a table of floats."""
     layout = layout.quantized(scheme)
     table = layout.checkpoint.tensors[layout.names["embedding.weight"][0]]
-    if layout.abstract.head is not None or isinstance(table, QuantizedTensor):
+    is_tied = layout.abstract.head is None and not isinstance(table, QuantizedTensor)
+    if not is_tied or is_for_experts_only(layout.abstract, scheme):
         return layout
     abstract = nnx.clone(layout.abstract)
     untie(abstract)
