@@ -23,6 +23,7 @@ class SharingCache[C: Cache](Struct):
         return self.cache.backend
 
     def attend(self, layer: int, heads: Heads) -> tuple[Float[Array, "B Q H D"], Self]:
+        heads = heads.normed()
         if self.entries is None:
             mixed, cache = self.cache.attend(layer, heads)
             return mixed, self.replace(cache=cache, entries=heads.fused[:, :, -2 * heads.kv_heads :])

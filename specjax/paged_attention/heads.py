@@ -7,6 +7,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from specjax.kernels.invariant import is_half, stored
+from specjax.kernels.norm import Norm
 from specjax.pytree import Struct, static
 
 
@@ -19,6 +20,7 @@ class Heads(Struct):
     kv_heads: int = static()
     scale: float | None = static(default=None)  # of the attention scores; None is 1 / sqrt(D)
     sink_logits: Float[Array, " H"] | None = None  # a further score in each head's softmax, whose value is zero
+    norms: tuple[Norm, Norm] | None = None  # that each query and each key still has to pass, before it rotates
 
     @classmethod
     def of(cls, fused: Array, cos: Array, sin: Array, kv_heads: int, scale: float | None) -> Self:
@@ -27,11 +29,21 @@ class Heads(Struct):
             cos, sin = (lax.reduce_precision(x, exponent_bits=8, mantissa_bits=12) for x in (cos, sin))
         return cls(fused, cos, sin, kv_heads, scale)
 
+    def normed(self) -> Self:
+        """With the norms done, in XLA."""
+        return self if self.norms is None else self.replace(fused=jnp.concatenate(self._parts(), axis=-2), norms=None)
+
     def rotated(self) -> tuple[Float[Array, "B Q H D"], Float[Array, "B Q Hkv D"], Float[Array, "B Q Hkv D"]]:
         """Queries, keys and values, as attention reads them."""
+        queries, keys, values = self._parts()
+        return stored(rotate(queries, self.cos, self.sin)), stored(rotate(keys, self.cos, self.sin)), values
+
+    def _parts(self) -> tuple[Float[Array, "B Q H D"], Float[Array, "B Q Hkv D"], Float[Array, "B Q Hkv D"]]:
         count = self.fused.shape[-2]
         queries, keys, values = jnp.split(self.fused, [count - 2 * self.kv_heads, count - self.kv_heads], axis=-2)
-        return stored(rotate(queries, self.cos, self.sin)), stored(rotate(keys, self.cos, self.sin)), values
+        if self.norms is None:
+            return queries, keys, values
+        return self.norms[0](queries), self.norms[1](keys), values
 
 
 def rotate(

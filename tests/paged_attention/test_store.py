@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from specjax.kernels.device import device_profile
+from specjax.kernels.norm import Norm
 from specjax.paged_attention.attention import store
 from specjax.paged_attention.heads import Heads
 from specjax.paged_attention.pages import PAGE_SIZE, pages_for
@@ -96,3 +97,18 @@ def test_highest_pages_of_a_pool_past_32_bit_offsets():
     pool = Pool(jax.jit(lambda data: jnp.pad(data, [(0, 0), (skipped, 0)] + [(0, 0)] * 4))(small.data))
     queries, pool = jitted(heads, pool, layer, addresses + skipped * PAGE_SIZE, "mosaic")
     assert_stored(queries, jax.jit(lambda data: data[:, skipped:])(pool.data), heads, before, addresses)
+
+
+@pytest.mark.parametrize("case", named(SMALL)[1:3] + named(LARGE, pytest.mark.gpu))
+def test_the_kernel_norms_queries_and_keys_as_xla_does(case):
+    interpret = None if device_profile().is_hopper else plgpu.InterpretGPUParams(detect_races=True)
+    heads, pool, layer, addresses = case.build()
+    scales = jnp.asarray(np.random.default_rng(1).uniform(0.5, 2, (2, case.dim)), case.dtype)
+    heads = heads.replace(fused=3 * heads.fused, norms=(Norm(scales[0], 0.5), Norm(scales[1], 2.0, zero_centered=True)))
+    expected = jitted(heads, jax.tree.map(jnp.copy, pool), layer, addresses, "xla")
+    with plgpu.force_gpu_interpret_mode(interpret):
+        found = jitted(heads, pool, layer, addresses, "mosaic")
+    for one, other in zip(*(jax.tree.leaves(jax.device_get(each)) for each in (found, expected)), strict=True):
+        one, other = one.astype(np.float32), other.astype(np.float32)
+        errors = np.linalg.norm(one - other, axis=-1) / np.linalg.norm(other, axis=-1)
+        assert errors.max() <= jnp.finfo(case.dtype).eps

@@ -62,13 +62,13 @@ class Attention(nnx.Module):
 
     def heads_of(self, x: Float[Array, "B Q K"], norm: RMSNorm | None, rotation: Rotation, backend: Backend) -> Heads:
         fused = self.qkv(x, backend, norm=norm).reshape(*x.shape[:-1], -1, self.head_dim)
-        if self.q_norm is not None or rotation.interleaved:
-            queries, keys, values = jnp.split(fused, [self.heads, self.heads + self.kv_heads], axis=-2)
-            if self.q_norm is not None and self.k_norm is not None:
-                queries = self.q_norm(queries)
-                keys = self.k_norm(keys)
-            fused = jnp.concatenate([rotation.in_halves(queries), rotation.in_halves(keys), values], axis=-2)
         heads = Heads.of(fused, rotation.cos, rotation.sin, self.kv_heads, self.scale)
+        if self.q_norm is not None and self.k_norm is not None:
+            heads = heads.replace(norms=(self.q_norm.for_kernel(), self.k_norm.for_kernel()))
+        if rotation.interleaved:
+            heads = heads.normed()
+            rotating, values = jnp.split(heads.fused, [self.heads + self.kv_heads], axis=-2)
+            heads = heads.replace(fused=jnp.concatenate([rotation.in_halves(rotating), values], axis=-2))
         if self.sink_logits is None:
             return heads
         device = 0 if self.qkv.spec.devices == 1 else lax.axis_index(AXIS)
