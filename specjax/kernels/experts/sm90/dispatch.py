@@ -3,9 +3,10 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from specjax.kernels.experts.grouped import Groups, collect
+from specjax.kernels.experts.grouped import collect
 from specjax.kernels.experts.parts import ExpertActivation, Projection
-from specjax.kernels.experts.sm90 import combine, group
+from specjax.kernels.experts.sm90 import combine
+from specjax.kernels.experts.sm90.group import group
 from specjax.kernels.experts.sm90.matmul import matmul
 from specjax.kernels.invariant import stored
 
@@ -26,11 +27,7 @@ def mix(
         row = None if residual is None else residual[0]
         return combine.matmul_and_sum(inner, down, chosen[0], weights[0], row)[None]
 
-    if chosen.size <= group.MOST_CHOICES:
-        tiles, experts, used, places = group.group(x, chosen, num_experts=up.experts)
-    else:
-        groups = Groups.of(chosen, up.experts, multiple=8)
-        tiles, experts, used, places = groups.spread(x), groups.experts, groups.used[None], groups.places
+    tiles, experts, used, places = group(x, chosen, num_experts=up.experts)
     inner = matmul(tiles, up, experts, used, activation=activation)
     results = collect(matmul(inner, down, experts, used, activation=None), places)
     added = None if residual is None else stored(residual)

@@ -1,7 +1,6 @@
-"""`Groups.of` and `Groups.spread` for a few tokens as one kernel, where XLA would launch many small ones.
+"""Tokens into tiles. A block copies one token to its rows. Nothing writes an empty row, or a tile not in use.
 
-A block takes a token. It counts all the tokens' choices for itself, which gives it the rows for its own, and copies
-its token there. What belongs to an empty row, or to a tile that is not in use, is never written.
+With few tokens a block first counts all their choices, to find its rows, where XLA would launch a dozen kernels.
 """
 
 import functools
@@ -13,13 +12,12 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from specjax.kernels.experts.grouped import tiling
+from specjax.kernels.experts.grouped import Groups, tiling
 from specjax.kernels.experts.sm90.common import COMPILER_PARAMS, indices, load, spread
 from specjax.kernels.lowering_cache import lowered_once
 from specjax.kernels.sm90 import ROWS, Ref, store_anyhow
 
-MOST_CHOICES = 512  # a thread holds a quarter of them
-
+_MOST_COUNTED = 512  # choices, of which a thread holds a quarter
 _MATRIX = plgpu.Layout.WGMMA
 _EARLIER = 1 << 16  # one sum counts an expert's tokens, and in these units those before the block's own
 _RUN = 64  # a copy takes at most 256 elements along an axis
@@ -32,29 +30,35 @@ def group(
     """The tiles of tokens, and the `experts`, `used` and `places` of their `Groups`."""
     tokens, inputs = x.shape
     tiles, height = tiling(tokens, chosen.shape[1], num_experts, 8)
-    runs = (inputs // _RUN, _RUN)
-    rows, experts, used, places = plgpu.kernel(
-        functools.partial(_kernel, num_experts=num_experts),
-        out_type=(
-            jax.ShapeDtypeStruct((tiles * height, *runs), x.dtype),
-            jax.ShapeDtypeStruct((tiles,), jnp.int32),
-            jax.ShapeDtypeStruct((1,), jnp.int32),
-            jax.ShapeDtypeStruct(chosen.shape, jnp.int32),
-        ),
-        scratch_types={
-            "fetched": plgpu.SMEM(runs, x.dtype),
-            "tallies": plgpu.SMEM((num_experts + -num_experts % ROWS,), jnp.int32),
-            "ready": plgpu.Barrier(),
-        },
-        grid=(tokens,),
-        grid_names=("token",),
-        kernel_name="group_by_expert",
-        compiler_params=COMPILER_PARAMS,
-    )(x.reshape(tokens, *runs), jnp.pad(chosen.ravel(), (0, -chosen.size % 8), constant_values=-1))
+    runs = x.reshape(tokens, inputs // _RUN, _RUN)
+    tiled = jax.ShapeDtypeStruct((tiles * height, *runs.shape[1:]), x.dtype)
+    scratch = {"fetched": plgpu.SMEM(runs.shape[1:], x.dtype), "ready": plgpu.Barrier()}
+    launch = functools.partial(plgpu.kernel, grid=(tokens,), grid_names=("token",), compiler_params=COMPILER_PARAMS)
+    if chosen.size > _MOST_COUNTED:
+        groups = Groups.of(chosen, num_experts, multiple=8)
+        rows = launch(_spread, out_type=tiled, scratch_types=scratch, kernel_name="spread")(runs, groups.places)
+        return rows.reshape(tiles, height, inputs), groups.experts, groups.used[None], groups.places
+
+    rows, experts, used, places = launch(
+        functools.partial(_count_and_spread, num_experts=num_experts),
+        out_type=(tiled, *(jax.ShapeDtypeStruct(shape, jnp.int32) for shape in ((tiles,), (1,), chosen.shape))),
+        scratch_types=scratch | {"tallies": plgpu.SMEM((num_experts + -num_experts % ROWS,), jnp.int32)},
+        kernel_name="count_and_spread",
+    )(runs, jnp.pad(chosen.ravel(), (0, -chosen.size % 8), constant_values=-1))
     return rows.reshape(tiles, height, inputs), experts, used, places
 
 
-def _kernel(
+def _spread(x: Ref, places: Ref, rows: Ref, *, fetched: Ref, ready: Ref) -> None:
+    token = lax.axis_index("token")
+    plgpu.copy_gmem_to_smem(x.at[token], fetched, ready)
+    own = [places[token, choice] for choice in range(places.shape[1])]
+    plgpu.barrier_wait(ready)
+    for place in own:
+        pl.when(place < len(rows))(lambda place=place: plgpu.copy_smem_to_gmem(fetched, rows.at[place]))
+    plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+
+
+def _count_and_spread(
     x: Ref,
     chosen: Ref,
     rows: Ref,

@@ -11,6 +11,7 @@ import jax
 import jax.experimental.pallas as pl
 import jax.experimental.pallas.mosaic_gpu as plgpu
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
@@ -26,7 +27,7 @@ from specjax.kernels.sm90 import EIGHT_ROWS, ROWS, SWIZZLED, Ref, in_eights, sto
 _TOKENS = 8
 _LANES = 32
 _SPARE_BYTES = 4 * 1024  # of shared memory, for barriers and alignment
-_LOWEST = -(2**31)
+_SIGN = np.uint32(1 << 31)
 
 
 @lowered_once("rule")
@@ -169,16 +170,17 @@ def _best(
         ranked += corrections
 
     # A warp finds the largest integer in one instruction. So a key has the id in place of a score's last bits.
-    last = (1 << (experts - 1).bit_length()) - 1
-    bits = lax.bitcast_convert_type(ranked, jnp.int32)
-    ordered = jnp.where(bits < 0, bits ^ ~_LOWEST, bits)
-    keys = jnp.where(ids < experts, ordered & ~last | last - ids, _LOWEST)
+    # Keys are unsigned because Mosaic's choice between a constant and a vector comes out so, whatever their type.
+    last = np.uint32((1 << (experts - 1).bit_length()) - 1)
+    bits = lax.bitcast_convert_type(ranked, jnp.uint32)
+    ordered = jnp.where(bits < _SIGN, bits | _SIGN, ~bits)
+    keys = jnp.where(ids < experts, ordered & ~last | last - ids.astype(jnp.uint32), 0)
     found = []
     for _ in range(rule.top_k):
         key = keys.max()
         is_best = keys == key
-        found.append((last - (key & last), jnp.where(is_best, scores, 0).sum()))
-        keys = jnp.where(is_best, _LOWEST, keys)
+        found.append(((last - (key & last)).astype(jnp.int32), jnp.where(is_best, scores, 0).sum()))
+        keys = jnp.where(is_best, 0, keys)
 
     factor: Array | float = rule.weight_scale
     if rule.normalize:
