@@ -4,6 +4,7 @@ With few tokens a block first counts all their choices, to find its rows, where 
 """
 
 import functools
+from typing import Any
 
 import jax
 import jax.experimental.pallas as pl
@@ -32,7 +33,7 @@ def group(
     tiles, height = tiling(tokens, chosen.shape[1], num_experts, 8)
     runs = x.reshape(tokens, inputs // _RUN, _RUN)
     tiled = jax.ShapeDtypeStruct((tiles * height, *runs.shape[1:]), x.dtype)
-    scratch = {"fetched": plgpu.SMEM(runs.shape[1:], x.dtype), "ready": plgpu.Barrier()}
+    scratch: dict[str, Any] = {"fetched": plgpu.SMEM(runs.shape[1:], x.dtype), "ready": plgpu.Barrier()}
     launch = functools.partial(plgpu.kernel, grid=(tokens,), grid_names=("token",), compiler_params=COMPILER_PARAMS)
     if chosen.size > _MOST_COUNTED:
         groups = Groups.of(chosen, num_experts, multiple=8)
@@ -54,7 +55,7 @@ def _spread(x: Ref, places: Ref, rows: Ref, *, fetched: Ref, ready: Ref) -> None
     own = [places[token, choice] for choice in range(places.shape[1])]
     plgpu.barrier_wait(ready)
     for place in own:
-        pl.when(place < len(rows))(lambda place=place: plgpu.copy_smem_to_gmem(fetched, rows.at[place]))
+        pl.when(place < len(rows))(functools.partial(plgpu.copy_smem_to_gmem, fetched, rows.at[place]))
     plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
 
