@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int
 
 from specjax.cache.layout import CacheLayout
 from specjax.cache.shared import SharingCache
-from specjax.cache.spec import Cache, CacheSpec, LayerSpec, ModelCache, attention_specs, is_recurrent, shared_sources
+from specjax.cache.spec import CacheSpec, LayerSpec, ModelCache, attention_specs, is_recurrent, shared_sources
 from specjax.checkpoint.settings import Json
 from specjax.errors import DrafterError
 from specjax.kernels.choice import Backend
@@ -21,6 +21,7 @@ from specjax.kernels.invariant import settled, stored
 from specjax.model.config import ModelConfig
 from specjax.model.encoders.media_encoder import MediaEncoder
 from specjax.model.layers.block import Hidden, Layer
+from specjax.model.layers.chained import Stream, run_layer
 from specjax.model.layers.linear import Embedding, Linear, output_head
 from specjax.model.layers.rope import RopeConfig, Rotation
 from specjax.model.parallel.mesh import gather_logits
@@ -30,12 +31,6 @@ from specjax.paged_attention.pool import Pool
 from specjax.pytree import rebuilt
 
 _NO_ROPE = RopeConfig(fraction=0)
-
-
-@jax.jit
-def _run_layer[C: Cache](layer: Layer, x: Hidden, rotation: Rotation, cache: C, index: int) -> tuple[Hidden, C]:
-    """Layers of one kind differ only in their weights and their index, so one trace serves them all."""
-    return layer(x, rotation, cache, index)
 
 
 class Transformer(nnx.Module, abc.ABC):
@@ -110,14 +105,15 @@ class Transformer(nnx.Module, abc.ABC):
 
         A layer that reads another's keys and values must run in the same call as that one.
         """
-        x = stored(x)
+        stream = Stream(stored(x))
         positions = jax.lax.optimization_barrier(positions)  # or constant ones get their angles from the host's library
-        states = [x]
+        states = [stream.x]
         rotations = {}
         specs = self.cache_specs()
         sources = shared_sources(specs)
         entries: dict[int, Array | None] = {}
-        for index in range(len(specs))[start:stop]:
+        indices = range(len(specs))[start:stop]
+        for index in indices:
             source = sources.get(index, index)
             spec = specs[source]
             kind = _NO_ROPE, 0
@@ -129,14 +125,15 @@ class Transformer(nnx.Module, abc.ABC):
             if kind not in rotations:
                 rotations[kind] = Rotation.at(positions, *kind)
             layer = self.layers[index]
+            following = self.layers[index + 1] if index + 1 in indices else None
             if source in sources.values():
                 sharing = SharingCache(cache, None if source == index else entries[source])
-                x, sharing = _run_layer(layer, x, rotations[kind], sharing, index)
+                stream, sharing = run_layer(layer, following, stream, rotations[kind], sharing, index)
                 cache = sharing.cache
                 entries[source] = sharing.entries
             else:
-                x, cache = _run_layer(layer, x, rotations[kind], cache, index)
-            states.append(x)
+                stream, cache = run_layer(layer, following, stream, rotations[kind], cache, index)
+            states.append(stream.x)
         return states, cache
 
     def __call__[C: ModelCache](

@@ -60,25 +60,16 @@ class GatedAttention(Attention):
         parts = dataclasses.replace(queries, unit=2 * queries.unit), *others
         self.qkv = Linear(config.hidden_size, parts, dtype, rngs, split="column", bias=bias)
 
-    def __call__[C: Cache](
-        self,
-        x: Hidden,
-        rotation: Rotation,
-        cache: C,
-        layer: int,
-        *,
-        norm: RMSNorm | None,
-        residual: Hidden | None = None,
-    ) -> tuple[Hidden, C]:
+    def mix[C: Cache](self, projected: Hidden, rotation: Rotation, cache: C, layer: int) -> tuple[Hidden, C]:
         assert self.q_norm is not None and self.k_norm is not None
-        fused = self.qkv(x, cache.backend, norm=norm).reshape(*x.shape[:-1], -1, self.head_dim)
+        fused = projected.reshape(*projected.shape[:-1], -1, self.head_dim)
         pairs, keys, values = jnp.split(fused, [2 * self.heads, 2 * self.heads + self.kv_heads], axis=-2)
         fused = jnp.concatenate([pairs[:, :, 0::2], keys, values], axis=-2)
         heads = Heads.of(fused, rotation.cos, rotation.sin, self.kv_heads, self.scale)
         mixed, cache = cache.attend(layer, heads.replace(norms=(self.q_norm.for_kernel(), self.k_norm.for_kernel())))
         gates = jax.nn.sigmoid(pairs[:, :, 1::2].astype(jnp.float32))
-        gated = stored((stored(mixed) * gates).astype(x.dtype))
-        return self.out(gated.reshape(*x.shape[:-1], -1), cache.backend, residual=residual), cache
+        gated = stored((stored(mixed) * gates).astype(projected.dtype))
+        return gated.reshape(*projected.shape[:-1], -1), cache
 
 
 class DeltaNet(GatedDeltaNet):

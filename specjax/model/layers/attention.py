@@ -8,7 +8,6 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from specjax.cache.spec import Cache, CacheSpec
-from specjax.kernels.choice import Backend
 from specjax.model.config import ModelConfig
 from specjax.model.layers.linear import Linear, Part
 from specjax.model.layers.norm import RMSNorm
@@ -60,8 +59,8 @@ class Attention(nnx.Module):
     def cache_spec(self, dtype: DTypeLike) -> CacheSpec:
         return CacheSpec(self.kv_heads, self.head_dim, np.dtype(dtype))
 
-    def heads_of(self, x: Float[Array, "B Q K"], norm: RMSNorm | None, rotation: Rotation, backend: Backend) -> Heads:
-        fused = self.qkv(x, backend, norm=norm).reshape(*x.shape[:-1], -1, self.head_dim)
+    def heads_of(self, projected: Float[Array, "B Q N"], rotation: Rotation) -> Heads:
+        fused = projected.reshape(*projected.shape[:-1], -1, self.head_dim)
         heads = Heads.of(fused, rotation.cos, rotation.sin, self.kv_heads, self.scale)
         if self.q_norm is not None and self.k_norm is not None:
             heads = heads.replace(norms=(self.q_norm.for_kernel(), self.k_norm.for_kernel()))
@@ -74,6 +73,13 @@ class Attention(nnx.Module):
         device = 0 if self.qkv.spec.devices == 1 else lax.axis_index(AXIS)
         return heads.replace(sink_logits=self.sink_logits[...].reshape(-1, self.heads)[device])
 
+    def mix[C: Cache](
+        self, projected: Float[Array, "B Q N"], rotation: Rotation, cache: C, layer: int
+    ) -> tuple[Float[Array, "B Q H*D"], C]:
+        """All that lies between `qkv` and `out`."""
+        mixed, cache = cache.attend(layer, self.heads_of(projected, rotation))
+        return mixed.reshape(*projected.shape[:-1], -1), cache
+
     def __call__[C: Cache](
         self,
         x: Float[Array, "B Q K"],
@@ -85,5 +91,5 @@ class Attention(nnx.Module):
         residual: Float[Array, "B Q H"] | None = None,
     ) -> tuple[Float[Array, "B Q H"], C]:
         """The norm and the residual are passed in, so that the matmul kernels can take them on."""
-        mixed, cache = cache.attend(layer, self.heads_of(x, norm, rotation, cache.backend))
-        return self.out(mixed.reshape(*x.shape[:-1], -1), cache.backend, residual=residual), cache
+        mixed, cache = self.mix(self.qkv(x, cache.backend, norm=norm), rotation, cache, layer)
+        return self.out(mixed, cache.backend, residual=residual), cache

@@ -9,10 +9,11 @@ from jaxtyping import Array, Float
 
 from specjax.cache.spec import Cache, CacheSpec, LayerSpec
 from specjax.kernels.invariant import stored
+from specjax.kernels.matmul.link import Link
 from specjax.kernels.recurrent.tokens import RecurrentSpec
 from specjax.model.layers.attention import Attention
 from specjax.model.layers.experts import feed_forward
-from specjax.model.layers.mlp import FeedForward
+from specjax.model.layers.mlp import MLP, FeedForward
 from specjax.model.layers.norm import RMSNorm
 from specjax.model.layers.recurrent import Mixer
 from specjax.model.layers.rope import Rotation
@@ -24,6 +25,13 @@ class Layer(nnx.Module, abc.ABC):
     def cache_spec(self, dtype: DTypeLike) -> LayerSpec:
         """What it keeps between passes, if anything. `dtype` is that of keys and values."""
         return None
+
+    def links(self) -> tuple[Link, ...] | None:
+        """Its matmuls as data, if it is no more than they are, with `mix` after the first. See `chained.py`."""
+        return None
+
+    def mix[C: Cache](self, projected: Hidden, rotation: Rotation, cache: C, layer: int) -> tuple[Hidden, C]:
+        raise NotImplementedError(f"{type(self).__name__} has links, and so needs `mix`")
 
     @abc.abstractmethod
     def __call__[C: Cache](self, x: Hidden, rotation: Rotation, cache: C, layer: int) -> tuple[Hidden, C]: ...
@@ -38,11 +46,34 @@ class Block(Layer):
     def cache_spec(self, dtype: DTypeLike) -> CacheSpec:
         return self.attention.cache_spec(dtype)
 
+    def links(self) -> tuple[Link, ...] | None:
+        if type(self).__call__ is not Block.__call__:
+            return None
+        return links_around(self.norm, self.attention, self.mlp)
+
+    def mix[C: Cache](self, projected: Hidden, rotation: Rotation, cache: C, layer: int) -> tuple[Hidden, C]:
+        with jax.named_scope("attention"):
+            return self.attention.mix(projected, rotation, cache, layer)
+
     def __call__[C: Cache](self, x: Hidden, rotation: Rotation, cache: C, layer: int) -> tuple[Hidden, C]:
         with jax.named_scope("attention"):
             x, cache = self.attention(x, rotation, cache, layer, norm=self.norm, residual=x)
         with jax.named_scope("mlp"):
             return feed_forward(self.mlp, x, cache, residual=x), cache
+
+
+def links_around(norm: RMSNorm | None, attention: Attention, mlp: FeedForward) -> tuple[Link, ...] | None:
+    """Those of attention and then an MLP, unless a subclass computes something else."""
+    if type(attention).__call__ is not Attention.__call__ or type(mlp) is not MLP:
+        return None
+    links = (
+        attention.qkv.link(norm),
+        attention.out.link(residual=True),
+        mlp.gate_up.link(mlp.norm),
+        mlp.down.link(residual=True),
+    )
+    whole = tuple(link for link in links if link is not None)
+    return whole if len(whole) == len(links) else None
 
 
 class SandwichBlock(Block):

@@ -15,6 +15,7 @@ from specjax.kernels.activations import Activation
 from specjax.kernels.choice import Backend
 from specjax.kernels.invariant import stored
 from specjax.kernels.matmul.fused import matmul, side_by_side
+from specjax.kernels.matmul.link import Link
 from specjax.kernels.matmul.quantized import Weight
 from specjax.model.layers.norm import RMSNorm
 from specjax.model.parallel.mesh import AXIS, sum_over_devices
@@ -88,6 +89,13 @@ class Linear(nnx.Module):
 
     def matrix(self) -> Weight:
         return self.weight.get_value()
+
+    def link(self, norm: RMSNorm | None = None, *, residual: bool = False) -> Link | None:
+        """A call as data. None if a call does more than one matmul."""
+        if type(self).__call__ is not Linear.__call__ or self.spec.devices > 1:
+            return None
+        bias = None if self.bias is None else self.bias[...]
+        return Link(self.matrix(), None if norm is None else norm.for_kernel(), bias, self.spec.gate, residual)
 
     def __call__(
         self,

@@ -13,18 +13,18 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from specjax.kernels.sm90 import COMPILER_PARAMS, EIGHT_ROWS, ROWS, SWIZZLED, Ref, across, in_eights, store_anyhow
-from specjax.paged_attention.masks import RECENT, WORD, Order, View, pack, visible
-from specjax.paged_attention.pages import PAGE_SIZE, pages_for
+from specjax.kernels.sm90 import COMPILER_PARAMS, ROWS, SWIZZLED, Ref, across, in_eights, store_anyhow
+from specjax.paged_attention.masks import RECENT, Order, View, pack, visible
+from specjax.paged_attention.pages import PAGE_SIZE, SPARE_PAGE, pages_for
 from specjax.paged_attention.pool import Pool, QuantizedPool
+from specjax.paged_attention.sm90 import gather
 from specjax.paged_attention.sm90.block import Words, bits_of
 from specjax.paged_attention.sm90.mask import near_column
 from specjax.paged_attention.sm90.merge import fold_lanes, load_part
 from specjax.paged_attention.sm90.softmax import running_softmax
 
 _PAGES = 2  # the most that are near to one query
-# A node's record has its position within its near pages, their ids, their masks, and its latest keys' addresses.
-_POSITION, _IDS, _WORDS, _ADDRESSES = 0, 1, 1 + _PAGES, 1 + 3 * _PAGES
+RESULT_SWIZZLED = True
 
 
 def attend_near(
@@ -48,12 +48,11 @@ def attend_near(
     operand = functools.partial(plgpu.SMEM, dtype=queries.dtype, transforms=SWIZZLED)
     scratch: dict[str, Any] = {
         "query_tile": operand((ROWS, dim)),
-        "pages": [operand((_PAGES, PAGE_SIZE, dim))] * 2,  # keys and values
+        "pages": operand((2, _PAGES * PAGE_SIZE, dim)),  # keys and values
         "ones": operand((8, PAGE_SIZE)) if isinstance(pool, QuantizedPool) else None,
-        "latest": plgpu.SMEM((2 * RECENT, dim), queries.dtype),  # keys and then values, each a ring by position
+        "results": plgpu.SMEM((size + -size % 8 if RESULT_SWIZZLED else ROWS, dim), queries.dtype),
         "logs": plgpu.SMEM((ROWS,), jnp.float32),
-        "queries_ready": plgpu.Barrier(num_arrivals=1 + 2 * view.order.depth),
-        "page_ready": plgpu.Barrier(num_barriers=_PAGES, num_arrivals=2),
+        "queries_ready": plgpu.Barrier(),
     }
     if isinstance(pool, QuantizedPool):
         pool, view = _widened(pool, layer, view, view.order, queries.dtype)
@@ -72,26 +71,28 @@ def attend_near(
         grid_names=("block",),
         kernel_name="paged_attention_nodes",
         compiler_params=COMPILER_PARAMS,
-    )(in_eights(queries.reshape(-1, size, dim)), pool.data, layer[None], _records(pool, view), far)
+    )(in_eights(queries.reshape(-1, size, dim)), pool.data, layer[None], *_records(pool, view), far)
 
 
-def _records(pool: Pool, view: View) -> Int[Array, "B N _"]:
-    """They depend on no layer, so XLA computes them once for a forward pass."""
+def _records(pool: Pool, view: View) -> tuple[Int[Array, "B N 5"], Int[Array, "B N 128"]]:
+    """For each node, how many near pages it has and their masks, and where in a layer each of their keys lies.
+
+    They depend on no layer, so XLA computes them once for a forward pass.
+    """
     order = view.order
     assert order is not None
-    batch, count = order.positions.shape
     start = PAGE_SIZE * near_column(order.positions)[..., None]
     positions = start + jnp.arange(_PAGES * PAGE_SIZE)
-    seen = visible(view, order.slots_of(positions)) & (positions <= order.positions[..., None])
-    slots = jnp.concatenate([positions[..., ::PAGE_SIZE], order.slots], axis=-1).reshape(batch, -1)
-    addresses = pool.locate(view.table, slots, slots >= 0).reshape(batch, count, -1)
-    fields = [
-        order.positions[..., None] - start,
-        addresses[..., :_PAGES] // PAGE_SIZE,
-        lax.bitcast_convert_type(pack(seen), jnp.int32),
-        addresses[..., _PAGES:],
-    ]
-    return jnp.concatenate(fields, axis=-1).astype(jnp.int32)
+    slots = order.slots_of(positions)
+    seen = visible(view, slots) & (positions <= order.positions[..., None])
+    addresses = pool.locate(view.table, slots.reshape(len(slots), -1), seen.reshape(len(slots), -1)).reshape(
+        slots.shape
+    )
+    pages, offsets = jnp.divmod(addresses, PAGE_SIZE)
+    indices = jnp.where(seen & (pages != SPARE_PAGE), pages * 2 * pool.data.shape[3] * PAGE_SIZE + offsets, -1)
+    steps = (order.positions[..., None] - start) // PAGE_SIZE + 1
+    words = lax.bitcast_convert_type(pack(seen), jnp.int32)
+    return jnp.concatenate([steps, words], axis=-1).astype(jnp.int32), indices.astype(jnp.int32)
 
 
 def _widened(pool: Pool, layer: Int[Array, ""], view: View, order: Order, dtype: jnp.dtype) -> tuple[Pool, View]:
@@ -115,9 +116,8 @@ class _Node:
 
     def __init__(self, record: Ref, scale: float) -> None:
         self.scale = scale
-        self.position = record[_POSITION]
-        self.steps = lax.div(self.position, PAGE_SIZE) + 1
-        self._words = [record[_WORDS + index].astype(jnp.uint32) for index in range(2 * _PAGES)]
+        self.steps = record[0]
+        self._words = [record[1 + index].astype(jnp.uint32) for index in range(2 * _PAGES)]
 
     def words(self, step: Array | int, rows: None, layout: Any) -> Words:
         return []
@@ -135,91 +135,65 @@ def _kernel(
     data: Ref,
     layer: Ref,
     records: Ref,
+    indices: Ref,
     far: tuple[Ref, Ref, Ref | None] | None,
     *outputs: Ref,
     query_tile: Ref,
-    pages: list[Ref],
+    pages: Ref,
     ones: Ref | None,
-    latest: Ref,
+    results: Ref,
     logs: Ref,
     queries_ready: Ref,
-    page_ready: Ref,
     size: int,
     group: int,
     scale: float,
 ) -> None:
-    _, count, fields = records.shape
+    count = records.shape[1]
     kv_heads = data.shape[3]
     dim = query_tile.shape[1]
-    depth = fields - _ADDRESSES
     block = lax.axis_index("block")
     head = lax.div(block * size, count * group)
     first_row = lax.rem(block * size, count * group)
-    record = records.at[lax.div(head, kv_heads), lax.div(first_row, group)]
+    own = lax.div(head, kv_heads), lax.div(first_row, group)
     kv_head = lax.rem(head, kv_heads)
-
-    node = _Node(record, scale)
-    ids = [record[_IDS + step] for step in range(_PAGES)]
-    addresses = [record[_ADDRESSES + back] for back in range(depth)]
-    own_layer = data.at[layer[0]]
-
-    def fetch(step: int) -> None:
-        for kind in range(2):
-            plgpu.copy_gmem_to_smem(own_layer.at[ids[step], kind, kv_head], pages[kind].at[step], page_ready.at[step])
 
     # The offset is computed, since a fixed slice may not overshoot a short group.
     plgpu.copy_gmem_to_smem(queries.at[block, pl.ds(block * 0, ROWS)], query_tile, queries_ready)
-    for step in range(_PAGES):
-        pl.when(step < node.steps)(functools.partial(fetch, step))
-    for back, address in enumerate(addresses):
-        slot = pl.ds(lax.rem(address, PAGE_SIZE), 1)
-        place = (node.position - back) & (RECENT - 1)
-        for kind in range(2):
-            source = own_layer.at[lax.div(address, PAGE_SIZE), kind, kv_head, slot]
-            plgpu.copy_gmem_to_smem(source, latest.at[pl.ds(kind * RECENT + place, 1)], queries_ready)
+    node = _Node(records.at[own], scale)
+    gather.start_gather(data.at[layer[0], :, :, kv_head], indices.at[own], pages)
+    # These are read and added while the pages are on their way.
+    folds = [fold_lanes(*far, head, first_row + start) for start in range(0, size, 8)] if far else []
+    folds = lax.optimization_barrier(folds)
+    gather.finish_gather()
 
     @contextlib.contextmanager
     def borrow(step: Array) -> Iterator[tuple[Ref, Ref]]:
-        load = functools.partial(plgpu.load, layout=EIGHT_ROWS, optimized=False)
-        slot = plgpu.broadcasted_iota(jnp.int32, (WORD, dim), 0, layout=EIGHT_ROWS)
-        plgpu.barrier_wait(page_ready.at[step])
-        patched = []
-        for kind in range(2):
-            moved = load(latest.at[pl.ds(kind * RECENT, RECENT)])
-            for half in range(2):
-                target = pages[kind].at[step, pl.ds(half * WORD, WORD)]
-                back = node.position - step * PAGE_SIZE - half * WORD - slot
-                entries = jnp.where((back >= 0) & (back < depth), moved, load(target))
-                if kind == 1:  # a weight of zero does not cancel a stale NaN
-                    seen = lax.shift_right_logical(node.word(step, half), slot.astype(jnp.uint32)) & 1 == 1
-                    entries = jnp.where(seen, entries, 0)
-                patched.append((target, entries))
-        for target, entries in patched:
-            store_anyhow(target, entries)
-        plgpu.commit_smem()
-        yield pages[0].at[step], pages[1].at[step]
+        slots = pl.ds(step * PAGE_SIZE, PAGE_SIZE)
+        yield pages.at[0, slots], pages.at[1, slots]
 
-    # These are read while the pages are on their way.
-    folds = [fold_lanes(*far, head, first_row + start) for start in range(0, size, 8)] if far else []
     spread = functools.partial(across, columns=dim)
-    result, log_total = running_softmax(node, query_tile, queries_ready, None, borrow, ones).part(spread, latest.dtype)
-    store_anyhow(latest, result)
+    result, log_total = running_softmax(node, query_tile, queries_ready, None, borrow, ones).part(spread, results.dtype)
+    whole = query_tile if RESULT_SWIZZLED else results
+    if RESULT_SWIZZLED:
+        query_tile[...] = result
+    else:
+        store_anyhow(results, result)
     store_anyhow(logs, log_total)
-    for index, fold in enumerate(folds):
-        eight = pl.ds(8 * index, 8)
-        fold = fold.add(load_part(latest.at[eight], logs.at[eight]), spread)
-        store_anyhow(latest.at[eight], fold.part(spread, latest.dtype)[0])
+    for index, start in enumerate(range(0, size, 8)):
+        eight = pl.ds(start, 8)
+        part = load_part(whole.at[eight], logs.at[eight])
+        store_anyhow(
+            results.at[eight], (folds[index].add(part, spread).part(spread, results.dtype) if far else part)[0]
+        )
     plgpu.commit_smem()
 
     if far:
         [out] = outputs
         query_heads = pl.ds(kv_head * group + lax.rem(first_row, group), size)
-        plgpu.copy_smem_to_gmem(
-            latest.at[:size], out.at[lax.div(head, kv_heads), lax.div(first_row, group), query_heads]
-        )
+        plgpu.copy_smem_to_gmem(results.at[:size], out.at[*own, query_heads])
     else:
         parts, log_totals = outputs
-        plgpu.copy_smem_to_gmem(latest.at[:size], parts.at[head, pl.ds(first_row, size)])
+        plgpu.copy_smem_to_gmem(results.at[:size], parts.at[head, pl.ds(first_row, size)])
         for row, value in enumerate([logs[row] for row in range(size)]):
             log_totals[head, first_row + row] = value
     plgpu.wait_smem_to_gmem(0, wait_read_only=True)

@@ -100,7 +100,8 @@ class DFlashRecipe(Recipe[ScaledNetwork]):
         positions = jnp.arange(length)[None]
         context = network.context_norm(network.fc(taps.reshape(batch, length, -1), "xla"))
         rotation = network.rotation(positions)
-        entries = [layer.attention.heads_of(context, None, rotation, "xla").rotated()[1:] for layer in network.layers]
+        attentions = [layer.attention for layer in network.layers]
+        entries = [each.heads_of(each.qkv(context, "xla"), rotation).rotated()[1:] for each in attentions]
         cache = Blocks(tuple(entries))
 
         x = network.embed_blocks(newest, self.target).reshape(batch, -1, context.shape[-1])

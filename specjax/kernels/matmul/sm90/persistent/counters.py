@@ -1,0 +1,52 @@
+"""Counters in global memory, by which a grid's blocks wait for each other. Pallas's semaphores span a whole system."""
+
+from typing import Any
+
+import jax.experimental.mosaic.gpu as mgpu
+import jax.experimental.pallas.mosaic_gpu as plgpu
+
+from specjax.kernels.sm90 import Ref
+
+_STRIDE = 8  # gives each counter a sector of its own
+_PATIENCE = 2**24  # looks, which is some seconds on the card. Time that another process has the card does not count
+SCOPE = "release"
+
+
+def signal(counters: Ref, index: int) -> None:
+    """Count one, after what this warpgroup has written."""
+    _by_one_thread(counters, index, f"red.{SCOPE}.gpu.global.add.u32 [$0], 1;")
+
+
+def wait(counters: Ref, index: int, count: int) -> None:
+    """Until the counter has reached `count`. If it never does, the launch fails, and so cannot hang the card.
+
+    It fails by a store to address zero. After a `trap`, the assembler would run matrix instructions one at a time.
+    """
+    ptx = f"""{{
+        .reg .pred done;
+        .reg .u32 seen, looks;
+        .reg .u64 nowhere;
+        mov.u32 looks, 0;
+    AGAIN:
+        ld.acquire.gpu.global.u32 seen, [$0];
+        setp.ge.u32 done, seen, {count};
+        @done bra DONE;
+        add.u32 looks, looks, 1;
+        setp.lt.u32 done, looks, {_PATIENCE};
+        @done bra AGAIN;
+        mov.u64 nowhere, 0;
+        st.volatile.global.u32 [nowhere], seen;
+    DONE:
+    }}"""
+    _by_one_thread(counters, index, ptx)
+
+
+def _by_one_thread(counters: Ref, index: int, ptx: str) -> None:
+    """It is the thread that also starts the warpgroup's copies, and waits for those to global memory."""
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(),))
+    def run(_: Any, counter: Any) -> None:
+        with mgpu.single_thread(mgpu.ThreadSubset.WARPGROUP):
+            mgpu.utils.inline_ptx(ptx, mgpu.utils.memref_ptr(counter))
+
+    run(counters.at[index * _STRIDE :])

@@ -1,0 +1,141 @@
+"""How a chain's work is dealt out to the blocks, and how a block's shared memory is divided."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax.experimental.pallas as pl
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+from specjax.kernels.device import device_profile
+from specjax.kernels.matmul.link import Link
+from specjax.kernels.matmul.quantized import QuantizedMatrix
+from specjax.kernels.matmul.sm90.plan import Workers, workers
+from specjax.kernels.sm90 import ROWS
+
+KIB = 1024
+_SPARE_BYTES = 4 * KIB  # of shared memory, for barriers, small buffers and alignment
+_WIDEST = 128  # outputs of a dense band, whose sums have to fit in registers
+_MOST_SLOTS = 8
+_BARRIERS = 32  # the most that one array of them can have
+DENSE_STAGES = (32, 24)
+MOST_STAGES = 32
+TOKEN_KIB = 32, 64
+QUANTIZED_DEPTH = 256, 128
+
+
+class Phase(NamedTuple):
+    """The work of one link. A *team* of `workers` takes one band of outputs in each round."""
+
+    workers: Workers
+    band: int
+    bands: int
+    depth: int  # inputs of a step
+    slots: int  # steps of tokens that a warpgroup has in flight
+
+
+class Share(NamedTuple):
+    """What one warpgroup does in one round."""
+
+    band: Array
+    is_active: Array
+    worker: Array  # within its team
+    first: Array  # step
+    last: Array
+
+
+class Plan(NamedTuple):
+    phases: tuple[Phase, ...]
+    blocks: int
+    cluster: int  # blocks that can read each other's shared memory
+    multipliers: int  # warpgroups of a block, beside the one that fetches weights
+    stages: int  # of each multiplier's ring of weights. One holds a step of one half of a band
+    stage_bytes: int
+    token_bytes: int  # each multiplier's room for tokens
+
+    def rounds(self, phase: Phase) -> int:
+        blocks, threads, _ = phase.workers
+        return pl.cdiv(phase.bands, self.blocks // blocks * (self.multipliers // threads))
+
+    def share(self, phase: Phase, inputs: int, turn: Array | int, block: Array, multiplier: Array) -> Share:
+        blocks, threads, granule = phase.workers
+        teams = self.multipliers // threads
+        team = lax.div(multiplier, threads)
+        band = (turn * teams + team) * (self.blocks // blocks) + lax.div(block, blocks)
+        is_active = (team < teams) & (band < phase.bands)
+        worker = lax.rem(block, blocks) * threads + lax.rem(multiplier, threads)
+        ends = [lax.div((worker + end) * (inputs // granule), blocks * threads) for end in range(2)]
+        first, last = (end * (granule // phase.depth) for end in ends)
+        return Share(band, is_active, worker, first, jnp.where(is_active, last, first))
+
+
+def choose(tokens: int, links: Sequence[Link]) -> Plan | None:
+    """None if shared memory is too small. `tokens` is in eights."""
+    normed = sum(pl.cdiv(2 * link.inputs, KIB) * KIB for link in links if link.norm is not None)
+    room = device_profile().shared_bytes - _SPARE_BYTES - normed
+    if isinstance(links[0].weight, QuantizedMatrix):
+        plans = [_quantized(tokens, links, room, depth) for depth in QUANTIZED_DEPTH]
+        return next((plan for plan in plans if plan.stages >= 3), None)
+    plans = [_dense(tokens, links, room, size * KIB) for size in DENSE_STAGES]
+    fitting = [plan for plan in plans if plan.stages >= 3]
+    return min(fitting, key=lambda plan: _steps(plan, links), default=None)
+
+
+def _steps(plan: Plan, links: Sequence[Link]) -> int:
+    pairs = zip(plan.phases, links, strict=True)
+    return sum(plan.rounds(phase) * link.halves * link.inputs // phase.depth for phase, link in pairs)
+
+
+def _dense(tokens: int, links: Sequence[Link], room: int, stage_bytes: int) -> Plan:
+    sms = device_profile().sms
+    token_bytes = TOKEN_KIB[tokens > 16] * KIB
+    phases = []
+    for link in links:
+        rounds = pl.cdiv(link.outputs, _WIDEST * sms)
+        band = 8 * pl.cdiv(link.outputs, 8 * sms * rounds)
+        depth = next(
+            depth
+            for depth in (512, 384, 256, 192, 128, 64)
+            if link.inputs % depth == 0
+            and (link.norm is None or depth <= 256)
+            and stage_bytes % (16 * depth) == 0
+            and 2 * depth * band <= stage_bytes
+            and 2 * depth * tokens * 4 <= token_bytes
+        )
+        slots = min(token_bytes // (2 * depth * tokens), link.inputs // depth, _MOST_SLOTS)
+        phases.append(Phase(Workers(1, 1, depth), band, pl.cdiv(link.outputs, band), depth, slots))
+    results = 2 * ROWS * max(phase.band for phase in phases)
+    stages = min((room - token_bytes - results) // stage_bytes, MOST_STAGES)
+    return Plan(tuple(phases), sms, 1, 1, stages, stage_bytes, token_bytes)
+
+
+def _quantized(tokens: int, links: Sequence[Link], room: int, deepest: int) -> Plan:
+    weights = [link.weight for link in links if isinstance(link.weight, QuantizedMatrix)]
+    teams = [workers(weight, link.halves) for weight, link in zip(weights, links, strict=True)]
+    multipliers = max(team.threads for team in teams)
+    cluster = max(team.blocks for team in teams)
+    # The tokens' room takes the products too, which are float32, and two for a gate.
+    slots = max(2, TOKEN_KIB[tokens > 16] * KIB // (multipliers * 2 * deepest * tokens))
+    token_bytes = slots * 2 * deepest * tokens
+    phases = []
+    for link, team in zip(links, teams, strict=True):
+        depth = math.gcd(team.granule, deepest)
+        in_flight = min(token_bytes // (2 * depth * tokens), _BARRIERS // multipliers, _MOST_SLOTS)
+        phases.append(Phase(team, ROWS, pl.cdiv(link.outputs, ROWS), depth, in_flight))
+    stage_bytes = ROWS * deepest * weights[0].bits // 8
+    scale_bytes = 2 * 2 * ROWS * max(groups_of_step(weight, deepest) for weight in weights) * is_grouped(weights[0])
+    own_room = room // multipliers - token_bytes - 2 * KIB
+    stages = min(own_room // (stage_bytes + scale_bytes), _BARRIERS // multipliers, MOST_STAGES)
+    blocks = device_profile().sms // cluster * cluster
+    return Plan(tuple(phases), blocks, cluster, multipliers, stages, stage_bytes, token_bytes)
+
+
+def is_grouped(weight: QuantizedMatrix) -> bool:
+    """Whether its scales come with each step. A whole row's is applied after the sum."""
+    return weight.scales.shape[0] > 1
+
+
+def groups_of_step(weight: QuantizedMatrix, depth: int) -> int:
+    return pl.cdiv(depth * weight.scales.shape[0], weight.shape[1])
