@@ -228,6 +228,7 @@ class Multiplier:
                     left = self._operand(words[:, nth * size : (nth + 1) * size], own, stage, nth * span)
                     plgpu.wgmma(product, left, tokens.at[:, pl.ds(nth * span, span)].transpose((1, 0)))
                     plgpu.wgmma_wait(1)
+                plgpu.commit_smem()
                 ring.release(count)
             plgpu.wgmma_wait(0)
             later = step + work.phase.slots

@@ -1,0 +1,128 @@
+"""A chain of matmuls as one kernel has the bits of its matmuls one by one.
+
+Without a Hopper GPU it runs in the interpreter, which takes one block after another. So there the card has one SM.
+"""
+
+import dataclasses
+
+import jax
+import jax.experimental.pallas.mosaic_gpu as plgpu
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from specjax.decode import COMPILER_OPTIONS
+from specjax.kernels.device import device_profile
+from specjax.kernels.matmul.chain import choose_chain, multiply_chain, multiply_link, no_counts
+from specjax.kernels.matmul.link import Link
+from specjax.kernels.matmul.rounding import pack
+from specjax.kernels.matmul.sm90 import codes
+from specjax.kernels.matmul.sm90.persistent import counters, work
+from specjax.kernels.norm import Norm
+from tests.devices import pretend_device
+from tests.kernels.test_quantized_matmul import move_bits
+from tests.parameters import named
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    tokens: int
+    hidden: int
+    channels: int
+    projected: int
+    scheme: str | None = None
+    bias: bool = False
+    gemma: bool = False
+
+    def arrays(self):
+        keys = iter(jax.random.split(jax.random.key(self.tokens), 16))
+
+        def normal(*shape):
+            return jax.random.normal(next(keys), shape, jnp.bfloat16)
+
+        def link(rows, inputs, *, normed=False, **options):
+            weight = normal(rows, inputs) * inputs**-0.5
+            norm = Norm(normal(inputs), 0.05, self.gemma) if normed else None
+            bias = normal(rows) if self.bias else None
+            return Link(pack(weight, self.scheme) if self.scheme else weight, norm, bias, **options)
+
+        links = [
+            link(self.hidden, self.hidden, residual=True),
+            link(2 * self.channels, self.hidden, normed=True, gate="gelu_tanh" if self.gemma else "silu"),
+            link(self.hidden, self.channels, residual=True),
+            link(self.projected, self.hidden, normed=True),
+        ]
+        return normal(self.tokens, self.hidden), normal(self.tokens, self.hidden), links
+
+
+SMALL = {
+    "one token": Case(1, 128, 192, 64, bias=True),
+    "int8": Case(3, 128, 192, 64, "int8", bias=True),
+}
+RARER = {
+    "a whole operand": Case(64, 128, 1280, 64, gemma=True),
+    "int4": Case(16, 256, 2560, 128, "int4"),
+}
+FULL_SIZE = {
+    f"{scheme or 'bfloat16'}, {tokens} x {sizes[0]}": Case(tokens, *sizes, scheme, bias=sizes[0] == 896)
+    for scheme, tokens, sizes in [
+        (None, 1, (4096, 14336, 6144)),
+        (None, 32, (4096, 14336, 6144)),
+        (None, 5, (576, 1536, 960)),
+        (None, 64, (896, 4864, 1152)),
+        (None, 8, (8192, 28672, 10240)),
+        ("int8", 1, (4096, 14336, 6144)),
+        ("int8", 3, (896, 4864, 1152)),
+        ("fp8", 32, (4096, 11008, 12288)),
+        ("int4", 2, (4096, 14336, 6144)),
+        ("int4", 16, (576, 1536, 960)),
+        ("int4", 24, (8192, 28672, 10240)),
+    ]
+}
+
+
+def chained(x, stream, links):
+    """Twice, as the second launch counts in what the first returns."""
+    _, zeros = multiply_chain(stream, x, links, "mosaic", no_counts())
+    return multiply_chain(x, stream, links, "mosaic", zeros)[0]
+
+
+def one_by_one(x, stream, links, backend):
+    results = []
+    for link in links:
+        x = multiply_link(x, link, backend, stream)
+        stream = x if link.residual else stream
+        results.append(x)
+    return results
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", named(SMALL | RARER | FULL_SIZE))
+def test_a_chain_has_the_bits_of_its_links(case):
+    x, stream, links = jax.jit(case.arrays)()
+    assert choose_chain("mosaic", x.dtype, case.tokens, links).backend == "mosaic"
+    expected = jax.jit(one_by_one, static_argnums=3, compiler_options=COMPILER_OPTIONS)(x, stream, links, "mosaic")
+    run = jax.jit(chained, compiler_options=COMPILER_OPTIONS)
+    for _ in range(20):  # a race would show only now and then
+        for got, want in zip(run(x, stream, links), expected, strict=True):
+            assert np.asarray(got).tobytes() == np.asarray(want).tobytes()
+    assert np.isfinite(np.asarray(expected[-1], np.float32)).all()
+
+
+@pytest.mark.skipif(device_profile().is_gpu or jax.__version_info__ < (0, 12), reason="needs JAX 0.12's interpreter")
+@pytest.mark.parametrize("case", named(SMALL) + named(RARER, pytest.mark.slow))
+def test_an_interpreted_chain_matches_xla(case, monkeypatch):
+    x, stream, links = jax.jit(case.arrays)()
+    pretend_device(monkeypatch, sms=1)
+    monkeypatch.setattr(codes, "move_bits", move_bits)
+    monkeypatch.setattr(counters, "_by_one_thread", lambda *_: None)
+    monkeypatch.setattr(work, "overlaid", lambda *groups: groups)
+    assert choose_chain("mosaic", x.dtype, case.tokens, links).backend == "mosaic"
+    # A 16-bit link reads rows that are still on their way, past its last token.
+    detect_races = case.scheme is not None or case.tokens == 64
+    with plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=detect_races)):
+        results, zeros = jax.jit(lambda *arrays: multiply_chain(*arrays, "mosaic", no_counts()))(x, stream, links)
+    assert not np.asarray(zeros).any()
+    for got, want in zip(results, jax.jit(one_by_one, static_argnums=3)(x, stream, links, "xla"), strict=True):
+        got, want = np.asarray(got, np.float32), np.asarray(want, np.float32)
+        assert np.linalg.norm(got - want) < 0.02 * np.linalg.norm(want)
