@@ -48,7 +48,8 @@ def attend_near(
     operand = functools.partial(plgpu.SMEM, dtype=queries.dtype, transforms=SWIZZLED)
     scratch: dict[str, Any] = {
         "query_tile": operand((ROWS, dim)),
-        "pages": operand((2, _PAGES * PAGE_SIZE, dim)),  # keys and values
+        "keys": operand((_PAGES, PAGE_SIZE, dim)),
+        "values": operand((_PAGES, PAGE_SIZE, dim)),
         "ones": operand((8, PAGE_SIZE)) if isinstance(pool, QuantizedPool) else None,
         "results": plgpu.SMEM((size + -size % 8 if RESULT_SWIZZLED else ROWS, dim), queries.dtype),
         "logs": plgpu.SMEM((ROWS,), jnp.float32),
@@ -139,7 +140,8 @@ def _kernel(
     far: tuple[Ref, Ref, Ref | None] | None,
     *outputs: Ref,
     query_tile: Ref,
-    pages: Ref,
+    keys: Ref,
+    values: Ref,
     ones: Ref | None,
     results: Ref,
     logs: Ref,
@@ -160,7 +162,7 @@ def _kernel(
     # The offset is computed, since a fixed slice may not overshoot a short group.
     plgpu.copy_gmem_to_smem(queries.at[block, pl.ds(block * 0, ROWS)], query_tile, queries_ready)
     node = _Node(records.at[own], scale)
-    gather.start_gather(data.at[layer[0], :, :, kv_head], indices.at[own], pages)
+    gather.start_gather(data.at[layer[0], :, :, kv_head], indices.at[own], keys, values)
     # These are read and added while the pages are on their way.
     folds = [fold_lanes(*far, head, first_row + start) for start in range(0, size, 8)] if far else []
     folds = lax.optimization_barrier(folds)
@@ -168,8 +170,7 @@ def _kernel(
 
     @contextlib.contextmanager
     def borrow(step: Array) -> Iterator[tuple[Ref, Ref]]:
-        slots = pl.ds(step * PAGE_SIZE, PAGE_SIZE)
-        yield pages.at[0, slots], pages.at[1, slots]
+        yield keys.at[step], values.at[step]
 
     spread = functools.partial(across, columns=dim)
     result, log_total = running_softmax(node, query_tile, queries_ready, None, borrow, ones).part(spread, results.dtype)
