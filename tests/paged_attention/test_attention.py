@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import math
+from unittest import mock
 
 import jax
 import jax.experimental.pallas.mosaic_gpu as plgpu
@@ -16,6 +18,7 @@ from specjax.paged_attention.choice import choose_attention
 from specjax.paged_attention.masks import View, pack, visible
 from specjax.paged_attention.pages import PAGE_SIZE, SPARE_PAGE, pages_for
 from specjax.paged_attention.pool import LARGEST_CODE, Pool, QuantizedPool
+from specjax.paged_attention.sm90 import gather
 from specjax.paged_attention.sm90.mask import page_masks
 from tests.devices import pretend_device
 from tests.parameters import named
@@ -132,12 +135,26 @@ def test_xla_matches_reference_in_float32(case):
     test_xla_matches_reference(dataclasses.replace(case, dtype="float32", dim=24))
 
 
+def gather_in_python(source, indices, keys, values):
+    """The interpreter has no PTX. A `source` that is one head of a layer hides how far apart its pages lie."""
+    at = indices[...].reshape(keys.shape[:2])
+    per_page = math.prod(source.ref.shape[2:-1])
+    for kind, target in enumerate([keys, values]):
+        target[...] = jnp.where(at[..., None] < 0, 0, source[...][at // per_page, kind, at % per_page])
+
+
+@contextlib.contextmanager
 def interpreted():
     if device_profile().is_hopper:
-        return plgpu.force_gpu_interpret_mode(None)
+        yield
+        return
     if jax.__version_info__ < (0, 12):
         pytest.skip("the interpreter runs this kernel from JAX 0.12 on")
-    return plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True))
+    with (
+        mock.patch.multiple(gather, start_gather=gather_in_python, finish_gather=plgpu.commit_smem),
+        plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)),
+    ):
+        yield
 
 
 @pytest.mark.parametrize("backend", ["xla", "mosaic"])

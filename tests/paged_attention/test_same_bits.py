@@ -3,7 +3,6 @@
 import dataclasses
 
 import jax
-import jax.experimental.pallas.mosaic_gpu as plgpu
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -17,7 +16,7 @@ from specjax.paged_attention.pages import PAGE_SIZE, pages_for
 from specjax.paged_attention.pool import Pool
 from specjax.paged_attention.windows import slide
 from tests.devices import pretend_device
-from tests.paged_attention.test_attention import TOLERANCE
+from tests.paged_attention.test_attention import TOLERANCE, interpreted
 from tests.parameters import named
 
 
@@ -149,5 +148,5 @@ def test_mosaic(case):
 def test_mosaic_in_the_interpreter(case, monkeypatch):
     """Its float32 steps are the host's, which may round two kernels apart. A wrong lane would change hundreds."""
     pretend_device(monkeypatch, sms=2)  # so that one row is spread over blocks, and two are not
-    with plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)):
+    with interpreted():
         dataclasses.replace(case, crowd=2).check("mosaic", ["step", "chunk", "tree", "trees"], strays=2)
