@@ -4,6 +4,9 @@ Without a Hopper GPU it runs in the interpreter, which takes one block after ano
 """
 
 import dataclasses
+import os
+import subprocess
+import sys
 
 import jax
 import jax.experimental.pallas.mosaic_gpu as plgpu
@@ -17,7 +20,7 @@ from specjax.kernels.matmul.chain import choose_chain, multiply_chain, multiply_
 from specjax.kernels.matmul.link import Link
 from specjax.kernels.matmul.rounding import pack
 from specjax.kernels.matmul.sm90 import codes
-from specjax.kernels.matmul.sm90.persistent import counters, work
+from specjax.kernels.matmul.sm90.persistent import counters, residency, work
 from specjax.kernels.norm import Norm
 from tests.devices import pretend_device
 from tests.kernels.test_quantized_matmul import move_bits
@@ -126,3 +129,44 @@ def test_an_interpreted_chain_matches_xla(case, monkeypatch):
     for got, want in zip(results, jax.jit(one_by_one, static_argnums=3)(x, stream, links, "xla"), strict=True):
         got, want = np.asarray(got, np.float32), np.asarray(want, np.float32)
         assert np.linalg.norm(got - want) < 0.02 * np.linalg.norm(want)
+
+
+@pytest.mark.gpu
+def test_the_card_is_asked_whether_all_blocks_run_at_once():
+    sms = device_profile().sms
+    assert residency.all_run_at_once(sms)
+    assert not residency.all_run_at_once(sms + 2)
+
+
+_RIVAL = """
+import jax
+from tests.kernels.test_chain import Case, chained
+arrays = jax.jit(Case(1, 2048, 8192, 3072).arrays)()
+run = jax.jit(chained)
+jax.block_until_ready(run(*arrays))
+print("running", flush=True)
+while True:
+    jax.block_until_ready([run(*arrays) for _ in range(100)])
+"""
+
+
+@pytest.mark.gpu
+def test_a_chain_runs_beside_another_process_on_the_card():
+    environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    with subprocess.Popen([sys.executable, "-c", _RIVAL], stdout=subprocess.PIPE, env=environment, text=True) as rival:
+        try:
+            assert rival.stdout.readline() == "running\n"
+            assert residency.all_run_at_once(device_profile().sms)
+            test_a_chain_has_the_bits_of_its_links(Case(1, 2048, 8192, 3072, "int8"))
+            assert rival.poll() is None
+        finally:
+            rival.kill()
+
+
+def test_blocks_that_cannot_all_run_at_once_leave_the_links_to_separate_kernels(monkeypatch, caplog):
+    *_, links = jax.eval_shape(Case(1, 2048, 8192, 3072).arrays)
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(residency, "all_run_at_once", lambda blocks: False)
+    monkeypatch.setattr(residency, "objection", residency.objection.__wrapped__)
+    assert "cannot keep" in choose_chain("mosaic", jnp.bfloat16, 1, links).reason
+    assert "separate kernels" in caplog.text

@@ -36,7 +36,7 @@ _LOADING_EVENT = "/specjax/compile/load"  # reported as JAX reports the stages o
 _PACKAGE = Path(__file__).parents[2]
 _LIBRARIES = ("jax", "jaxlib", "flax", "numpy", "ml_dtypes")
 _KNOWN_CODE = ("specjax", "builtins", "collections", *_LIBRARIES)
-_VARIABLES = ("XLA_FLAGS", "JAX_", "CUDA_ROOT", "LIBTPU_")
+_VARIABLES = ("XLA_FLAGS", "JAX_", "CUDA_ROOT", "CUDA_MPS_", "LIBTPU_")
 # JAX's settings that change no program. The last is switched on and off while kernels are lowered.
 _INERT = ("compilation_cache", "persistent_cache", "log_", "logging", "export_ignore_forward_compatibility")
 _LOADED_EARLY = 8  # enough for a first answer

@@ -72,9 +72,11 @@ def _objection(dtype: DTypeLike, tokens: int, links: Sequence[Link]) -> str | No
     if forms & {("int4", False), ("int8", True), ("fp8", True)}:
         return "it needs 4-bit weights in groups, and 8-bit ones with a scale for each row"
 
-    from specjax.kernels.matmul.sm90.persistent import plan
+    from specjax.kernels.matmul.sm90.persistent import plan, residency
 
-    return None if plan.choose(tokens + -tokens % 8, links) else f"it has no room for {tokens} tokens"
+    if plan.choose(tokens + -tokens % 8, links) is None:
+        return f"it has no room for {tokens} tokens"
+    return residency.objection()
 
 
 def _form(weight: Weight) -> tuple[Any, bool]:

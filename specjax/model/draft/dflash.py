@@ -20,6 +20,7 @@ from specjax.model.draft.convolution import ConvolutionConfig, ConvolvedBlock
 from specjax.model.draft.successors import SuccessorConfig, successor_head
 from specjax.model.families.llama import LlamaConfig, llama_block
 from specjax.model.layers.block import Block
+from specjax.model.layers.chained import Stream, run_layer
 from specjax.model.layers.linear import Linear, Part, output_head
 from specjax.model.layers.norm import RMSNorm
 from specjax.model.layers.rope import RopeConfig, Rotation
@@ -136,11 +137,12 @@ class DFlashNetwork(nnx.Module):
     ) -> tuple[Float[Array, "B max_drafts H"], PagedCache]:
         """The states that predict the tokens after `newest`, which is at `position`. Each layer has its own view."""
         config = self.config
-        x = self.embed_blocks(newest, target)
+        stream = Stream(self.embed_blocks(newest, target))
         rotation = self.rotation(position[:, None] + jnp.arange(config.block_size))
-        for index, (layer, view) in enumerate(zip(self.layers, views, strict=True)):
-            x, cache = layer(x, rotation, cache.replace(view=view), index)
-        return self.norm(x[:, -config.max_drafts :]), cache
+        layers = list(self.layers)
+        for index, (layer, following, view) in enumerate(zip(layers, [*layers[1:], None], views, strict=True)):
+            stream, cache = run_layer(layer, following, stream, rotation, cache.replace(view=view), index)
+        return self.norm(stream.x[:, -config.max_drafts :]), cache
 
     def embed_blocks(self, newest: Int[Array, "*B"], target: Target) -> Float[Array, "*B block H"]:
         config = self.config

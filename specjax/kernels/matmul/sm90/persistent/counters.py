@@ -4,11 +4,14 @@ from typing import Any
 
 import jax.experimental.mosaic.gpu as mgpu
 import jax.experimental.pallas.mosaic_gpu as plgpu
+import numpy as np
+from jaxtyping import Int
 
 from specjax.kernels.sm90 import Ref
 
 _STRIDE = 8  # gives each counter a sector of its own
 _PATIENCE = 2**24  # looks, which is some seconds on the card. Time that another process has the card does not count
+_MOMENT = 2**16
 SCOPE = "release"
 
 
@@ -22,6 +25,20 @@ def wait(counters: Ref, index: int, count: int) -> None:
 
     It fails by a store to address zero. After a `trap`, the assembler would run matrix instructions one at a time.
     """
+    _look(counters, index, count, _PATIENCE, "mov.u64 nowhere, 0; st.volatile.global.u32 [nowhere], seen;")
+
+
+def try_waiting(counters: Ref, index: int, count: int, *, failures: int) -> None:
+    """For a moment only. If that is not enough, it counts one in the counter `failures`."""
+    offset = 4 * _STRIDE * (failures - index)
+    _look(counters, index, count, _MOMENT, f"red.relaxed.gpu.global.add.u32 [$0 + {offset}], 1;")
+
+
+def value(counters: Int[np.ndarray, " C"], index: int) -> int:
+    return int(counters[index * _STRIDE])
+
+
+def _look(counters: Ref, index: int, count: int, most_looks: int, otherwise: str) -> None:
     ptx = f"""{{
         .reg .pred done;
         .reg .u32 seen, looks;
@@ -32,10 +49,9 @@ def wait(counters: Ref, index: int, count: int) -> None:
         setp.ge.u32 done, seen, {count};
         @done bra DONE;
         add.u32 looks, looks, 1;
-        setp.lt.u32 done, looks, {_PATIENCE};
+        setp.lt.u32 done, looks, {most_looks};
         @done bra AGAIN;
-        mov.u64 nowhere, 0;
-        st.volatile.global.u32 [nowhere], seen;
+        {otherwise}
     DONE:
     }}"""
     _by_one_thread(counters, index, ptx)
