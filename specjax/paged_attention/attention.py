@@ -28,13 +28,14 @@ def attend(
     backend: Backend,
     scale: float | None = None,
     sink_logits: Float[Array, " H"] | None = None,
+    upcoming: tuple[Array, ...] = (),
 ) -> Float[Array, "B Q H D"]:
     """Softmax attention over the slots that `view` shows. Query head h reads key head `h // (H / Hkv)`."""
     scale = score_scale(scale, queries.shape[-1])
     if choose_attention(backend, pool).backend == "mosaic":
         from specjax.paged_attention.sm90 import attention as sm90_attention  # Pallas takes a second to import
 
-        return sm90_attention.attend(queries, pool, jnp.asarray(layer), view, sink_logits, scale=scale)
+        return sm90_attention.attend(queries, pool, jnp.asarray(layer), view, sink_logits, upcoming, scale=scale)
     return xla.attend(queries, pool, jnp.asarray(layer), view, scale, sink_logits)
 
 
@@ -96,7 +97,8 @@ class PagedCache(_Viewing):
         # With the index opaque, all layers have the same kernels, which XLA then compiles once.
         index = jax.lax.optimization_barrier(jnp.int32(layer))
         queries, pool = store(heads, self.pool, index, self.addresses, self.backend)
-        mixed = attend(queries, pool, index, self.near or self.view, self.backend, heads.scale, heads.sink_logits)
+        view = self.near or self.view
+        mixed = attend(queries, pool, index, view, self.backend, heads.scale, heads.sink_logits, heads.upcoming)
         return mixed, self.replace(pool=pool)
 
 

@@ -28,7 +28,7 @@ def multiply_chain(
     links: Sequence[Link],
     backend: Backend,
     counters: Counters,
-    upcoming: Weight | None = None,
+    upcoming: tuple[Array, ...] = (),
 ) -> tuple[list[Float[Array, "... _"]], Counters]:
     """Each link's result. The start of the `upcoming` weight may be brought into the card's cache meanwhile."""
     if choose_chain(backend, x.dtype, x.size // x.shape[-1], links).backend == "xla":

@@ -1,9 +1,9 @@
 """One matmul of a chain, as data."""
 
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Shaped
 
 from specjax.kernels.activations import Activation
-from specjax.kernels.matmul.quantized import Weight
+from specjax.kernels.matmul.quantized import QuantizedMatrix, Weight
 from specjax.kernels.norm import Norm
 from specjax.pytree import Struct, static
 
@@ -16,6 +16,11 @@ class Link(Struct):
     bias: Float[Array, " N"] | None = None
     gate: Activation | None = static(default=None)
     residual: bool = static(default=False)  # it adds the residual stream, and its result is the stream from then on
+
+    @property
+    def stored(self) -> Shaped[Array, "N _"]:
+        """Nearly all of the weight's bytes."""
+        return self.weight.codes if isinstance(self.weight, QuantizedMatrix) else self.weight
 
     @property
     def halves(self) -> int:

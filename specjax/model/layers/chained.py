@@ -5,6 +5,7 @@ from typing import Self
 import jax
 from jaxtyping import Array, Float
 
+from specjax.cache.prefetching import PrefetchingCache
 from specjax.cache.spec import Cache
 from specjax.kernels.choice import Backend
 from specjax.kernels.matmul.chain import Counters, choose_chain, multiply_chain, multiply_link, no_counts
@@ -47,13 +48,18 @@ def _run_layer[C: Cache](
 
     first, *own = links
     projected = multiply_link(stream.x, first, backend, stream.x) if stream.projected is None else stream.projected
-    mixed, cache = layer.mix(projected, rotation, cache, index)
+    mixed, prefetching = layer.mix(
+        projected, rotation, PrefetchingCache(cache, tuple(link.stored for link in own)), index
+    )
+    cache = prefetching.cache
     later = None if following is None else _chained_links(following, stream.x, backend)
     counters = no_counts() if stream.counters is None else stream.counters
     if later is None or not _is_one_kernel([*own, later[0]], stream.x, backend):
         results, counters = multiply_chain(mixed, stream.x, own, backend, counters)
         return Stream(results[-1], None, counters), cache
-    results, counters = multiply_chain(mixed, stream.x, [*own, later[0]], backend, counters, later[1].weight)
+    results, counters = multiply_chain(
+        mixed, stream.x, [*own, later[0]], backend, counters, tuple(link.stored for link in later[1:3])
+    )
     return Stream(results[-2], results[-1], counters), cache
 
 

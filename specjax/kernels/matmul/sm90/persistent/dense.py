@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
+from specjax.kernels import l2
 from specjax.kernels.matmul.link import Link
 from specjax.kernels.matmul.sm90.formula import activated, no_squares, norm_factor
 from specjax.kernels.matmul.sm90.persistent import work as works
@@ -75,7 +76,7 @@ class Multiplier:
         work = self.work
         source = work.link.weight.at[work.rows(share, half), work.columns(step)]
         target = self.weights.at[ring.stage(count), : work.phase.band]
-        plgpu.copy_gmem_to_smem(source, target, ring.barrier(ring.ready, count))
+        l2.copy_once(source, target, ring.barrier(ring.ready, count))
 
     def run(self, share: Share, ring: Ring, count: Array, is_first: Array) -> None:
         """One round. `count` stages of the ring have been used before it."""

@@ -15,9 +15,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from specjax.kernels import l2
 from specjax.kernels.lowering_cache import lowered_once
 from specjax.kernels.matmul.link import Link
-from specjax.kernels.matmul.quantized import QuantizedMatrix, Weight
+from specjax.kernels.matmul.quantized import QuantizedMatrix
 from specjax.kernels.matmul.sm90.persistent import counters as grid_counters
 from specjax.kernels.matmul.sm90.persistent import dense, quantized
 from specjax.kernels.matmul.sm90.persistent import plan as plans
@@ -27,7 +28,10 @@ from specjax.kernels.sm90 import COMPILER_PARAMS, Ref
 
 _COMPILER_PARAMS = COMPILER_PARAMS.replace(lowering_semantics=plgpu.LoweringSemantics.Lane)
 _FETCHER_REGISTERS, _MULTIPLIER_REGISTERS = 32, 112  # with four multipliers, for which an even split is too little
-PREFETCH_KIB = 0
+TAIL = 0
+BOUNDARY = 0
+EARLY = 0.0
+WINDOW = 0
 TOKENS_FIRST = True
 
 
@@ -37,7 +41,7 @@ def chain(
     stream: Float[Array, "T H"] | None,
     links: tuple[Link, ...],
     counters: Int[Array, " C"],
-    upcoming: Weight | None,
+    upcoming: tuple[Array, ...],
 ) -> tuple[tuple[Float[Array, "T _"], ...], Int[Array, " C"]]:
     """Each link's result, and zeros for the next launch to count in. There must be a plan for it."""
     tokens = len(x) + -len(x) % 8
@@ -71,7 +75,7 @@ def chain(
         thread_name="warpgroup",
         kernel_name=f"matmul_chain_{kind}_{'_'.join(str(link.outputs) for link in links)}",
         compiler_params=_COMPILER_PARAMS,
-    )(x, stream, links, upcoming.codes if isinstance(upcoming, QuantizedMatrix) else upcoming)
+    )(x, stream, links, upcoming)
     return tuple(results), zeros
 
 
@@ -84,7 +88,7 @@ def _kernel(
     x: Ref,
     stream: Ref | None,
     links: Sequence[Any],  # `Link`s of references
-    upcoming: Ref | None,
+    upcoming: Sequence[Ref],
     *outputs: Ref,
     buffers: Any,
     norm_weights: list[Ref | None],
@@ -105,6 +109,15 @@ def _kernel(
             plgpu.barrier_wait(norm_ready.at[index])
         if index:
             stores = plan.phases[index - 1].bands * form.stores_of_band(x.shape[0])
+            if BOUNDARY:
+
+                @pl.when(warpgroup == 0)
+                def _() -> None:
+                    if EARLY:
+                        grid_counters.wait(counters, index - 1, int(EARLY * stores))
+                        plgpu.commit_smem()
+                    l2.prefetch([links[index].stored], BOUNDARY << 20)
+
             pl.when(warpgroup == 0)(lambda: grid_counters.wait(counters, index - 1, stores))
             if plan.multipliers > 1:
                 plgpu.barrier_arrive(inputs_ready)
@@ -150,8 +163,9 @@ def _kernel(
         def _(warp: Array) -> None:
             ring = Ring(stage_ready, stage_used, plan.stages, warp)
             pl.when(warp < plan.multipliers)(functools.partial(_fetch_weights, multipliers, ring))
-            if upcoming is not None and PREFETCH_KIB:
-                pl.when(warp == 0)(functools.partial(_prefetch, upcoming, block, plan))
+
+        if upcoming and TAIL:
+            l2.prefetch(upcoming, TAIL << 20)
 
         @pl.when(block == 0)
         def _() -> None:
@@ -190,6 +204,9 @@ def _fetch_weights(multipliers: list[Any], ring: Ring) -> None:
     def wait_until_used(count: Array) -> None:
         plgpu.barrier_wait(ring.barrier(ring.used, count))
 
+    def wait_until_ready(count: Array) -> None:
+        plgpu.barrier_wait(ring.barrier(ring.ready, count))
+
     def fetch_share(multiplier: Any, share: plans.Share, ring: Ring, before: Array, _: Array) -> None:
         halves = multiplier.work.link.halves
 
@@ -197,22 +214,14 @@ def _fetch_weights(multipliers: list[Any], ring: Ring) -> None:
         def _(step: Array) -> None:
             for half in range(halves):
                 count = before + (step - share.first) * halves + half
+                if WINDOW:
+                    pl.when(count >= WINDOW)(functools.partial(wait_until_ready, count - WINDOW))
                 pl.when(count >= ring.stages)(functools.partial(wait_until_used, count))
                 multiplier.fetch_stage(share, step, half, ring, count)
 
     count = jnp.int32(0)
     for multiplier in multipliers:
         count = _over_rounds(multiplier.work, ring, count, functools.partial(fetch_share, multiplier))
+    if WINDOW:
+        pl.loop(jnp.maximum(count - WINDOW, 0), count)(wait_until_ready)
     pl.loop(jnp.maximum(count - ring.stages, 0), count)(wait_until_used)
-
-
-def _prefetch(weight: Ref, block: Array, plan: Plan) -> None:
-    rows = 8 * pl.cdiv(weight.shape[0], 8 * plan.blocks)
-    width = min(weight.shape[1], 256)
-    steps = min(weight.shape[1] // width, PREFETCH_KIB * 1024 // (2 * rows * width))
-
-    @pl.when(block * rows < weight.shape[0])
-    def _() -> None:
-        pl.loop(0, steps)(
-            lambda step: plgpu.async_prefetch(weight.at[pl.ds(block * rows, rows), pl.ds(step * width, width)])
-        )

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
+from specjax.kernels import l2
 from specjax.kernels.matmul.sm90 import codes as sm90_codes
 from specjax.kernels.matmul.sm90.formula import activated, no_squares, norm_factor
 from specjax.kernels.matmul.sm90.persistent import work as works
@@ -101,12 +102,12 @@ class Multiplier:
         stage = ring.stage(count)
         ready = ring.barrier(ring.ready, count)
         width = self.words.shape[-1]
-        plgpu.copy_gmem_to_smem(self.weight.codes.at[rows, pl.ds(step * width, width)], self._tile(ring, stage), ready)
+        l2.copy_once(self.weight.codes.at[rows, pl.ds(step * width, width)], self._tile(ring, stage), ready)
         if is_grouped(self.weight):
             groups = self.work.phase.depth // self.group
             for source, buffer in ((self.weight.scales, self.buffers.scales), (self.weight.zeros, self.buffers.zeros)):
                 target = buffer.at[ring.multiplier, stage, :groups]
-                plgpu.copy_gmem_to_smem(source.at[pl.ds(step * groups, groups), rows], target, ready)
+                l2.copy_once(source.at[pl.ds(step * groups, groups), rows], target, ready)
 
     def run(self, share: Share, ring: Ring, count: Array, is_first: Array) -> None:
         """One round. `count` stages of the ring have been used before it."""
