@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 
 import jax
 
@@ -68,8 +69,22 @@ class DeviceProfile:
         return "float32" if self.is_cpu else None
 
 
+_planned_for: DeviceProfile | None = None
+
+
 def device_profile() -> DeviceProfile:
-    return _read()
+    return _planned_for or _read()
+
+
+def plan_for(profile: DeviceProfile) -> None:
+    """For a process that only lowers kernels, which another one's device will run."""
+    global _planned_for
+    _planned_for = profile
+
+
+def host_cores() -> int:
+    """Those that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @functools.cache

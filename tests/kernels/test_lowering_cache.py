@@ -1,10 +1,13 @@
 """Kernels are lowered for CUDA as on a GPU, and never run. The shapes are this file's own, as jits remember them."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import pytest
 
 from specjax.kernels import lowering_cache
+from specjax.kernels.lowering_workers import LoweringWorkers
 from specjax.kernels.matmul.rounding import pack
 from specjax.kernels.matmul.sm90 import dense, quantized
 from specjax.paged_attention.attention import PagedCache
@@ -48,7 +51,7 @@ def test_a_function_is_traced_again_only_if_something_changed_or_its_file_is_dam
     assert (program(), program(), len(traced)) == (first, first, 2)
 
     assert len({first, program(size=4), program(dtype=jnp.int32), program(factor=3)}) == 4
-    monkeypatch.setattr(lowering_cache, "_code_digest", lambda: b"an upgrade")
+    monkeypatch.setattr(lowering_cache, "code_digest", lambda: b"an upgrade")
     assert (program(), len(traced)) == (first, 6)
 
 
@@ -77,3 +80,29 @@ def test_a_pass_through_the_cache_keeps_both_kernels_and_still_writes_in_place(k
     arrays = jnp.ones((1, 3, 7, 64), jnp.bfloat16), jnp.ones((1, 3, 1, 32)), jnp.ones((1, 1), int), jnp.ones(1, int)
     text = as_a_new_process(layer, Pool.create(1, 7, 1, 64, 64, jnp.bfloat16), *arrays)
     assert "output_operand_alias<" in text and len(list(kept.iterdir())) == 2
+
+
+def test_a_worker_lowers_the_same_kernel_while_tracing_goes_on(kept, monkeypatch):
+    x, weight = jax.ShapeDtypeStruct((5, 256), jnp.bfloat16), jax.ShapeDtypeStruct((192, 256), jnp.bfloat16)
+    workers = LoweringWorkers(cores=2)
+
+    def program():
+        with lowering_cache.lowering_elsewhere(workers.submit):
+            return as_a_new_process(dense.matmul, x, weight, None, None, None, gate=None, dtype=x.dtype)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(lowering_cache, "_export", None)
+        from_worker, from_disk = program(), program()
+    [file] = kept.iterdir()
+    file.write_bytes(b"damaged")
+    assert "mosaic_gpu" in from_worker and from_worker == from_disk
+    assert without_bodies(program()) == without_bodies(from_worker)
+
+    # A worker cannot import this function, so it is lowered here.
+    with lowering_cache.lowering_elsewhere(workers.submit):
+        assert "multiply" in as_a_new_process(lowering_cache.lowered_once()(lambda x: x * 3), x)
+
+
+def without_bodies(text):
+    """They hold the names of the calls that led to them."""
+    return re.sub(r'(module|kernel_hash) = ".*?(?<!\\)"', "", text)

@@ -7,6 +7,8 @@ from typing import Any
 
 import jax
 
+from specjax.kernels.device import host_cores
+
 _LIBRARIES = ("specjax", "jax", "jaxlib", "flax", "numpy", "transformers")
 
 
@@ -16,15 +18,11 @@ def describe_machine() -> dict[str, Any]:
         "device": device.device_kind,
         "runtime": " ".join(device.client.platform_version.split()),
         "system": platform.platform(),
-        "cores": cores(),
+        "cores": host_cores(),
         "xla_flags": os.environ.get("XLA_FLAGS", ""),
         "python": platform.python_version(),
         **{library: _version(library) for library in _LIBRARIES},
     }
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def peak_memory_gb() -> float | None:

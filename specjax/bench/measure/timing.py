@@ -11,9 +11,9 @@ from typing import Any, Self
 import jax
 from jax.stages import Compiled, Lowered
 
-from specjax.bench.measure.machine import cores
 from specjax.bench.results.report import Row
 from specjax.errors import brief
+from specjax.kernels.device import host_cores
 
 REPEATS = 5
 _SECONDS_PER_ROW = 1.0
@@ -23,7 +23,7 @@ class Compiler(ThreadPoolExecutor):
     """Leaving its `with` block waits for every program, so that nothing is timed beside a compile."""
 
     def __init__(self) -> None:
-        super().__init__(cores())
+        super().__init__(host_cores())
 
     def compile(self, lowered: Lowered, options: Mapping[str, Any] | None = None) -> Future[tuple[Compiled, float]]:
         """The program, and the seconds that it took."""

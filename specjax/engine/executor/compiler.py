@@ -1,8 +1,8 @@
 """Calls the engine's programs, and compiles them on other threads, side by side and while the engine runs."""
 
 import atexit
+import contextlib
 import logging
-import os
 import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
@@ -13,11 +13,12 @@ from jax.stages import Compiled
 
 from specjax.engine.executor import programs
 from specjax.engine.executor.trace_cache import TraceCache
+from specjax.kernels.device import host_cores
 
 type Build = Callable[[], None]
 
 _log = logging.getLogger("specjax")
-_LOWERING = threading.Lock()  # it is Python, and gains nothing from threads
+_TRACING = threading.Lock()  # it is Python, and gains nothing from threads
 
 
 class Program(NamedTuple):
@@ -55,9 +56,9 @@ class Compiler:
         shapes = jax.tree.map(_shape, arguments)
 
         def compile() -> Compiled:
-            with _LOWERING:
-                lowered = getattr(programs, program.kind).lower(*shapes)
-            return lowered.compile()
+            with _TRACING, self._traces.tracing() if self._traces else contextlib.nullcontext():
+                traced = getattr(programs, program.kind).trace(*shapes)
+            return traced.lower().compile()
 
         def build() -> None:
             if self._traces is None:
@@ -69,7 +70,7 @@ class Compiler:
 
     def submit(self, builders: Mapping[Program, Build], *, deferred: bool = False) -> list[Future[None]]:
         """They begin in order. The scheduler does without `deferred` ones until they are ready, and keeps a core."""
-        cores = max((os.cpu_count() or 1) - deferred, 1)
+        cores = max(host_cores() - deferred, 1)
         with self._lock:
             new = {program: build for program, build in builders.items() if program not in self._futures}
             self._queue |= new

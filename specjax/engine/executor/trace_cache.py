@@ -30,7 +30,9 @@ from jax.stages import Compiled
 
 from specjax.errors import ConfigError
 from specjax.kernels.cache_files import local_cache_folder, read_entry, write_entry
-from specjax.kernels.device import device_profile
+from specjax.kernels.device import device_profile, host_cores
+from specjax.kernels.lowering_cache import lowering_elsewhere
+from specjax.kernels.lowering_workers import LoweringWorkers
 
 _LOADING_EVENT = "/specjax/compile/load"  # reported as JAX reports the stages of compiling
 _PACKAGE = Path(__file__).parents[2]
@@ -74,9 +76,17 @@ class TraceCache:
         self._first_keys: list[str] = []
         self._list = self._folder / f"first-{hashlib.sha256(repr((self._code, label)).encode()).hexdigest()}"
         self._listed = (read_entry(self._list) or b"").decode().split()
-        pool = ThreadPoolExecutor(max((os.cpu_count() or 1) - 1, 1), "specjax-loader")
+        pool = ThreadPoolExecutor(max(host_cores() - 1, 1), "specjax-loader")
         self._early = {key: pool.submit(_load, self._folder / key) for key in self._listed}
         pool.shutdown(wait=False)
+
+        self._workers = LoweringWorkers(host_cores()) if device_profile().is_hopper else None
+        if self._workers and not self._listed:
+            self._workers.start()
+
+    def tracing(self) -> contextlib.AbstractContextManager[None]:
+        """For a program that was not found. Other processes lower its kernels, from the same source on disk."""
+        return lowering_elsewhere(self._workers.submit) if self._workers else contextlib.nullcontext()
 
     def program(self, name: str, arguments: Sequence[Any], compile: Callable[[], Compiled]) -> Compiled:
         """`arguments` are those that `compile` lowers it for, with shapes in place of arrays."""

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Self
@@ -16,6 +15,7 @@ from specjax.checkpoint.progress import byte_progress
 from specjax.checkpoint.quantized.tensor import QuantizedTensor, describe, read_joined, rounded
 from specjax.checkpoint.tensor import FLOATS, Rows, Tensor
 from specjax.errors import CheckpointError, ConfigError
+from specjax.kernels.device import host_cores
 from specjax.kernels.matmul.quantized import Scheme
 from specjax.model.layers.linear import Embedding, Float32Param, Linear, linears, replace_linear
 from specjax.model.loading.memory import check_fits_in_memory
@@ -171,7 +171,7 @@ class Layout[M: nnx.Module]:
 
         parts = zip(names, np.split(joined, ends) if ends.size else [joined], strict=True)
         blocks = [(name, part, rows) for name, part in parts for rows in self.checkpoint.tensors[name].blocks()]
-        with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_READERS)) as readers:
+        with ThreadPoolExecutor(min(host_cores(), _MOST_READERS)) as readers:
             list(readers.map(lambda block: fill(*block), blocks))
         return joined
 
