@@ -10,7 +10,6 @@ from typing import Any
 
 import aiohttp
 
-from specjax.atomic import write_atomically
 from specjax.bench.load import run_load_benchmark
 from specjax.bench.measure.command import Command
 from specjax.bench.measure.machine import describe_machine
@@ -81,7 +80,8 @@ def _start(
     own = [_PROMPT, "--raw", "--seed=0", f"--max-tokens={_ANSWER_TOKENS}"]
     if serves:
         own = ["--port=0", "--served-model-name=timed"]
-    with Command([row["command"], *arguments, *own], environment) as command:
+    log = out and out / f"startup-{row['command']}-{row['start']}.log"
+    with Command([row["command"], *arguments, *own], environment, log) as command:
         url = None
         with noting_failure(row):
             if serves:
@@ -93,9 +93,6 @@ def _start(
             for concurrency in settings.concurrencies:
                 report.table("serve").append(_load(url, concurrency, settings))  # which has shown the row
                 report.save(out)
-    if out is not None:
-        log = "".join(f"{seconds:7.2f}  {line}\n" for seconds, line in command.lines)
-        write_atomically(out / f"startup-{row['command']}-{row['start']}.log", log.encode())
 
 
 def _time_generate(command: Command, row: Row) -> None:

@@ -6,17 +6,20 @@ import sys
 import threading
 import time
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Self
 
+from specjax.atomic import write_atomically
 from specjax.errors import GenerationError
 
 _SECONDS_TO_STOP = 30
 
 
 class Command:
-    """Times are in seconds since its start. Leaving its `with` block ends it."""
+    """Times are in seconds since its start. Leaving its `with` block ends it, and writes the `log`."""
 
-    def __init__(self, arguments: Sequence[str], environment: Mapping[str, str]) -> None:
+    def __init__(self, arguments: Sequence[str], environment: Mapping[str, str], log: Path | None = None) -> None:
+        self._log = log
         self.lines: list[tuple[float, str]] = []  # of stderr
         self._changed = threading.Condition()
         self._is_silent = False  # for good
@@ -42,6 +45,8 @@ class Command:
             except subprocess.TimeoutExpired:
                 self._process.kill()
             self._reader.join()
+        if self._log:
+            write_atomically(self._log, "".join(f"{seconds:7.2f}  {line}\n" for seconds, line in self.lines).encode())
 
     def now(self) -> float:
         return time.perf_counter() - self._began
