@@ -64,12 +64,18 @@ class Peer(TorchPeer):
         return model.eval()
 
     def _static_cache(self, length: int) -> Any:
-        return self.transformers.StaticCache(config=self.model.config, max_cache_len=-(-length // 64) * 64)
+        return self.transformers.StaticCache(config=self.model.config, max_cache_len=_in_blocks(length))
 
     def _compiled_rounds(self, ids: Any) -> Row:
         """A bare loop that never waits for the device, which is faster than `generate`."""
         (batch, context), torch = ids.shape, self.torch
-        cache = self._static_cache(context + (REPEATS + 1) * STEPS)
+        length = _in_blocks(context + (REPEATS + 1) * STEPS)
+        cache = self._static_cache(length)
+        # A sliding layer counts its tokens in Python, and would compile again at every step. The mask has the window.
+        cache.layers = [
+            self.transformers.StaticLayer(max_cache_len=length) if getattr(layer, "is_sliding", False) else layer
+            for layer in cache.layers
+        ]
 
         def step(tokens: Any, positions: Any) -> Any:
             output = self.model(tokens, position_ids=positions, past_key_values=cache, use_cache=True, logits_to_keep=1)
@@ -146,3 +152,7 @@ class Peer(TorchPeer):
         messages = [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(said)]
         text = self._tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
         return self._tokenizer.encode(text, add_special_tokens=False)
+
+
+def _in_blocks(length: int) -> int:
+    return length + -length % 64
