@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int, UInt32
 
 from specjax.paged_attention.masks import RECENT, WORD, View
-from specjax.paged_attention.pages import PAGE_SIZE
+from specjax.paged_attention.pages import PAGE_SIZE, pages_for
 
 _ALL = 0xFFFFFFFF
 
@@ -47,6 +47,8 @@ def page_masks(view: View, group: int, tile: int) -> tuple[UInt32[Array, "B 2 J 
     masks = words[:, :, query].reshape(batch, 2, len(query), -1, 2).transpose(0, 1, 3, 4, 2)
 
     pages = masks.shape[2]
+    if view.order is None and len(query) == tile:
+        return masks, _bounds_of_a_draft(view, pages)
     far, near = jnp.unstack(masks.reshape(*masks.shape[:4], -1, tile), axis=1)
     page = jnp.arange(pages)[:, None, None, None]
     axes = (1, 2, 4)
@@ -61,6 +63,16 @@ def page_masks(view: View, group: int, tile: int) -> tuple[UInt32[Array, "B 2 J 
         end=(view.prefix + view.extent)[:, None],
     )
     return masks, jnp.stack(jnp.broadcast_arrays(*bounds), axis=-1)
+
+
+def _bounds_of_a_draft(view: View, pages: int) -> Int[Array, "B 1 6"]:
+    """A drafter's one tile reads every page up to its own slots. Finding that in the masks takes several kernels."""
+    first = view.prefix // PAGE_SIZE - 1
+    end = view.prefix + view.extent
+    stop = first + pages
+    far = jnp.minimum(pages_for(end, PAGE_SIZE), stop)
+    bounds = Bounds(first_masked=first, whole=first + 1, far=far, near_start=stop, near_stop=stop, end=end)
+    return jnp.stack(bounds, axis=-1)[:, None]
 
 
 def _aligned(view: View) -> UInt32[Array, "B Q words"]:
