@@ -19,7 +19,6 @@ from specjax.model.layers.attention import Attention
 from specjax.model.layers.block import Block, Hidden, Layer, RecurrentBlock
 from specjax.model.layers.linear import Linear
 from specjax.model.layers.mlp import MLP, FeedForward
-from specjax.model.layers.norm import RMSNorm
 from specjax.model.layers.recurrent import GatedDeltaNet, RecurrentSizes
 from specjax.model.layers.rope import Rotation
 from specjax.model.loading.common_settings import FULL, RECURRENT, common_fields, layer_types
