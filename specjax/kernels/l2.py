@@ -12,7 +12,6 @@ from jaxlib.mlir.dialects import nvvm
 from specjax.kernels.sm90 import Ref
 
 _LOAD = nvvm.CpAsyncBulkTensorGlobalToSharedClusterOp
-EVICT = True
 
 
 def copy_once(source: Ref, target: Ref, barrier: Ref) -> None:
@@ -21,8 +20,7 @@ def copy_once(source: Ref, target: Ref, barrier: Ref) -> None:
     Weights would push out the kernels' own code and tables. It needs the `Lane` lowering.
     """
     plgpu.copy_gmem_to_smem(source, target, barrier)
-    if EVICT:
-        _mark_last_copy()
+    _mark_last_copy()
 
 
 def _mark_last_copy() -> None:

@@ -13,6 +13,7 @@ from specjax.kernels.device import device_profile
 
 _GPU_BYTES, _CPU_BYTES = 2**31, 2**28
 _WIDTH = 4096
+_MOST_PASSES = 100
 
 # Each is given a large matrix and its own last result, and comes with how many times it moves the matrix's size.
 _TESTS: dict[str, tuple[int, Callable[[Array, Array], Array]]] = {
@@ -43,4 +44,4 @@ def _seconds(step: Callable[[Array, Array], Array], matrix: Array) -> float:
             last = program(matrix, last)
         return last
 
-    return time_passes(run).seconds
+    return time_passes(run, most=_MOST_PASSES).seconds

@@ -24,7 +24,6 @@ from specjax.paged_attention.sm90.merge import fold_lanes, load_part
 from specjax.paged_attention.sm90.softmax import running_softmax
 
 _PAGES = 2  # the most that are near to one query
-RESULT_SWIZZLED = True
 
 
 def attend_near(
@@ -51,7 +50,7 @@ def attend_near(
         "keys": operand((_PAGES, PAGE_SIZE, dim)),
         "values": operand((_PAGES, PAGE_SIZE, dim)),
         "ones": operand((8, PAGE_SIZE)) if isinstance(pool, QuantizedPool) else None,
-        "results": plgpu.SMEM((size + -size % 8 if RESULT_SWIZZLED else ROWS, dim), queries.dtype),
+        "results": plgpu.SMEM((size + -size % 8, dim), queries.dtype),
         "logs": plgpu.SMEM((ROWS,), jnp.float32),
         "queries_ready": plgpu.Barrier(),
     }
@@ -174,15 +173,11 @@ def _kernel(
 
     spread = functools.partial(across, columns=dim)
     result, log_total = running_softmax(node, query_tile, queries_ready, None, borrow, ones).part(spread, results.dtype)
-    whole = query_tile if RESULT_SWIZZLED else results
-    if RESULT_SWIZZLED:
-        query_tile[...] = result
-    else:
-        store_anyhow(results, result)
+    query_tile[...] = result  # it is free now, and its layout is much quicker to store to
     store_anyhow(logs, log_total)
     for index, start in enumerate(range(0, size, 8)):
         eight = pl.ds(start, 8)
-        part = load_part(whole.at[eight], logs.at[eight])
+        part = load_part(query_tile.at[eight], logs.at[eight])
         store_anyhow(
             results.at[eight], (folds[index].add(part, spread).part(spread, results.dtype) if far else part)[0]
         )

@@ -12,12 +12,11 @@ from specjax.kernels.sm90 import Ref
 _STRIDE = 8  # gives each counter a sector of its own
 _PATIENCE = 2**24  # looks, which is some seconds on the card. Time that another process has the card does not count
 _MOMENT = 2**16
-SCOPE = "release"
 
 
 def signal(counters: Ref, index: int) -> None:
     """Count one, after what this warpgroup has written."""
-    _by_one_thread(counters, index, f"red.{SCOPE}.gpu.global.add.u32 [$0], 1;")
+    _by_one_thread(counters, index, "red.release.gpu.global.add.u32 [$0], 1;")
 
 
 def wait(counters: Ref, index: int, count: int) -> None:

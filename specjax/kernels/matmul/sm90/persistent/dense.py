@@ -24,7 +24,6 @@ from specjax.kernels.sm90 import BY_ROW, ROWS, SWIZZLED, Ref, store_anyhow
 
 _MATRIX = plgpu.Layout.WGMMA
 _BIAS_COPY = 128  # a copy is a multiple of this many bytes, so it takes more than a band
-LAG = 1
 
 
 class Buffers(NamedTuple):
@@ -131,18 +130,17 @@ class Multiplier:
                 count = before + step * halves + half
                 weights = self.weights.at[ring.acquire(count), : work.phase.band]
                 plgpu.wgmma(product, self._slot(step, ROWS), weights.transpose((1, 0)))
-                plgpu.wgmma_wait(LAG)
-                pl.when(count - LAG >= before)(functools.partial(ring.release, count - LAG))
-                if half == (0 if LAG else halves - 1) and steps > work.phase.slots:
-                    refill(step - LAG)
+                plgpu.wgmma_wait(1)  # for the product before this one, whose operands are then free
+                pl.when(count > before)(functools.partial(ring.release, count - 1))
+                if half == 0 and steps > work.phase.slots:
+                    refill(step - 1)
             return squares
 
         squares = lax.fori_loop(0, steps, take_step, None if work.link.norm is None else no_squares(self.padded))
         if squares is not None:
             store_anyhow(self.buffers.squares.at[: self.padded], squares.sum(axis=1))
         sums = [product[...] for product in products]
-        if LAG:
-            ring.release(before + steps * halves - 1)
+        ring.release(before + steps * halves - 1)
         return sums
 
     def _finish(self, share: Share, sums: list[Array]) -> None:

@@ -32,7 +32,6 @@ TAIL = 0
 BOUNDARY = 0
 EARLY = 0.0
 WINDOW = 0
-TOKENS_FIRST = True
 
 
 @lowered_once()
@@ -124,7 +123,7 @@ def _kernel(
                 plgpu.barrier_wait(inputs_ready)
 
     def on_request(index: int) -> None:
-        if index == 0 and TOKENS_FIRST:
+        if index == 0:
             plgpu.barrier_arrive(tokens_requested)
 
     def announce(index: int) -> None:
@@ -156,8 +155,7 @@ def _kernel(
         if plan.multipliers == 4:
             plgpu.set_max_registers(_FETCHER_REGISTERS, action="decrease")
         _fetch_norms(multipliers, norm_ready)
-        if TOKENS_FIRST:
-            plgpu.barrier_wait(tokens_requested)  # an SM's copies are served in order
+        plgpu.barrier_wait(tokens_requested)  # an SM's copies are served in order
 
         @plgpu.warp_map
         def _(warp: Array) -> None:

@@ -20,9 +20,8 @@ _SPARE_BYTES = 4 * KIB  # of shared memory, for barriers, small buffers and alig
 _WIDEST = 128  # outputs of a dense band, whose sums have to fit in registers
 _MOST_SLOTS = 8
 _BARRIERS = 32  # the most that one array of them can have
-DENSE_STAGES = (32, 24)
-MOST_STAGES = 32
-TOKEN_KIB = 32, 64
+_DENSE_STAGE_KIB = 32, 24
+_TOKEN_KIB = 32, 64  # for up to 16 tokens, and for more
 QUANTIZED_DEPTH = 256, 128
 
 
@@ -78,7 +77,7 @@ def choose(tokens: int, links: Sequence[Link]) -> Plan | None:
     if isinstance(links[0].weight, QuantizedMatrix):
         plans = [_quantized(tokens, links, room, depth) for depth in QUANTIZED_DEPTH]
         return next((plan for plan in plans if plan.stages >= 3), None)
-    plans = [_dense(tokens, links, room, size * KIB) for size in DENSE_STAGES]
+    plans = [_dense(tokens, links, room, size * KIB) for size in _DENSE_STAGE_KIB]
     fitting = [plan for plan in plans if plan.stages >= 3]
     return min(fitting, key=lambda plan: _steps(plan, links), default=None)
 
@@ -90,7 +89,7 @@ def _steps(plan: Plan, links: Sequence[Link]) -> int:
 
 def _dense(tokens: int, links: Sequence[Link], room: int, stage_bytes: int) -> Plan:
     sms = device_profile().sms
-    token_bytes = TOKEN_KIB[tokens > 16] * KIB
+    token_bytes = _TOKEN_KIB[tokens > 16] * KIB
     phases = []
     for link in links:
         rounds = pl.cdiv(link.outputs, _WIDEST * sms)
@@ -107,7 +106,7 @@ def _dense(tokens: int, links: Sequence[Link], room: int, stage_bytes: int) -> P
         slots = min(token_bytes // (2 * depth * tokens), link.inputs // depth, _MOST_SLOTS)
         phases.append(Phase(Workers(1, 1, depth), band, pl.cdiv(link.outputs, band), depth, slots))
     results = 2 * ROWS * max(phase.band for phase in phases)
-    stages = min((room - token_bytes - results) // stage_bytes, MOST_STAGES)
+    stages = min((room - token_bytes - results) // stage_bytes, _BARRIERS)
     return Plan(tuple(phases), sms, 1, 1, stages, stage_bytes, token_bytes)
 
 
@@ -117,7 +116,7 @@ def _quantized(tokens: int, links: Sequence[Link], room: int, deepest: int) -> P
     multipliers = max(team.threads for team in teams)
     cluster = max(team.blocks for team in teams)
     # The tokens' room takes the products too, which are float32, and two for a gate.
-    slots = max(2, TOKEN_KIB[tokens > 16] * KIB // (multipliers * 2 * deepest * tokens))
+    slots = max(2, _TOKEN_KIB[tokens > 16] * KIB // (multipliers * 2 * deepest * tokens))
     token_bytes = slots * 2 * deepest * tokens
     phases = []
     for link, team in zip(links, teams, strict=True):
@@ -127,7 +126,7 @@ def _quantized(tokens: int, links: Sequence[Link], room: int, deepest: int) -> P
     stage_bytes = ROWS * deepest * weights[0].bits // 8
     scale_bytes = 2 * 2 * ROWS * max(groups_of_step(weight, deepest) for weight in weights) * is_grouped(weights[0])
     own_room = room // multipliers - token_bytes - 2 * KIB
-    stages = min(own_room // (stage_bytes + scale_bytes), _BARRIERS // multipliers, MOST_STAGES)
+    stages = min(own_room // (stage_bytes + scale_bytes), _BARRIERS // multipliers)
     blocks = device_profile().sms // cluster * cluster
     return Plan(tuple(phases), blocks, cluster, multipliers, stages, stage_bytes, token_bytes)
 
