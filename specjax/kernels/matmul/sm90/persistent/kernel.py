@@ -28,7 +28,7 @@ from specjax.kernels.sm90 import COMPILER_PARAMS, Ref
 
 _COMPILER_PARAMS = COMPILER_PARAMS.replace(lowering_semantics=plgpu.LoweringSemantics.Lane)
 _FETCHER_REGISTERS, _MULTIPLIER_REGISTERS = 32, 112  # with four multipliers, for which an even split is too little
-TAIL = 0
+TAIL = 16
 BOUNDARY = 0
 EARLY = 0.0
 WINDOW = 0
