@@ -28,14 +28,13 @@ def attend(
     backend: Backend,
     scale: float | None = None,
     sink_logits: Float[Array, " H"] | None = None,
-    upcoming: tuple[Array, ...] = (),
 ) -> Float[Array, "B Q H D"]:
     """Softmax attention over the slots that `view` shows. Query head h reads key head `h // (H / Hkv)`."""
     scale = score_scale(scale, queries.shape[-1])
     if choose_attention(backend, pool).backend == "mosaic":
         from specjax.paged_attention.sm90 import attention as sm90_attention  # Pallas takes a second to import
 
-        return sm90_attention.attend(queries, pool, jnp.asarray(layer), view, sink_logits, upcoming, scale=scale)
+        return sm90_attention.attend(queries, pool, jnp.asarray(layer), view, sink_logits, scale=scale)
     return xla.attend(queries, pool, jnp.asarray(layer), view, scale, sink_logits)
 
 
@@ -98,7 +97,7 @@ class PagedCache(_Viewing):
         index = jax.lax.optimization_barrier(jnp.int32(layer))
         queries, pool = store(heads, self.pool, index, self.addresses, self.backend)
         view = self.near or self.view
-        mixed = attend(queries, pool, index, view, self.backend, heads.scale, heads.sink_logits, heads.upcoming)
+        mixed = attend(queries, pool, index, view, self.backend, heads.scale, heads.sink_logits)
         return mixed, self.replace(pool=pool)
 
 
@@ -109,4 +108,11 @@ class ReadOnlyCache(_Viewing):
 
     def attend(self, layer: Int[Array, ""] | int, heads: Heads) -> tuple[Float[Array, "B Q H D"], Self]:
         view = self.near or self.view
-        return attend(heads.rotated()[0], self.pool, layer, view, self.backend, heads.scale, heads.sink_logits), self
+        return attend(self.queries(heads), self.pool, layer, view, self.backend, heads.scale, heads.sink_logits), self
+
+    def queries(self, heads: Heads) -> Float[Array, "B Q H D"]:
+        """With the first pass's bits. The cache write sums a norm in its own order, so it runs again, on a copy."""
+        if heads.norms is None:
+            return heads.rotated()[0]
+        page = jax.tree.map(lambda array: jnp.zeros_like(array[:1, :1]), self.pool)
+        return store(heads, page, jnp.int32(0), jnp.zeros(heads.fused.shape[:2], jnp.int32), self.backend)[0]

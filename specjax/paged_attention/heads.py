@@ -21,7 +21,6 @@ class Heads(Struct):
     scale: float | None = static(default=None)  # of the attention scores; None is 1 / sqrt(D)
     sink_logits: Float[Array, " H"] | None = None  # a further score in each head's softmax, whose value is zero
     norms: tuple[Norm, Norm] | None = None  # that each query and each key still has to pass, before it rotates
-    upcoming: tuple[Array, ...] = ()  # weights that are read next, which a kernel may prefetch
 
     @classmethod
     def of(cls, fused: Array, cos: Array, sin: Array, kv_heads: int, scale: float | None) -> Self:

@@ -10,7 +10,7 @@ import pytest
 
 from specjax.kernels.device import device_profile
 from specjax.kernels.norm import Norm
-from specjax.paged_attention.attention import store
+from specjax.paged_attention.attention import ReadOnlyCache, store
 from specjax.paged_attention.heads import Heads
 from specjax.paged_attention.pages import PAGE_SIZE, pages_for
 from specjax.paged_attention.pool import Pool
@@ -112,3 +112,14 @@ def test_the_kernel_norms_queries_and_keys_as_xla_does(case):
         one, other = one.astype(np.float32), other.astype(np.float32)
         errors = np.linalg.norm(one - other, axis=-1) / np.linalg.norm(other, axis=-1)
         assert errors.max() <= jnp.finfo(case.dtype).eps
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", named({name: LARGE[name] for name in ("prefill", "no groups")}))
+def test_a_second_pass_norms_its_queries_to_the_same_bits(case):
+    heads, pool, layer, addresses = case.build()
+    norm = Norm(jnp.asarray(np.random.default_rng(1).uniform(0.5, 2, case.dim), case.dtype), 1e-6)
+    heads = heads.replace(norms=(norm, norm))
+    again = jax.jit(ReadOnlyCache.queries)(ReadOnlyCache(pool, None, "mosaic"), heads)
+    first, _ = jitted(heads, pool, layer, addresses, "mosaic")
+    assert np.asarray(again).tobytes() == np.asarray(first).tobytes()

@@ -10,9 +10,11 @@ from flax import nnx
 from specjax.cache.spec import attention_specs
 from specjax.kernels.choice import Choice, choose_backend
 from specjax.kernels.experts.choice import choose_experts, choose_router
+from specjax.kernels.matmul.chain import choose_chain
 from specjax.kernels.matmul.fused import choose_matmul
 from specjax.kernels.recurrent.choice import choose_scan
 from specjax.kernels.recurrent.gated_norm import choose_gated_norm
+from specjax.model.layers.block import Layer
 from specjax.model.layers.experts import Experts
 from specjax.model.layers.linear import linears
 from specjax.model.layers.recurrent import Mixer
@@ -46,6 +48,9 @@ def _choices(model: Target) -> Iterator[tuple[str, Choice]]:
         yield f"gated norm, groups of {mixer.norm_size}", choose_gated_norm("mosaic", state.dtype, mixer.norm_size)
 
     modules = [module for _, module in nnx.iter_modules(model)]  # type: ignore[arg-type]
+    for links in (each.links() for each in modules if isinstance(each, Layer)):
+        if links is not None:
+            yield "a layer's matmuls as one kernel", choose_chain("mosaic", model.dtype, 1, links[1:])
     owners = {id(linear): each for each in modules if isinstance(each, Experts | Router) for _, linear in linears(each)}
     in_layers = [(path.split(".", 2)[2], linear) for path, linear in linears(model) if path.startswith("layers.")]
     outside = [(path, linear) for path, linear in linears(model) if not path.startswith("layers.")]

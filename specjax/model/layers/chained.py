@@ -5,7 +5,6 @@ from typing import Self
 import jax
 from jaxtyping import Array, Float
 
-from specjax.cache.prefetching import PrefetchingCache
 from specjax.cache.spec import Cache
 from specjax.kernels.choice import Backend
 from specjax.kernels.matmul.chain import Counters, choose_chain, multiply_chain, multiply_link, no_counts
@@ -48,10 +47,7 @@ def _run_layer[C: Cache](
 
     first, *own = links
     projected = multiply_link(stream.x, first, backend, stream.x) if stream.projected is None else stream.projected
-    mixed, prefetching = layer.mix(
-        projected, rotation, PrefetchingCache(cache, tuple(link.stored for link in own)), index
-    )
-    cache = prefetching.cache
+    mixed, cache = layer.mix(projected, rotation, cache, index)
     later = None if following is None else _chained_links(following, stream.x, backend)
     counters = no_counts() if stream.counters is None else stream.counters
     if later is None or not _is_one_kernel([*own, later[0]], stream.x, backend):

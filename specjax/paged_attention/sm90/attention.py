@@ -10,7 +10,6 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from specjax.kernels import l2
 from specjax.kernels.lowering_cache import lowered_once
 from specjax.kernels.sm90 import ROWS, Ref
 from specjax.paged_attention.masks import View
@@ -21,8 +20,6 @@ from specjax.paged_attention.sm90.block import Block, Kernel
 from specjax.paged_attention.sm90.launch import launch
 from specjax.paged_attention.sm90.softmax import attend_rows, fetch_queries, page_stages, tile_scratch
 
-PREFETCH = 0
-
 
 @lowered_once("scale")
 def attend(
@@ -31,7 +28,6 @@ def attend(
     layer: Int[Array, ""],
     view: View,
     sink_logits: Float[Array, " H"] | None,
-    upcoming: tuple[Array, ...],
     *,
     scale: float,
 ) -> Float[Array, "B Q H D"]:
@@ -44,7 +40,7 @@ def attend(
         kernel = narrow.kernel(rows, dim, queries.dtype)
     else:
         kernel = wide.kernel(warpgroups, dim, queries.dtype)
-    return launch(kernel, queries, pool, layer, view, scale, sink_logits, upcoming)
+    return launch(kernel, queries, pool, layer, view, scale, sink_logits)
 
 
 def _kernel(warpgroups: int, dim: int, dtype: jnp.dtype) -> Kernel:
@@ -109,6 +105,4 @@ def _body(
     fetch_queries(block, query_tiles, queries_ready)
     for stage, page in enumerate(first_pages):
         pl.when((warpgroup == 0) & (stage < block.steps))(functools.partial(fetch, page, stage))
-    if block.upcoming and PREFETCH:
-        pl.when(warpgroup == 0)(lambda: l2.prefetch(block.upcoming, PREFETCH << 20))
     attend_rows(block, query_tiles, queries_ready, borrow)

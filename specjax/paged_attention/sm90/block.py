@@ -51,7 +51,6 @@ class Block:
         bounds: Ref,
         near: tuple[Ref, Ref] | None,
         sink_logits: Ref | None,
-        upcoming: tuple[Ref, ...],
         parts: Ref,
         log_totals: Ref,
         *,
@@ -60,7 +59,6 @@ class Block:
         """`near` is the part and the log of its total that another kernel made of a tree's near pages."""
         head = lax.axis_index("head")
         self.pool = pool
-        self.upcoming = upcoming
         self.layer = layer[0]
         self.folds = work.folds
         self.scale = math.log2(math.e) * work.scale

@@ -26,7 +26,6 @@ def launch(
     view: View,
     scale: float,
     sink_logits: Float[Array, " H"] | None,
-    upcoming: tuple[Array, ...],
 ) -> Float[Array, "B Q H D"]:
     batch, count, heads, dim = queries.shape
     kv_heads = pool.data.shape[3]
@@ -63,7 +62,7 @@ def launch(
         thread_name="warpgroup",
         kernel_name="paged_attention",
         compiler_params=kernel.params,
-    )(by_head, pool, layer[None], view.table, masks, bounds, near, sinks if work.folds else None, upcoming)
+    )(by_head, pool, layer[None], view.table, masks, bounds, near, sinks if work.folds else None)
 
     if not work.folds:
         far = parts, log_totals, sinks

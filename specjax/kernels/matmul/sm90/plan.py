@@ -19,7 +19,7 @@ _BARRIERS_KIB = 1
 _MAX_STAGES = 4
 _MOST_IN_FLIGHT = 128 * 1024  # bytes of codes for an SM; more only lengthens the queue at the memory
 _LONGEST_COPY = 256  # along one axis
-WARPGROUPS = {4: 4, 8: 2}
+_WARPGROUPS = {4: 4, 8: 2}  # of an SM, by the bits of a code
 
 
 class Workers(NamedTuple):
@@ -75,7 +75,7 @@ def workers(weight: QuantizedMatrix, halves: int) -> Workers:
 
     def fitting(resident: int) -> list[Plan]:
         # A byte of 4-bit codes takes twice the instructions, and so twice the warpgroups.
-        wanted = WARPGROUPS[weight.bits] // resident
+        wanted = _WARPGROUPS[weight.bits] // resident
         counts = range(1, min(wanted, pl.cdiv(steps, blocks * _MAX_STAGES)) + 1)
         candidates = [Workers(blocks, threads, granule) for threads in counts]
         return [

@@ -28,10 +28,7 @@ from specjax.kernels.sm90 import COMPILER_PARAMS, Ref
 
 _COMPILER_PARAMS = COMPILER_PARAMS.replace(lowering_semantics=plgpu.LoweringSemantics.Lane)
 _FETCHER_REGISTERS, _MULTIPLIER_REGISTERS = 32, 112  # with four multipliers, for which an even split is too little
-TAIL = 16
-BOUNDARY = 0
-EARLY = 0.0
-WINDOW = 0
+_PREFETCHED_BYTES = 16 * 2**20  # of the next chain's weights. Attention runs in between, and leaves the memory idle
 
 
 @lowered_once()
@@ -108,15 +105,6 @@ def _kernel(
             plgpu.barrier_wait(norm_ready.at[index])
         if index:
             stores = plan.phases[index - 1].bands * form.stores_of_band(x.shape[0])
-            if BOUNDARY:
-
-                @pl.when(warpgroup == 0)
-                def _() -> None:
-                    if EARLY:
-                        grid_counters.wait(counters, index - 1, int(EARLY * stores))
-                        plgpu.commit_smem()
-                    l2.prefetch([links[index].stored], BOUNDARY << 20)
-
             pl.when(warpgroup == 0)(lambda: grid_counters.wait(counters, index - 1, stores))
             if plan.multipliers > 1:
                 plgpu.barrier_arrive(inputs_ready)
@@ -162,8 +150,8 @@ def _kernel(
             ring = Ring(stage_ready, stage_used, plan.stages, warp)
             pl.when(warp < plan.multipliers)(functools.partial(_fetch_weights, multipliers, ring))
 
-        if upcoming and TAIL:
-            l2.prefetch(upcoming, TAIL << 20)
+        if upcoming:
+            l2.prefetch(upcoming, _PREFETCHED_BYTES)
 
         @pl.when(block == 0)
         def _() -> None:
@@ -202,9 +190,6 @@ def _fetch_weights(multipliers: list[Any], ring: Ring) -> None:
     def wait_until_used(count: Array) -> None:
         plgpu.barrier_wait(ring.barrier(ring.used, count))
 
-    def wait_until_ready(count: Array) -> None:
-        plgpu.barrier_wait(ring.barrier(ring.ready, count))
-
     def fetch_share(multiplier: Any, share: plans.Share, ring: Ring, before: Array, _: Array) -> None:
         halves = multiplier.work.link.halves
 
@@ -212,14 +197,10 @@ def _fetch_weights(multipliers: list[Any], ring: Ring) -> None:
         def _(step: Array) -> None:
             for half in range(halves):
                 count = before + (step - share.first) * halves + half
-                if WINDOW:
-                    pl.when(count >= WINDOW)(functools.partial(wait_until_ready, count - WINDOW))
                 pl.when(count >= ring.stages)(functools.partial(wait_until_used, count))
                 multiplier.fetch_stage(share, step, half, ring, count)
 
     count = jnp.int32(0)
     for multiplier in multipliers:
         count = _over_rounds(multiplier.work, ring, count, functools.partial(fetch_share, multiplier))
-    if WINDOW:
-        pl.loop(jnp.maximum(count - WINDOW, 0), count)(wait_until_ready)
     pl.loop(jnp.maximum(count - ring.stages, 0), count)(wait_until_used)

@@ -22,7 +22,6 @@ _MOST_SLOTS = 8
 _BARRIERS = 32  # the most that one array of them can have
 _DENSE_STAGE_KIB = 32, 24
 _TOKEN_KIB = 32, 64  # for up to 16 tokens, and for more
-QUANTIZED_DEPTH = 256, 128
 
 
 class Phase(NamedTuple):
@@ -75,7 +74,8 @@ def choose(tokens: int, links: Sequence[Link]) -> Plan | None:
     normed = sum(pl.cdiv(2 * link.inputs, KIB) * KIB for link in links if link.norm is not None)
     room = device_profile().shared_bytes - _SPARE_BYTES - normed
     if isinstance(links[0].weight, QuantizedMatrix):
-        plans = [_quantized(tokens, links, room, depth) for depth in QUANTIZED_DEPTH]
+        depths = (256, 128) if tokens <= 16 else (128,)  # deep steps of many tokens leave the weights few stages
+        plans = [_quantized(tokens, links, room, depth) for depth in depths]
         return next((plan for plan in plans if plan.stages >= 3), None)
     plans = [_dense(tokens, links, room, size * KIB) for size in _DENSE_STAGE_KIB]
     fitting = [plan for plan in plans if plan.stages >= 3]
