@@ -30,7 +30,7 @@ def _mark_last_copy() -> None:
         with ir.InsertionPoint(copy):
             ptx = "createpolicy.fractional.L2::evict_first.b64 $0, 1.0;"
             policy = mgpu.utils.inline_ptx(ptx, result_types=ir.IntegerType.get_signless(64))
-            operands = copy.dstMem, copy.tmaDescriptor, list(copy.coordinates), copy.mbar, []
+            operands: Any = copy.dstMem, copy.tmaDescriptor, list(copy.coordinates), copy.mbar, []
             nvvm.cp_async_bulk_tensor_shared_cluster_global(*operands, l2_cache_hint=policy, predicate=copy.predicate)
         copy.erase()
 

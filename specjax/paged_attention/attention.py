@@ -108,9 +108,11 @@ class ReadOnlyCache(_Viewing):
 
     def attend(self, layer: Int[Array, ""] | int, heads: Heads) -> tuple[Float[Array, "B Q H D"], Self]:
         view = self.near or self.view
-        return attend(self.queries(heads), self.pool, layer, view, self.backend, heads.scale, heads.sink_logits), self
+        return attend(
+            self.rotated_queries(heads), self.pool, layer, view, self.backend, heads.scale, heads.sink_logits
+        ), self
 
-    def queries(self, heads: Heads) -> Float[Array, "B Q H D"]:
+    def rotated_queries(self, heads: Heads) -> Float[Array, "B Q H D"]:
         """With the first pass's bits. The cache write sums a norm in its own order, so it runs again, on a copy."""
         if heads.norms is None:
             return heads.rotated()[0]

@@ -120,6 +120,6 @@ def test_a_second_pass_norms_its_queries_to_the_same_bits(case):
     heads, pool, layer, addresses = case.build()
     norm = Norm(jnp.asarray(np.random.default_rng(1).uniform(0.5, 2, case.dim), case.dtype), 1e-6)
     heads = heads.replace(norms=(norm, norm))
-    again = jax.jit(ReadOnlyCache.queries)(ReadOnlyCache(pool, None, "mosaic"), heads)
+    again = jax.jit(ReadOnlyCache.rotated_queries)(ReadOnlyCache(pool, None, "mosaic"), heads)
     first, _ = jitted(heads, pool, layer, addresses, "mosaic")
     assert np.asarray(again).tobytes() == np.asarray(first).tobytes()

@@ -30,7 +30,7 @@ class Buffers(NamedTuple):
     rings: Any  # each link's view of the tokens, and then each link's view of the weights
     results: Any  # each link's [ROWS, band]
     squares: Ref
-    biases: Ref | None
+    biases: Ref  # None if no link has one
     tokens_ready: Ref
     residual_ready: Ref
     bias_ready: Ref

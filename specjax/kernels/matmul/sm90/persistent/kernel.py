@@ -190,7 +190,7 @@ def _fetch_weights(multipliers: list[Any], ring: Ring) -> None:
     def wait_until_used(count: Array) -> None:
         plgpu.barrier_wait(ring.barrier(ring.used, count))
 
-    def fetch_share(multiplier: Any, share: plans.Share, ring: Ring, before: Array, _: Array) -> None:
+    def fetch_share(multiplier: Any, share: plans.Share, ring: Ring, before: Array, is_first: Array) -> None:
         halves = multiplier.work.link.halves
 
         @pl.loop(share.first, share.last)

@@ -31,15 +31,15 @@ class Buffers(NamedTuple):
     words: Any  # each link's view of the ring, [tiles, ROWS, words of a step]
     tokens: Any  # each link's view, [slots, tokens, depth], and then the products, [halves, tokens, ROWS]
     scales: Ref  # [stages, groups, ROWS], or [halves, 1, ROWS] for those of whole rows
-    zeros: Ref | None
-    biases: Ref | None  # [halves, ROWS]
+    zeros: Ref  # or None, as are the biases and a cluster's meetings where there are none
+    biases: Ref  # [halves, ROWS]
     squares: Ref  # [ROWS]
     result: Ref  # [8, ROWS]
     tokens_ready: Ref
     residual_ready: Ref
     vectors_ready: Ref
     block_meetings: Ref
-    cluster_meetings: Ref | None
+    cluster_meetings: Ref
 
 
 def buffers(plan: Plan, links: Sequence[Any], tokens: int, dtype: jnp.dtype) -> Buffers:
@@ -58,7 +58,7 @@ def buffers(plan: Plan, links: Sequence[Any], tokens: int, dtype: jnp.dtype) -> 
     products = each(jnp.float32, plan.token_bytes // (4 * tokens * ROWS), tokens, ROWS)
     groups = max(groups_of_step(link.weight, phase.depth) for link, phase in zip(links, plan.phases, strict=True))
     scales = (plan.stages, groups, ROWS) if is_grouped(weight) else (2, 1, ROWS)
-    meetings = {"num_barriers": 2, "num_arrivals": plan.multipliers}
+    meetings: dict[str, Any] = {"num_barriers": 2, "num_arrivals": plan.multipliers}
     return Buffers(
         words=works.overlaid(*word_views),
         tokens=works.overlaid(*token_views, products),
@@ -145,7 +145,7 @@ class Multiplier:
                 plgpu.barrier_wait(ready)
 
             @pl.loop(first_token, work.out.shape[0], step=8 * team)
-            def _(token: Array) -> None:
+            def finish_eight(token: Array) -> None:
                 self._finish(share, own, token)
                 self._fetch_residual(share, own, token + 8 * team)
 
@@ -153,7 +153,7 @@ class Multiplier:
 
     def _meet(self, index: int) -> None:
         is_local = self.work.phase.workers.blocks == 1
-        meetings = self.buffers.block_meetings if is_local else self.buffers.cluster_meetings
+        meetings: dict[str, Any] = self.buffers.block_meetings if is_local else self.buffers.cluster_meetings
         plgpu.commit_smem()
         plgpu.barrier_arrive(meetings.at[index])
         plgpu.barrier_wait(meetings.at[index])
