@@ -12,6 +12,7 @@ from specjax.kernels.choice import Choice, choose_backend
 from specjax.kernels.experts.choice import choose_experts, choose_router
 from specjax.kernels.matmul.chain import choose_chain
 from specjax.kernels.matmul.fused import choose_matmul
+from specjax.kernels.matmul.link import Link
 from specjax.kernels.recurrent.choice import choose_scan
 from specjax.kernels.recurrent.gated_norm import choose_gated_norm
 from specjax.model.layers.block import Layer
@@ -32,6 +33,10 @@ def kernel_plan(model: Target) -> dict[str, Choice]:
     return plan if backend.backend == "mosaic" else dict.fromkeys(plan, backend)
 
 
+def _links(model: Target) -> list[tuple[Link, ...] | None]:
+    return [module.links() for _, module in nnx.iter_modules(cast(nnx.Module, model)) if isinstance(module, Layer)]
+
+
 def _choices(model: Target) -> Iterator[tuple[str, Choice]]:
     for layer, spec in attention_specs(model.cache_specs()).items():
         pool = jax.eval_shape(functools.partial(Pool.create, 1, 1, spec.kv_heads, PAGE_SIZE, spec.head_dim, spec.dtype))
@@ -48,7 +53,7 @@ def _choices(model: Target) -> Iterator[tuple[str, Choice]]:
         yield f"gated norm, groups of {mixer.norm_size}", choose_gated_norm("mosaic", state.dtype, mixer.norm_size)
 
     modules = [module for _, module in nnx.iter_modules(model)]  # type: ignore[arg-type]
-    for links in (each.links() for each in modules if isinstance(each, Layer)):
+    for links in jax.eval_shape(_links, model):
         if links is not None:
             yield "a layer's matmuls as one kernel", choose_chain("mosaic", model.dtype, 1, links[1:])
     owners = {id(linear): each for each in modules if isinstance(each, Experts | Router) for _, linear in linears(each)}

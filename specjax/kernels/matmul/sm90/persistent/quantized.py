@@ -153,7 +153,7 @@ class Multiplier:
 
     def _meet(self, index: int) -> None:
         is_local = self.work.phase.workers.blocks == 1
-        meetings: dict[str, Any] = self.buffers.block_meetings if is_local else self.buffers.cluster_meetings
+        meetings = self.buffers.block_meetings if is_local else self.buffers.cluster_meetings
         plgpu.commit_smem()
         plgpu.barrier_arrive(meetings.at[index])
         plgpu.barrier_wait(meetings.at[index])
