@@ -18,7 +18,7 @@ from specjax.bench.results.report import Report, Row
 from specjax.bench.settings import LoadSettings, StartupSettings
 from specjax.bench.workloads.checkpoints import write_random_eagle3, write_random_model
 from specjax.bench.workloads.models import config_of, dtype_of, is_preset, is_random
-from specjax.errors import ConfigError
+from specjax.errors import ConfigError, GenerationError
 from specjax.model.loading.kinds import open_target
 from specjax.model.presets import all_presets
 
@@ -109,7 +109,10 @@ def _time_server(command: Command, row: Row) -> str:
     row["listening_s"] = listening - row["loaded_s"]
     asyncio.run(_ask(url))
     row["first_answer_s"] = command.now() - row["loaded_s"]
-    row["every_batch_s"] = command.wait_for("Every batch size is ready")[0] - row["loaded_s"]
+    ready, line = command.wait_for("Every batch size is ready", "Compiling failed")
+    if "failed" in line:
+        raise GenerationError(line)
+    row["every_batch_s"] = ready - row["loaded_s"]
     return url
 
 

@@ -41,3 +41,22 @@ def test_requests_use_the_programs_that_are_ready_and_later_all_of_them():
     for result in early:
         assert_greedy(model, result)
     assert_pool_is_whole(llm)
+
+
+def test_requests_do_without_a_batch_size_that_did_not_compile(caplog):
+    model = tiny_model()
+    llm = LLM(model, max_num_seqs=2, max_model_len=PAGE_SIZE + 30)
+    compiler = llm._runner.compiler
+    builder = compiler.builder
+
+    def fail():
+        raise RuntimeError("no kernel for this shape")
+
+    compiler.builder = lambda program, *rest: fail if program[:2] == ("burst", 2) else builder(program, *rest)
+    errors = [future.exception() for future in llm.warm_up_in_background()]
+    assert [str(error) for error in errors if error] == ["no kernel for this shape"]
+    assert "no kernel for this shape" in caplog.text
+    with no_compiling():
+        results = llm.generate([[1, 2, 3], [4]], GREEDY)
+    for result in results:
+        assert_greedy(model, result)

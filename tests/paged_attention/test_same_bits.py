@@ -150,3 +150,24 @@ def test_mosaic_in_the_interpreter(case, monkeypatch):
     pretend_device(monkeypatch, sms=2)  # so that one row is spread over blocks, and two are not
     with interpreted():
         dataclasses.replace(case, crowd=2).check("mosaic", ["step", "chunk", "tree", "trees"], strays=2)
+
+
+@pytest.mark.parametrize("rows", [1, 200])
+@pytest.mark.parametrize("case", named(SMALL)[:1] + named(SMALL | LARGE, pytest.mark.slow)[1:])
+def test_trees_lower_for_cuda_alone_and_in_a_batch_that_fills_the_card(case, rows):
+    """The interpreter takes what the compiler may refuse."""
+    lineage, _ = case.lineage()
+
+    def run(queries, entries, prefix):
+        width = pages_for(len(entries), PAGE_SIZE)
+        lineages = jnp.tile(lineage, (rows, 1, 1))
+        mask = pack(jnp.any(lineages[..., None] == jnp.arange(case.nodes), axis=-2))
+        table = jnp.tile(1 + jnp.arange(width), (rows, 1))
+        view = View(table, prefix, jnp.full(rows, case.nodes), mask, Order.of_tree(prefix, lineages))
+        logits = queries[0, 0, :, 0] if case.sink_logits else None
+        return attend(queries, case.pool(entries, width), 0, view, "mosaic", None, logits)
+
+    queries = jax.ShapeDtypeStruct((rows, case.nodes, case.kv_heads * case.group, case.dim), case.dtype)
+    entries = jax.ShapeDtypeStruct((case.prefix + case.nodes, 2, case.kv_heads, case.dim), case.dtype)
+    traced = jax.jit(run).trace(queries, entries, np.full(rows, case.prefix, np.int32))
+    assert traced.lower(lowering_platforms=("cuda",)).as_text().count("@mosaic_gpu") == 2

@@ -62,11 +62,11 @@ class Command:
         self._reader.join()
         return seconds
 
-    def wait_for(self, start: str) -> tuple[float, str]:
-        """The last line so far that starts like this, once there is one."""
+    def wait_for(self, *starts: str) -> tuple[float, str]:
+        """The last line so far that starts like one of these, once there is one."""
         with self._changed:
             while True:
-                if found := [line for line in self.lines if line[1].startswith(start)]:
+                if found := [line for line in self.lines if line[1].startswith(starts)]:
                     return found[-1]
                 if self._is_silent:
                     break

@@ -6,7 +6,7 @@ import itertools
 import json
 import os
 import threading
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -139,8 +139,8 @@ def serve(
 
 
 def _report(compiling: list[Future[None]]) -> None:
-    wait(compiling)
-    terminal.say("Every batch size is ready")
+    failed = sum(future.exception() is not None for future in compiling)
+    terminal.say(f"Compiling failed for {failed} of the programs" if failed else "Every batch size is ready")
 
 
 def _keys_in_environment() -> list[str] | None:

@@ -5,7 +5,7 @@ import contextlib
 import logging
 import threading
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +13,7 @@ from jax.stages import Compiled
 
 from specjax.engine.executor import programs
 from specjax.engine.executor.trace_cache import TraceCache
+from specjax.errors import brief
 from specjax.kernels.device import host_cores
 
 type Build = Callable[[], None]
@@ -98,16 +99,17 @@ class Compiler:
         if is_taken_back:
             self._finish(program)
         elif program in self._futures:
-            self._futures[program].result()
+            wait([self._futures[program]])
 
     def _run(self) -> None:
         while job := self._next():
             program, build = job
             try:
                 build()
-            except Exception:  # its first call meets the same error, and has somebody to tell
-                _log.debug("Compiling %s failed", program, exc_info=True)
-            self._finish(program)
+            except Exception as error:
+                self._fail(program, error)
+            else:
+                self._finish(program)
 
     def _next(self) -> tuple[Program, Build] | None:
         with self._lock:
@@ -122,6 +124,12 @@ class Compiler:
     def _finish(self, program: Program) -> None:
         self._deferred.discard(program)
         self._futures[program].set_result(None)
+
+    def _fail(self, program: Program, error: Exception) -> None:
+        """One that was deferred stays so. A call tries again, and has somebody to tell."""
+        if self.is_deferred(program):
+            _log.error("The engine goes on without %s, which did not compile: %s", program, brief(error))
+        self._futures[program].set_exception(error)
 
     def _shut_down(self) -> None:
         """A thread that is inside XLA while the interpreter is torn down would crash it."""

@@ -14,7 +14,7 @@ from specjax.kernels.matmul.quantized import QuantizedMatrix, Weight
 
 type Counters = Int[Array, " 128"]  # zeros, by which a kernel's blocks wait for each other. It returns new ones
 
-MOST_TOKENS = 64
+MOST_TOKENS = 32  # with 64, separate kernels measured faster
 _WIDEST_NORM = 16_384
 
 

@@ -162,9 +162,9 @@ def _kernel(
     plgpu.copy_gmem_to_smem(queries.at[block, pl.ds(block * 0, ROWS)], query_tile, queries_ready)
     node = _Node(records.at[own], scale)
     gather.start_gather(data.at[layer[0], :, :, kv_head], indices.at[own], keys, values)
-    # These are read and added while the pages are on their way.
-    folds = [fold_lanes(*far, head, first_row + start) for start in range(0, size, 8)] if far else []
-    folds = lax.optimization_barrier(folds)
+    folds = []
+    if far:  # these are read and added while the pages are on their way
+        folds = lax.optimization_barrier([fold_lanes(*far, head, first_row + start) for start in range(0, size, 8)])
     gather.finish_gather()
 
     @contextlib.contextmanager
