@@ -4,12 +4,13 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.experimental.mosaic.gpu as mgpu
 import jax.experimental.pallas.mosaic_gpu as plgpu
 from jax.extend.mlir import ir
 from jaxlib.mlir.dialects import nvvm
 
-from specjax.kernels.sm90 import Ref
+from specjax.kernels.sm90 import READ_ONLY, Ref
 
 _LOAD = nvvm.CpAsyncBulkTensorGlobalToSharedClusterOp
 
@@ -20,7 +21,8 @@ def copy_once(source: Ref, target: Ref, barrier: Ref) -> None:
     Weights would push out the kernels' own code and tables. It needs the `Lane` lowering.
     """
     plgpu.copy_gmem_to_smem(source, target, barrier)
-    _mark_last_copy()
+    if jax.__version_info__ < (0, 12):  # later ones write the copy as PTX, which has no place for a hint
+        _mark_last_copy()
 
 
 def _mark_last_copy() -> None:
@@ -51,7 +53,7 @@ def _prefetch_rows(matrix: Ref, every: int) -> None:
     rows, width = matrix.shape
     itemsize = matrix.dtype.itemsize
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(),))
+    @plgpu.inline_mgpu(arg_types=(READ_ONLY,))
     def start(_: Any, matrix: Any) -> None:
         stride = matrix.type.get_strides_and_offset()[0][0]
         ptx = f"""{{

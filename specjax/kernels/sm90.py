@@ -11,6 +11,10 @@ from jaxtyping import Array, Shaped
 
 type Ref = Any  # Pallas has no public type for a sliced or swizzled reference
 
+# For `inline_mgpu`. JAX 0.12 refuses a kernel that might write to an input, and 0.11 cannot be told otherwise.
+_NOT_WRITTEN: dict[str, Any] = {"write": False} if hasattr(plgpu.RefType, "write") else {}
+READ_ONLY = plgpu.RefType(**_NOT_WRITTEN)
+
 ROWS = 64  # of the left operand of a warpgroup's matrix instruction
 
 BY_ROW = plgpu.Layout.WGMMA.reduce(1)

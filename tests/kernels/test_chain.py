@@ -15,7 +15,6 @@ import numpy as np
 import pytest
 
 from specjax.decode import COMPILER_OPTIONS
-from specjax.kernels import l2
 from specjax.kernels.device import device_profile
 from specjax.kernels.matmul.chain import choose_chain, multiply_chain, multiply_link, no_counts
 from specjax.kernels.matmul.link import Link
@@ -120,7 +119,6 @@ def test_an_interpreted_chain_matches_xla(case, monkeypatch):
     pretend_device(monkeypatch, sms=1)
     monkeypatch.setattr(codes, "move_bits", move_bits)
     monkeypatch.setattr(counters, "_by_one_thread", lambda *_: None)
-    monkeypatch.setattr(l2, "copy_once", plgpu.copy_gmem_to_smem)
     monkeypatch.setattr(work, "overlaid", lambda *groups: groups)
     assert choose_chain("mosaic", x.dtype, case.tokens, links).backend == "mosaic"
     # A 16-bit link reads rows that are still on their way, past its last token.

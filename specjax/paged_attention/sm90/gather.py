@@ -8,7 +8,7 @@ from typing import Any
 import jax.experimental.mosaic.gpu as mgpu
 import jax.experimental.pallas.mosaic_gpu as plgpu
 
-from specjax.kernels.sm90 import SWIZZLED, Ref
+from specjax.kernels.sm90 import READ_ONLY, SWIZZLED, Ref
 
 _THREADS = 128
 _CHUNK = 16  # bytes of one copy, and of the pieces that the swizzle moves
@@ -26,7 +26,7 @@ def start_gather(source: Ref, indices: Ref, keys: Ref, values: Ref) -> None:
     at_once = _THREADS // chunks
     passes = range(rows // at_once)
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), plgpu.RefType(), plgpu.RefType(SWIZZLED), plgpu.RefType(SWIZZLED)))
+    @plgpu.inline_mgpu(arg_types=(READ_ONLY, READ_ONLY, plgpu.RefType(SWIZZLED), plgpu.RefType(SWIZZLED)))
     def start(_: Any, source: Any, indices: Any, keys: Any, values: Any) -> None:
         to_values = 2 * source.type.get_strides_and_offset()[0][1]
         lines = [
