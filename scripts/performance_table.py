@@ -126,7 +126,7 @@ def _runs(numbers: list[str]) -> str:
 
 
 def _machine(machine: dict[str, Any]) -> str:
-    return f"{machine['device']}, with JAX {machine['jax']}, Flax {machine['flax']} and specjax {machine['specjax']}"
+    return f"{machine['device']}, with JAX {machine['jax']} and Flax {machine['flax']}"
 
 
 def _model(run: Run) -> list[str]:
