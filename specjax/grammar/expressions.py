@@ -54,6 +54,7 @@ class Rule:
     body: "Expression" = Choice(())
     # No text of a closed rule begins another, as its last byte is a bracket or the like. It can have a stack frame.
     closed: bool = False
+    is_guess: bool = False  # whether it may turn out not to be closed
     # Above 0 if it has a counter: how far that is followed in states, while another rule may fit the text too.
     counted_in_states: int = 0
 

@@ -12,6 +12,7 @@ def up_to(tags: Mapping[bytes, Expression], alphabet: int, budget: Budget, *, ma
 
     A node is the longest start of a tag that the text ends with.
     """
+    budget.spend(sum(len(tag) ** 2 for tag in tags))
     starts = list(dict.fromkeys([b"", *(tag[:size] for tag in tags for size in range(len(tag)))]))
     numbers = {start: number for number, start in enumerate(starts)}
     telling = {byte for tag in tags for byte in tag}

@@ -3,7 +3,7 @@
 from specjax.errors import RequestError
 
 MAX_CHARACTERS = 500_000
-MAX_STEPS = 8_000_000
+MAX_STEPS = 5_000_000
 MAX_STATES = 2**17
 MAX_CELLS = 2**23
 MAX_NESTING = 256  # the frames of a row's stack

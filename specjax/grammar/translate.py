@@ -48,7 +48,7 @@ class Translator:
             case "json_schema":
                 return self._schema(fields["json_schema"], fields["fallback"])
             case "regex":
-                return patterns.language_of(patterns.parse(fields["pattern"]), self._budget).expression()
+                return patterns.whole_matches(fields["pattern"], self._budget).expression()
             case "grammar":
                 grammar = notation.read(fields["grammar"], self._budget, self._schemas.expression)
                 recursion.rewrite(grammar.rules, self._budget)

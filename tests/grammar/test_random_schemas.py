@@ -71,4 +71,4 @@ def test_whatever_is_allowed_is_valid_and_can_be_finished(compiled, tokenizer, s
         validator = jsonschema.Draft202012Validator(schema)
         for text in walks(automaton, tokenizer, 8):
             assert validator.is_valid(json.loads(text)), (schema, text)
-    assert accepted > 50
+    assert accepted > 40  # the others have no value, or are refused

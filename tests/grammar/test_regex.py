@@ -40,7 +40,7 @@ def test_a_regex_agrees_with_python(compiled, tokenizer, pattern):
 
 
 def language(pattern, **options):
-    return patterns.language_of(patterns.parse(pattern), Budget(), **options)
+    return patterns.language_of(patterns.parse(pattern, Budget()), Budget(), **options)
 
 
 def random_regex(rng, depth):

@@ -115,6 +115,10 @@ SCHEMAS = {
         {"properties": dict.fromkeys("abc", NULL), "oneOf": [{"required": ["a"]}, {"required": ["b"]}]},
         [dict.fromkeys("a"), dict.fromkeys("bc")],
     ),
+    "many titled values": ({"oneOf": [{"const": n, "title": str(n)} for n in range(600)]}, [599]),
+    "not these objects": ({"properties": {"a": {"enum": [1, 2]}}, "not": {"const": {"a": 1}}}, [{}, {"a": 2}]),
+    "password": (STRING | {"pattern": r"^(?=.*[a-z])(?=.*[A-Z])(?=.*\d).{8,64}$"}, ["abcDEF12"]),
+    "huge counts": (array(STRING | {"maxLength": 2**64}, maxItems=2**63), [["a", "b"]]),
     "not": (STRING | {"not": {"anyOf": [{"enum": ["a"]}, {"pattern": "^b"}]}}, ["", "ab"]),
     "condition": (
         record(a=INTEGER, b={})
@@ -244,7 +248,8 @@ def doubling(levels):
         (record(a="string"), "must be an object or a boolean"),
         ('{"type": ', "not valid JSON"),
         ({"const": float("nan")}, "not valid JSON"),
-        (doubling(40), "No value"),
+        ({"pattern": r"\p{L}" * 5000}, "too large"),
+        (doubling(40), "too large"),
     ],
 )
 def test_a_refusal_names_its_cause(compiled, schema, cause):

@@ -51,6 +51,7 @@ def test_a_refused_schema_gives_way_to_its_fallback_or_is_pointed_out(compiled, 
         ({"type": "any_text", "excludes": [""]}, "not empty"),
         ({"type": "triggered_tags", "triggers": ["["], "tags": TAGS}, "must begin with one of the triggers"),
         ({"type": "const_string", "value": "\ud800"}, "surrogate"),
+        ({"type": "any_text", "excludes": ["ab" * 100_000]}, "too large"),
         ({"type": "or", "elements": []}, "No text fits"),
     ],
 )

@@ -14,8 +14,9 @@ from specjax.grammar.expressions import UNBOUNDED
 from specjax.grammar.limits import MAX_ACTIONS, MAX_NESTING, Budget
 
 # Classes are in the order of their first bytes, so that those which a state allows lie close together. The many states
-# that come after a JSON value allow just these.
-_FIRST_BYTES = b'\t\n ,]}:"'
+# around JSON's values allow just these.
+_FIRST_BYTES = b']},\t\n ":[{-0123456789.tfn'
+_MIXERS = np.random.default_rng(0).integers(2**64, size=STATE + 1, dtype=np.uint64)
 
 
 def lift(
@@ -79,21 +80,22 @@ def _cells(
     cells = entries[:, TARGET] + MAX_ACTIONS
     is_bounded = (entries[:, LOW] > 0) | (entries[:, HIGH] < UNBOUNDED)
     [acting] = np.nonzero(is_bounded | (entries[:, EXIT] >= 0) | (entries[:, PUSHES] > 0) | (entries[:, COUNTS] > 0))
-    stored = entries[acting].tobytes()
-    size = entries.itemsize * entries.shape[1]
-    numbers: dict[bytes, int] = {}
-    keys = (stored[start : start + size] for start in range(0, len(stored), size))
-    places = np.array([numbers.setdefault(key, len(numbers)) for key in keys], np.int64)
-    distinct = np.frombuffer(b"".join(numbers), np.int32).reshape(-1, entries.shape[1])
+    rows = entries.take(acting, axis=0)
+    # Equal rows come together under a hash. If others fall between them, an action is merely stored twice.
+    by_hash = np.argsort(rows.astype(np.uint64) @ _MIXERS, kind="stable")
+    rows = rows.take(by_hash, axis=0)
+    is_new = np.append(True, (rows[1:] != rows[:-1]).any(axis=1))[: len(rows)]
+    distinct = rows[is_new]
+    places = np.cumsum(is_new) - 1
 
     # Effects are numbered as they are found, shorter bytes first. So where a state has too many, long tokens lose.
     found_at = np.full(len(distinct), len(class_of))
-    np.minimum.at(found_at, places, owners[acting])
+    np.minimum.at(found_at, places, owners[acting[by_hash]])
     order = np.lexsort((found_at, distinct[:, STATE]))
     starts = np.searchsorted(distinct[order, STATE], np.arange(count))
     ranks = np.empty(len(order), np.int64)
     ranks[order] = np.arange(len(order)) - starts[distinct[order, STATE]]
-    cells[acting] = np.where(ranks < MAX_ACTIONS, ranks, -1)[places]
+    cells[acting[by_hash]] = np.where(ranks < MAX_ACTIONS, ranks, -1)[places]
     actions = distinct[order, :STATE]
     pops = actions[:, EXIT] >= 0
     actions[pops, TARGET] = class_of[actions[pops, TARGET]]

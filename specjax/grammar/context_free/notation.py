@@ -181,7 +181,7 @@ class _Reader:
 
     def _regex(self, pattern: str) -> Expression:
         """A lexer takes the first match, and that of a lazy regex is the shortest."""
-        language = patterns.language_of(patterns.parse(pattern), self._budget)
+        language = patterns.whole_matches(pattern, self._budget)
         return (shortest_matches(language, self._budget) if _LAZY.search(pattern) else language).expression()
 
 

@@ -176,7 +176,7 @@ class _Closer:
             if not self._nullable(part):
                 is_opened = True
                 if inner and not self._recurses(part):
-                    done.append(Rule(self._name, series(*inner), closed=True))
+                    done.append(Rule(self._name, series(*inner), closed=True, is_guess=True))
                     inner = []
         return series(*done, *inner)
 

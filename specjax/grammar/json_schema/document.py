@@ -7,7 +7,7 @@ from urllib.parse import unquote, urldefrag, urljoin
 
 from specjax.errors import RequestError
 from specjax.grammar.json_schema.keywords import Derived, Keywords, constraints
-from specjax.grammar.limits import check_length
+from specjax.grammar.limits import Budget, check_length
 
 _DATA = ("enum", "const", "default", "examples")
 _BY_NAME = ("properties", "patternProperties", "$defs", "definitions", "dependencies", "dependentSchemas")
@@ -32,7 +32,9 @@ def json_text(value: Mapping[str, Any] | str, what: str = "schema") -> str:
 class Document:
     """Schemas are told apart by identity, so it keeps all that it has seen."""
 
-    def __init__(self, root: Any) -> None:
+    def __init__(self, root: Any, budget: Budget) -> None:
+        self._budget = budget
+        self._by_text: dict[str, Keywords] = {}
         dialect = str(root.get("$schema", "")) if isinstance(root, dict) else ""
         self._id_sets_base = "draft-03" in dialect or "draft-04" in dialect
         self._root = root
@@ -43,15 +45,24 @@ class Document:
             self._index(root, _ROOT)
         except ValueError as error:
             raise RequestError(f"The schema has an id that is not an address: {error}.") from None
+        self._has_several_bases = len(set(self._bases.values())) > 1
 
     def keywords(self, schema: Any) -> Keywords:
         """Its `constraints`, where a `$ref` is the schema that it points to."""
         if id(schema) not in self._keywords:
-            kept = constraints(schema)
-            if "$ref" in kept and not isinstance(schema, Derived):
-                kept["$ref"] = self._follow(kept["$ref"], self._bases.get(id(schema), _ROOT))
-            self._keywords[id(schema)] = schema, kept
+            self._keywords[id(schema)] = schema, schema if isinstance(schema, Derived) else self._read(schema)
         return self._keywords[id(schema)][1]
+
+    def _read(self, schema: Any) -> Keywords:
+        """Equal keywords are one object, and so come to share their states."""
+        kept = constraints(schema)
+        text = json.dumps(kept)
+        self._budget.spend(8 + len(text) // 32)
+        if "$ref" in kept:
+            kept["$ref"] = self._follow(kept["$ref"], self._bases.get(id(schema), _ROOT))
+        if '"$ref"' in text and self._has_several_bases:
+            return kept
+        return self._by_text.setdefault(text, kept)
 
     def sure_parts(self, *schemas: Any) -> list[Keywords]:
         """The keywords of these schemas, and of all that they hold in `$ref` and `allOf`."""

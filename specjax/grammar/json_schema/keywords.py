@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from specjax.errors import RequestError
+from specjax.grammar.expressions import UNBOUNDED
 
 type Keywords = dict[str, Any]
 
@@ -29,6 +30,7 @@ OF_TYPE = {
     "boolean": set(),
     "null": set(),
 }
+_LARGEST_COUNT = UNBOUNDED - 2  # no output comes near it
 _UNSUPPORTED = ("$dynamicRef", "$recursiveRef")
 
 
@@ -87,8 +89,6 @@ def constraints(schema: Any) -> Keywords:
         raise RequestError(f"A schema must be an object or a boolean, not {type(schema).__name__}.")
     if isinstance(schema, bool):
         return {} if schema else {"type": []}
-    if isinstance(schema, Derived):
-        return schema
     for keyword in _UNSUPPORTED:
         if keyword in schema:
             raise RequestError(f"The schema keyword {keyword!r} cannot be enforced.")
@@ -98,7 +98,7 @@ def constraints(schema: Any) -> Keywords:
         if not is_valid(value):
             raise RequestError(f"The schema keyword {keyword!r} must be {expected}.")
 
-    kept |= {keyword: int(kept[keyword]) for keyword in _COUNTS if keyword in kept}
+    kept |= {keyword: min(int(kept[keyword]), _LARGEST_COUNT) for keyword in _COUNTS if keyword in kept}
     if "const" in kept:
         value = kept.pop("const")
         kept["enum"] = [value] if identity(value) in map(identity, kept.get("enum", [value])) else []

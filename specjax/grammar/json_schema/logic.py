@@ -74,12 +74,8 @@ class Logic:
     def _new_choices(self, part: Keywords) -> Iterator[Sequence[Any]]:
         if "anyOf" in part:
             yield part["anyOf"]
-        if branches := part.get("oneOf"):
-            self._budget.spend(len(branches) ** 2)
-            others = [negated(branch) for branch in branches]
-            yield [Derived(allOf=[each, *others[:index], *others[index + 1 :]]) for index, each in enumerate(branches)]
-        elif branches is not None:
-            yield []
+        if "oneOf" in part:
+            yield self._exclusive(part["oneOf"])
         if "if" in part and ("then" in part or "else" in part):
             yield [
                 Derived(allOf=[part["if"], part.get("then", True)]),
@@ -87,6 +83,16 @@ class Logic:
             ]
         for name, needed in part.get("dependencies", ()):
             yield [Derived(type=["object"], required=[name], allOf=[needed]), without(name)]
+
+    def _exclusive(self, branches: list[Any]) -> Sequence[Any]:
+        """Each with the others negated, unless they are plainly lists of different values."""
+        lists = [self._document.keywords(branch).get("enum") for branch in branches]
+        values = [identity(value) for listed in lists for value in listed or ()]
+        if None not in lists and len(set(values)) == len(values):
+            return branches
+        self._budget.spend(len(branches) ** 2)
+        others = [negated(branch) for branch in branches]
+        return [Derived(allOf=[each, *others[:index], *others[index + 1 :]]) for index, each in enumerate(branches)]
 
     def _chosen(self, drafts: list[_Draft]) -> list[_Draft]:
         """With all their choices made."""

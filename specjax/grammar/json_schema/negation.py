@@ -44,8 +44,11 @@ def _of_values(keywords: Keywords) -> Iterator[tuple[str, Any]]:
     if is_integer_only(keywords):
         yield "number", Derived({"!integer": True})
     for name in TYPES if "enum" in keywords else ():
-        if name not in ("object", "array"):
-            yield name, Derived({"!enum": [value for value in keywords["enum"] if type_of(value) == name]})
+        values = [value for value in keywords["enum"] if type_of(value) == name]
+        if name in ("object", "array"):
+            yield name, Derived(allOf=[negated(_like(value)) for value in values])
+        else:
+            yield name, Derived({"!enum": values})
     for bound, opposite in _OPPOSITES.items():
         if bound in keywords:
             yield "number", Derived({opposite: keywords[bound]})
@@ -56,6 +59,13 @@ def _of_values(keywords: Keywords) -> Iterator[tuple[str, Any]]:
             yield name, Derived({f"min{what}": keywords[f"max{what}"] + 1})
     if "pattern" in keywords:
         yield "string", Derived({"!pattern": keywords["pattern"]})
+
+
+def _like(value: dict[str, Any] | list[Any]) -> Derived:
+    """A schema that this value fits, and few others."""
+    if isinstance(value, list):
+        return Derived(prefixItems=[Derived(enum=[item]) for item in value], minItems=len(value), maxItems=len(value))
+    return Derived(required=list(value), properties={name: Derived(enum=[value[name]]) for name in value})
 
 
 def _of_members(keywords: Keywords) -> Iterator[tuple[str, Any]]:

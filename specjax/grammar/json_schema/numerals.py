@@ -78,7 +78,7 @@ class Numbers:
                 whole, fraction = divmod(int(value), 10**numerals.decimals)
                 digits = str(fraction).zfill(numerals.decimals).rstrip("0")
                 unwanted.append(rf"{whole}\.{digits}0*" if digits else rf"{whole}(?:\.0*)?")
-        outside = [patterns.language_of(patterns.parse("|".join(unwanted)), budget)] if unwanted else []
+        outside = [patterns.whole_matches("|".join(unwanted), budget)] if unwanted else []
         start: _Whole | _Decimals = _Whole()
         return combined([explore(start, numerals.moves, numerals.accepts, budget)], outside, budget).expression()
 

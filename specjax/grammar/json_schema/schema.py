@@ -33,7 +33,7 @@ class SchemaWriter:
         self.numbers = functools.cache(lambda numbers: numbers.expression(budget))
 
     def expression(self, schema: Any) -> Expression:
-        return _Writer(Document(schema), self).write(schema)
+        return _Writer(Document(schema, self.budget), self).write(schema)
 
 
 class _Writer:

@@ -53,7 +53,7 @@ class Strings:
         return combined([texts.language, of_lengths(texts.low, texts.high, self._budget)], [], self._budget)
 
     def _matching(self, pattern: str, *, widest: bool = False) -> Language:
-        parsed = patterns.parse(ecma.as_python(pattern, widest=widest))
+        parsed = patterns.parse(ecma.as_python(pattern, widest=widest), self._budget)
         return patterns.language_of(parsed, self._budget, anywhere=True, widest=widest)
 
     def _new_texts(
@@ -68,7 +68,7 @@ class Strings:
         lengths = [(low, high), *((0, formats.LONGEST.get(name)) for name in names)]
         inside = []
         for pattern in wanted:
-            parsed = patterns.parse(ecma.as_python(pattern))
+            parsed = patterns.parse(ecma.as_python(pattern), self._budget)
             lengths.append(patterns.take_lengths(parsed))
             inside.append(patterns.language_of(parsed, self._budget, anywhere=True))
         outside = [self.matching(pattern, widest=True) for pattern in unwanted]
@@ -114,7 +114,7 @@ def _counted(language: Language, low: int, high: int | None, spell: Callable[[Ch
 @functools.cache
 def _fixed(pattern: str) -> Language:
     """One of our own, which costs no grammar anything."""
-    return patterns.language_of(patterns.parse(pattern), Budget())
+    return patterns.whole_matches(pattern, Budget())
 
 
 @functools.cache

@@ -4,6 +4,7 @@ import bisect
 import functools
 import re
 import sys
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -114,6 +115,13 @@ def with_property(name: str) -> Charset:
         return _runs(regex.finditer(rf"\p{{{name}}}+", _every_character()))
     except regex.error:
         raise RequestError(f"The regex is not valid: Unicode has no property {name!r:.40}.") from None
+
+
+@functools.cache
+def long_assigned() -> Charset:
+    """The characters that Python's own tables know. Newer ones have no properties for many a checker."""
+    assigned = np.fromiter(map("Cn".__ne__, map(unicodedata.category, _every_character())), bool)
+    return tuple(np.flatnonzero(np.diff(assigned, prepend=False, append=False)).tolist())
 
 
 @functools.cache

@@ -38,8 +38,9 @@ _REFUSED = {
 }
 
 
-def parse(pattern: str) -> Parsed:
+def parse(pattern: str, budget: Budget) -> Parsed:
     check_length(pattern, "its regex")
+    budget.spend(len(pattern))
     try:
         with warnings.catch_warnings(action="ignore", category=FutureWarning):
             return _parser.parse(pattern)
@@ -60,18 +61,34 @@ def language_of(parsed: Parsed, budget: Budget, *, anywhere: bool = False, wides
     return explore(places.formula(start, True), places.moves, _holds_at_end, budget)
 
 
+def whole_matches(pattern: str, budget: Budget) -> Language:
+    return language_of(parse(pattern, budget), budget)
+
+
 def take_lengths(parsed: Parsed) -> tuple[int, int | None]:
-    """Where one count sets the length, as in `^id-[a-z]{1,900}$`, free it in place. Return the lengths that it gave."""
+    """Where one count sets the length, free it in place, and return the lengths that it gave.
+
+    That is so in `^id-[a-z]{1,900}$`, and after `^(?=.{1,900}$)`.
+    """
+    if len(parsed) > 1 and parsed[0] in _STARTS and parsed[1][0] is _parser.ASSERT and parsed[1][1][0] > 0:
+        ahead = parsed[1][1][1]
+        if len(ahead) > 1 and ahead[-1] in _ENDS and not ahead[1:].getwidth()[0] and _counts_characters(ahead[0]):
+            kind, (least, most, body) = ahead[0]
+            ahead.data = [(kind, (0, _parser.MAXREPEAT, body)), ahead[-1]]
+            return least, most
     anchored = len(parsed) > 1 and parsed[0] in _STARTS and parsed[-1] in _ENDS
     varying = [index for index in range(len(parsed)) if len(set(parsed[index : index + 1].getwidth())) > 1]
-    if not anchored or len(varying) != 1 or parsed[varying[0]][0] not in _REPEATS:
+    if not anchored or len(varying) != 1 or not _counts_characters(parsed[varying[0]]):
         return 0, None
-    kind, (least, most, body) = parsed[varying[0]]
-    if body.getwidth() != (1, 1) or most == _parser.MAXREPEAT:
-        return 0, None
+    kind, (least, _, body) = parsed[varying[0]]
     shortest, longest = parsed.getwidth()
     parsed[varying[0]] = kind, (min(least, 1), _parser.MAXREPEAT, body)
     return shortest, longest
+
+
+def _counts_characters(item: tuple[Any, Any]) -> bool:
+    kind, value = item
+    return kind in _REPEATS and value[1] != _parser.MAXREPEAT and value[2].getwidth() == (1, 1)
 
 
 class _Places:
@@ -89,7 +106,7 @@ class _Places:
         return len(self.all) - 1
 
     def sequence(self, items: Sequence[tuple[Any, Any]], flags: int, then: int, widest: bool) -> int:
-        self._budget.spend(1)
+        self._budget.spend(3)
         for kind, value in reversed(list(items)):
             then = self._item(kind, value, flags, then, widest)
         return then
@@ -151,7 +168,11 @@ class _Places:
                     following = [then] * at_start
                 case ("both", ahead, negated, then):
                     first = self.formula(ahead, at_start)
-                    terms |= self._both(_negation(first) if negated else first, self.formula(then, at_start))
+                    if negated:
+                        first = _negation(first)
+                    elif len(first) > 1:  # as one atom, it does not multiply the terms
+                        first = _negation(_negation(first))
+                    terms |= self._both(first, self.formula(then, at_start))
                 case ("rest",):
                     terms |= _TRUE
                 case _:
@@ -193,7 +214,7 @@ class _Places:
         return _any(terms)
 
     def _both(self, first: _Formula, second: _Formula) -> _Formula:
-        self._budget.spend(1 + len(first) * len(second) // 2)
+        self._budget.spend(1 + sum(map(len, first)) * len(second) // 2 + len(first) * sum(map(len, second)) // 2)
         return frozenset(one | other for one in first for other in second)
 
 

@@ -1,0 +1,1 @@
+"""From expressions to an automaton over tokens: `nfa.py`, then `machine.py`, then `lift.py`."""
