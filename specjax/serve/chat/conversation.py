@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 
-from specjax.engine.params.sampling import GRAMMARS, SamplingParams
+from specjax.engine.params.controls import GRAMMARS
+from specjax.engine.params.sampling import SamplingParams
 from specjax.serve.chat.call_grammar import grammar_for
 from specjax.serve.chat.prompt import chat_prompt
 from specjax.serve.chat.tools import read_tools

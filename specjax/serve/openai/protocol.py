@@ -6,7 +6,8 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
-from specjax.engine.params.sampling import GRAMMARS, SamplingParams
+from specjax.engine.params.controls import GRAMMARS
+from specjax.engine.params.sampling import SamplingParams
 from specjax.serve.errors import ApiError
 from specjax.serve.json_object import ClosedObject, Json, any_of, one_of, refusal
 
