@@ -28,6 +28,8 @@ if TYPE_CHECKING:
     from specjax.errors import ModelError as ModelError
     from specjax.errors import RequestError as RequestError
     from specjax.errors import SpecjaxError as SpecjaxError
+    from specjax.media.transcription import Segment as Segment
+    from specjax.media.transcription import Transcription as Transcription
     from specjax.model.families.llama import Llama as Llama
     from specjax.model.families.llama import LlamaConfig as LlamaConfig
     from specjax.model.loading.kinds import load_model as load_model
@@ -55,9 +57,11 @@ _HOMES = {
     "RequestError": "errors",
     "Result": "engine.requests.results",
     "SamplingParams": "engine.params.sampling",
+    "Segment": "media.transcription",
     "SpecjaxError": "errors",
     "Stats": "engine.requests.results",
     "TokenLogprob": "engine.requests.results",
+    "Transcription": "media.transcription",
     "check_model": "engine.check_model",
     "load_drafter": "engine.setup.drafters",
     "load_model": "model.loading.kinds",

@@ -44,7 +44,7 @@ _REACHED = {
 }
 # Users never call these classes, so a new field breaks nobody.
 _GIVEN = {
-    *("Beam", "Delta", "Job", "Metrics", "Result", "Stats", "TokenLogprob"),
+    *("Beam", "Delta", "Job", "Metrics", "Result", "Segment", "Stats", "TokenLogprob", "Transcription"),
     *("Chunk", "Context", "Generation", "Pools", "Sampling", "Seen"),
     *("Target", "Transformer"),
 }
@@ -65,7 +65,12 @@ _ONLY = {
     "Tree": ["chain", "live", "max_depth", "parents", "tokens"],
 }
 _MEMBERS_NOT_SHOWN = {
-    *("specjax.LLM.backend", "specjax.LLM.max_model_len", "specjax.LlamaConfig.kv_dtype"),
+    *(
+        "specjax.LLM.backend",
+        "specjax.LLM.transcribe_windows",
+        "specjax.LLM.max_model_len",
+        "specjax.LlamaConfig.kv_dtype",
+    ),
     *("specjax.decode.DraftModel.model", "specjax.decode.DraftModel.shape"),
 }
 _ARGUMENTS_NOT_SHOWN = {

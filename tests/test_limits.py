@@ -93,6 +93,7 @@ CONSTANTS = {
     "Memory of cached grammars": compiler.CACHE_BYTES,
     "--max-body-bytes": ServerSettings.max_body_bytes,
     "--max-media-bytes, which adds to it if the model takes media": ServerSettings.max_media_bytes,
+    "--max-audio-seconds, of a recording to transcribe": ServerSettings.max_audio_seconds,
     "Pixels in an image": images.MAX_PIXELS,
     "Inputs of each kind in a prompt, by default": limits.MEDIA_PER_PROMPT,
     "A file behind an http or file URL": urls.MAX_FETCHED_BYTES,

@@ -23,7 +23,8 @@ def test_every_library_that_the_package_imports_is_a_dependency():
                 imported |= {alias.name.partition(".")[0] for alias in node.names}
             elif isinstance(node, ast.ImportFrom) and not node.level:
                 imported.add(node.module.partition(".")[0])
-    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    listed = project["dependencies"] + project["optional-dependencies"]["audio"]
     declared = {re.match(r"[\w-]+", line)[0].replace("-", "_") for line in listed}
     assert "jax" in imported and "torch" not in declared
     assert {PACKAGE_OF.get(name, name) for name in imported - sys.stdlib_module_names} - declared == {"specjax"}

@@ -32,13 +32,17 @@ class NoCache(Struct, FromZeros):
         if heads.sink_logits is not None:
             return self._with_sink_logits(queries, keys, values, heads.scale, heads.sink_logits), self
         mask = None
+        bias = None
         implementation: Literal["cudnn", "xla"] = "xla"
         if self.window is not None and self.window < length:
             mask = self._seen(length)[None, None]
+        elif heads.distance_bias is not None:
+            back = jnp.arange(length)[:, None] - jnp.arange(length)
+            bias = heads.distance_bias.at[:, jnp.abs(back)].get(mode="clip")[None]
         elif device_profile().has_cudnn_attention and queries.dtype == jnp.bfloat16 and head_dim in (64, 128):
             implementation = "cudnn"
         mixed = jax.nn.dot_product_attention(
-            queries, keys, values, mask=mask, scale=heads.scale, is_causal=True, implementation=implementation
+            queries, keys, values, bias, mask=mask, scale=heads.scale, is_causal=True, implementation=implementation
         )
         return mixed, self
 

@@ -19,6 +19,13 @@ def transformers_class(name: str) -> Any:
         return getattr(import_transformers(), name)
 
 
+def whisper_languages() -> dict[str, str]:
+    """Each code's name in English."""
+    with _quietly():
+        from transformers.models.whisper.tokenization_whisper import LANGUAGES
+    return LANGUAGES
+
+
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
     def is_useful(record: logging.LogRecord) -> bool:

@@ -18,6 +18,7 @@ from specjax.cli.commands.doctor import doctor
 from specjax.cli.commands.generate import generate
 from specjax.cli.commands.serve import serve
 from specjax.cli.commands.train import train
+from specjax.cli.commands.transcribe import transcribe
 from specjax.cli.failures import reported
 from specjax.cli.vllm_flags import TakesVllmFlags
 
@@ -38,6 +39,7 @@ app = typer.Typer(
 )
 app.command()(generate)
 app.command()(chat)
+app.command()(transcribe)
 app.command(cls=TakesVllmFlags)(serve)
 app.command(short_help="Write a checkpoint as an Orbax folder.")(convert)
 app.command()(train)

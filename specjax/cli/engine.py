@@ -1,4 +1,4 @@
-"""The options that `generate`, `chat` and `serve` share, and the `LLM` that they describe."""
+"""The options that `generate`, `chat`, `transcribe` and `serve` share, and the `LLM` that they describe."""
 
 import dataclasses
 import functools
@@ -26,7 +26,7 @@ _DRAFTER_HELP = (
 
 @dataclasses.dataclass(frozen=True)
 class Engine:
-    """Each field is an option of the three commands, and but for adapters and hosts an argument of `LLM` too."""
+    """Each field is an option of those commands, and but for adapters and hosts an argument of `LLM` too."""
 
     model: common.Model
     revision: common.Revision = None

@@ -11,6 +11,7 @@ from specjax.decode.controls.pipeline import Controls
 from specjax.decode.sampling.sampler import Sampling
 from specjax.decode.tree import MAX_DEPTH, Path, Tree
 from specjax.kernels.gather import take
+from specjax.model.row_media import RowMedia
 from specjax.pytree import Struct
 
 
@@ -102,6 +103,7 @@ class Rows(Struct):
     predicted_from: Int[Array, " B"] | None = None  # `tokens` holds a prediction from here to its end
     recalled_from: Int[Array, " B"] | None = None  # and earlier replies from here up to that
     draft_settings: DraftSettings | None = None
+    media: RowMedia | None = None
 
     @classmethod
     def create(
@@ -119,6 +121,7 @@ class Rows(Struct):
         predicted_from: Int[Array, " B"] | None = None,
         recalled_from: Int[Array, " B"] | None = None,
         draft_settings: DraftSettings | None = None,
+        media: RowMedia | None = None,
     ) -> Self:
         """Rows with nothing cached yet. One of length 0 is empty. By default all of their tokens are the prompt."""
         status = jnp.select([lengths == 0, lengths >= limits], [Status.EMPTY, Status.LENGTH], Status.PREFILLING)
@@ -140,6 +143,7 @@ class Rows(Struct):
             predicted_from=predicted_from,
             recalled_from=recalled_from,
             draft_settings=draft_settings,
+            media=media,
         )
 
     @property

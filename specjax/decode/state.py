@@ -65,7 +65,9 @@ class Pools(Struct):
 
     def backend(self, requested: str, target: Target) -> Backend:
         """Whoever asks for "mosaic" by name is told if attention cannot have it."""
-        objections = [choose_attention("mosaic", pool).reason for pool in self.each()]
+        objections = [
+            choose_attention("mosaic", pool, biased=target.config.has_distance_bias).reason for pool in self.each()
+        ]
         if requested == "mosaic" and any(objections):
             raise refusal(next(filter(None, objections)))
         return choose_backend(requested, target.dtype).backend

@@ -1,5 +1,6 @@
 """The front door: prompts in, results out."""
 
+import collections
 import copy
 import dataclasses
 import functools
@@ -28,12 +29,14 @@ from specjax.engine.params.beam import Beam, BeamSearchParams
 from specjax.engine.params.defaults import generation_defaults
 from specjax.engine.params.fields import check_count, is_integer
 from specjax.engine.params.sampling import SamplingParams
+from specjax.engine.params.transcription import TranscriptionParams
 from specjax.engine.requests.input_processor import InputProcessor
 from specjax.engine.requests.job import Job, Listener, stream
 from specjax.engine.requests.loras import Loras
 from specjax.engine.requests.prompts import Prompt, Prompts
 from specjax.engine.requests.request import Request
 from specjax.engine.requests.results import Delta, Metrics, Result
+from specjax.engine.requests.sources import Sources
 from specjax.engine.scheduler.scheduler import Scheduler
 from specjax.engine.scheduler.warm_up import warm_up, warm_up_in_background
 from specjax.engine.scheduler.worker import Worker
@@ -50,8 +53,10 @@ from specjax.engine.setup.loaded_model import FoundTarget, LoadConfig, LoadedMod
 from specjax.engine.setup.media import Media
 from specjax.engine.setup.rules import build_rule, check_rule_fits, may_adapt
 from specjax.engine.setup.weights import NewWeights
+from specjax.engine.speech.transcriber import Progress, Run, Transcriber
 from specjax.errors import ConfigError, RequestError
 from specjax.kernels.choice import check_backend_name
+from specjax.media.transcription import Transcription
 from specjax.media.urls import UrlReader
 from specjax.model.adapters.lora_loader import read_lora
 from specjax.model.parallel.mesh import mesh_of, replicate
@@ -139,7 +144,11 @@ class LLM:
         adaptive = may_adapt(rule, adaptive)
         if generation_config not in ("specjax", "auto"):
             raise ConfigError(f"generation_config must be 'specjax' or 'auto', not {generation_config!r}")
-        sizes = {"max_loras": max_loras, "max_lora_rank": max_lora_rank, "max_prompt_vectors": max_prompt_vectors}
+        sizes: dict[str, Any] = {
+            "max_loras": max_loras,
+            "max_lora_rank": max_lora_rank,
+            "max_prompt_vectors": max_prompt_vectors,
+        }
         for name, size in sizes.items():
             check_count(name, size, least=1 if name == "max_lora_rank" else 0)
         load_config = LoadConfig(
@@ -161,11 +170,12 @@ class LLM:
         check_capacity_settings(found.config, max_model_len, kv_cache_tokens, gpu_memory_utilization)
         load_config.check(found.config)
         check_backend_name(backend)
-        self._model_defaults = functools.cache(functools.partial(generation_defaults, found.generation_config))
+        self._sources = Sources.of(found, max_model_len)
+        settings = self._sources.not_applied(found.generation_config) if self._sources else found.generation_config
+        self._model_defaults = functools.cache(functools.partial(generation_defaults, settings))
         self._defaults = self.generation_defaults if generation_config == "auto" else {}
         screen_drafter(drafter, found.config, found.tokenizer)
-        media = Media.find(found, limit_mm_per_prompt, mm_processor_kwargs)
-        encoder_pages = media.cache_pages(encoder_cache_tokens, max_model_len or found.config.max_positions)
+        media = Media.find(found, limit_mm_per_prompt, mm_processor_kwargs, encoder_cache_tokens)
         self._model, target = LoadedModel.load(found, load_config, progress=progress)
         self._media = media.load(found, target.dtype, progress=progress)
 
@@ -178,11 +188,12 @@ class LLM:
         self._placement = DrafterPlacement(drafting, target, drafter)
         drafting = self._placement.place(drafting)
         speculator = _speculator(target, drafting, rule, backend)
-        functions = tuple(logits_processors), tuple(stopping_criteria)
-        may_pack = can_pack(target) and not max_loras and rule.fidelity is Fidelity.TEXT
+        own_rules: list[LogitsProcessor] = [self._sources.speech] if self._sources and self._sources.speech else []
+        functions = (*own_rules, *logits_processors), tuple(stopping_criteria)
+        may_pack = can_pack(target) and not (max_loras or self._sources) and rule.fidelity is Fidelity.TEXT
         levels = SpeculationLevels(speculator.drafter, rows, adaptive=adaptive, may_pack=may_pack)
-        extras = Extras(target, self._model.abstract, **sizes, encoder_pages=encoder_pages)
-        encoders = Encoders(self._media.encoders, self._model.abstract, mesh_of(target), extras)
+        extras = Extras(target, self._model.abstract, **sizes, **self._media.tables(speculator, max_model_len, rows))
+        encoders = Encoders(self._media.encoders, self._model.abstract, extras)
         capacity = plan_capacity(target, levels, max_model_len, kv_cache_tokens, gpu_memory_utilization)
 
         request_encoder = RequestEncoder(
@@ -193,12 +204,13 @@ class LLM:
             drafting.size - 1,
             drafting.depth,
             first_feature=extras.vector_rows,
+            source_pages=self._sources.most_pages if self._sources else 0,
         )
         request_encoder.check_functions()
         self._runner = Runner(speculator, capacity, request_encoder, levels, extras, encoders, traces)
         self._loras = Loras(max_loras)
         self._input_processor = InputProcessor(
-            self._model, self._runner, self._loras, self._media, prefix_caching=enable_prefix_caching
+            self._model, self._runner, self._loras, self._media, self._sources, prefix_caching=enable_prefix_caching
         )
         self._scheduler = Scheduler(self._runner)
         self._thread = Worker(self._scheduler)
@@ -232,7 +244,12 @@ class LLM:
     @property
     def media_limits(self) -> dict[str, int]:
         """The kinds of media that a prompt may have, and how many of each."""
-        return self._media.accepted
+        return {"audio": 1} if self._sources and self._sources.extractor else self._media.accepted
+
+    @property
+    def is_encoder_decoder(self) -> bool:
+        """Whether a prompt goes to an encoder, and the output starts afresh."""
+        return self._sources is not None
 
     @property
     def loras(self) -> list[str]:
@@ -287,21 +304,61 @@ class LLM:
         if not isinstance(params, BeamSearchParams):
             raise RequestError(f"params must be a BeamSearchParams, not {type(params).__name__}")
 
-        def checked(prompt: Prompt) -> list[int]:
-            ids = self._input_processor.token_ids(prompt)
-            beams.check_fits(len(ids), params, self._runner.capacity)
-            return ids
+        def checked(prompt: Prompt) -> Request:
+            request = self._input_processor.for_beams(prompt)
+            beams.check_fits(len(request.prompt), params, self._runner.capacity)
+            return request
 
-        def search(ids: list[int]) -> beams.Found:
+        def search(request: Request) -> beams.Found:
             self._scheduler.clear()
-            return self._runner.search(ids, dataclasses.asdict(params), self._model.eos)
+            with self._scheduler.kv_manager.encoded.source_of(request) as source:
+                return self._runner.search(request.prompt, dataclasses.asdict(params), self._model.eos, *source)
 
         each = _numbered(checked, [prompts] if isinstance(prompts, str | Mapping) else prompts)
         if self._runner.speculator.drafter.size > 1:
             _log.warning("Beam search runs without the drafter.")
-        found = [self._worker.post(functools.partial(search, ids)).result() for ids in each]
+        found = [self._worker.post(functools.partial(search, request)).result() for request in each]
         self._pin_again()
-        return [beams.results(*pair, params, self._model.eos, self.tokenizer) for pair in zip(found, each, strict=True)]
+        pairs = zip(found, (request.prompt for request in each), strict=True)
+        return [beams.results(*pair, params, self._model.eos, self.tokenizer) for pair in pairs]
+
+    def transcribe(
+        self,
+        audio: Any,
+        *,
+        language: str | None = None,
+        task: str = "transcribe",
+        prompt: str | None = None,
+        temperature: float = 0.0,
+        seed: int = 0,
+        logprobs: bool = False,
+        lora: str | None = None,
+        cache_salt: str | None = None,
+    ) -> Transcription:
+        """What is said in a recording of any length: a path, a file's bytes, or `(samples, rate)`.
+
+        The language is detected unless it is given. The task "translate" gives English. `prompt` is text that the
+        recording seems to follow, such as names in their spelling. `logprobs` fills in each segment's `avg_logprob`.
+        """
+        params = TranscriptionParams(
+            language=language,
+            task=task,
+            prompt=prompt,
+            temperature=temperature,
+            seed=seed,
+            logprobs=logprobs,
+            lora=lora,
+            cache_salt=cache_salt,
+        )
+        return collections.deque(self.transcribe_windows(audio, params), maxlen=1)[0].so_far
+
+    def transcribe_windows(self, audio: Any, params: TranscriptionParams, run: Run | None = None) -> Iterator[Progress]:
+        """`transcribe`, with news after each window. `run` gives the result of one request."""
+        if not (self._sources and self._sources.speech):
+            raise RequestError("Only a Whisper model transcribes, and its folder must have generation_config.json")
+        tokenizer = self._input_processor.need_tokenizer("use generate")
+        run = run or (lambda prompt, each: self.generate([prompt], each)[0])
+        return Transcriber(self._sources, tokenizer, params, run).windows(audio)
 
     def pin_prefix(self, prompt: Prompt) -> None:
         """Cache the whole pages of a prompt now, and keep them until the cache is emptied."""

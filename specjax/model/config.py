@@ -54,6 +54,11 @@ class ModelConfig:
         self._check_rope()
         self._check_windows()
 
+    @property
+    def has_distance_bias(self) -> bool:
+        """Whether its attention is given one; see `Heads`."""
+        return False
+
     def rope_of(self, layer: int) -> RopeConfig:
         return self.rope
 

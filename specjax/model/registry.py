@@ -10,8 +10,10 @@ from jax.typing import DTypeLike
 from specjax.errors import CheckpointError, ConfigError, brief
 from specjax.model.config import ModelConfig
 from specjax.model.transformer import Transformer
+from specjax.model.weight_map import WeightMap
 
 _FAMILIES: dict[str, str | type[Transformer]] = {
+    "bart": "specjax.model.families.bart:Bart",
     "gemma3": "specjax.model.families.gemma3:Gemma3",
     "gemma3_text": "specjax.model.families.gemma3:Gemma3",
     "gemma4": "specjax.model.families.gemma4:Gemma4",
@@ -40,6 +42,8 @@ _FAMILIES: dict[str, str | type[Transformer]] = {
     "qwen3_next": "specjax.model.families.qwen3_next:Qwen3Next",
     "smollm3": "specjax.model.families.smollm3:SmolLM3",
     "smolvlm": "specjax.model.families.idefics3:Idefics3",
+    "t5": "specjax.model.families.t5:T5",
+    "whisper": "specjax.model.families.whisper:Whisper",
 }
 _ENTRY_POINTS = "specjax.models"
 
@@ -64,6 +68,10 @@ def family_of(model_type: object) -> type[Transformer]:
         return _checked(model_type, pkgutil.resolve_name(family))
     except (ImportError, AttributeError) as error:
         raise ConfigError(f"Cannot import {family} for the model_type {model_type!r}: {brief(error)}") from error
+
+
+def weight_map_of(config: ModelConfig) -> WeightMap:
+    return family_of(config.model_type).weights_of(config)
 
 
 def abstract_model(config: ModelConfig, dtype: DTypeLike) -> Transformer:

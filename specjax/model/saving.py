@@ -16,7 +16,7 @@ from specjax.model.families.llama import LlamaConfig
 from specjax.model.loading.config import config_from_json
 from specjax.model.loading.tensors import WEIGHTS, named_tensors, write_folder
 from specjax.model.quantize import quantization_of
-from specjax.model.registry import family_of
+from specjax.model.registry import family_of, weight_map_of
 from specjax.model.target import Target
 from specjax.paths import expand
 
@@ -34,11 +34,14 @@ def save_model(model: Target, folder: str | Path, *, tokenizer: str | Path | Non
     folder = expand(folder).absolute()
     settings = _settings(config) | {"eos_token_id": config.eos_token_ids or None, "dtype": model.dtype.name}
     source = None if tokenizer is None else local_folder(tokenizer) or hub.fetch_tokenizer(str(tokenizer), None)
-    weight_map = family_of(config.model_type).weight_map
+    weight_map = weight_map_of(config)
     names = weight_map.names(config.num_layers, weight_map.roots[0])
     try:
         _refuse_another_model(folder)
         tensors = named_tensors(model, names, transposed_experts=weight_map.transposed_experts)
+        tensors = {
+            name: tensor for name, tensor in tensors.items() if name not in getattr(weight_map, "zero_biases", ())
+        }
         write_folder(folder, settings | {_SAVED_KEY: True}, tensors)
         if source is not None:
             _copy_tokenizer(source, folder)

@@ -25,6 +25,7 @@ from specjax.model.layers.chained import Stream, run_layer
 from specjax.model.layers.linear import Embedding, Linear, output_head
 from specjax.model.layers.rope import RopeConfig, Rotation
 from specjax.model.parallel.mesh import gather_logits
+from specjax.model.row_media import RowMedia
 from specjax.model.target import soft_cap
 from specjax.model.weight_map import STANDARD_WEIGHTS, WeightMap
 from specjax.paged_attention.pool import Pool
@@ -40,6 +41,7 @@ class Transformer(nnx.Module, abc.ABC):
     weight_map: WeightMap = STANDARD_WEIGHTS
     presets: ClassVar[Mapping[str, Json]] = {}  # the config.json of published models by name, for benchmarks
     media_encoders: ClassVar[tuple[type[MediaEncoder], ...]] = ()  # that its checkpoints may hold beside it
+    media: RowMedia | None = None
 
     @classmethod
     @abc.abstractmethod
@@ -55,6 +57,11 @@ class Transformer(nnx.Module, abc.ABC):
     def text_settings(cls, raw: Json) -> Json:
         """The part of config.json that describes the language model."""
         return raw
+
+    @classmethod
+    def weights_of(cls, config: Any) -> WeightMap:
+        """For a family whose names depend on its settings."""
+        return cls.weight_map
 
     def __init__(self, config: ModelConfig, *, dtype: DTypeLike = jnp.float32, rngs: nnx.Rngs) -> None:
         self.config = config
@@ -155,6 +162,12 @@ class Transformer(nnx.Module, abc.ABC):
         if self.config.logit_scale == 1 and self.config.logit_cap is None:
             return logits
         return settled(soft_cap(logits * self.config.logit_scale, self.config.logit_cap))
+
+    def with_media(self, media: RowMedia) -> Self:
+        """A model over the same arrays, for the rows that have these."""
+        copy = rebuilt(self)
+        copy.media = nnx.data(media)
+        return copy
 
     def configured(self, **changes: Any) -> Self:
         copy = rebuilt(self)

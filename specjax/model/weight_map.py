@@ -2,7 +2,12 @@
 
 import dataclasses
 from collections.abc import Collection, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from specjax.checkpoint.tensor import Tensor
+from specjax.errors import CheckpointError
 
 # From a variable's dotted path to the tensors that are stacked along their first axis to make it. A `*` in the
 # names stands for each expert's number in turn.
@@ -67,6 +72,17 @@ class WeightMap:
                     names[variable] = sources
         return names
 
+    def modules(self, path: str) -> list[str]:
+        """The stored modules that the `Linear` at this path joins, from the root on; none outside the layers."""
+        if not path.startswith("layers."):
+            return []
+        _, index, module = path.split(".", 2)
+        return [f"layers.{index}.{name}" for name in self.block[module]]
+
+    def completed(self, tensors: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Stored tensors or arrays, with each that `names` lists under that name."""
+        return tensors
+
     def with_block(self, changes: Names, *spellings: Names) -> "WeightMap":
         return dataclasses.replace(self, block={**self.block, **changes}, spellings=self.spellings + spellings)
 
@@ -105,3 +121,47 @@ EXPERT_WEIGHTS = STANDARD_WEIGHTS.with_block(
         "mlp.experts.down.weight": ("mlp.experts.down_proj",),
     },
 )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ListedWeights(WeightMap):
+    """For a model that is more than a list of equal blocks. It lists every variable, and has one root."""
+
+    block: Names = dataclasses.field(default_factory=dict)
+    listed: Names
+    prefix: str = ""  # which a checkpoint of the model without its head leaves out
+    embedding_names: tuple[str, ...] = ()  # that a checkpoint may have for the table, beside the root's or in its place
+    zero_biases: Mapping[str, str] = dataclasses.field(default_factory=dict)  # see `with_zero_biases`
+    unused_biases: tuple[str, ...] = ()  # which must be zero
+
+    def names(
+        self, num_layers: int, root: Root = USUAL_ROOT, tensors: Collection[str] = ()
+    ) -> dict[str, tuple[str, ...]]:
+        return {"embedding.weight": (root.embedding_weight,), "head.weight": (root.head_weight,), **self.listed}
+
+    def modules(self, path: str) -> list[str]:
+        return [name.removesuffix(".weight") for name in self.listed.get(f"{path}.weight", ())]
+
+    def completed(self, tensors: Mapping[str, Any]) -> Mapping[str, Any]:
+        root = self.roots[0]
+        has_prefix = any(name.startswith(self.prefix) for name in tensors)
+        found = {name if has_prefix else self.prefix + name: tensor for name, tensor in tensors.items()}
+        for name in self.embedding_names:
+            if name in found:
+                found.setdefault(root.embedding_weight, found.pop(name))
+        for name in self.unused_biases:
+            bias = found.pop(name, np.zeros(0))
+            if (bias.read() if isinstance(bias, Tensor) else bias).any():
+                raise CheckpointError(f"{name} must be zero, as a bias on the logits is not supported")
+        return with_zero_biases(found, self.zero_biases)
+
+
+def with_zero_biases(tensors: Mapping[str, Any], missing: Mapping[str, str]) -> dict[str, Any]:
+    """A fused layer has a bias for each part. `missing` leads from one that is not stored to one of its shape."""
+
+    def zeros_like(like: Any) -> Any:
+        if not isinstance(like, Tensor):
+            return like * 0
+        return Tensor(like.shape, like.dtype, np.zeros(like.shape, like.dtype).__getitem__)
+
+    return {name: zeros_like(tensors[like]) for name, like in missing.items() if like in tensors} | dict(tensors)

@@ -28,14 +28,15 @@ def attend(
     backend: Backend,
     scale: float | None = None,
     sink_logits: Float[Array, " H"] | None = None,
+    distance_bias: Float[Array, "H R"] | None = None,
 ) -> Float[Array, "B Q H D"]:
     """Softmax attention over the slots that `view` shows. Query head h reads key head `h // (H / Hkv)`."""
     scale = score_scale(scale, queries.shape[-1])
-    if choose_attention(backend, pool).backend == "mosaic":
+    if choose_attention(backend, pool, biased=distance_bias is not None).backend == "mosaic":
         from specjax.paged_attention.sm90 import attention as sm90_attention  # Pallas takes a second to import
 
         return sm90_attention.attend(queries, pool, jnp.asarray(layer), view, sink_logits, scale=scale)
-    return xla.attend(queries, pool, jnp.asarray(layer), view, scale, sink_logits)
+    return xla.attend(queries, pool, jnp.asarray(layer), view, scale, sink_logits, distance_bias)
 
 
 def store(
@@ -97,7 +98,7 @@ class PagedCache(_Viewing):
         index = jax.lax.optimization_barrier(jnp.int32(layer))
         queries, pool = store(heads, self.pool, index, self.addresses, self.backend)
         view = self.near or self.view
-        mixed = attend(queries, pool, index, view, self.backend, heads.scale, heads.sink_logits)
+        mixed = attend(queries, pool, index, view, self.backend, *heads.options)
         return mixed, self.replace(pool=pool)
 
 
@@ -108,9 +109,7 @@ class ReadOnlyCache(_Viewing):
 
     def attend(self, layer: Int[Array, ""] | int, heads: Heads) -> tuple[Float[Array, "B Q H D"], Self]:
         view = self.near or self.view
-        return attend(
-            self.rotated_queries(heads), self.pool, layer, view, self.backend, heads.scale, heads.sink_logits
-        ), self
+        return attend(self.rotated_queries(heads), self.pool, layer, view, self.backend, *heads.options), self
 
     def rotated_queries(self, heads: Heads) -> Float[Array, "B Q H D"]:
         """With the first pass's bits. The cache write sums a norm in its own order, so it runs again, on a copy."""

@@ -8,8 +8,8 @@ _HEAD_SIZES = (64, 128, 256)
 _ROTARY_STEP = 16
 
 
-def choose_attention(backend: Backend, pool: Pool) -> Choice:
-    return choose_kernel(backend, _pool_objection(pool))
+def choose_attention(backend: Backend, pool: Pool, *, biased: bool = False) -> Choice:
+    return choose_kernel(backend, "it adds no bias by distance" if biased else _pool_objection(pool))
 
 
 def choose_cache_write(backend: Backend, pool: Pool, rotary_dim: int) -> Choice:

@@ -21,6 +21,8 @@ class Heads(Struct):
     scale: float | None = static(default=None)  # of the attention scores; None is 1 / sqrt(D)
     sink_logits: Float[Array, " H"] | None = None  # a further score in each head's softmax, whose value is zero
     norms: tuple[Norm, Norm] | None = None  # that each query and each key still has to pass, before it rotates
+    # Added to a score, by how far back its key is. The last column is for all from there on.
+    distance_bias: Float[Array, "H R"] | None = None
 
     @classmethod
     def of(cls, fused: Array, cos: Array, sin: Array, kv_heads: int, scale: float | None) -> Self:
@@ -32,6 +34,11 @@ class Heads(Struct):
     def normed(self) -> Self:
         """With the norms done, in XLA."""
         return self if self.norms is None else self.replace(fused=jnp.concatenate(self._parts(), axis=-2), norms=None)
+
+    @property
+    def options(self) -> tuple[float | None, Array | None, Array | None]:
+        """The last arguments of `attend`."""
+        return self.scale, self.sink_logits, self.distance_bias
 
     def rotated(self) -> tuple[Float[Array, "B Q H D"], Float[Array, "B Q Hkv D"], Float[Array, "B Q Hkv D"]]:
         """Queries, keys and values, as attention reads them."""

@@ -73,6 +73,16 @@ def causal(batch: int, queries: int) -> UInt32[Array, "B Q W"]:
     return jnp.broadcast_to(mask, (batch, *mask.shape))
 
 
+def distances(view: View, slots: Int[Array, " S"]) -> Int[Array, "B Q S"]:
+    """How far back each slot that a query sees is. A node sees just its ancestors, so that is what it sees after it."""
+    seen = unpack(view.mask, view.mask.shape[-1] * WORD)
+    counts = jnp.cumsum(seen, axis=-1)
+    trailing = slots - view.prefix[:, None, None]
+    index = jnp.broadcast_to(jnp.clip(trailing, 0, seen.shape[-1] - 1), (*seen.shape[:2], len(slots)))
+    up_to = jnp.where(trailing < 0, trailing + 1, jnp.take_along_axis(counts, index, axis=-1, mode="promise_in_bounds"))
+    return counts[..., -1:] - up_to
+
+
 def visible(view: View, slots: Int[Array, " S"] | Int[Array, "B Q S"]) -> Bool[Array, "B Q S"]:
     """The meaning of a view, spelled out for the given slots."""
     trailing = slots - view.prefix[:, None, None]

@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from specjax.kernels.device import device_profile
 from specjax.kernels.invariant import batched_dot, exact_sum, is_half, settled, stored
-from specjax.paged_attention.masks import RECENT, Order, View, visible
+from specjax.paged_attention.masks import RECENT, Order, View, distances, visible
 from specjax.paged_attention.pages import SPARE_PAGE, pages_for
 from specjax.paged_attention.pool import Pool
 
@@ -36,6 +36,7 @@ def attend(
     view: View,
     scale: float,
     sink_logits: Float[Array, " H"] | None = None,
+    distance_bias: Float[Array, "H R"] | None = None,
 ) -> Float[Array, "B Q H D"]:
     """It takes a few runs at a time, and stops at the end of the longest row."""
     batch, count, heads, dim = queries.shape
@@ -62,12 +63,18 @@ def attend(
         if order is not None:
             seen &= slots <= order.positions[..., None] - RECENT
         seen = jnp.repeat(seen, group, axis=1).reshape(batch, count * group, runs, -1).swapaxes(1, 2)
+        bias = None
+        if distance_bias is not None:
+            by_head = distance_bias.at[:, distances(view, slots)].get(mode="clip")
+            by_row = by_head.reshape(kv_heads, group, batch, count, runs, -1).transpose(2, 4, 0, 3, 1, 5)
+            bias = by_row.reshape(batch * runs, kv_heads, count * group, -1)
         parts = _softmax(
             jnp.repeat(rows, runs, axis=0),
             keys,
             jnp.where(written.reshape(batch * runs, 1, -1, 1), values, 0),  # a weight of zero does not cancel a NaN
             seen.reshape(batch * runs, 1, count * group, -1),
             scale,
+            bias,
         )
         by_run = [jnp.unstack(field.reshape(batch, runs, *field.shape[1:]), axis=1) for field in parts]
         return _added([so_far, *(_Softmax(*fields) for fields in zip(*by_run, strict=True))])
@@ -79,7 +86,7 @@ def attend(
     else:
         result = lax.fori_loop(0, pages_for(end.max(), stride * page_size), step, result)
     if order is not None:
-        result = _added([result, _recent(queries, pool, layer, view, order, scale)])
+        result = _added([result, _recent(queries, pool, layer, view, order, scale, distance_bias)])
     if sink_logits is not None:
         result = _added([result, _sink(jnp.tile(sink_logits.reshape(kv_heads, group), count)[..., None])])
     out = result.weighted * (1 / jnp.where(result.total == 0, 1, result.total))
@@ -88,7 +95,13 @@ def attend(
 
 
 def _recent(
-    queries: Float[Array, "B Q H D"], pool: Pool, layer: Int[Array, ""], view: View, order: Order, scale: float
+    queries: Float[Array, "B Q H D"],
+    pool: Pool,
+    layer: Int[Array, ""],
+    view: View,
+    order: Order,
+    scale: float,
+    distance_bias: Float[Array, "H R"] | None,
 ) -> _Softmax:
     batch, count, _, dim = queries.shape
     kv_heads = pool.data.shape[3]
@@ -99,7 +112,10 @@ def _recent(
     keys, values = entries.transpose(2, 0, 3, 1, 4)
     seen = seen.reshape(batch * count, 1, 1, RECENT)
     values = jnp.where(seen.swapaxes(2, 3), values, 0)
-    parts = _softmax(queries.reshape(batch * count, kv_heads, -1, dim), keys, values, seen, scale)
+    bias = None
+    if distance_bias is not None:
+        bias = distance_bias.at[:, jnp.arange(RECENT)[::-1]].get(mode="clip").reshape(1, kv_heads, -1, RECENT)
+    parts = _softmax(queries.reshape(batch * count, kv_heads, -1, dim), keys, values, seen, scale, bias)
     by_query = (field.reshape(batch, count, kv_heads, -1, field.shape[-1]).swapaxes(1, 2) for field in parts)
     return _Softmax(*(field.reshape(batch, kv_heads, -1, field.shape[-1]) for field in by_query))
 
@@ -110,9 +126,12 @@ def _softmax(
     values: Float[Array, "N Hkv S D"],
     seen: Bool[Array, "N 1 #rows S"],
     scale: float,
+    bias: Float[Array, "#N Hkv rows S"] | None,
 ) -> _Softmax:
-    scores = batched_dot("...qd,...sd->...qs", queries, keys)
-    scores = jnp.where(seen, settled(scores * (scale * math.log2(math.e))), -jnp.inf)
+    scores = settled(batched_dot("...qd,...sd->...qs", queries, keys) * (scale * math.log2(math.e)))
+    if bias is not None:
+        scores += settled(bias.astype(jnp.float32) * math.log2(math.e))
+    scores = jnp.where(seen, scores, -jnp.inf)
     top = jnp.maximum(jnp.ceil(scores.max(axis=-1, keepdims=True)), _FLOOR)
     weights = stored(jnp.exp2(scores - top).astype(values.dtype))
     total = exact_sum(weights.astype(jnp.float32)) if is_half(weights.dtype) else weights.sum(axis=-1)

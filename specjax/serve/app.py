@@ -9,14 +9,15 @@ import json
 import logging
 import time
 import traceback
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import TYPE_CHECKING
 
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from specjax.errors import CheckpointError, ConfigError, GenerationError, RequestError
+from specjax.errors import CheckpointError, ConfigError, GenerationError, RequestError, SpecjaxError
 from specjax.serve.access.caller import Caller, check_key
 from specjax.serve.access.origins import Origins
 from specjax.serve.anthropic.messages import Messages, count_tokens
@@ -29,6 +30,7 @@ from specjax.serve.openai.chat import Chat
 from specjax.serve.openai.completion import Completion
 from specjax.serve.openai.protocol import LoadLoraRequest, LoraRequest
 from specjax.serve.openai.responses import Responses
+from specjax.serve.openai.transcriptions import Upload, failure_event
 from specjax.serve.reader import Read, encoded_answer
 from specjax.serve.request_log import LOGGER, RequestRecord
 from specjax.serve.served import Served
@@ -70,6 +72,8 @@ class Api:
                 web.post("/v1/responses", functools.partial(self._generate, Responses)),
                 web.post("/v1/messages", functools.partial(self._generate, Messages)),
                 web.post("/v1/messages/count_tokens", functools.partial(self._query, count_tokens)),
+                web.post("/v1/audio/transcriptions", functools.partial(self._transcribe, "transcribe")),
+                web.post("/v1/audio/translations", functools.partial(self._transcribe, "translate")),
                 web.post("/tokenize", functools.partial(self._query, tokenize)),
                 web.post("/detokenize", functools.partial(self._query, detokenize)),
                 web.get("/v1/models", self._models),
@@ -135,11 +139,31 @@ class Api:
             )
             return await self._send(request, reply)
 
+    async def _transcribe(self, task: str, request: web.Request) -> web.StreamResponse:
+        with self.gateway.admit(self._caller(request)) as handle:
+            self.gateway.admit_media(handle)
+            upload = Upload(await self._receive(request, request.post), task, self._served, handle)
+            windows = upload.windows(self._llm, self.gateway.transcribers)
+            if not upload.stream:
+                return await self._send(request, await upload.whole(windows), upload.content_type)
+            events = upload.events(windows)
+            first = await anext(events)  # until now a failure still has its own status
+            response = _Stream(headers=_STREAM_HEADERS)
+            await response.prepare(request)
+            try:
+                await self._write(request, response, first)
+                async for event in events:
+                    await self._write(request, response, event)
+            except SpecjaxError as cause:
+                response.error = _as_api_error(cause, request)
+                await self._write(request, response, failure_event(response.error))
+            return response
+
     def _caller(self, request: web.Request) -> Caller:
         return Caller.of(request, has_key=bool(self._settings.api_keys))
 
-    async def _send(self, request: web.Request, reply: bytes) -> web.StreamResponse:
-        response = web.StreamResponse(headers={"Content-Type": "application/json"})
+    async def _send(self, request: web.Request, reply: bytes, kind: str = "application/json") -> web.StreamResponse:
+        response = web.StreamResponse(headers={"Content-Type": kind})
         response.content_length = len(reply)
         await response.prepare(request)
         await self._write(request, response, reply)
@@ -167,16 +191,25 @@ class Api:
         return response
 
     async def _read(self, request: web.Request) -> bytes:
+        return await self._receive(request, request.read)
+
+    async def _receive[T](self, request: web.Request, read: Callable[[], Awaitable[T]]) -> T:
         limit = self._served.max_body_bytes
         too_large = ApiError(f"The body is over the limit of {limit} bytes.", status=413, code="request_too_large")
         if (request.content_length or 0) > limit:
             raise too_large
         try:
             async with asyncio.timeout(self._settings.client_timeout):
-                return await request.read()
+                return await read()
         except web.HTTPRequestEntityTooLarge:
             raise too_large from None
-        except web.RequestPayloadError:
+        except (
+            web.RequestPayloadError,
+            HttpProcessingError,
+            ValueError,
+            LookupError,
+            RuntimeError,
+        ):  # the last of a form
             raise ApiError("The body is not encoded as its headers say.") from None
         except TimeoutError:
             raise ApiError("The body took too long to arrive.", status=408) from None

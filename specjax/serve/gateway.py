@@ -8,6 +8,7 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
 from specjax.errors import GenerationError, RequestError
@@ -85,7 +86,9 @@ class Gateway:
         self.readers = Readers(served)
         self._admission = AdmissionLimit(max_queue, "requests")
         # A request that waits holds its pixels or its samples, which may take a hundred megabytes.
-        self._media_admission = AdmissionLimit(max(max_queue // 8, 1), "requests with images or audio")
+        most_media = max(max_queue // 8, 1)
+        self._media_admission = AdmissionLimit(most_media, "requests with images or audio")
+        self.transcribers = ThreadPoolExecutor(most_media, "specjax transcriber")  # they mostly wait for the engine
         self._loop = asyncio.get_running_loop()
         self._requests: set[RequestHandle] = set()
         self._idle = asyncio.Event()
@@ -160,6 +163,7 @@ class Gateway:
             handle.fail(_shutting_down())
         for threads in (self._ordinary, self._large, self._grammars):
             threads.close(_shutting_down())
+        self.transcribers.shutdown(wait=False)
 
     def _threads_for(self, body: bytes) -> FairThreadPool:
         return self._large if len(body) > _LARGE_BODY else self._ordinary

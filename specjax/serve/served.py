@@ -40,7 +40,7 @@ class Served:
         template = tokenizer.chat_template or ""
         tools = tool_formats.ALIASES.get(settings.tool_call_parser, settings.tool_call_parser)
         thoughts = reasoning.ALIASES.get(settings.reasoning_parser, settings.reasoning_parser)
-        defaults = llm.generation_defaults if settings.generation_config else {}
+        defaults = llm.generation_defaults if settings.generation_config and not llm.is_encoder_decoder else {}
         return cls(
             settings,
             tokenizer,

@@ -35,6 +35,7 @@ class ServerSettings:
     allow_lora_updates: bool = False  # whether clients may load adapters, from any folder or hub id
     max_body_bytes: int = 4 * 2**20
     max_media_bytes: int = 32 * 2**20  # by which a body may be larger, if the model takes images or audio
+    max_audio_seconds: float = 14_400  # of a recording to transcribe
     allowed_media_domains: Sequence[str] = ()  # the hosts that a chat's URLs may name
     allowed_local_media_path: str | Path | None = None  # the folder that its file URLs may lead into
     max_queue: int = 1024  # requests that are running or waiting
@@ -43,7 +44,7 @@ class ServerSettings:
     drain_timeout: float = 30
 
     def __post_init__(self) -> None:
-        for name in ("max_body_bytes", "max_media_bytes", "max_queue", "max_n", "client_timeout"):
+        for name in ("max_body_bytes", "max_media_bytes", "max_audio_seconds", "max_queue", "max_n", "client_timeout"):
             self._require(name, getattr(self, name) > 0, "above 0")
         for name, choices in _CHOICES.items():
             self._require(name, getattr(self, name) in choices, f"one of {', '.join(choices)}")

@@ -21,8 +21,11 @@ class NoCache(Struct, FromZeros):
         queries, keys, values = heads.rotated()
         index = np.arange(queries.shape[1])
         near = None if self.window is None else (index[:, None] - index < self.window) | (index < self.sinks)
+        bias = heads.distance_bias
+        if bias is not None:
+            bias = bias[None, :, np.clip(index[:, None] - index, 0, bias.shape[1] - 1)]
         mixed, log_total = jax.nn.dot_product_attention(
-            queries, keys, values, mask=near, scale=heads.scale, is_causal=True, return_residual=True
+            queries, keys, values, bias, mask=near, scale=heads.scale, is_causal=True, return_residual=True
         )
         if heads.sink_logits is not None:
             mixed *= jax.nn.sigmoid(log_total - heads.sink_logits)[..., None]

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import jax
 import pytest
+import soundfile
 from jax import numpy as jnp
 
 from specjax.cli import main
@@ -46,7 +47,11 @@ MODELS = (
     *(f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")),
     "lmsys/vicuna-7b-v1.3",
 )
-WITH_ENCODERS = {"HuggingFaceTB/SmolVLM-256M-Instruct": "idefics3"}
+WITH_ENCODERS = {
+    "HuggingFaceTB/SmolVLM-256M-Instruct": "media/idefics3",
+    **{f"openai/whisper-{size}": "seq2seq/whisper" for size in ("tiny", "small")},
+    **{f"google/flan-t5-{size}": "seq2seq/flan-t5" for size in ("small", "base")},
+}
 REPLACED = {
     '"longest_edge": 1024': '"longest_edge": 32',
     "llama-3.1-8b": MODELS[0],
@@ -81,8 +86,9 @@ def stand_ins(tmp_path_factory):
     renamed = {"model_type": "my_model", "architectures": ["MyModelForCausalLM"]}
     own.write_text(json.dumps(json.loads(own.read_text()) | renamed))
     for name, case in WITH_ENCODERS.items():
-        shutil.copytree(ROOT / "tests/golden/media" / case, folder / name)
+        shutil.copytree(ROOT / "tests/golden" / case, folder / name)
     shutil.copy(ROOT / "tests/golden/real_media/shapes.png", folder / "photo.jpg")
+    soundfile.write(folder / "talk.wav", jnp.sin(jnp.arange(16_000) / 9), 16_000)
     write_lora(folder / "my-adapter", model, seed=0)
     for name in ("questions", "eight", "mt_bench"):
         (folder / f"{name}.jsonl").write_text(json.dumps({"category": "science", "turns": ["Why?"]}))

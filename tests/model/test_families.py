@@ -23,7 +23,10 @@ def assert_golden(model, name, atol=3e-5):
 
 
 def test_every_registered_family_has_a_golden_folder():
-    folders = [*FOLDERS.values(), *(Path(__file__).parents[1] / "golden/media").iterdir()]
+    folders = [
+        *FOLDERS.values(),
+        *(each for kind in ("media", "seq2seq") for each in (Path(__file__).parents[1] / "golden" / kind).iterdir()),
+    ]
     stored = {json.loads((folder / "config.json").read_text())["model_type"] for folder in folders}
     assert stored == set(model_types())
 

@@ -101,6 +101,7 @@ def replaced(value, path, new):
 def test_a_part_of_the_wrong_kind_is_refused_or_harmless(kind, body, parser):
     tokenizer = Tokenizer(byte_level(chat_template=TEMPLATE))
     llm = types.SimpleNamespace(tokenizer=tokenizer, loras=[], generation_defaults={}, max_model_len=1024)
+    vars(llm).update(is_encoder_decoder=False, media_limits={"image": 1})
     served = Served.of(llm, ServerSettings(served_model_name="m", tool_call_parser=parser))
     assert pickle.loads(pickle.dumps(kind(body, served).params)).grammar_kind
     reply = f"</think>{FORMATS[parser].write([('f', {'a': 'x', 'b': [1]})]) if parser != 'openai' else ''}"

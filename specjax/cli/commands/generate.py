@@ -62,7 +62,7 @@ def generate(
     llm = engine.load(max_num_seqs=1 if alone else None, generation_config="auto" if generation_config else "specjax")
 
     def encode(text: str) -> Prompt:
-        if raw:
+        if raw or llm.is_encoder_decoder:
             return {"prompt": text, "multi_modal_data": media} if media else text
         parts = [{"type": kind, kind: file} for kind, files in media.items() for file in files]
         return llm.apply_chat_template([{"role": "user", "content": [*parts, {"type": "text", "text": text}]}])

@@ -21,6 +21,7 @@ from specjax.text.parsers import reasoning, tool_formats
 from specjax.text.prompt_files import read_text
 
 if TYPE_CHECKING:
+    from specjax.engine.setup.loaded_model import FoundTarget
     from specjax.text.tokenizer import Tokenizer
 
 _MEMORY_VARIABLES = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")
@@ -64,6 +65,9 @@ def serve(
     max_media_bytes: Annotated[
         int, typer.Option(help="By how much it may be larger, if the model takes images or audio.")
     ] = ServerSettings.max_media_bytes,
+    max_audio_seconds: Annotated[
+        float, typer.Option(help="A longer recording to transcribe gets a 400.")
+    ] = ServerSettings.max_audio_seconds,
     allowed_media_domains: Annotated[
         list[str] | None, typer.Option(help="A host that a chat's images and audio may be fetched from. Repeat it.")
     ] = None,
@@ -94,6 +98,7 @@ def serve(
         allow_lora_updates=allow_lora_updates,
         max_body_bytes=max_body_bytes,
         max_media_bytes=max_media_bytes,
+        max_audio_seconds=max_audio_seconds,
         allowed_media_domains=allowed_media_domains or (),
         allowed_local_media_path=allowed_local_media_path,
         max_queue=max_queue,
@@ -117,10 +122,14 @@ def serve(
 
     server.listen(settings).close()  # a port that is taken should not cost the minutes of loading and compiling
     common.import_engine()
-    tokenizer, pinned = _check_model(engine, template, system_prompt)
 
+    from specjax.engine.setup.loaded_model import FoundTarget
+    from specjax.model.encoder_decoder import EncoderDecoderConfig
     from specjax.serve.served import Served
 
+    found = FoundTarget.of(engine.model, engine.revision, engine.tokenizer)
+    tokenizer, pinned = _check_model(engine, found, template, system_prompt)
+    has_chats = not isinstance(found.config, EncoderDecoderConfig)
     llm = engine.load(
         tokenizer=tokenizer,
         max_num_seqs=max_num_seqs,
@@ -128,7 +137,7 @@ def serve(
         enable_prefix_caching=enable_prefix_caching,
         max_loras=max_loras or len(engine.loras),
         max_prompt_vectors=max_prompt_vectors,
-        generation_config="auto" if generation_config else "specjax",
+        generation_config="auto" if generation_config and has_chats else "specjax",
     )
     terminal.say(Served.of(llm, settings).describe())
     compiling = llm.warm_up_in_background()
@@ -176,12 +185,12 @@ def _template_text(given: str) -> str:
     return text
 
 
-def _check_model(engine: Engine, template: str | None, system_prompt: str | None) -> tuple[Tokenizer, list[int]]:
+def _check_model(
+    engine: Engine, found: FoundTarget, template: str | None, system_prompt: str | None
+) -> tuple[Tokenizer, list[int]]:
     """Refuse what only a server cannot use, before any weights are fetched. Also returns the tokens to pin."""
-    from specjax.engine.setup.loaded_model import FoundTarget
     from specjax.serve.served import need_tokenizer
 
-    found = FoundTarget.of(engine.model, engine.revision, engine.tokenizer)
     tokenizer = need_tokenizer(found.tokenizer)
     if template is not None:
         tokenizer = tokenizer.with_chat_template(template)

@@ -16,6 +16,7 @@ from specjax.engine.params.beam import Beam, BeamSearchParams
 from specjax.engine.setup.capacity import Capacity
 from specjax.errors import GenerationError, RequestError
 from specjax.kernels.device import device_profile
+from specjax.model.row_media import RowMedia
 from specjax.paged_attention.pages import PAGE_SIZE
 from specjax.paged_attention.pool import Pool
 from specjax.text.tokenizer import Tokenizer
@@ -29,10 +30,11 @@ def _prefill(
     pools: tuple[Pool, ...],
     prompt: Int[Array, " T"],
     length: Int[Array, ""],
+    media: RowMedia | None,
     layout: CacheLayout,
     chunk: int,
 ) -> tuple[Pool, ...]:
-    speculator = flat.whole()
+    speculator = flat.whole(media=media)
     return prefill_prompt(speculator.target, pools, layout, prompt, length, speculator.backend, chunk)
 
 
@@ -42,11 +44,12 @@ def _search(
     pools: tuple[Pool, ...],
     prompt: Int[Array, " T"],
     length: Int[Array, ""],
+    media: RowMedia | None,
     settings: BeamSettings,
     layout: CacheLayout,
     chunk: int,
 ) -> tuple[Beams, Bool[Array, ""], tuple[Pool, ...]]:
-    speculator = flat.whole()
+    speculator = flat.whole(media=media)
     return beam_search(speculator.target, pools, layout, prompt, length, settings, speculator.backend, chunk)
 
 
@@ -77,6 +80,7 @@ def search(
     params: BeamSearchParams,
     eos_ids: Sequence[int],
     capacity: Capacity,
+    media: RowMedia | None = None,
 ) -> tuple[Found, tuple[Pool, ...]]:
     """`pools` are donated. The search must have passed `check_fits`."""
     max_tokens = _max_tokens(len(prompt), params, capacity.max_model_len)
@@ -84,8 +88,8 @@ def search(
     settings = _settings(params, max_tokens, () if params.ignore_eos else eos_ids, vocab_size)
     padded = np.pad(np.array(prompt, np.int32), (0, capacity.max_model_len - len(prompt)))
     length = np.int32(len(prompt))
-    pools = _prefill(flat, pools, padded, length, capacity.layout, _chunk())
-    beams, finite, pools = _search(flat, pools, padded, length, settings, capacity.layout, _chunk())
+    pools = _prefill(flat, pools, padded, length, media, capacity.layout, _chunk())
+    beams, finite, pools = _search(flat, pools, padded, length, media, settings, capacity.layout, _chunk())
     return jax.device_get((beams, finite)), pools
 
 

@@ -20,8 +20,10 @@ from specjax.decode.state import Speculator, State
 from specjax.engine.executor.transfer import Report
 from specjax.model.adapters.lora import Adapters
 from specjax.model.adapters.prompt_vectors import with_vectors
+from specjax.model.encoder_decoder import reading
 from specjax.model.encoders.encoder import EncoderPass
 from specjax.model.parallel.mesh import REPLICATED, STACKED, is_stacked, mesh_of
+from specjax.model.row_media import RowMedia
 from specjax.paged_attention.pages import PageTable
 from specjax.paged_attention.pool import Pool
 from specjax.pytree import Struct, static
@@ -48,6 +50,7 @@ class Flat(Struct):
     mesh: Mesh | None = static()
     adapters: Adapters | None = None
     vectors: Float[Array, "N H"] | None = None
+    source_pools: tuple[Pool, ...] = ()  # for an encoder-decoder target, and then for its draft model
 
     @classmethod
     def of(cls, network: object) -> Self:
@@ -57,17 +60,33 @@ class Flat(Struct):
     def unflattened(self) -> Any:
         return jax.tree.unflatten(self.structure, jax.tree.leaves(self.leaves))
 
-    def whole(self, adapter: Int[Array, " B"] | None = None) -> Speculator:
-        """The speculator for rows with these adapters."""
+    def for_rows(self, rows: Rows) -> Speculator:
+        return self.whole(rows.adapter, rows.media)
+
+    def whole(self, adapter: Int[Array, " B"] | None = None, media: RowMedia | None = None) -> Speculator:
+        """The speculator for rows with these adapters and media."""
         speculator = self.unflattened()
         target = speculator.target if self.vectors is None else with_vectors(speculator.target, self.vectors)
-        return speculator.replace(
-            target=self.adapters.apply(target, adapter) if self.adapters and adapter is not None else target
-        )
+        if self.adapters and adapter is not None:
+            target = self.adapters.apply(target, adapter)
+        speculator = speculator.replace(target=target)
+        return speculator if media is None else reading(speculator, self.source_pools, media)
 
 
 _SPLIT = (_Stacked, Adapters, Pool, StatePool, Memory)
-_REPLICATED = (Rows, DraftSettings, PageTable, Sampling, Controls, Logprobs, Report, Beams, BeamSettings, EncoderPass)
+_REPLICATED = (
+    Rows,
+    DraftSettings,
+    PageTable,
+    Sampling,
+    Controls,
+    Logprobs,
+    Report,
+    Beams,
+    BeamSettings,
+    EncoderPass,
+    RowMedia,
+)
 _BY_FIELD = (Flat, State)
 
 

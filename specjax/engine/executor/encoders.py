@@ -2,20 +2,24 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
-import jax
 import numpy as np
-from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
+from specjax.decode.state import Speculator
 from specjax.engine.executor.dispatch import Flat, program
 from specjax.engine.executor.extras import Extras
+from specjax.model.adapters.lora import Adapters
+from specjax.model.encoder_decoder import readers_in
 from specjax.model.encoders.encoder import Encoder, EncoderPass, Inputs
-from specjax.model.parallel.mesh import replicate
+from specjax.model.parallel.mesh import mesh_of, replicate
 from specjax.model.target import Target
+from specjax.paged_attention.pages import PAGE_SIZE, SPARE_PAGE
+from specjax.paged_attention.pool import Pool
 from specjax.pytree import size_of
 
-_NOWHERE = 2**30  # an address to which nothing is written
+_NOWHERE = 2**30  # a row of the vectors to which nothing is written
 
 
 @program(donate=())
@@ -24,8 +28,8 @@ def _begin(flat: Flat, inputs: Inputs) -> EncoderPass:
 
 
 @program(donate=())
-def _layer(flat: Flat, state: EncoderPass) -> EncoderPass:
-    return flat.unflattened()(state)
+def _layer(flat: Flat, state: EncoderPass, adapter: Int[Array, " 1"]) -> EncoderPass:
+    return _adapted(flat, adapter)(state)
 
 
 @program(donate="vectors")
@@ -35,6 +39,19 @@ def _write_features(
     """The second result is only there to be waited for."""
     features = flat.unflattened().end(state, tapped)
     return vectors.at[rows[: len(features)], : features.shape[1]].set(features, mode="drop"), features[0, 0]
+
+
+@program(donate="pool")
+def _write_source(
+    flat: Flat, pool: Pool, state: EncoderPass, addresses: Int[Array, " S"], adapter: Int[Array, " 1"]
+) -> tuple[Pool, Array]:
+    model = _adapted(flat, adapter)
+    encoded = model.end(state, ())
+    return model.write_source(pool, encoded, addresses), encoded[0, 0]
+
+
+def _adapted(flat: Flat, adapter: Int[Array, " 1"]) -> Any:
+    return flat.adapters.apply(flat.unflattened(), adapter) if flat.adapters else flat.unflattened()
 
 
 @dataclasses.dataclass
@@ -48,17 +65,29 @@ class _Network:
 
 
 class Encoders:
-    """One pass is under way at a time."""
+    """They are a model's media encoders, or else an encoder-decoder target and then its draft model.
 
-    def __init__(self, encoders: Sequence[Encoder], target: Target, mesh: Mesh | None, extras: Extras) -> None:
-        """`target` has the shapes of the whole model."""
-        self._mesh = mesh
+    One pass is under way at a time.
+    """
+
+    def __init__(self, media_encoders: Sequence[Encoder], whole: Target, extras: Extras) -> None:
+        """`whole` has the target's shapes before it was split."""
+        self._media_encoders = media_encoders
         self._extras = extras
-        self._itemsize = target.dtype.itemsize
-        self._target_size = max((size_of(target) - size_of((target.embedding, target.head))) // self._itemsize, 1)
-        self._networks = [self._network(replicate(mesh, encoder)) for encoder in encoders]
+        self._itemsize = whole.dtype.itemsize
+        layers = size_of(whole) - size_of((whole.embedding, whole.head, getattr(whole, "encoder_layers", None)))
+        self._target_size = max(layers // self._itemsize, 1)
         self._state: EncoderPass | None = None
         self._tapped: list[Array] = []
+
+    def use(self, speculator: Speculator) -> None:
+        self._mesh = mesh_of(speculator)
+        self._media_encoders = replicate(self._mesh, self._media_encoders)
+        self._networks = [self._network(each) for each in self._media_encoders or readers_in(speculator)]
+
+    def networks_for(self, encoder: int) -> Sequence[int]:
+        """Those that an item for this encoder has to pass."""
+        return [encoder] if self._media_encoders else range(len(self._networks))
 
     def depth(self, network: int) -> int:
         return len(self._networks[network].layers)
@@ -81,26 +110,39 @@ class Encoders:
         size = self._state.x.shape[1]
         return 1 + size * (own.layer_size + 2 * size * own.width) // self._target_size
 
-    def run_layer(self, network: int, layer: int) -> Array:
+    def run_layer(self, network: int, layer: int, adapter: int) -> Array:
         """Returns something to wait for, as `end` does."""
         own = self._networks[network]
-        state = _layer(own.layers[layer], self._state)
+        flat = own.layers[layer].replace(adapters=self._adapters(network, f"encoder_layers.{layer}."))
+        state = _layer(flat, self._state, np.array([adapter], np.int32))
         self._state = state
         if layer in own.taps:
             self._tapped.append(state.x)
         return state.x
 
-    def end(self, network: int, addresses: Int[np.ndarray, " n"]) -> Array:
-        """Write the first features to these places in the encoders' cache."""
-        assert self._state is not None
+    def end(self, network: int, addresses: Int[np.ndarray, " n"], adapter: int) -> Array:
+        """Write the first results to these places in the encoders' cache."""
+        state, self._state = self._state, None
+        tapped, self._tapped = self._tapped, []
+        assert state is not None
         extras = self._extras
-        rows = np.full(self._state.x.shape[1], _NOWHERE, np.int32)
-        rows[: len(addresses)] = extras.vector_rows + addresses
-        whole = self._networks[network].whole
-        extras.vectors, done = _write_features(whole, extras.vectors, self._state, self._tapped, rows)
-        self._state = None
-        self._tapped = []
+        whole = self._networks[network].whole.replace(adapters=self._adapters(network, ""))
+
+        def padded(places: np.ndarray, unused: int) -> np.ndarray:
+            return np.pad(places.astype(np.int32), (0, state.x.shape[1] - len(places)), constant_values=unused)
+
+        if self._media_encoders:
+            rows = padded(extras.vector_rows + addresses, _NOWHERE)
+            extras.vectors, done = _write_features(whole, extras.vectors, state, tapped, rows)
+        else:
+            arguments = state, padded(addresses, SPARE_PAGE * PAGE_SIZE), np.array([adapter], np.int32)
+            extras.source_pools[network], done = _write_source(whole, extras.source_pools[network], *arguments)
         return done
+
+    def _adapters(self, network: int, prefix: str) -> Adapters | None:
+        """Only the target's own encoder has any."""
+        adapters = self._extras.adapters
+        return None if adapters is None or network or self._media_encoders else adapters.under(prefix)
 
     def _network(self, encoder: Encoder) -> _Network:
         layers = encoder.encoder_layers
@@ -109,6 +151,6 @@ class Encoders:
             layers=[Flat.of(layer).replace(mesh=self._mesh) for layer in layers],
             taps=encoder.encoder_taps,
             blanks=encoder.blank_inputs(),
-            layer_size=size_of(jax.tree.leaves(layers[0])) // self._itemsize,
+            layer_size=size_of(layers[0]) // self._itemsize,
             width=layers[0].config.width,
         )

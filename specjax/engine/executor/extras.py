@@ -1,6 +1,7 @@
-"""What requests bring to the model, in tables of a fixed size on the device: LoRA adapters, and vectors or features."""
+"""What requests bring to the model, in tables of a fixed size on the device: adapters, vectors, encoders' results."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -17,6 +18,7 @@ from specjax.model.loading.memory import free_host_bytes
 from specjax.model.parallel.mesh import REPLICATED, STACKED, mesh_of, replicate, stack
 from specjax.model.target import Target
 from specjax.paged_attention.pages import PAGE_SIZE
+from specjax.paged_attention.pool import Pool
 
 
 class Extras:
@@ -31,24 +33,30 @@ class Extras:
         max_lora_rank: int,
         max_prompt_vectors: int,
         encoder_pages: int = 0,
+        readers: Sequence[Target] = (),
     ) -> None:
-        """`whole` has the target's shapes before it was split. Encoders' features lie after the prompt vectors."""
+        """`whole` has the target's shapes before it was split.
+
+        The encoders' pages are in a pool for each of the encoder-decoder `readers`, or else after the prompt vectors.
+        """
         config = target.config
         self.max_loras = max_loras
         self.max_vectors = max_prompt_vectors
         self.encoder_pages = encoder_pages
+        self._feature_rows = 0 if readers else encoder_pages and (encoder_pages + 1) * PAGE_SIZE
         self._rank = max_lora_rank
         self._mesh = mesh_of(target)
         self._dtype = target.dtype
         self._layers = adaptable_layers(whole) if max_loras else {}
         self._check_memory(config)
-        self._adapters = None
+        self.adapters = None
         self.vectors: Any = None
+        self.source_pools = [self._source_pool(reader) for reader in readers]
         if max_loras:
             blank = jax.tree.map(lambda slot: np.repeat(slot, max_loras, axis=0), self._slot((), 0))
-            self._adapters = stack(self._mesh, lambda _: blank)
+            self.adapters = stack(self._mesh, lambda _: blank)
             self.write_adapter(0, ())  # so that a later one compiles nothing
-        if max_prompt_vectors or encoder_pages:
+        if max_prompt_vectors or self._feature_rows:
             zeros = np.zeros((self.vector_rows + self._feature_rows, config.hidden_size), self._dtype)
             self.vectors = replicate(self._mesh, zeros)
         if max_prompt_vectors:
@@ -58,20 +66,19 @@ class Extras:
     def vector_rows(self) -> int:
         return self.max_vectors + -self.max_vectors % VECTOR_BLOCK
 
-    @property
-    def _feature_rows(self) -> int:
-        """With a spare page, as pages count from 1."""
-        return self.encoder_pages and (self.encoder_pages + 1) * PAGE_SIZE
-
     def add_to(self, flat: Flat) -> Flat:
-        return flat.replace(adapters=self._adapters, vectors=self.vectors)
+        return flat.replace(adapters=self.adapters, vectors=self.vectors, source_pools=tuple(self.source_pools))
 
     def write_adapter(self, slot: int, lora: Lora) -> None:
         one = stack(self._mesh, functools.partial(self._slot, lora))
-        self._adapters = _write_slot(self._adapters, one, slot, self._mesh)
+        self.adapters = _write_slot(self.adapters, one, slot, self._mesh)
 
     def write_vectors(self, start: int, block: Float[np.ndarray, "VECTOR_BLOCK H"]) -> None:
         self.vectors = _write_rows(self.vectors, block, start)
+
+    def _source_pool(self, reader: Target) -> Pool:
+        shapes = jax.eval_shape(lambda: reader.create_pool(self.encoder_pages + 1, PAGE_SIZE))
+        return stack(self._mesh, lambda _: jax.tree.map(lambda each: np.zeros(each.shape, each.dtype), shapes))
 
     def _check_memory(self, config: ModelConfig) -> None:
         """The tables are built on the host, so this comes before they are."""

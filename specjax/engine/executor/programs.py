@@ -77,14 +77,14 @@ def prefill(
 ) -> tuple[State, Array]:
     """The second result is only there to be waited for, as the next program takes the state."""
     part = _select(state, slots)
-    part = prefill_chunk(flat.whole(part.rows.adapter), part, width, until)
+    part = prefill_chunk(flat.for_rows(part.rows), part, width, until)
     return state.merge(slots, part), part.rows.status
 
 
 @program()
 def catch_up(flat: Flat, state: State, slot: Slot) -> tuple[State, Array]:
     part = state.select(slot)
-    part = paused.catch_up(flat.whole(part.rows.adapter), part)
+    part = paused.catch_up(flat.for_rows(part.rows), part)
     return state.merge(slot, part), part.rows.status
 
 
@@ -96,7 +96,7 @@ def burst(
     rounds = plan[0].astype(jnp.int32)
     slots = plan[3:].astype(jnp.int32)
     part = _select(state, slots)
-    speculator, before = flat.whole(part.rows.adapter).replace(fsm_table=fsm_table), part.rows
+    speculator, before = flat.for_rows(part.rows).replace(fsm_table=fsm_table), part.rows
     depth = 0 if is_paused else speculator.drafter.depth
     width = most_rounds(depth) * (depth + 1)
     part = part.replace(token_log=TokenLog.open(before, width))
@@ -122,7 +122,7 @@ def score(
     part = state.select(slot)
     if part.slots is not None:
         part = part.replace(slots=jnp.full_like(part.slots, len(state.rows.status)))
-    states, scores = rescore(flat.whole(part.rows.adapter), part, start, width, top)
+    states, scores = rescore(flat.for_rows(part.rows), part, start, width, top)
     return state.replace(states=states), jax.tree.map(lambda x: x[0], scores)
 
 

@@ -28,6 +28,8 @@ from specjax.engine.requests.output import Output
 from specjax.engine.requests.request import Request
 from specjax.errors import ConfigError, brief
 from specjax.model.adapters.lora import NO_ADAPTER
+from specjax.model.row_media import RowMedia
+from specjax.paged_attention.pages import SPARE_PAGE
 
 _PAST_ANY_TABLE = 2**30
 
@@ -42,6 +44,7 @@ class RequestEncoder:
     most_drafts: int = 0  # of the drafter's largest tree
     depth: int = 0
     first_feature: int = 0  # in the table of vectors
+    source_pages: int = 0  # that the longest source takes, in an encoder-decoder model
 
     @property
     def top_logprobs(self) -> int:
@@ -92,7 +95,8 @@ class RequestEncoder:
         tokens[0, : request.length] = request.tokens
         if vectors := request.vectors:
             tokens[0, vectors.positions] = self.vocab_size + vector_offset + np.arange(len(vectors.positions))
-        for item, pages in zip(request.media, media_pages, strict=True):
+        placed = list(zip(request.media, media_pages, strict=True))
+        for item, pages in placed:
             # Without pages its features are never looked up, and only need ids that no token has.
             rows = _PAST_ANY_TABLE + item.positions if pages is None else addresses(pages, len(item.positions))
             tokens[0, item.positions] = self.vocab_size + self.first_feature + rows
@@ -111,7 +115,11 @@ class RequestEncoder:
             "predicted_from": _int(predicted_from),
             "recalled_from": _int(recalled_from),
             "draft_settings": self._draft_settings(request) if self.most_drafts else None,
+            "media": self.source(placed[0][1] or (), placed[0][0].count) if placed else self.source((), 0),
         }
+
+    def source(self, pages: Sequence[int], length: int) -> RowMedia | None:
+        return RowMedia(_padded(pages, self.source_pages, SPARE_PAGE), _int(length)) if self.source_pages else None
 
     def _draft_settings(self, request: Request) -> DraftSettings:
         choices: Any = np.full((1, self.most_drafts, self.depth + 1), -1, np.int32)

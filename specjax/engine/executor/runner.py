@@ -34,7 +34,7 @@ from specjax.engine.scheduler.prefix_cache import NO_HANDLE
 from specjax.engine.setup.capacity import Capacity, chunk_widths
 from specjax.errors import GenerationError
 from specjax.kernels.device import device_profile
-from specjax.model.adapters.lora import Lora
+from specjax.model.adapters.lora import NO_ADAPTER, Lora
 from specjax.model.encoders.encoder import Inputs
 from specjax.model.parallel.mesh import mesh_of
 from specjax.paged_attention.pages import PageTable
@@ -103,6 +103,7 @@ class Runner:
     def use(self, speculator: Speculator) -> None:
         self.speculator = speculator
         self.levels.use(speculator.drafter)
+        self.encoders.use(speculator)
         self._flats = {(1, 0): Flat.of(speculator)}
 
     @property
@@ -207,21 +208,29 @@ class Runner:
         self.encoders.begin(encoder, inputs)
 
     @_broadcast
-    def encode_layer(self, encoder: int, layer: int) -> None:
-        self.last_chunk = self.encoders.run_layer(encoder, layer)
+    def encode_layer(self, encoder: int, layer: int, adapter: int) -> None:
+        self.last_chunk = self.encoders.run_layer(encoder, layer, adapter)
 
     @_broadcast
-    def end_encoding(self, encoder: int, addresses: np.ndarray) -> None:
-        self.last_chunk = self.encoders.end(encoder, addresses)
+    def end_encoding(self, encoder: int, addresses: np.ndarray, adapter: int) -> None:
+        self.last_chunk = self.encoders.end(encoder, addresses, adapter)
 
     @_broadcast
     def write_adapter(self, slot: int, lora: Lora) -> None:
         self.extras.write_adapter(slot, lora)
 
     @_broadcast
-    def search(self, prompt: list[int], params: dict[str, Any], eos_ids: Sequence[int]) -> beams.Found:
-        """A beam search with these `BeamSearchParams`. Every page must be free."""
-        arguments = prompt, BeamSearchParams(**params), eos_ids, self.capacity
+    def search(
+        self,
+        prompt: list[int],
+        params: dict[str, Any],
+        eos_ids: Sequence[int],
+        source_pages: Sequence[int],
+        source_length: int,
+    ) -> beams.Found:
+        """A beam search with these `BeamSearchParams`. Every page must be free, but for those of its source."""
+        media = self.request_encoder.source(source_pages, source_length)
+        arguments = prompt, BeamSearchParams(**params), eos_ids, self.capacity, media
         found, pools = beams.search(self._weights(), self.device.state.pools, *arguments)
         self.device.state = self.device.state.replace(pools=pools)
         return found
@@ -271,8 +280,8 @@ class Runner:
         for encoder, inputs in self.encoders.blanks():
             self.begin_encoding(encoder, inputs)
             for layer in self.encoders.distinct_layers(encoder):
-                self.encode_layer(encoder, layer)
-            self.end_encoding(encoder, _ints())
+                self.encode_layer(encoder, layer, NO_ADAPTER)
+            self.end_encoding(encoder, _ints(), NO_ADAPTER)
 
     @property
     def _group_prefill(self) -> Program:

@@ -5,7 +5,7 @@ import itertools
 import logging
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,6 +22,7 @@ from specjax.engine.requests.output import Output
 from specjax.engine.requests.placeholders import expand
 from specjax.engine.requests.prompts import VECTOR, Prompt, Vectors, ids_and_vectors, text_and_media
 from specjax.engine.requests.request import Request
+from specjax.engine.requests.sources import Sources
 from specjax.engine.setup.drafters import recalls_replies
 from specjax.engine.setup.loaded_model import LoadedModel
 from specjax.engine.setup.media import Media
@@ -40,9 +41,26 @@ def _warn_of_unused_prediction() -> None:
     logging.getLogger("specjax").warning("A prediction is used only with a drafter, such as suffix, and shared noise.")
 
 
+class _Read(NamedTuple):
+    ids: list[int]
+    vectors: Vectors | None = None
+    media: tuple[MediaItem, ...] = ()
+    source: Sequence[int] = ()  # the ids that an encoder-decoder model's encoder reads
+
+
 class InputProcessor:
-    def __init__(self, model: LoadedModel, runner: Runner, loras: Loras, media: Media, *, prefix_caching: bool) -> None:
+    def __init__(
+        self,
+        model: LoadedModel,
+        runner: Runner,
+        loras: Loras,
+        media: Media,
+        sources: Sources | None,
+        *,
+        prefix_caching: bool,
+    ) -> None:
         self._media = media
+        self._sources = sources
         self.prefix_caching, self._tokenizer, self._eos = prefix_caching, model.tokenizer, model.eos
         self._runner, self._loras, self._width = runner, loras, model.abstract.config.hidden_size
         self._vocab_size, self._max_model_len = runner.request_encoder.vocab_size, runner.capacity.max_model_len
@@ -54,12 +72,18 @@ class InputProcessor:
     def requests(self, prompt: Prompt, params: SamplingParams) -> list[Request]:
         """One for each sample."""
         self._check(params)
-        ids, vectors, media = self._read(prompt)
+        ids, vectors, media, source = self._read(prompt)
         drafting = Drafting.of(params, self._runner.speculator.drafter, self._runner.speculator.rule)
         if vectors and params.prompt_logprobs is not None:
             raise RequestError("A vector has no logprob, so prompt_logprobs needs a prompt of tokens alone")
         if VECTOR in ids and media and (params.prompt_logprobs is not None or params.return_prompt_logits):
             raise RequestError("prompt_logprobs and return_prompt_logits need a prompt without images or audio")
+        if (
+            source
+            and params.prompt_logprobs is not None
+            and len(ids) <= len(self._sources.start if self._sources else ())
+        ):
+            raise RequestError("An encoder's tokens have no logprobs; prompt_logprobs is for a 'decoder_prompt'")
         adapter = None if params.lora is None else self._loras.find(params.lora)
         stop_tokens = (*(() if params.ignore_eos else self._eos), *(params.stop_token_ids or ()))
         limit = min(len(ids) + (params.max_tokens or self._max_model_len), self._max_model_len)
@@ -86,7 +110,7 @@ class InputProcessor:
             "limit": limit,
             "stop_tokens": stop_tokens,
             "bad_words": bad_words,
-            "prediction": self._prediction(params.prediction, self._max_model_len - len(ids)),
+            "prediction": self._prediction(params.prediction, source, self._max_model_len - len(ids)),
             "drafting": drafting,
             "recalls": self._recalls,
             "automaton": automaton,
@@ -101,11 +125,11 @@ class InputProcessor:
             for index in range(params.n)
         ]
 
-    def token_ids(self, prompt: Prompt) -> list[int]:
-        ids, _, _ = self._read(prompt)
-        if VECTOR in ids:
+    def for_beams(self, prompt: Prompt) -> Request:
+        [request] = self.requests(prompt, SamplingParams())
+        if VECTOR in request.prompt:
             raise RequestError("Beam search takes a prompt of tokens alone, without vectors, images or audio")
-        return ids
+        return request
 
     def need_tokenizer(self, otherwise: str) -> Tokenizer:
         if self._tokenizer is None:
@@ -116,11 +140,15 @@ class InputProcessor:
         tokenizer = self.need_tokenizer("give prompts as ids")
         return tokenizer.chat_ids(messages, tools, template_kwargs, limit=self._max_model_len)
 
-    def _read(self, prompt: Prompt) -> tuple[list[int], Vectors | None, tuple[MediaItem, ...]]:
+    def _read(self, prompt: Prompt) -> _Read:
+        if self._sources is not None:
+            ids, item, source = self._sources.read(prompt, self._read_ids)
+            prompt_length.check_count(len(ids), "tokens", self._max_model_len)
+            return _Read(ids, media=(item,), source=source)
         text, data = text_and_media(prompt) if isinstance(prompt, Mapping) else (prompt, {})
         ids, vectors = self._read_text(text)
         if not data:
-            return ids, vectors, ()
+            return _Read(ids, vectors)
         if vectors:
             raise RequestError("A prompt takes vectors or multi_modal_data, not both")
         tokenizer = self.need_tokenizer("leave out multi_modal_data")
@@ -128,11 +156,19 @@ class InputProcessor:
         ids, media = expand(ids, data, self._media, tokenizer, limit=self._max_model_len, pages=pages)
         prompt_length.check_count(len(ids), "tokens", self._max_model_len)
         self._check_ids("the prompt", (token for token in ids if token != VECTOR))
-        return ids, None, media
+        return _Read(ids, media=media)
 
-    def _read_text(self, prompt: Prompt) -> tuple[list[int], Vectors | None]:
+    def _read_ids(self, prompt: Prompt, add_special_tokens: bool) -> list[int]:
+        ids, vectors = self._read_text(prompt, add_special_tokens=add_special_tokens)
+        if vectors:
+            raise RequestError("An encoder-decoder model takes no prompt vectors")
+        return ids
+
+    def _read_text(self, prompt: Prompt, *, add_special_tokens: bool = True) -> tuple[list[int], Vectors | None]:
         if isinstance(prompt, str):
-            ids, vectors = self.need_tokenizer("give prompts as ids").encode(prompt, limit=self._max_model_len), None
+            tokenizer = self.need_tokenizer("give prompts as ids")
+            ids = tokenizer.encode(prompt, add_special_tokens=add_special_tokens, limit=self._max_model_len)
+            vectors = None
         else:
             if isinstance(prompt, list | tuple) or getattr(prompt, "shape", None):
                 prompt_length.check_count(len(prompt), "tokens", self._max_model_len)  # type: ignore[arg-type]
@@ -188,13 +224,14 @@ class InputProcessor:
         self._check_ids("bad_words", itertools.chain(*distinct))
         return distinct
 
-    def _prediction(self, prediction: str | Sequence[int] | None, room: int) -> tuple[int, ...]:
-        """As much of it as the context has room for."""
+    def _prediction(self, prediction: str | Sequence[int] | None, source: Sequence[int], room: int) -> tuple[int, ...]:
+        """As much of it as the context has room for. By default it is the source, from which a summary copies."""
         room = max(room - CLEARANCE, room // 2)
-        if not prediction:
-            return ()
         speculator = self._runner.speculator
-        if speculator.drafter.size == 1 or speculator.rule.fidelity is not Fidelity.TEXT:
+        is_used = speculator.drafter.size > 1 and speculator.rule.fidelity is Fidelity.TEXT
+        if not prediction:
+            return tuple(source[:room]) if is_used else ()
+        if not is_used:
             _warn_of_unused_prediction()
             return ()
         if isinstance(prediction, str):

@@ -1,6 +1,7 @@
 """Which encoder results lie where on the device, and what is left to encode. Idle ones stay while there is room."""
 
 import collections
+import contextlib
 import dataclasses
 from collections.abc import Iterator
 
@@ -9,6 +10,7 @@ import numpy as np
 from specjax.engine.executor.runner import Runner
 from specjax.engine.requests.media import MediaItem, addresses
 from specjax.engine.requests.request import Request
+from specjax.model.adapters.lora import NO_ADAPTER
 from specjax.paged_attention.pages import SPARE_PAGE
 
 
@@ -56,8 +58,19 @@ class EncoderCache:
         """Queue one layer, of the pass under way or else of this request's next. Returns its cost, in tokens."""
         if self._under_way is None:
             entry, item = next(each for each in self._held[request] if each[0].written < len(each[1].pieces))
-            self._under_way = entry, self._steps(entry, item)
+            self._under_way = entry, self._steps(entry, item, request.adapter.slot if request.adapter else NO_ADAPTER)
         return next(self._under_way[1])
+
+    @contextlib.contextmanager
+    def source_of(self, request: Request) -> Iterator[tuple[list[int], int]]:
+        """Encode it at once, while nothing else runs. Yields its pages and its length, or none if it has no source."""
+        pages = self.enter(request, 0)
+        try:
+            while not self.is_ready(request):
+                self.advance(request)
+            yield (pages[0] or [], request.media[0].count) if pages else ([], 0)
+        finally:
+            self.leave(request)
 
     def prefilled(self, request: Request) -> None:
         """Features are needed no longer, unless its last token is one or its prompt is to be run again."""
@@ -75,17 +88,18 @@ class EncoderCache:
         for entry in [entry for entry in self._entries.values() if not entry.users]:
             self._drop(entry)
 
-    def _steps(self, entry: _Entry, item: MediaItem) -> Iterator[int]:
+    def _steps(self, entry: _Entry, item: MediaItem, adapter: int) -> Iterator[int]:
         runner = self._runner
         piece = item.pieces[entry.written]
         first = sum(each.count for each in item.pieces[: entry.written])
         places: np.ndarray = addresses(entry.pages, first + piece.count)[first:]
-        runner.begin_encoding(item.encoder, piece.inputs)
-        cost = runner.encoders.layer_cost(item.encoder)
-        for layer in range(runner.encoders.depth(item.encoder)):
-            runner.encode_layer(item.encoder, layer)
-            yield cost
-        runner.end_encoding(item.encoder, places)
+        for network in runner.encoders.networks_for(item.encoder):
+            runner.begin_encoding(network, piece.inputs)
+            cost = runner.encoders.layer_cost(network)
+            for layer in range(runner.encoders.depth(network)):
+                runner.encode_layer(network, layer, adapter)
+                yield cost
+            runner.end_encoding(network, places, adapter)
         entry.written += 1
         self._under_way = None
         yield cost

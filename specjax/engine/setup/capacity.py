@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import numpy as np
@@ -28,6 +28,7 @@ from specjax.pytree import size_of
 _SHARE_OF_FREE_MEMORY = 0.5  # by default, the rest is for whatever else the caller runs on the device
 _LEAST_SHARE_FOR_WINDOWS = 0.25  # of the cache, so that the longest context does not crowd out every other row
 _SHARE_FOR_SNAPSHOTS = 0.125  # of the free memory
+_SHARE_FOR_SOURCES = 0.33  # likewise
 _SNAPSHOTS_PER_ROW = 4
 _LEAST_SNAPSHOTS = 4
 _UNFRAGMENTED = 0.97
@@ -139,6 +140,27 @@ def plan_capacity(
         _log.warning("The cache has room for %d of the model's %d tokens of context.", fits, length)
     most_pages = tuple(table.per_row for table in tables)
     return Capacity(min(length, fits), rows, layout, tuple(pages), most_pages, snapshots)
+
+
+def source_cache_pages(readers: Sequence[Target], tokens: int | None, longest: int, rows: int) -> int:
+    """Of the pools for cross-attention. By default every row can have the `longest` source, if there is room."""
+    one_source = pages_for(longest, PAGE_SIZE)
+    page_bytes = _bytes_of(lambda: [reader.create_pool(1, PAGE_SIZE) for reader in readers])
+    free = _free_bytes(readers[0], 1)
+    budget = min(int(free * _SHARE_FOR_SOURCES), _CPU_POOL_BYTES if device_profile().is_cpu else free)
+    pages = (
+        max(min(budget // page_bytes, rows * one_source), one_source)
+        if tokens is None
+        else pages_for(tokens, PAGE_SIZE)
+    )
+    if pages < one_source:
+        raise ConfigError(f"encoder_cache_tokens is {tokens}, and one input of the encoder may have {longest} tokens")
+    if pages * page_bytes > free:
+        raise ConfigError(
+            f"{pages * PAGE_SIZE} tokens of the encoder need {pages * page_bytes / 1e9:.1f} GB; {free / 1e9:.1f} GB is "
+            "free. Lower encoder_cache_tokens or max_model_len."
+        )
+    return pages
 
 
 def _tables(target: Target, drafter: Drafter, layout: CacheLayout, length: int) -> list[_Table]:

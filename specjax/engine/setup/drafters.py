@@ -36,6 +36,7 @@ from specjax.model.draft.eagle_loader import load_eagle
 from specjax.model.draft.medusa import MedusaHeads
 from specjax.model.draft.medusa_loader import medusa_layout
 from specjax.model.draft.mtp import MtpHead, mtp_layout, mtp_plan
+from specjax.model.encoder_decoder import check_drafts_for
 from specjax.model.loading.config import read_config
 from specjax.model.loading.kinds import head_kind, load_model
 from specjax.model.loading.screening import check_head_fits, is_language_model, screen
@@ -240,7 +241,9 @@ def _load_mtp(checkpoint: Checkpoint | None, target: Target, settings: _Settings
 def _check_same_language(checkpoint: Checkpoint, target: ModelConfig, tokenizer: Tokenizer | None) -> None:
     if tokenizer and (theirs := Tokenizer.from_folder(checkpoint.folder)):
         check_same_tokens(tokenizer, theirs)
-    _check_vocabulary(read_config(checkpoint).vocab_size, target)
+    config = read_config(checkpoint)
+    check_drafts_for(config, target)
+    _check_vocabulary(config.vocab_size, target)
 
 
 def _around(network: object, target: Target, settings: _Settings) -> Drafter:

@@ -42,7 +42,8 @@ def _choices(model: Target) -> Iterator[tuple[str, Choice]]:
         pool = jax.eval_shape(functools.partial(Pool.create, 1, 1, spec.kv_heads, PAGE_SIZE, spec.head_dim, spec.dtype))
         rotary_dim = model.config.rope_of(layer).rotary_dim(spec.head_dim)
         window = "" if spec.window is None else f", window {spec.window}"
-        yield f"attention, heads of {spec.head_dim}{window}", choose_attention("mosaic", pool)
+        choice = choose_attention("mosaic", pool, biased=model.config.has_distance_bias)
+        yield f"attention, heads of {spec.head_dim}{window}", choice
         yield f"cache write, RoPE on {rotary_dim} of {spec.head_dim}", choose_cache_write("mosaic", pool, rotary_dim)
     for mixer in (module for _, module in nnx.iter_modules(cast(nnx.Module, model)) if isinstance(module, Mixer)):
         state = mixer.cache_spec()
@@ -58,7 +59,7 @@ def _choices(model: Target) -> Iterator[tuple[str, Choice]]:
             yield "a layer's matmuls as one kernel", choose_chain("mosaic", model.dtype, 1, links[1:])
     owners = {id(linear): each for each in modules if isinstance(each, Experts | Router) for _, linear in linears(each)}
     in_layers = [(path.split(".", 2)[2], linear) for path, linear in linears(model) if path.startswith("layers.")]
-    outside = [(path, linear) for path, linear in linears(model) if not path.startswith("layers.")]
+    outside = [(path, linear) for path, linear in linears(model) if not path.startswith(("layers.", "encoder_layers."))]
     others = [(path, linear) for path, linear in outside if linear.spec.split != "vocabulary"]
     for name, linear in [*in_layers, *others, ("head", model.output_head)]:
         rows, inputs = linear.matrix().shape

@@ -7,10 +7,14 @@ from typing import Any, Self
 from jax.typing import DTypeLike
 
 from specjax.checkpoint.folder import Checkpoint
+from specjax.decode.state import Speculator
 from specjax.engine.params.fields import check_count, is_integer
 from specjax.engine.params.limits import MAX_MEDIA_PER_PROMPT, MEDIA_PER_PROMPT
+from specjax.engine.setup.capacity import source_cache_pages
 from specjax.engine.setup.loaded_model import FoundTarget
 from specjax.errors import ConfigError, RequestError
+from specjax.media.audio import audio_libraries
+from specjax.model.encoder_decoder import EncoderDecoderConfig, check_drafts_for, readers_in
 from specjax.model.encoders.media_encoder import MediaEncoder
 from specjax.model.loading.media_encoders import FoundEncoder, find_encoders
 from specjax.paged_attention.pages import PAGE_SIZE, pages_for
@@ -22,12 +26,19 @@ _USUAL_CACHE_TOKENS = 2**14  # and a page for each input, whose last may be part
 @dataclasses.dataclass(frozen=True)
 class Media:
     limits: Mapping[str, int]  # on the inputs in one prompt
+    cache_tokens: int | None = None  # as the user asked
     found: tuple[FoundEncoder, ...] = ()
     encoders: tuple[MediaEncoder, ...] = ()  # of those, once they are loaded
 
     @classmethod
-    def find(cls, target: FoundTarget, limits: Mapping[str, int] | None, overrides: Mapping[str, Any] | None) -> Self:
-        """The last two are `LLM`'s `limit_mm_per_prompt` and `mm_processor_kwargs`."""
+    def find(
+        cls,
+        target: FoundTarget,
+        limits: Mapping[str, int] | None,
+        overrides: Mapping[str, Any] | None,
+        cache_tokens: int | None,
+    ) -> Self:
+        """The others are `LLM`'s `limit_mm_per_prompt`, `mm_processor_kwargs` and `encoder_cache_tokens`."""
         limits = _checked(limits)
         if not isinstance(overrides, Mapping | None):
             raise ConfigError(f"mm_processor_kwargs must be a dict, not {overrides!r:.60}")
@@ -37,7 +48,13 @@ class Media:
             found = find_encoders(target.model, without, overrides or {})
         if overrides and not found:
             raise ConfigError("mm_processor_kwargs is for a model with an image encoder, and this one has none")
-        return cls(limits, tuple(found))
+        if cache_tokens is not None:
+            check_count("encoder_cache_tokens", cache_tokens, 1)
+            if not found and not isinstance(target.config, EncoderDecoderConfig):
+                raise ConfigError("encoder_cache_tokens is for a model with an encoder, and this one has none")
+        if any(each.kind.modality == "audio" for each in found) or getattr(target.config, "audio_shape", None):
+            audio_libraries()
+        return cls(limits, cache_tokens, tuple(found))
 
     def load(self, target: FoundTarget, dtype: DTypeLike, *, progress: bool) -> Self:
         if not self.found or not isinstance(target.model, Checkpoint):
@@ -55,16 +72,20 @@ class Media:
         """The limits of the kinds that there is an encoder for."""
         return {each.kind.modality: self.limits[each.kind.modality] for each in self.found}
 
-    def cache_pages(self, tokens: int | None, max_model_len: int) -> int:
-        """Of the encoders' cache, where `tokens` is what the user asked for."""
-        if not self.found:
-            if tokens is not None:
-                raise ConfigError("encoder_cache_tokens is for a model with an encoder, and this one has none")
-            return 0
-        if tokens is not None:
-            check_count("encoder_cache_tokens", tokens, 1)
-            return pages_for(tokens, PAGE_SIZE)
-        return pages_for(min(max_model_len, _USUAL_CACHE_TOKENS), PAGE_SIZE) + sum(self.accepted.values())
+    def tables(self, speculator: Speculator, max_model_len: int | None, rows: int) -> dict[str, Any]:
+        """The keywords of `Extras` that make the encoders' cache."""
+        config = speculator.target.config
+        context = max_model_len or config.max_positions
+        readers = readers_in(speculator)
+        for reader in readers:
+            check_drafts_for(reader.config, config)
+        if isinstance(config, EncoderDecoderConfig):
+            pages = source_cache_pages(readers, self.cache_tokens, config.longest_source(context), rows)
+        elif self.cache_tokens is not None:
+            pages = pages_for(self.cache_tokens, PAGE_SIZE)
+        else:
+            pages = pages_for(min(context, _USUAL_CACHE_TOKENS), PAGE_SIZE) + sum(self.accepted.values())
+        return {"encoder_pages": pages if readers or self.found else 0, "readers": readers}
 
     def check_count(self, modality: object, count: int) -> None:
         if modality not in _MODALITIES:

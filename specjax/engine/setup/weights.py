@@ -20,7 +20,7 @@ from specjax.model.draft.mtp import MtpHead, mtp_names
 from specjax.model.layers.linear import Float32Param
 from specjax.model.loading.tensors import joined_tensors
 from specjax.model.quantize import QuantizedEmbedding, is_quantized
-from specjax.model.registry import family_of
+from specjax.model.registry import weight_map_of
 from specjax.model.target import Target
 
 type NewWeights = nnx.Module | nnx.State | Mapping[str, Any]
@@ -86,7 +86,8 @@ def _from_tensors(module: Any, tensors: Mapping[str, Any]) -> dict[str, Any]:
     """They have the names that a checkpoint would give them."""
     match module:
         case Target(config=config):
-            weight_map = family_of(config.model_type).weight_map
+            weight_map = weight_map_of(config)
+            tensors = weight_map.completed(tensors)
             root = weight_map.root_in(tensors)
             names = weight_map.names(config.num_layers, root, tensors)
             spare = [name for name in tensors if str(name).startswith(weight_map.ignored)]

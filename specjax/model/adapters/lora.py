@@ -17,8 +17,9 @@ from specjax.model.layers.linear import Linear, LinearSpec, linears, replace_lin
 from specjax.model.layers.norm import RMSNorm
 from specjax.model.layers.router import Router
 from specjax.model.parallel.sharding import device_share
-from specjax.model.registry import family_of
+from specjax.model.registry import weight_map_of
 from specjax.model.target import Target
+from specjax.model.transformer import Transformer
 from specjax.pytree import Struct, rebuilt
 
 NO_ADAPTER = -1
@@ -41,13 +42,11 @@ class Adaptable:
 
 def adaptable_layers(model: Target) -> dict[str, Adaptable]:
     """By their paths in a model that is not split. It may be abstract. Experts and their routers are left out."""
-    weight_map = family_of(model.config.model_type).weight_map
+    weight_map = weight_map_of(model.config)
     routers = [module.linear for _, module in nnx.iter_modules(cast(nnx.Module, model)) if isinstance(module, Router)]
     found = {}
     for path, linear in linears(model):
-        if path.startswith("layers.") and not linear.spec.experts and linear not in routers:
-            _, index, module = path.split(".", 2)
-            names = [f"layers.{index}.{name}" for name in weight_map.block[module]]
+        if not linear.spec.experts and linear not in routers and (names := weight_map.modules(path)):
             sizes = [part.size for part in linear.spec.parts] if len(names) > 1 else [linear.spec.outputs]
             runs = itertools.starmap(slice, itertools.pairwise(itertools.accumulate(sizes, initial=0)))
             found[path] = Adaptable(linear.spec, dict(zip(names, runs, strict=True)))
@@ -82,7 +81,15 @@ class Adapters(Struct):
             ups[path] = up[..., rows]
         return cls(downs, ups)
 
-    def apply(self, model: Target, chosen: Int[Array, " B"]) -> Target:
+    def under(self, prefix: str) -> Self:
+        """Those for the part of the model whose paths start with this."""
+        paths = {path.removeprefix(prefix): path for path in self.down if path.startswith(prefix)}
+        return self.replace(
+            down={own: self.down[path] for own, path in paths.items()},
+            up={own: self.up[path] for own, path in paths.items()},
+        )
+
+    def apply[M](self, model: M, chosen: Int[Array, " B"]) -> M:
         """A model over the same arrays, in which each row has the adapter in its slot."""
         model = rebuilt(model)
         for path, base in linears(model):
@@ -97,6 +104,8 @@ def for_row(model: Target, row: Int[Array, ""]) -> Target:
     for _, module in linears(model):
         if isinstance(module, _Adapted):
             module.chosen = module.chosen[row, None]
+    if isinstance(model, Transformer) and model.media is not None:
+        return model.with_media(model.media.row(row))
     return model
 
 

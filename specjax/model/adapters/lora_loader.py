@@ -14,11 +14,11 @@ from specjax.checkpoint.tensor import FLOATS, Tensor
 from specjax.errors import CheckpointError
 from specjax.model.adapters.lora import Lora, adaptable_layers
 from specjax.model.layers.linear import linears
-from specjax.model.registry import family_of
+from specjax.model.registry import weight_map_of
 from specjax.model.target import Target
 
 _CONFIG, _WEIGHTS = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
-_NAME = re.compile(r"(?:base_model\.model\.)?(([\w.]+)\.(layers\.\d+\.[\w.]+))\.lora_([AB])\.weight")
+_NAME = re.compile(r"(?:base_model\.model\.)?([\w.]+)\.lora_([AB])\.weight")
 # The keys of PEFT 0.22 that are applied here, that the tensors show, or that matter only in training. Any other one
 # must be switched off, since it may be a variant that computes something else.
 _UNDERSTOOD = {
@@ -48,25 +48,26 @@ def read_lora(source: str | Path, model: Target, max_rank: int, revision: str | 
         folder.fetch_first(_WEIGHTS)
         folder = folder.folder
     tensors = open_file(next((folder / name for name in _WEIGHTS if (folder / name).exists()), folder / _WEIGHTS[0]))
-    roots = [root.model for root in family_of(model.config.model_type).weight_map.roots]
+    roots = ["", *(f"{root.model}." for root in weight_map_of(model.config).roots)]
     shapes = {
         module: (outputs.stop - outputs.start, layer.spec.inputs)
         for layer in adaptable_layers(model).values()
         for module, outputs in layer.modules.items()
     }
+    modules = {root + module: module for root in roots for module in shapes}
 
     lora = []
     for name in tensors:
         found = _NAME.fullmatch(name)
-        if not found or found[2] not in roots or found[3] not in shapes:
+        if not found or found[1] not in modules:
             raise CheckpointError(f"{source} holds {name!r}; only LoRA on {_adaptable_parts(model)} is supported")
-        a, b = (tensors.get(f"{name[: found.start(4)]}{half}.weight") for half in "AB")
+        a, b = (tensors.get(f"{name[: found.start(2)]}{half}.weight") for half in "AB")
         if a is None or b is None:
             raise CheckpointError(f"{source} has only one of lora_A and lora_B for {found[1]}")
-        if found[4] == "A":
-            rank = _check_pair(f"{source}, in {found[1]},", a, b, shapes[found[3]], max_rank)
+        if found[2] == "A":
+            rank = _check_pair(f"{source}, in {found[1]},", a, b, shapes[modules[found[1]]], max_rank)
             scale = _scale(source, raw, found[1], rank)
-            lora.append((found[3], _values(source, a, 1, model.dtype), _values(source, b, scale, model.dtype)))
+            lora.append((modules[found[1]], _values(source, a, 1, model.dtype), _values(source, b, scale, model.dtype)))
     if not lora:
         raise CheckpointError(f"{source} holds no tensors")
     return lora

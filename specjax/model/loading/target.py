@@ -17,7 +17,7 @@ from specjax.model.loading.config import read_config
 from specjax.model.loading.experts import for_each_expert, with_stacked_experts
 from specjax.model.loading.layout import Layout
 from specjax.model.quantize import is_for_experts_only, untie
-from specjax.model.registry import abstract_model
+from specjax.model.registry import abstract_model, weight_map_of
 from specjax.model.transformer import Transformer
 from specjax.model.weight_map import Root
 
@@ -33,12 +33,14 @@ def model_layout(
         )
     abstract = abstract_model(config, chosen_dtype(checkpoint, dtype))
     checkpoint = with_quantized_tensors(checkpoint)
-    root = abstract.weight_map.root_in(checkpoint.tensors)
-    names = for_each_expert(abstract, abstract.weight_map.names(config.num_layers, root, checkpoint.tensors))
-    transposed = abstract.weight_map.transposed_experts
-    tensors = with_stacked_experts(abstract, names, checkpoint.tensors, transposed=transposed)
+    weight_map = weight_map_of(config)
+    with checkpoint.named_in_errors():
+        stored = weight_map.completed(checkpoint.tensors)
+    root = weight_map.root_in(stored)
+    names = for_each_expert(abstract, weight_map.names(config.num_layers, root, stored))
+    tensors = with_stacked_experts(abstract, names, stored, transposed=weight_map.transposed_experts)
     checkpoint = dataclasses.replace(checkpoint, tensors=tensors)
-    ignored = drafter_prefixes + abstract.weight_map.ignored
+    ignored = drafter_prefixes + weight_map.ignored
     if config.tie_embeddings and isinstance(checkpoint.tensors.get(root.head_weight), QuantizedTensor):
         untie(abstract)
     elif config.tie_embeddings:
@@ -53,7 +55,7 @@ def quantized_embeddings(layout: Layout[Transformer]) -> Layout[Transformer]:
     tensors = dict(layout.checkpoint.tensors)
     names = dict(layout.names)
     if layout.abstract.head is None:  # the table may be stored under the head's name, or under both
-        root = layout.abstract.weight_map.root_in(tensors)
+        root = weight_map_of(layout.abstract.config).root_in(tensors)
         tensors[root.embedding_weight] = tensors[names["embedding.weight"][0]]
         tensors.pop(root.head_weight, None)
         names["embedding.weight"] = (root.embedding_weight,)
@@ -73,7 +75,7 @@ def quantized_model(layout: Layout[Transformer], scheme: Scheme) -> Layout[Trans
     abstract = nnx.clone(layout.abstract)
     untie(abstract)
     stored = layout.checkpoint.tensors
-    root = abstract.weight_map.root_in(stored)
+    root = weight_map_of(abstract.config).root_in(stored)
     tensors = {**stored, root.embedding_weight: table, root.head_weight: rounded(table, "int8")}
     checkpoint = dataclasses.replace(layout.checkpoint, tensors=tensors)
     return Layout(checkpoint, abstract, {**layout.names, "embedding.weight": (root.embedding_weight,)}, layout.ignore)

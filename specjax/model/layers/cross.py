@@ -1,0 +1,94 @@
+"""A layer of the decoder of an encoder-decoder model. It attends to its own tokens, and then to the encoder's."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+from specjax.cache.spec import Cache, CacheSpec
+from specjax.kernels.choice import Backend
+from specjax.model.layers.block import Hidden, Layer
+from specjax.model.layers.linear import Linear, Part
+from specjax.model.layers.plain import PlainConfig, PlainMLP
+from specjax.model.layers.rope import Rotation
+from specjax.paged_attention.attention import attend
+from specjax.paged_attention.heads import Heads
+from specjax.paged_attention.masks import View
+from specjax.paged_attention.pool import Pool
+from specjax.pytree import Struct
+
+
+class Source(Struct):
+    """What every layer of one pass reads beside its cache."""
+
+    pool: Pool  # each layer's keys and values of the encoder's output
+    view: View
+    distance_bias: Float[Array, "H R"] | None
+
+
+class CrossBlock(Layer):
+    source: Source | None  # set for each pass
+
+    def __init__(self, config: PlainConfig, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
+        heads = Part("heads", config.heads, config.head_dim)
+
+        def into_heads(count: int) -> Linear:
+            return Linear(config.width, [heads] * count, dtype, rngs, split="column", bias=config.biases)
+
+        def out_of_heads() -> Linear:
+            return Linear(heads.size, config.width, dtype, rngs, split="row", bias=config.biases)
+
+        self.config = config
+        self.norm = config.create_norm(dtype)
+        self.qkv = into_heads(3)
+        self.out = out_of_heads()
+        self.cross_norm = config.create_norm(dtype)
+        self.cross_q = into_heads(1)
+        self.cross_kv = into_heads(2)
+        self.cross_out = out_of_heads()
+        self.mlp = PlainMLP(config, dtype, rngs, split=True)
+        self.source = nnx.data(None)
+
+    @property
+    def heads(self) -> int:
+        """On this device."""
+        return self.qkv.spec.parts[0].count
+
+    def cache_spec(self, dtype: DTypeLike) -> CacheSpec:
+        return CacheSpec(self.heads, self.config.head_dim, np.dtype(dtype))
+
+    def source_entries(self, encoded: Float[Array, "S H"]) -> Float[Array, "S 2 heads D"]:
+        return self.cross_kv(encoded[None], "xla").reshape(len(encoded), 2, self.heads, -1)
+
+    def __call__[C: Cache](self, x: Hidden, rotation: Rotation, cache: C, layer: int) -> tuple[Hidden, C]:
+        source = self.source
+        assert source is not None
+        backend = cache.backend
+        scale = self.config.scale
+
+        def to_itself(fused: Array) -> Array:
+            nonlocal cache
+            heads = Heads.of(fused, rotation.cos, rotation.sin, self.heads, scale)
+            mixed, cache = cache.attend(layer, heads.replace(distance_bias=source.distance_bias))
+            return mixed
+
+        def to_source(queries: Array) -> Array:
+            index = jax.lax.optimization_barrier(jnp.int32(layer))
+            return attend(queries, source.pool, index, source.view, backend, scale)
+
+        with jax.named_scope("attention"):
+            x = self._attention(x, self.norm(x), self.qkv, to_itself, self.out, backend)
+        with jax.named_scope("cross_attention"):
+            x = self._attention(x, self.cross_norm(x), self.cross_q, to_source, self.cross_out, backend)
+        with jax.named_scope("mlp"):
+            return self.mlp(x, backend), cache
+
+    def _attention(
+        self, x: Hidden, normed: Hidden, into: Linear, mix: Callable[[Array], Array], out: Linear, backend: Backend
+    ) -> Hidden:
+        mixed = mix(into(normed, backend).reshape(*x.shape[:-1], -1, self.config.head_dim))
+        return out(mixed.reshape(*x.shape[:-1], -1), backend, residual=normed if self.config.post_norm else x)
