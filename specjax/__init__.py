@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from specjax.engine.requests.results import Stats as Stats
     from specjax.engine.requests.results import TokenLogprob as TokenLogprob
     from specjax.engine.setup.drafters import load_drafter as load_drafter
+    from specjax.engine.tensor_dump import TensorDump as TensorDump
     from specjax.errors import CheckpointError as CheckpointError
     from specjax.errors import ConfigError as ConfigError
     from specjax.errors import DrafterError as DrafterError
@@ -60,6 +61,7 @@ _HOMES = {
     "Segment": "media.transcription",
     "SpecjaxError": "errors",
     "Stats": "engine.requests.results",
+    "TensorDump": "engine.tensor_dump",
     "TokenLogprob": "engine.requests.results",
     "Transcription": "media.transcription",
     "check_model": "engine.check_model",

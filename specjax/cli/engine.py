@@ -17,7 +17,7 @@ from specjax.terminal import say
 if TYPE_CHECKING:
     from specjax.engine.llm import LLM
 
-_NOT_OF_LLM = ("lora", "coordinator", "num_hosts", "host_index")
+_NOT_OF_LLM = ("lora", "coordinator", "num_hosts", "host_index", "dump_names")
 _IN_JSON = ("limit_mm_per_prompt", "mm_processor_kwargs")
 _DRAFTER_HELP = (
     "auto, none, a checkpoint, ngram, suffix, self, mtp or module:factory, then any settings: NAME,depth=6,top_k=4."
@@ -54,6 +54,8 @@ class Engine:
     backend: common.Backend = "auto"
     max_model_len: Annotated[int | None, common.option("The context.", "as much as fits")] = None
     kv_cache_tokens: Annotated[int | None, common.option("The cache's size.", "what fits")] = None
+    dump_tensors: Annotated[Path | None, common.option("Write each step's tensors into this new folder.")] = None
+    dump_names: Annotated[str | None, common.option("Only those with one of these in their names: a,b.", "all")] = None
 
     @property
     def loras(self) -> dict[str, str]:
@@ -74,12 +76,17 @@ class Engine:
         arguments |= {"max_loras": len(self.loras)} | more
         arguments["drafter"] = common.drafter_config(self.drafter)
         arguments |= {name: _parsed(name, arguments[name]) for name in _IN_JSON if arguments[name] is not None}
+        if self.dump_names is not None and self.dump_tensors is None:
+            raise ConfigError("--dump-names needs --dump-tensors")
         follows = self._join_hosts()
 
         common.import_engine()
         from specjax.engine.llm import LLM
+        from specjax.engine.tensor_dump import TensorDump
         from specjax.model.adapters.lora_loader import screen_lora
 
+        if self.dump_names is not None:
+            arguments["dump_tensors"] = TensorDump(self.dump_tensors, self.dump_names.split(","))
         for source in self.loras.values():
             screen_lora(source, self.max_lora_rank)  # before the target's weights are fetched
         is_kept_here = common.keep_compiled_programs()

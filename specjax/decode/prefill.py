@@ -24,14 +24,16 @@ def prefill_chunk(speculator: Speculator, state: State, width: int, until: Int[A
     active = state.rows.status == Status.PREFILLING
 
     tokens = state.rows.window(start, width + 1)
-    cache = state.cache.extend(speculator.backend, prefix=start, live=jnp.where(active, count, 0), mask=width)
-    _, taps, cache = speculator.target(
-        tokens[:, :-1], start[:, None] + jnp.arange(width), cache, speculator.drafter.taps
-    )
+    live = jnp.where(active, count, 0)
+    cache = state.cache.extend(speculator.backend, prefix=start, live=live, mask=width)
+    positions = start[:, None] + jnp.arange(width)
+    _, taps, cache = speculator.target(tokens[:, :-1], positions, cache, speculator.taps)
+    if speculator.observer:
+        speculator.observer.prefill(speculator.target, speculator.backend, tokens[:, :-1], positions, live, taps)
     rows = state.rows.replace(cached=jnp.where(active, start + count, start))
     state = state.after(cache).replace(rows=rows.mark(active & (rows.cached == rows.lengths - 1), Status.RUNNING))
 
-    chunk = Chunk(start, count, tokens, taps)
+    chunk = Chunk(start, count, tokens, taps[:, :, : len(speculator.drafter.taps)])
     return state.hand_over(
         speculator.drafter.prefill(state.context(speculator, active), state.memory, chunk), active, chunk
     )

@@ -54,6 +54,9 @@ def speculative_round(speculator: Speculator, state: State) -> tuple[State, Roun
         result = sample_and_accept(speculator.rule, tree, scores, state.rows, speculator.fsm_table)
         token_log = state.token_log and state.token_log.record(state.rows, tree, result.path, result.logprobs)
         rows, path = result.apply(state.rows, tree)
+    if observer := speculator.observer:
+        live = jnp.where(active, tree.live, 0)
+        observer.round(speculator.target, speculator.backend, tree, state.rows.cached, live, path, taps)
     with jax.named_scope("commit"):
         state = state.replace(states=recurrent and recurrent.commit(path.nodes, path.length))
         state = _commit(speculator, state.replace(rows=rows, token_log=token_log), active, tree, path, taps)
@@ -101,13 +104,13 @@ def _verify(speculator: Speculator, state: State, tree: Tree) -> tuple[State, Sc
     if budget := speculator.budget(rows):
         packing = Packing.of(live, tree.size, budget)
         final, taps, packed = speculator.target(
-            packing.pack(tree.tokens), packing.pack(positions), PackedCache(cache, packing), speculator.drafter.taps
+            packing.pack(tree.tokens), packing.pack(positions), PackedCache(cache, packing), speculator.taps
         )
         logits = packing.spread(head.logits(final, speculator.backend))
         taps = packing.spread(taps)
         cache = packed.cache
     else:
-        final, taps, cache = speculator.target(tree.tokens, positions, cache, speculator.drafter.taps)
+        final, taps, cache = speculator.target(tree.tokens, positions, cache, speculator.taps)
         logits = head.logits(final, speculator.backend)
     scores = Scores(logits, vocabulary, head.config.vocab_size)
     return state.after(cache), scores, taps, cache.recurrent
@@ -125,7 +128,8 @@ def _commit(
         cache = state.cache.move(start[:, None] + path.nodes, start[:, None] + steps, moved)
         state = state.replace(pools=cache.pools)
 
-    chunk = Chunk(start, path.length, state.rows.window(start, len(steps) + 1), take(taps, path.nodes))
+    taps = take(taps[:, :, : len(speculator.drafter.taps)], path.nodes)
+    chunk = Chunk(start, path.length, state.rows.window(start, len(steps) + 1), taps)
     return state.hand_over(
         speculator.drafter.commit(state.context(speculator, active), state.memory, chunk), active, chunk
     )

@@ -12,6 +12,7 @@ from specjax.cache.recurrent import StatePool
 from specjax.decode.controls.grammar import FsmTable
 from specjax.decode.drafting.drafter import Chunk, Context, Drafter, InPlace, Memory
 from specjax.decode.drafting.shapes import check_range
+from specjax.decode.observer import Observer
 from specjax.decode.rows import Rows, Status
 from specjax.decode.sampling.accept import Rule, SharedNoise
 from specjax.decode.token_log import TokenLog
@@ -93,6 +94,12 @@ class Speculator(Struct):
     rule: Rule = _SHARED_NOISE
     fsm_table: FsmTable | None = None  # the automata of the rows' grammars
     packed_nodes: int | None = static(default=None)  # the rows share this many each; see `drafting/packing.py`
+    observer: Observer | None = static(default=None)
+
+    @property
+    def taps(self) -> tuple[int, ...]:
+        """Those that a pass of the target takes. The drafter's come first."""
+        return (*self.drafter.taps, *(self.observer.taps if self.observer else ()))
 
     def budget(self, rows: Rows) -> int | None:
         """The nodes that the target verifies in a packed round."""

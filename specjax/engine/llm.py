@@ -54,6 +54,7 @@ from specjax.engine.setup.media import Media
 from specjax.engine.setup.rules import build_rule, check_rule_fits, may_adapt
 from specjax.engine.setup.weights import NewWeights
 from specjax.engine.speech.transcriber import Progress, Run, Transcriber
+from specjax.engine.tensor_dump import TensorDump, observer_for
 from specjax.errors import ConfigError, RequestError
 from specjax.kernels.choice import check_backend_name
 from specjax.media.transcription import Transcription
@@ -100,6 +101,7 @@ class LLM:
         logits_processors: Pure JAX functions `(logits, seen) -> logits`; see docs/reference/controls.md.
         stopping_criteria: Pure JAX functions `(seen) -> bool`.
         token_map: The only token ids that the target can give, or a file of them, to shrink its output head.
+        dump_tensors: A folder for each step's tensors, or a `TensorDump`; see docs/guide/debugging.md.
         trace_cache: Find programs in JAX's compile cache without tracing them, as the commands do.
         progress: Show progress bars on stderr while weights load and programs compile.
     """
@@ -139,6 +141,7 @@ class LLM:
         token_map: str | Path | Sequence[int] | None = None,
         progress: bool = False,
         trace_cache: bool = False,
+        dump_tensors: str | Path | TensorDump | None = None,
     ) -> None:
         rule, rows = build_rule(acceptance), most_rows(max_num_seqs)
         adaptive = may_adapt(rule, adaptive)
@@ -165,11 +168,12 @@ class LLM:
         )
         described = model, getattr(drafter, "source", drafter), dtype, quantization, rows, max_model_len
         label = repr([each for each in described if isinstance(each, str | Path | int)])
-        traces = TraceCache(label) if trace_cache else None
+        traces = TraceCache(label) if trace_cache and dump_tensors is None else None  # JAX keeps no callbacks
         found = FoundTarget.of(model, revision, tokenizer)
         check_capacity_settings(found.config, max_model_len, kv_cache_tokens, gpu_memory_utilization)
         load_config.check(found.config)
         check_backend_name(backend)
+        observer = observer_for(dump_tensors, found.config.num_layers)
         self._sources = Sources.of(found, max_model_len)
         settings = self._sources.not_applied(found.generation_config) if self._sources else found.generation_config
         self._model_defaults = functools.cache(functools.partial(generation_defaults, settings))
@@ -187,7 +191,7 @@ class LLM:
             drafting = build_drafter(drafter, target, self.tokenizer, checkpoint=checkpoint, progress=progress)
         self._placement = DrafterPlacement(drafting, target, drafter)
         drafting = self._placement.place(drafting)
-        speculator = _speculator(target, drafting, rule, backend)
+        speculator = _speculator(target, drafting, rule, backend).replace(observer=observer)
         own_rules: list[LogitsProcessor] = [self._sources.speech] if self._sources and self._sources.speech else []
         functions = (*own_rules, *logits_processors), tuple(stopping_criteria)
         may_pack = can_pack(target) and not (max_loras or self._sources) and rule.fidelity is Fidelity.TEXT

@@ -37,6 +37,7 @@ NOT_RUN = {
     "tensor_parallel_size=8": "It needs 8 devices; tests/engine/test_parallel.py has virtual ones",
     "--coordinator": "It needs two hosts; tests/engine/test_parallel.py has two processes",
     "Runner.run_sync": "Random weights never end a reply, which the SDK takes for an error; tests/serve runs agents",
+    "import torch": "It needs torch",
     "jq ": "It needs jq and Spec-Bench's articles",
     "scripts/measure_": "It takes the page's figures, at sizes that cannot be made smaller",
     "scripts/rehearse.py": "It trains a model of 105M parameters, which needs a GPU",
