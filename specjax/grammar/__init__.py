@@ -6,7 +6,7 @@ automaton over tokens (`build/`). All of `pipeline.py` runs in a child process (
 
 from specjax.grammar.automaton import Automaton
 from specjax.grammar.compiler import GrammarCompiler
-from specjax.grammar.formats import SchemaError, as_format, format_text
+from specjax.grammar.formats import PrefixError, SchemaError, as_format, format_text
 from specjax.grammar.job import Job, Thoughts
 
-__all__ = ["Automaton", "GrammarCompiler", "Job", "SchemaError", "Thoughts", "as_format", "format_text"]
+__all__ = ["Automaton", "GrammarCompiler", "Job", "PrefixError", "SchemaError", "Thoughts", "as_format", "format_text"]

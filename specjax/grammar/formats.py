@@ -15,6 +15,10 @@ class SchemaError(RequestError):
     index = 0  # of the schema that was refused, among those of its format
 
 
+class PrefixError(RequestError):
+    """`grammar_prefix` is not the start of any text of the grammar."""
+
+
 def format_text(kind: str, value: Any) -> str:
     return json.dumps(as_format(kind, value))
 

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from specjax.engine.params.sampling import SamplingParams
+from specjax.errors import RequestError
 from specjax.serve.access.caller import SCOPE_FIELDS
 from specjax.serve.errors import ApiError
 from specjax.serve.json_object import Json, refusal
@@ -54,10 +55,18 @@ class Exchange(abc.ABC):
         return len(self.results) == self.n * len(self.prompts)
 
     @property
+    def needs_grammar(self) -> bool:
+        """The device follows a thought with one too, to end it or to keep stop tokens out of it."""
+        params = self.params
+        has_token_stops = params.stop_token_ids or params.stop_token_sequences
+        follows = params.thinking_token_budget is not None or (params.reasoning_end and has_token_stops)
+        return bool(params.grammar_kind or follows)
+
+    @property
     def cached_tokens(self) -> int:
         return sum(result.cached_tokens for index, result in self.results.items() if index % self.n == 0)
 
-    def relax(self, error: Exception) -> bool:
+    def relax(self, error: RequestError) -> bool:
         """Ask for less after the engine's refusal, if the request allows it. Returns whether to try again."""
         return False
 

@@ -137,15 +137,15 @@ class Gateway:
     async def submit(self, handle: RequestHandle, read: Read[Exchange], body: bytes) -> Exchange:
         def prepare() -> Exchange:
             exchange = self._read(read, body)
-            if not (exchange.params.grammar_kind or exchange.has_media):
+            if not (exchange.needs_grammar or exchange.has_media):
                 self._start(handle, exchange)
             return exchange
 
         exchange = await self._threads_for(body).run(handle.caller.group, prepare)
         if exchange.has_media:
             self.admit_media(handle)
-        if exchange.params.grammar_kind or exchange.has_media:
-            threads = self._grammars if exchange.params.grammar_kind else self._large
+        if exchange.needs_grammar or exchange.has_media:
+            threads = self._grammars if exchange.needs_grammar else self._large
             await threads.run(handle.caller.group, lambda: self._start(handle, exchange))
         return exchange
 

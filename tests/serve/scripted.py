@@ -9,6 +9,9 @@ import anthropic
 import openai
 
 from specjax import LLM
+from specjax.serve.served import Served
+from specjax.serve.settings import ServerSettings
+from specjax.text.tokenizer import Tokenizer
 from tests.serve.inside import serving
 from tests.tiny_models import tiny_model
 from tests.tiny_tokenizers import EOS, byte_level
@@ -26,6 +29,14 @@ WEATHER = {"type": "object", "properties": {"city": {"type": "string"}}, "requir
 
 def call(city):
     return f"<tool_call>\n{json.dumps({'name': 'weather', 'arguments': {'city': city}})}\n</tool_call>"
+
+
+def served_with(template=TEMPLATE, **settings):
+    """What reading a request needs, with no model behind it."""
+    tokenizer = Tokenizer(byte_level(chat_template=template))
+    facts = {"max_model_len": 1024, "is_encoder_decoder": False, "media_limits": {"image": 1}}
+    llm = types.SimpleNamespace(tokenizer=tokenizer, loras=[], generation_defaults={}, **facts)
+    return Served.of(llm, ServerSettings(served_model_name="m", **settings))
 
 
 class Script:

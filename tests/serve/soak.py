@@ -56,7 +56,11 @@ _EXTRAS = [
         {"text": {"format": {"type": "json_schema", "schema": _SCHEMA}}},
         {"output_config": {"format": {"type": "json_schema", "schema": _SCHEMA}}},
     ),
-    ({"reasoning_effort": "low"}, {"reasoning": {"effort": "low"}}, {"output_config": {"effort": "low"}}),
+    (
+        {"reasoning_effort": "low", "thinking_token_budget": 4},
+        {"reasoning": {"effort": "low"}, "thinking_token_budget": 4},
+        {"thinking": {"type": "enabled", "budget_tokens": 4}},
+    ),
 ]
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import pickle
-import types
 
 import pytest
 
@@ -11,12 +10,8 @@ from specjax import SpecjaxError
 from specjax.serve.anthropic.messages import Messages
 from specjax.serve.openai.chat import Chat
 from specjax.serve.openai.responses import Responses
-from specjax.serve.served import Served
-from specjax.serve.settings import ServerSettings
 from specjax.text.parsers.tool_formats import FORMATS
-from specjax.text.tokenizer import Tokenizer
-from tests.serve.scripted import TEMPLATE
-from tests.tiny_tokenizers import byte_level
+from tests.serve.scripted import served_with
 
 WRONG = [None, 1, "", "x", True, [], [[]], [None], {}, {"type": []}, [{}]]
 SCHEMA = {
@@ -99,10 +94,7 @@ def replaced(value, path, new):
     [(Responses, RESPONSE, "hermes"), (Messages, MESSAGE, "hermes"), *((Chat, CHAT, name) for name in FORMATS)],
 )
 def test_a_part_of_the_wrong_kind_is_refused_or_harmless(kind, body, parser):
-    tokenizer = Tokenizer(byte_level(chat_template=TEMPLATE))
-    llm = types.SimpleNamespace(tokenizer=tokenizer, loras=[], generation_defaults={}, max_model_len=1024)
-    vars(llm).update(is_encoder_decoder=False, media_limits={"image": 1})
-    served = Served.of(llm, ServerSettings(served_model_name="m", tool_call_parser=parser))
+    served = served_with(tool_call_parser=parser)
     assert pickle.loads(pickle.dumps(kind(body, served).params)).grammar_kind
     reply = f"</think>{FORMATS[parser].write([('f', {'a': 'x', 'b': [1]})]) if parser != 'openai' else ''}"
     for path in paths(body):

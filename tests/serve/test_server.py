@@ -25,6 +25,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning") 
 
 QUEUE, BODY = 64, 2**18
 ENDLESS = {"ignore_eos": True}
+AT_ONCE = {"reasoning_effort": "none"}  # or random weights may open a thought, and never close it
 SCHEMA = {
     "type": "object",
     "properties": {"city": {"enum": ["Oslo", "東京"]}, "hot": {"type": "boolean"}},
@@ -207,26 +208,50 @@ def test_a_prefix_that_parts_at_a_page_edge_gives_the_drafts_of_a_cold_one(serve
 
 def test_streamed_pieces_of_characters_join_to_the_text(server):
     text = "“日本語” 🙂👩‍👩‍👧 ‘é’\u2028" * 2  # noqa: RUF001
-    reply = both_ways(server, n=4, seed=0, extra={"structured_outputs": {"choice": [text]}})
+    reply = both_ways(server, n=4, seed=0, extra={"structured_outputs": {"choice": [text]}}, **AT_ONCE)
     assert [choice.message.content for choice in reply.choices] == [text] * 4
 
 
 def test_a_response_format_holds(server):
     response_format = {"type": "json_schema", "json_schema": {"name": "w", "schema": SCHEMA, "strict": True}}
-    for choice in both_ways(server, n=3, seed=0, response_format=response_format).choices:
+    for choice in both_ways(server, n=3, seed=0, response_format=response_format, **AT_ONCE).choices:
         jsonschema.validate(json.loads(choice.message.content), SCHEMA)
 
 
 def test_reasoning_is_split_out(server):
-    def message(text, **extra):
-        return both_ways(server, seed=0, extra={"guided_choice": [text], **extra}).choices[0].message
+    def reply(**extra):
+        return both_ways(server, seed=0, max_tokens=60, extra={"guided_choice": ["so"], **extra})
 
-    split = message("<think>\nhm\n</think>\n\nso")
-    assert (split.reasoning, split.reasoning_content, split.content) == ("hm", "hm", "so")
     thinking = {"chat_template_kwargs": {"enable_thinking": True}}
     opened = both_ways(server, seed=0, max_tokens=5, extra=thinking).choices[0].message
     assert opened.reasoning and not opened.content
-    assert message("so", **thinking).content == "so"
+    split = reply(thinking_token_budget=9, **thinking)
+    message = split.choices[0].message
+    assert message.reasoning and (message.reasoning_content, message.content) == (message.reasoning, "so")
+    assert 9 < split.usage.completion_tokens_details.reasoning_tokens < split.usage.completion_tokens
+    plain = reply(reasoning_effort="none")
+    assert (plain.choices[0].message.content, plain.usage.completion_tokens_details.reasoning_tokens) == ("so", 0)
+
+
+def test_a_thought_comes_before_a_required_call_and_no_stop_ends_it(server):
+    extra = {"reasoning_effort": "high", "thinking_token_budget": 20}
+    options = {"tools": TOOLS, "tool_choice": "required", "parallel_tool_calls": False, "seed": 1, "extra": extra}
+    [free] = both_ways(server, **options).choices
+    jsonschema.validate(json.loads(free.message.tool_calls[0].function.arguments), SCHEMA)
+    stop = next(letter for letter in free.message.reasoning if letter in "ABCDEFGHIJKLMN#$%&*+=?@")
+    [stopped] = both_ways(server, stop=stop, **options).choices
+    assert (stopped.message.reasoning, stopped.finish_reason) == (free.message.reasoning, "tool_calls")
+
+
+def test_a_grammar_goes_on_from_a_message_that_began_it_and_starts_after_any_other(server):
+    def continued(content):
+        messages = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": content}]
+        extra = {"continue_final_message": True, "guided_json": SCHEMA}
+        return both_ways(server, messages=messages, seed=0, extra=extra).choices[0].message.content
+
+    for before in ("", "<think>hm</think>"):
+        jsonschema.validate(json.loads('{"city": "Os' + continued(before + '{"city": "Os')), SCHEMA)
+    jsonschema.validate(json.loads(continued("Here it is: ")), SCHEMA)
 
 
 def test_an_unfinished_thought_goes_on_as_reasoning(server):
@@ -237,7 +262,7 @@ def test_an_unfinished_thought_goes_on_as_reasoning(server):
 
 def test_a_call_that_was_cut_short_is_taken_back_as_history(server):
     options = {"tools": TOOLS, "seed": 5}
-    [cut] = server.chat(tool_choice="required", max_tokens=48, **options).choices
+    [cut] = server.chat(tool_choice="required", max_tokens=48, **options, **AT_ONCE).choices
     [call] = cut.message.tool_calls
     assert cut.finish_reason == "length" and not call.function.arguments.endswith("}")
     messages = [{"role": "user", "content": "hi"}, cut.message, {"role": "user", "content": "go on"}]
@@ -248,7 +273,9 @@ def test_a_call_that_was_cut_short_is_taken_back_as_history(server):
 def test_a_tool_loop_of_three_turns(server):
     messages, prompts = [{"role": "user", "content": "go"}], []
     for choice in ("required", {"type": "function", "function": {"name": "book"}}):
-        reply = both_ways(server, messages=messages, tools=TOOLS, tool_choice=choice, parallel_tool_calls=False, seed=5)
+        reply = both_ways(
+            server, messages=messages, tools=TOOLS, tool_choice=choice, parallel_tool_calls=False, seed=5, **AT_ONCE
+        )
         [call] = (message := reply.choices[0].message).tool_calls
         assert (reply.choices[0].finish_reason, message.content) == ("tool_calls", None)
         jsonschema.validate(json.loads(call.function.arguments), SCHEMA)
@@ -276,7 +303,7 @@ def test_a_tool_loop_of_three_turns(server):
         ({"stream_options": {"other": 1}}, "stream_options.other"),
         ({"guided_regex": "(", "stream": True}, "regex"),
         ({"guided_regex": "a", "response_format": {"type": "json_object"}}, "only one"),
-        ({"guided_choice": ["yes", "no"], "min_tokens": 5, "stream": True}, r"\(choice\) and min_tokens"),
+        ({"guided_choice": ["yes", "no"], "min_tokens": 5, "stream": True, **AT_ONCE}, r"\(choice\) and min_tokens"),
         ({"tool_choice": "required"}, "no tools"),
         ({"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "x"}}}, "not in tools"),
         ({"tools": [{"type": "custom"}]}, r"tools\[0\].type"),

@@ -3,7 +3,6 @@
 import numpy as np
 from jaxtyping import Int, Int32
 
-from specjax.errors import RequestError
 from specjax.grammar import automaton as columns
 from specjax.grammar.automaton import COUNTS, EXIT, HIGH, LOW, PUSHES, TARGET, Automaton, Position, check_cells
 from specjax.grammar.build.effects import STATE, Effects, Entries
@@ -11,6 +10,7 @@ from specjax.grammar.build.forced import forced_tokens
 from specjax.grammar.build.machine import Edge, Machine
 from specjax.grammar.build.vocabulary import NO_TEXT, Vocabulary
 from specjax.grammar.expressions import UNBOUNDED
+from specjax.grammar.formats import PrefixError
 from specjax.grammar.limits import MAX_ACTIONS, MAX_NESTING, Budget
 
 # Classes are in the order of their first bytes, so that those which a state allows lie close together. The many states
@@ -136,7 +136,7 @@ def _after(machine: Machine, text: bytes) -> Position:
         site, count = frames[-1]
         if edge is None or not edge.low <= count <= edge.high or len(frames) == MAX_NESTING:
             rest = text[index:].decode(errors="ignore")
-            raise RequestError(f"grammar_prefix does not fit the grammar, from {rest[:20]!r} on.")
+            raise PrefixError(f"grammar_prefix does not fit the grammar, from {rest[:20]!r} on.")
         frames[-1] = site, count + edge.add
         state = edge.target
         if edge.site >= 0:

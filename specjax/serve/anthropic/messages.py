@@ -73,6 +73,7 @@ class Messages(BlocksExchange):
             "cache_read_input_tokens": self.cached_tokens,
             "cache_creation_input_tokens": 0,
             "output_tokens": self.completion_tokens,
+            "output_tokens_details": {"thinking_tokens": self._reasoning_tokens()},
         }
 
 

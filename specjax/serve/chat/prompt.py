@@ -19,6 +19,7 @@ _TAIL = 24  # tokens: enough for an opening tag that is spelled out, and the lin
 class ChatPrompt(NamedTuple):
     ids: list[int]
     said: str  # the start of the reply, where the prompt holds it
+    may_think: bool = False  # whether the model has yet to choose if it starts with a thought
     media: Sequence[MediaPart] = ()  # the ids have one placeholder for each
 
 
@@ -45,13 +46,14 @@ def _templated(
 
     last = messages[-1]
     if not arguments.get("continue_final_message"):
-        ids = encode(messages)
-        return ChatPrompt(ids, _opening(ids, served) or "")
+        return _new_reply(encode(messages), served)
     if last["role"] != "assistant":
         return ChatPrompt(encode(messages), "")
     thought, answer = _thought_and_answer(last, served)
     if thought is None or len(messages) == 1:
         ids = encode(messages)
+        if not (last["content"] or (served.tool_format and served.tool_format.frames_replies)):
+            return _new_reply(ids, served)
         return ChatPrompt(ids, _before_content(ids, last["content"], served) + last["content"])
     # A template would close the thought, or rewrite it. So it follows a new reply's prompt, as it first did.
     assert served.reasoning
@@ -68,6 +70,15 @@ def _templated(
     ids += tokenizer.encode(served.reasoning.closer, add_special_tokens=False)
     ids += tokenizer.encode_as_text(answer, limit=limit)
     return ChatPrompt(ids, said + thought + served.reasoning.closer + answer)
+
+
+def _new_reply(ids: list[int], served: Served) -> ChatPrompt:
+    """A template opens the thought, or writes an empty one to rule thinking out, or leaves it to the model."""
+    opening = _opening(ids, served)
+    if served.reasoning is None or opening:
+        return ChatPrompt(ids, opening or "")
+    tail = served.tokenizer.backend.decode(ids[-_TAIL:], skip_special_tokens=False)
+    return ChatPrompt(ids, "", may_think=not tail.rstrip().endswith(served.reasoning.closer))
 
 
 def _template_arguments(body: ChatRequest, served: Served) -> Json:

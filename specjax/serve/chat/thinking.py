@@ -1,6 +1,7 @@
-"""How much a model may think: `reasoning_effort`, in the terms of its template or as a budget of tokens."""
+"""How much a model may think, in the terms of its template or as a budget of tokens, and how much it did."""
 
 import re
+from collections.abc import Sequence
 
 from specjax.serve.json_object import Json, refusal
 from specjax.serve.served import Served
@@ -34,6 +35,21 @@ def budget_for(effort: str | None, served: Served) -> int | None:
     arguments = template_arguments(effort, served)
     is_told = bool(arguments) if effort == "none" else "reasoning_effort" in arguments
     return None if is_told else BUDGETS[effort]
+
+
+def thought_tokens(ids: Sequence[int], closer: str, served: Served) -> int:
+    """Of a reply that starts with a thought: how many tokens that takes, with its tags."""
+    tokenizer = served.tokenizer
+    own = tokenizer.backend.token_to_id(closer)
+    if own is not None:
+        return ids.index(own) + 1 if own in ids else len(ids)
+    tag = closer.encode()
+    tail = b""
+    for count, token in enumerate(ids, 1):
+        tail = tail[-len(tag) :] + tokenizer.token_bytes(token)
+        if tag in tail:
+            return count
+    return len(ids)
 
 
 def thinking_switch(served: Served) -> str | None:

@@ -37,7 +37,7 @@ class _StructuredOutputs(ClosedObject):
     regex: str | None = None
     choice: list[Any] | None = None
     grammar: str | None = None
-    structural_tag: Json | str | None = None
+    structural_tag: _Schema = None
 
 
 class _NamedSchema(ClosedObject):
@@ -113,6 +113,7 @@ class GenerationRequest(ModelRequest):
     structured_outputs: _StructuredOutputs = _StructuredOutputs()
     guided_json: _Schema = None
     guided_regex: str | None = None
+    guided_grammar: str | None = None
     guided_choice: list[Any] | None = None
     allowed_token_ids: list[Any] | None = None
     prediction: _Prediction | None = None
@@ -141,6 +142,7 @@ class GenerationRequest(ModelRequest):
             ("json_schema", self.guided_json),
             ("regex", self.guided_regex),
             ("choice", self.guided_choice),
+            ("grammar", self.guided_grammar),
         ]
         given = [(kind, value) for kind, value in given if value is not None]
         if len(given) > 1:
