@@ -45,6 +45,16 @@ def test_rows_with_lora_slots_read_more_and_are_compared_with_those_without(benc
     assert adapted["plain_steps"] == adapted["round_ms"] / bare["round_ms"]
 
 
+@pytest.mark.slow
+def test_rounds_are_timed_under_a_grammar_alone_and_under_all_controls(bench, tmp_path):
+    code, _ = bench(*ROUNDS, *TREE, "--grammar", "--controls", "--no-first-token", "--out", tmp_path)
+    rows = Report.load(tmp_path / "rounds.json").tables["rounds"]
+    assert code == 0 and [row["controls"] for row in rows] == [False, "grammar", True] * 2
+    assert [row["plain_steps"] for row in rows[3:]] == [
+        row["round_ms"] / plain["round_ms"] for plain, row in zip(rows[:3], rows[3:], strict=True)
+    ]
+
+
 def test_a_failed_row_and_a_failed_trace_cost_no_other_result(bench, tmp_path, monkeypatch):
     def time(self, sampled, *arguments, time=loop.Loop.time):
         if sampled.temperature == 1:

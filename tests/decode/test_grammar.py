@@ -1,11 +1,14 @@
 """The device's automaton against the host's."""
 
+from types import SimpleNamespace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from specjax.decode import Tree
+from specjax.decode.controls import grammar as grammar_module
 from specjax.decode.controls.grammar import Grammar, cells_of
 from specjax.decode.controls.history import History
 from specjax.decode.drafting.grammar_guide import GrammarGuide
@@ -32,7 +35,6 @@ def automaton(tokenizer):
     return compile_with(tokenizer, tokenizer.get_vocab_size())("json_schema", SCHEMA)
 
 
-@jax.jit
 def on_device(grammar, fsm_table, tree, token_ids):
     one = jnp.ones(1, int)
     tables = grammar.tables(fsm_table)
@@ -40,7 +42,10 @@ def on_device(grammar, fsm_table, tree, token_ids):
     return positions, positions.allows(tables, token_ids)
 
 
-def test_every_node_has_the_position_and_the_mask_of_its_own_path(tokenizer, automaton):
+@pytest.mark.parametrize("is_cpu", [True, False], ids=["looped", "unrolled"])
+def test_every_node_has_the_position_and_the_mask_of_its_own_path(tokenizer, automaton, monkeypatch, is_cpu):
+    monkeypatch.setattr(grammar_module, "device_profile", lambda: SimpleNamespace(is_cpu=is_cpu))
+    compiled = jax.jit(lambda *arguments: on_device(*arguments))
     random = np.random.default_rng(0)
     fsm_table = np.append(np.zeros(OFFSET, np.int32), cells_of(automaton))
     ids = np.array([tokenizer.token_to_id(token) for token in [*ADDED, *'[]",a1']])
@@ -54,7 +59,7 @@ def test_every_node_has_the_position_and_the_mask_of_its_own_path(tokenizer, aut
             tokens.append(random.choice(legal if legal.size and random.random() < 0.95 else ids))
             expected.append(expected[parent] and automaton.after(tokens[-1:], expected[parent]))
         tree = Tree(np.int32([tokens]), np.int32([PARENTS]), np.int32([len(tokens)]), max_depth=4)
-        found, masks = jax.device_get(on_device(grammar, fsm_table, tree, np.arange(len(automaton.classes))))
+        found, masks = jax.device_get(compiled(grammar, fsm_table, tree, np.arange(len(automaton.classes))))
         for node, position in enumerate(expected):
             if position is None:
                 lost += 1

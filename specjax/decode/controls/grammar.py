@@ -76,6 +76,7 @@ class Positions(Struct):
         """A state has few actions, so the stack is asked about each of those and not about each token."""
         shape = *self.states.shape, MAX_ACTIONS
         possible = self._follow(tables, jnp.broadcast_to(jnp.arange(MAX_ACTIONS), shape))[0] >= 0
+        possible = lax.optimization_barrier(possible)  # or XLA may work it out again for each token
         cells = tables.cell(self.states[..., None], tables.class_of(token_ids[None])[:, None])
         acting = jnp.take_along_axis(possible, jnp.clip(cells, 0, MAX_ACTIONS - 1), axis=-1, mode="clip")
         return (self.states < 0)[..., None] | (cells >= MAX_ACTIONS) | ((cells >= 0) & acting)

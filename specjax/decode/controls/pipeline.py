@@ -17,6 +17,7 @@ class Controls(Struct):
 
     used: Bool[Array, " B"]  # a round in which no running row uses a part skips them all
     shapers: tuple[Shaper, ...] = ()
+    shaped: Bool[Array, " B"] | None = None  # the same for the shapers alone, which a grammar should not pay for
     grammar: Grammar | None = None
     decay: TopPDecay | None = None
     stoppers: tuple[Stopper, ...] = ()
@@ -27,6 +28,9 @@ class Controls(Struct):
         for shaper in self.shapers:
             logits = shaper(logits, history)
         return logits
+
+    def any_shaped(self, rows: Bool[Array, " B"]) -> Bool[Array, ""]:
+        return (rows & (self.used if self.shaped is None else self.shaped)).any()
 
     def stops(self, history: History) -> Bool[Array, "B N"]:
         stops = jnp.zeros(history.depths.shape, bool)

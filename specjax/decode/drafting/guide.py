@@ -74,4 +74,4 @@ def _lean(rows: Rows, controls: Controls, vocab_size: int) -> Lean:
             lean = shaper.lean(lean, rows.history)
         return lean
 
-    return lax.cond((rows.running & controls.used).any(), gather, none)
+    return lax.cond(controls.any_shaped(rows.running), gather, none)

@@ -83,7 +83,7 @@ def _controlled(
     rule: Rule, tree: Tree, raw: Logits, rows: Rows, controls: Controls, fsm_table: FsmTable | None
 ) -> VerifyResult:
     history = rows.history.through(tree)
-    logits = controls.shape(raw, history)
+    logits = lax.cond(controls.any_shaped(rows.running), lambda: controls.shape(raw, history), lambda: raw)
     grammar = None if fsm_table is None else controls.grammar
     if grammar and fsm_table is not None:
         tables = grammar.tables(fsm_table)

@@ -138,6 +138,7 @@ class RequestEncoder:
         reset_token = -1 if params.top_p_reset_token_id is None else params.top_p_reset_token_id
         return Controls(
             used=_one(self.has_functions or request.uses_controls, bool),
+            shaped=_one(bool(self.processors) or request.uses_shapers, bool),
             shapers=(
                 self._bias(params),
                 Penalties(*map(_float, penalties)),

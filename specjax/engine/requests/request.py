@@ -75,12 +75,17 @@ class Request:
         return [*(self.params.stop_token_sequences or ()), *([token] for token in tokens)]
 
     @property
+    def uses_shapers(self) -> bool:
+        params = self.params
+        lists = params.logit_bias, params.allowed_token_ids, self.bad_words
+        numbers = params.presence_penalty, params.frequency_penalty, params.no_repeat_ngram_size, params.min_tokens
+        return any((*lists, *numbers, params.repetition_penalty != 1))
+
+    @property
     def uses_controls(self) -> bool:
         params = self.params
-        lists = params.logit_bias, params.allowed_token_ids, params.stop_token_sequences, self.bad_words
-        numbers = params.presence_penalty, params.frequency_penalty, params.no_repeat_ngram_size, params.min_tokens
-        ratios = params.repetition_penalty != 1, params.top_p_decay != 1
-        return any((*lists, *numbers, *ratios, params.logprobs is not None, self.automaton))
+        others = params.stop_token_sequences, params.top_p_decay != 1, params.logprobs is not None, self.automaton
+        return self.uses_shapers or any(others)
 
     def page_keys(self, length: int) -> list[bytes]:
         """For the prefix cache, of its first `length` tokens."""
