@@ -14,6 +14,7 @@ from specjax.errors import CheckpointError
 _SETTINGS = "tokenizer_config.json"
 _TABLE = "tokenizer.json"
 _TEMPLATES = "additional_chat_templates"
+_ONLY_CODE = ("ChatGLMTokenizer", "ChatGLM4Tokenizer")
 _TEXTS = tuple(name for name in (files.CONFIG, *files.TOKENIZER_FILES) if name.endswith((".json", ".jinja", ".txt")))
 
 
@@ -44,6 +45,11 @@ def needs_its_class(folder: Path) -> bool:
         return False
     normalizer = files.read_json(folder / _TABLE).get("normalizer") or {}
     return {"type": "Prepend", "prepend": "▁"} in normalizer.get("normalizers", ())
+
+
+def is_only_code(folder: Path) -> bool:
+    """Whether it is one of the known tokenizers whose special tokens and rules are in no file but their Python."""
+    return not (folder / _TABLE).exists() and _settings(folder).get("tokenizer_class") in _ONLY_CODE
 
 
 def names_code(folder: Path) -> bool:

@@ -14,6 +14,7 @@ from specjax.model.weight_map import WeightMap
 
 _FAMILIES: dict[str, str | type[Transformer]] = {
     "bart": "specjax.model.families.bart:Bart",
+    "chatglm": "specjax.model.families.chatglm:ChatGlm",
     "gemma3": "specjax.model.families.gemma3:Gemma3",
     "gemma3_text": "specjax.model.families.gemma3:Gemma3",
     "gemma4": "specjax.model.families.gemma4:Gemma4",

@@ -47,7 +47,7 @@ class Tokenizer:
     def from_folder(cls, folder: str | Path) -> Tokenizer | None:
         """Load a checkpoint's tokenizer, or return None if it has none. Code in the folder is never run."""
         folder = Path(folder)
-        if not any((folder / name).exists() for name in files.TOKEN_TABLES):
+        if not any((folder / name).exists() for name in files.TOKEN_TABLES) or tokenizer_files.is_only_code(folder):
             return None
         with tokenizer_files.tidied(folder) as stand_in:
             try:

@@ -23,7 +23,7 @@ def test_a_saved_folder_has_the_tensors_and_the_settings_that_transformers_wrote
         assert {key for key in original if saved[key] != original[key]} <= {"eos_token_id"}
 
 
-@pytest.mark.parametrize("name", FOLDERS)
+@pytest.mark.parametrize("name", [name for name in FOLDERS if name != "chatglm"])  # which only its own code loads
 def test_transformers_loads_it(name, tmp_path):
     torch = pytest.importorskip("torch")
     from transformers import AutoModelForCausalLM

@@ -48,6 +48,6 @@ class Glm4(Transformer):
         norm = config.create_norm(dtype)
         attention = Attention(config, dtype, rngs, qkv_bias=config.qkv_bias)
         mlp = MLP(config, dtype, rngs)
-        if config.model_type == "glm":
+        if config.model_type != "glm4":
             return Block(norm, attention, mlp)
         return SandwichBlock(norm, attention, config.create_norm(dtype), mlp, config.create_norm(dtype))
