@@ -12,7 +12,7 @@ from specjax.kernels.choice import Backend
 from specjax.kernels.recurrent.tokens import RowSlots, Tokens
 from specjax.paged_attention.attention import PagedCache, ReadOnlyCache
 from specjax.paged_attention.heads import Heads
-from specjax.paged_attention.masks import Order
+from specjax.paged_attention.masks import Order, pack
 from specjax.paged_attention.pool import Pool
 from specjax.pytree import Struct, static
 
@@ -79,14 +79,23 @@ class KVCache(Struct):
         live: Int[Array, " B"],
         mask: UInt32[Array, "B Q W"] | int,
         lineage: Int[Array, "B Q depth+1"] | None = None,
+        ahead: Int[Array, "B Q"] | None = None,
     ) -> GroupedCache:
-        """For a pass that writes new entries; see `PagedCache.extend`. A tree that branches gives its `lineage`."""
+        """For a pass that writes new entries; see `PagedCache.extend`. A tree that branches gives its `lineage`.
+
+        In place of a causal mask, each query of a chunk may see this many slots `ahead`, within the chunk.
+        """
+        if ahead is not None:
+            index = jnp.arange(ahead.shape[1])
+            mask = pack(index <= (index + ahead)[..., None])
         groups = []
         for pool, table in self._each():
             cache = PagedCache.extend(pool, table, backend, prefix=prefix, live=live, mask=mask)
             start = cache.view.prefix
             order = Order.causal(start, cache.addresses.shape[1]) if lineage is None else Order.of_tree(start, lineage)
-            groups.append(cache.replace(view=cache.view.replace(order=order)))
+            if ahead is not None:  # its sums are then in the order of the last token that it sees
+                order = order.replace(positions=order.positions + ahead)
+            groups.append(cache.replace(view=cache.view.replace(order=order, ahead=ahead)))
         recurrent = None
         if self.states is not None and self.slots is not None and self.layout.recurrent is not None:
             recurrent = RecurrentPass(

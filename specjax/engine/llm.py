@@ -194,11 +194,13 @@ class LLM:
         speculator = _speculator(target, drafting, rule, backend).replace(observer=observer)
         own_rules: list[LogitsProcessor] = [self._sources.speech] if self._sources and self._sources.speech else []
         functions = (*own_rules, *logits_processors), tuple(stopping_criteria)
-        may_pack = can_pack(target) and not (max_loras or self._sources) and rule.fidelity is Fidelity.TEXT
+        reads_rows = max_loras or self._sources or self._media.row_settings["rope_sections"]
+        may_pack = can_pack(target) and not reads_rows and rule.fidelity is Fidelity.TEXT
         levels = SpeculationLevels(speculator.drafter, rows, adaptive=adaptive, may_pack=may_pack)
         extras = Extras(target, self._model.abstract, **sizes, **self._media.tables(speculator, max_model_len, rows))
         encoders = Encoders(self._media.encoders, self._model.abstract, extras)
-        capacity = plan_capacity(target, levels, max_model_len, kv_cache_tokens, gpu_memory_utilization)
+        reserved = self._media.working_bytes(extras.encoder_pages)
+        capacity = plan_capacity(target, levels, max_model_len, kv_cache_tokens, gpu_memory_utilization, reserved)
 
         request_encoder = RequestEncoder(
             capacity.max_model_len,
@@ -209,6 +211,7 @@ class LLM:
             drafting.depth,
             first_feature=extras.vector_rows,
             source_pages=self._sources.most_pages if self._sources else 0,
+            **self._media.row_settings,
         )
         request_encoder.check_functions()
         self._runner = Runner(speculator, capacity, request_encoder, levels, extras, encoders, traces)

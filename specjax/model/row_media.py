@@ -4,10 +4,11 @@ from typing import Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Int
 
 from specjax.paged_attention.masks import View
-from specjax.pytree import Struct
+from specjax.pytree import Struct, static
 
 
 class RowMedia(Struct):
@@ -15,9 +16,39 @@ class RowMedia(Struct):
 
     source_pages: Int[Array, "#B P"] | None = None  # of the encoder's output, in the pool for cross-attention
     source_lengths: Int[Array, " #B"] | None = None
+    # Each run of features: its first slot, and its rows and columns. Those that are not used have none.
+    blocks: Int[Array, "#B M 3"] | None = None
+    both_ways: bool = static(default=False)  # whether the features of a block see each other
+    # mRoPE: how many of a head's pairs turn with time, with the row and with the column. They take turns.
+    rope_sections: tuple[int, ...] | None = static(default=None)
 
     def row(self, index: Int[Array, ""]) -> Self:
         return jax.tree.map(lambda x: x.at[index, None].get(mode="clip"), self)
+
+    def ahead(self, slots: Int[Array, "B Q"]) -> Int[Array, "B Q"]:
+        """How many features of its own block follow each slot."""
+        index, rows, columns = self._within(slots)
+        size = rows * columns
+        return jnp.sum(size - 1 - index, axis=-1, where=(index >= 0) & (index < size))
+
+    def rope_positions(self, slots: Int[Array, "B Q"], pairs: int) -> Int[Array, "B Q pairs"]:
+        """A block takes as many positions as its longer side has features, and text has one on all three axes."""
+        assert self.rope_sections is not None
+        index, rows, columns = self._within(slots)
+        size = rows * columns
+        is_inside = (index >= 0) & (index < size)
+        saved = jnp.sum(size - jnp.maximum(rows, columns), axis=-1, where=index >= size)
+        time = slots - saved - jnp.sum(index, axis=-1, where=is_inside)
+        row, column = (jnp.sum(each, axis=-1, where=is_inside) for each in jnp.divmod(index, jnp.maximum(columns, 1)))
+        turns, axes = np.divmod(np.arange(pairs), 3)
+        axes = np.where(turns < np.array(self.rope_sections)[axes], axes, 0)
+        return time[..., None] + (axes == 1) * row[..., None] + (axes == 2) * column[..., None]
+
+    def _within(self, slots: Int[Array, "B Q"]) -> tuple[Int[Array, "B Q M"], Int[Array, "B 1 M"], Int[Array, "B 1 M"]]:
+        """Each slot's index in each block, and the blocks' sides."""
+        assert self.blocks is not None
+        start, rows, columns = jnp.unstack(self.blocks[:, None], axis=-1)
+        return slots[..., None] - start, rows, columns
 
     def source_view(self, batch: int, queries: int) -> View:
         """Every query sees all of its row's source."""

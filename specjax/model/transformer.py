@@ -130,7 +130,7 @@ class Transformer(nnx.Module, abc.ABC):
             elif spec is not None:
                 cache = cache.for_layer(index, None, 0)
             if kind not in rotations:
-                rotations[kind] = Rotation.at(positions, *kind)
+                rotations[kind] = self._rotation(positions, *kind)
             layer = self.layers[index]
             following = self.layers[index + 1] if index + 1 in indices else None
             if source in sources.values():
@@ -142,6 +142,11 @@ class Transformer(nnx.Module, abc.ABC):
                 stream, cache = run_layer(layer, following, stream, rotations[kind], cache, index)
             states.append(stream.x)
         return states, cache
+
+    def _rotation(self, positions: Int[Array, "B Q"], rope: RopeConfig, head_dim: int) -> Rotation:
+        if self.media is not None and self.media.rope_sections:
+            positions = self.media.rope_positions(positions, rope.rotary_dim(head_dim) // 2)
+        return Rotation.at(positions, rope, head_dim)
 
     def __call__[C: ModelCache](
         self, tokens: Int[Array, "B Q"], positions: Int[Array, "B Q"], cache: C, taps: tuple[int, ...] = ()

@@ -55,6 +55,7 @@ class View(Struct):
     extent: Int[Array, " B"]
     mask: UInt32[Array, "B Q W"]  # bit t is bit `t % 32` of word `t // 32`
     order: Order | None = None  # a target's views have one
+    ahead: Int[Array, "B Q"] | None = None  # of the slots that a query sees, this many come after its own
 
 
 def pack(visible: Bool[Array, "... T"]) -> UInt32[Array, "... W"]:

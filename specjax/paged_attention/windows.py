@@ -25,6 +25,8 @@ def slide(view: View, window: int, sinks: int, page_size: int, lanes: int = 1) -
     trailing, prefix = unpack(view.mask, view.mask.shape[-1] * WORD), view.prefix[:, None]
     positions = prefix[..., None] + jnp.cumsum(trailing, axis=-1) - 1
     first = positions[..., -1] + 1 - window
+    if view.ahead is not None:
+        first -= view.ahead
     kept = trailing & ((positions >= first[..., None]) | (positions < sinks))
     return since(view.replace(mask=pack(kept)), jnp.minimum(first, prefix), window, sinks, page_size, lanes)
 

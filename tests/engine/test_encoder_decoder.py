@@ -131,6 +131,7 @@ def test_beams_match_transformers(name):
     assert_nothing_is_held(llm)
 
 
+@pytest.mark.slow
 def test_sources_of_several_lengths_share_a_batch_and_a_small_cache_but_no_pages(llm):
     random = np.random.default_rng(0)
     opening = random.integers(3, 288, size=70).tolist()

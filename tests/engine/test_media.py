@@ -3,11 +3,14 @@
 import base64
 import dataclasses
 import io
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
+import soundfile
 from PIL import Image
+from safetensors.flax import load_file, save_file
 
 from specjax import LLM, BeamSearchParams, DrafterConfig, SamplingParams, check_model, load_model, save_model
 from specjax.engine.executor.runner import Runner
@@ -19,7 +22,7 @@ from specjax.model.loading.conversion import convert
 from tests.engine.checks import assert_pool_is_whole, no_compiling
 
 FOLDERS = {folder.name: folder for folder in sorted((Path(__file__).parents[1] / "golden/media").iterdir())}
-QUICK = ("idefics3",)
+QUICK = ("idefics3", "gemma3", "qwen3_vl")
 NAMES = [pytest.param(name, marks=[] if name in QUICK else pytest.mark.slow) for name in FOLDERS]
 SMALL = {"max_num_seqs": 2, "adaptive": False, "max_model_len": 512}
 GREEDY = SamplingParams(temperature=0, max_tokens=24, ignore_eos=True)
@@ -39,13 +42,14 @@ def golden(name):
 
 
 def chat(first, second):
-    kind = "image"
+    kind = "audio" if isinstance(first, tuple) else "image"
     parts = [{"type": kind, kind: first}, {"type": "text", "text": "And in this one?"}, {"type": kind, kind: second}]
     return [{"role": "user", "content": parts}]
 
 
 def golden_chat(name):
-    return chat(golden(name)["first"], golden(name)["second"])
+    inputs = golden(name)["first"], golden(name)["second"]
+    return chat(*((each, 16_000) if "audio" in name else each for each in inputs))
 
 
 def noise(seed, shape=(21, 34, 3)):
@@ -106,8 +110,16 @@ def test_check_model(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", DRAFTERS)
-@pytest.mark.parametrize("name", ["idefics3"])
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        *(("idefics3", kind) for kind in DRAFTERS),
+        ("gemma3", "eagle3"),
+        ("qwen3_vl", "sparse"),
+        ("qwen3_vl", "snapkv"),
+        ("qwen3_5", "medusa"),
+    ],
+)
 def test_every_drafter_keeps_the_text_cold_and_from_the_cache(name, kind):
     llm = LLM(FOLDERS[name], DRAFTERS[kind](load_model(FOLDERS[name], "float32")), **SMALL)
     for is_warm in (False, True):
@@ -137,6 +149,69 @@ def test_a_converted_folder_keeps_its_encoder(name, tmp_path):
     assert llm.chat(golden_chat(name), GREEDY).token_ids == golden(name)["output"].tolist()
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_no_chunk_and_no_cached_page_cuts_an_image_that_attends_both_ways(dtype, monkeypatch):
+    llm = LLM(FOLDERS["gemma3"], dtype=dtype, **SMALL)
+    prompt = llm.apply_chat_template(golden_chat("gemma3"))
+    params = dataclasses.replace(GREEDY, logprobs=0)
+    [whole] = llm.generate(prompt, params)
+    monkeypatch.setattr(llm._runner, "brief_prefill", 32)
+    *_, narrow = llm.stream(prompt, dataclasses.replace(params, cache_salt="narrow"))
+    inside = next(end for end in range(64, 512, 64) if whole.prompt_token_ids[end - 1 : end + 1] == [-1, -1])
+    table = llm._scheduler.kv_manager
+    hit = table._hit
+    monkeypatch.setattr(table, "_hit", lambda request, keys, **named: hit(request, keys[: inside // 64], **named))
+    [resumed] = llm.generate(prompt, params)
+    assert resumed.cached_tokens == inside
+    for result in (narrow.result, resumed):
+        found, expected = ([each.logprob for each in one.logprobs] for one in (result, whole))
+        np.testing.assert_allclose(found, expected, atol=1e-4 if dtype == "float32" else 0, rtol=0)
+
+
+@pytest.mark.slow
+def test_rows_with_other_images_or_none_keep_their_own_positions():
+    llm = LLM(FOLDERS["qwen3_vl"], **SMALL)
+    prompts = [
+        llm.apply_chat_template(each) for each in (golden_chat("qwen3_vl"), chat(noise(0, (8, 50, 3)), noise(1)))
+    ]
+    prompts.append(llm.tokenizer.encode("Hello"))
+    alone = [llm.generate([prompt], dataclasses.replace(GREEDY, cache_salt="alone"))[0].token_ids for prompt in prompts]
+    assert [result.token_ids for result in llm.generate(prompts, GREEDY)] == alone
+    assert (
+        LLM(load_model(FOLDERS["qwen3_vl"], "float32"), **SMALL).generate(prompts[2:], GREEDY)[0].token_ids == alone[2]
+    )
+    with pytest.raises(RequestError, match="a token must follow"):
+        llm.generate({"prompt": "<|image_pad|>", "multi_modal_data": {"image": noise(0)}})
+
+
+def test_audio_comes_as_a_file_in_a_chat_and_within_one_window():
+    llm = LLM(FOLDERS["qwen2_audio"], **SMALL)
+
+    def request_for(samples):
+        soundfile.write(file := io.BytesIO(), samples, 16_000, format="WAV", subtype="FLOAT")
+        part = {
+            "type": "input_audio",
+            "input_audio": {"data": base64.b64encode(file.getvalue()).decode(), "format": "wav"},
+        }
+        return llm._requests(llm.apply_chat_template([{"role": "user", "content": [part]}]), GREEDY)[0]
+
+    [given] = llm._requests(llm.apply_chat_template(golden_chat("qwen2_audio")), GREEDY)
+    assert request_for(golden("qwen2_audio")["second"]).media[0].digest == given.media[1].digest
+    for size, cause in ((40_000, "the limit is 2"), (100, "too short")):
+        with pytest.raises(RequestError, match=f"In audio 1: .*{cause}"):
+            request_for(np.zeros(size))
+    with pytest.raises(RequestError, match="takes no image"):
+        llm.chat(chat(noise(0), noise(1)))
+
+
+def test_a_checkpoint_without_its_vision_tensors_still_reads_text(tmp_path):
+    folder = shutil.copytree(FOLDERS["qwen3_5"], tmp_path / "text only")
+    tensors = load_file(folder / "model.safetensors")
+    save_file({name: each for name, each in tensors.items() if "visual" not in name}, folder / "model.safetensors")
+    assert LLM(folder).media_limits == {} and LLM(FOLDERS["qwen3_5"]).media_limits == {"image": 16}
+
+
 def test_the_language_model_saves_as_a_llama(tmp_path):
     model = load_model(FOLDERS["idefics3"], "float32")
     saved = load_model(save_model(model, tmp_path))
@@ -164,6 +239,7 @@ def test_an_image_is_encoded_once_in_a_scope_whatever_precedes_it(llm, passes):
     assert [encoded("a<image>?", n=2), encoded("b<image>?"), encoded("b<image>?", cache_salt="other")] == [7, 0, 7]
 
 
+@pytest.mark.slow
 def test_a_mixed_batch_in_small_caches_gives_what_each_prompt_gives_alone(llm):
     params = dataclasses.replace(GREEDY, max_tokens=100)
     prompts = [

@@ -39,6 +39,7 @@ def generate(
     prompt: Annotated[str | None, typer.Argument(help="The prompt. Without one, it is read from stdin.")] = None,
     prompts: Annotated[Path | None, typer.Option(help="A file of prompts: text, JSON, JSON Lines or CSV.")] = None,
     image: Annotated[list[Path] | None, typer.Option(help="An image that goes before each prompt. Repeat it.")] = None,
+    audio: Annotated[list[Path] | None, typer.Option(help="A recording, likewise.")] = None,
     max_tokens: Annotated[int, typer.Option(help="The most new tokens for each prompt.")] = 256,
     temperature: Annotated[float | None, typer.Option(help="0 is greedy.", show_default="1")] = None,
     top_k: Annotated[int | None, typer.Option(help="Sample from this many tokens.", show_default="all")] = None,
@@ -57,7 +58,7 @@ def generate(
     sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
     params = _params(more, json_schema, **sampling, max_tokens=max_tokens, lora=engine.only_lora)
     texts = _texts(prompt, prompts)
-    media = _media(image=image)
+    media = _media(image=image, audio=audio)
     alone = len(texts) == params.n == 1
     llm = engine.load(max_num_seqs=1 if alone else None, generation_config="auto" if generation_config else "specjax")
 

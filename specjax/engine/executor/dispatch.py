@@ -60,17 +60,24 @@ class Flat(Struct):
     def unflattened(self) -> Any:
         return jax.tree.unflatten(self.structure, jax.tree.leaves(self.leaves))
 
-    def for_rows(self, rows: Rows) -> Speculator:
-        return self.whole(rows.adapter, rows.media)
+    def for_rows(self, rows: Rows, *, in_prompt: bool = False) -> Speculator:
+        """Only a pass over a prompt can meet the features that join the first layers."""
+        return self.whole(rows.adapter, rows.media, deep=in_prompt)
 
-    def whole(self, adapter: Int[Array, " B"] | None = None, media: RowMedia | None = None) -> Speculator:
+    def whole(
+        self, adapter: Int[Array, " B"] | None = None, media: RowMedia | None = None, *, deep: bool = False
+    ) -> Speculator:
         """The speculator for rows with these adapters and media."""
         speculator = self.unflattened()
-        target = speculator.target if self.vectors is None else with_vectors(speculator.target, self.vectors)
+        target: Any = (
+            speculator.target if self.vectors is None else with_vectors(speculator.target, self.vectors, deep=deep)
+        )
         if self.adapters and adapter is not None:
             target = self.adapters.apply(target, adapter)
+        if media is not None and media.rope_sections:
+            target = target.with_media(media)
         speculator = speculator.replace(target=target)
-        return speculator if media is None else reading(speculator, self.source_pools, media)
+        return speculator if media is None or not self.source_pools else reading(speculator, self.source_pools, media)
 
 
 _SPLIT = (_Stacked, Adapters, Pool, StatePool, Memory)

@@ -33,6 +33,7 @@ class Extras:
         max_lora_rank: int,
         max_prompt_vectors: int,
         encoder_pages: int = 0,
+        feature_width: int = 0,
         readers: Sequence[Target] = (),
     ) -> None:
         """`whole` has the target's shapes before it was split.
@@ -44,6 +45,7 @@ class Extras:
         self.max_vectors = max_prompt_vectors
         self.encoder_pages = encoder_pages
         self._feature_rows = 0 if readers else encoder_pages and (encoder_pages + 1) * PAGE_SIZE
+        self._width = max(feature_width, config.hidden_size)
         self._rank = max_lora_rank
         self._mesh = mesh_of(target)
         self._dtype = target.dtype
@@ -57,7 +59,7 @@ class Extras:
             self.adapters = stack(self._mesh, lambda _: blank)
             self.write_adapter(0, ())  # so that a later one compiles nothing
         if max_prompt_vectors or self._feature_rows:
-            zeros = np.zeros((self.vector_rows + self._feature_rows, config.hidden_size), self._dtype)
+            zeros = np.zeros((self.vector_rows + self._feature_rows, self._width), self._dtype)
             self.vectors = replicate(self._mesh, zeros)
         if max_prompt_vectors:
             self.write_vectors(0, np.zeros((VECTOR_BLOCK, config.hidden_size), np.float32))
@@ -86,7 +88,7 @@ class Extras:
         tables = {
             f"max_loras={self.max_loras} at max_lora_rank={self._rank}": self.max_loras * per_slot,
             f"max_prompt_vectors={self.max_vectors}": self.vector_rows * config.hidden_size,
-            f"encoder_cache_tokens={self.encoder_pages * PAGE_SIZE}": self._feature_rows * config.hidden_size,
+            f"encoder_cache_tokens={self.encoder_pages * PAGE_SIZE}": self._feature_rows * self._width,
         }
         for setting, size in tables.items():
             if size and (needed := size * self._dtype.itemsize) > (free := free_host_bytes()):

@@ -77,7 +77,7 @@ def prefill(
 ) -> tuple[State, Array]:
     """The second result is only there to be waited for, as the next program takes the state."""
     part = _select(state, slots)
-    part = prefill_chunk(flat.for_rows(part.rows), part, width, until)
+    part = prefill_chunk(flat.for_rows(part.rows, in_prompt=True), part, width, until)
     return state.merge(slots, part), part.rows.status
 
 
@@ -122,7 +122,7 @@ def score(
     part = state.select(slot)
     if part.slots is not None:
         part = part.replace(slots=jnp.full_like(part.slots, len(state.rows.status)))
-    states, scores = rescore(flat.for_rows(part.rows), part, start, width, top)
+    states, scores = rescore(flat.for_rows(part.rows, in_prompt=True), part, start, width, top)
     return state.replace(states=states), jax.tree.map(lambda x: x[0], scores)
 
 

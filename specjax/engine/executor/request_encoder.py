@@ -23,7 +23,7 @@ from specjax.decode.sampling.logprobs import Scoring
 from specjax.decode.sampling.sampler import Sampling, seed_words
 from specjax.engine.params import limits
 from specjax.engine.params.sampling import SamplingParams
-from specjax.engine.requests.media import addresses
+from specjax.engine.requests.media import MediaItem, addresses
 from specjax.engine.requests.output import Output
 from specjax.engine.requests.request import Request
 from specjax.errors import ConfigError, brief
@@ -45,6 +45,9 @@ class RequestEncoder:
     depth: int = 0
     first_feature: int = 0  # in the table of vectors
     source_pages: int = 0  # that the longest source takes, in an encoder-decoder model
+    most_blocks: int = 0  # of features in a prompt, where the decoder has to know them; see `RowMedia`
+    both_ways: bool = False
+    rope_sections: tuple[int, ...] | None = None
 
     @property
     def top_logprobs(self) -> int:
@@ -115,8 +118,15 @@ class RequestEncoder:
             "predicted_from": _int(predicted_from),
             "recalled_from": _int(recalled_from),
             "draft_settings": self._draft_settings(request) if self.most_drafts else None,
-            "media": self.source(placed[0][1] or (), placed[0][0].count) if placed else self.source((), 0),
+            "media": self._media(placed),
         }
+
+    def _media(self, placed: Sequence[tuple[MediaItem, Sequence[int] | None]]) -> RowMedia | None:
+        if not self.most_blocks:
+            return self.source(placed[0][1] or (), placed[0][0].count) if placed else self.source((), 0)
+        sizes = [number for item, _ in placed for block in item.blocks for number in block]
+        blocks = _padded(sizes, 3 * self.most_blocks, 0).reshape(1, -1, 3)
+        return RowMedia(blocks=blocks, both_ways=self.both_ways, rope_sections=self.rope_sections)
 
     def source(self, pages: Sequence[int], length: int) -> RowMedia | None:
         return RowMedia(_padded(pages, self.source_pages, SPARE_PAGE), _int(length)) if self.source_pages else None

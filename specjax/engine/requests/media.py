@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import itertools
 from collections.abc import Sequence
 from typing import Self
 
@@ -40,6 +41,13 @@ class MediaItem:
     @property
     def pages(self) -> int:
         return pages_for(self.count, PAGE_SIZE)
+
+    @property
+    def blocks(self) -> list[tuple[int, int, int]]:
+        """The first position, the rows and the columns of each piece's features."""
+        firsts = itertools.accumulate((piece.count for piece in self.pieces), initial=0)
+        pairs = zip(firsts, self.pieces, strict=False)
+        return [(int(self.positions[first]), *(self.grid or (1, piece.count))) for first, piece in pairs]
 
     def reaches(self, start: int, stop: int) -> bool:
         """Whether the tokens between these positions read it directly. With no positions, all do."""

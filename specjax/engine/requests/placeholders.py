@@ -4,8 +4,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from specjax.engine.requests.media import MediaItem
+from specjax.engine.setup.capacity import chunk_widths
 from specjax.engine.setup.media import Media
 from specjax.errors import RequestError, brief
+from specjax.media.audio import read_audio
 from specjax.media.images import read_image
 from specjax.model.encoders.media_encoder import FEATURE, Prepared
 from specjax.paged_attention.pages import PAGE_SIZE
@@ -39,7 +41,19 @@ def expand(
                 f"The prompt's media take more than the {pages * PAGE_SIZE} tokens of the encoders' cache; "
                 "raise encoder_cache_tokens"
             )
-    return prompt.finished(), tuple(items)
+    _check_blocks(prompt.finished(), items, media, limit)
+    return prompt.ids, tuple(items)
+
+
+def _check_blocks(ids: Sequence[int], items: Sequence[MediaItem], media: Media, limit: int) -> None:
+    pieces = [piece for item in items for piece in item.pieces]
+    if media.most_blocks and len(pieces) > media.most_blocks:
+        raise RequestError(f"The prompt has {len(pieces)} images and crops; raise limit_mm_per_prompt")
+    for encoder in (media.encoders[item.encoder] for item in items):
+        if encoder.encoder_taps and ids[-1] == FEATURE:
+            raise RequestError("With this model a token must follow the last image, as one does in a chat")
+        if encoder.attends_both_ways and max(piece.count for piece in pieces) > (most := chunk_widths(limit)[-1]):
+            raise RequestError(f"An image's features must fit in one chunk of the prefill, which has {most} tokens")
 
 
 class _Prompt:
@@ -61,7 +75,7 @@ class _Prompt:
         positions = []
         for part in parts:
             if isinstance(part, str):
-                while not self._text and part[0].isspace() and self.ids and (space := self._space(self.ids[-1])):
+                while not self._text and part[:1].isspace() and self.ids and (space := self._space(self.ids[-1])):
                     self.ids.pop()
                     part = space + part
                 self._text += part
@@ -102,7 +116,10 @@ def _checked(ids: Sequence[int], data: Mapping[str, Any], media: Media, tokenize
 def _prepare(media: Media, index: int, source: Any) -> Prepared:
     encoder = media.encoders[index]
     processor = media.processors[index]
-    decoded = read_image(source)
+    if encoder.modality == "image":
+        decoded: Any = read_image(source)
+    else:
+        decoded = read_audio(source, processor.sampling_rate, processor.n_samples)
     try:
         return encoder.prepare(processor, decoded)
     except RequestError:

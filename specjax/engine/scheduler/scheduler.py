@@ -200,12 +200,15 @@ class Scheduler:
             group = list(itertools.takewhile(lambda sequence: sequence.until_stop <= runner.chunk_widths[0], first))
             group = group if 2 * len(group) >= runner.group_size else filling[:1]
             width = runner.chunk_width(group[0].until_stop, budget)
-            until = [sequence.cached + sequence.until_stop for sequence in group]
+            until = [sequence.cached + min(width, sequence.until_stop) for sequence in group]
+            if runner.request_encoder.both_ways:  # the rows of a larger group end in this chunk
+                until[0] = group[0].outside_blocks(until[0])
+                width = next(each for each in runner.chunk_widths if each >= until[0] - group[0].cached)
             runner.prefill([sequence.slot for sequence in group], width, until)
             budget -= width * len(group)
             preemption.note_prefill(filling, group, width * len(group))
-            for sequence in group:
-                sequence.cached = sequence.drafter_cached = sequence.cached + min(width, sequence.until_stop)
+            for sequence, end in zip(group, until, strict=True):
+                sequence.cached = sequence.drafter_cached = end
                 sequence.filling = sequence.unfilled > 0
                 self.kv_manager.offer_chunk(sequence)
                 if not sequence.filling:

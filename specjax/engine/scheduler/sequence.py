@@ -33,3 +33,11 @@ class RunningSequence:
     def until_stop(self) -> int:
         """Those of them that may go in one chunk."""
         return self.snapshots_due[0] * PAGE_SIZE - self.cached if self.snapshots_due else self.unfilled
+
+    def outside_blocks(self, end: int) -> int:
+        """Where a chunk can end that would cut a block of features: before that, or if it starts there, after it."""
+        for item in self.request.media:
+            for start, rows, columns in item.blocks:
+                if start < end < start + rows * columns:
+                    return start if start > self.cached else start + rows * columns
+        return end

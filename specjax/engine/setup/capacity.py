@@ -92,8 +92,12 @@ def plan_capacity(
     max_model_len: int | None,
     kv_cache_tokens: int | None,
     utilization: float | None,
+    reserved: int = 0,
 ) -> Capacity:
-    """Fill in the settings that are None. Only a context that was not asked for is shortened to what fits."""
+    """Fill in the settings that are None. Only a context that was not asked for is shortened to what fits.
+
+    The `reserved` bytes are left free.
+    """
     length = max_model_len or target.config.max_positions
     drafter = levels.drafters[0]
     rows = levels.max_num_seqs
@@ -101,7 +105,7 @@ def plan_capacity(
         target.cache_specs(), drafter.horizon(target), drafter_has_pool=has_pool(drafter, target)
     )
     tables = _tables(target, drafter, layout, length)
-    free = max(_free_bytes(target, utilization or 1) - _working_bytes(target, levels, length), 0)
+    free = max(_free_bytes(target, utilization or 1) - _working_bytes(target, levels, length) - reserved, 0)
     snapshots = 0
     if state_bytes := _bytes_of(lambda: layout.create_states(1)):
         affordable = int(free * _SHARE_FOR_SNAPSHOTS) // state_bytes

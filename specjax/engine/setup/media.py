@@ -15,11 +15,13 @@ from specjax.engine.setup.loaded_model import FoundTarget
 from specjax.errors import ConfigError, RequestError
 from specjax.media.audio import audio_libraries
 from specjax.model.encoder_decoder import EncoderDecoderConfig, check_drafts_for, readers_in
+from specjax.model.encoders.encoder import SCORES_AT_ONCE
 from specjax.model.encoders.media_encoder import MediaEncoder
 from specjax.model.loading.media_encoders import FoundEncoder, find_encoders
 from specjax.paged_attention.pages import PAGE_SIZE, pages_for
 
 _MODALITIES = ("image", "audio")
+_BLOCKS_PER_IMAGE = 5
 _USUAL_CACHE_TOKENS = 2**14  # and a page for each input, whose last may be part full
 
 
@@ -60,8 +62,9 @@ class Media:
         if not self.found or not isinstance(target.model, Checkpoint):
             return self
         checkpoint = target.model.with_weights()
-        encoders = tuple(each.load(checkpoint, dtype, progress=progress) for each in self.found)
-        return dataclasses.replace(self, encoders=encoders)
+        loaded = [(each, each.load(checkpoint, dtype, progress=progress)) for each in self.found]
+        found = tuple(each for each, encoder in loaded if encoder is not None)
+        return dataclasses.replace(self, found=found, encoders=tuple(each for _, each in loaded if each is not None))
 
     @property
     def processors(self) -> list[Any]:
@@ -85,7 +88,32 @@ class Media:
             pages = pages_for(self.cache_tokens, PAGE_SIZE)
         else:
             pages = pages_for(min(context, _USUAL_CACHE_TOKENS), PAGE_SIZE) + sum(self.accepted.values())
-        return {"encoder_pages": pages if readers or self.found else 0, "readers": readers}
+        width = max((encoder.feature_width for encoder in self.encoders), default=0)
+        return {"encoder_pages": pages if readers or self.found else 0, "feature_width": width, "readers": readers}
+
+    @property
+    def row_settings(self) -> dict[str, Any]:
+        """The keywords of `RequestEncoder` that give a row its blocks."""
+        both_ways = any(encoder.attends_both_ways for encoder in self.encoders)
+        sections = next((encoder.rope_sections for encoder in self.encoders if encoder.rope_sections), None)
+        return {"most_blocks": self.most_blocks, "both_ways": both_ways, "rope_sections": sections}
+
+    @property
+    def most_blocks(self) -> int:
+        """An image that attends both ways may come with crops."""
+        inputs = sum(self.accepted.values())
+        if any(encoder.attends_both_ways for encoder in self.encoders):
+            return _BLOCKS_PER_IMAGE * inputs
+        return inputs if any(encoder.rope_sections for encoder in self.encoders) else 0
+
+    def working_bytes(self, pages: int) -> int:
+        """A generous estimate of what the largest pass takes, when the encoders' cache has this many pages."""
+        sizes = [0]
+        for encoder in self.encoders:
+            config = encoder.encoder_layers[0].config
+            activations = encoder.most_tokens(pages * PAGE_SIZE) * (config.mlp_width + 4 * config.width)
+            sizes.append(4 * (activations + 3 * config.heads * SCORES_AT_ONCE))
+        return max(sizes)
 
     def check_count(self, modality: object, count: int) -> None:
         if modality not in _MODALITIES:

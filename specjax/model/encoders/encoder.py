@@ -23,7 +23,7 @@ from specjax.pytree import Struct
 
 type Inputs = Mapping[str, Any]  # arrays, whose shapes choose the compiled programs
 
-_QUERIES_AT_ONCE = 512  # the scores of a large image would otherwise take tens of gigabytes
+SCORES_AT_ONCE = 2**20  # of each head; those of a large image would otherwise take many gigabytes
 _LEAST_SIZE = 64
 
 
@@ -124,6 +124,6 @@ def _attend(
         weights = jax.nn.softmax(jnp.where(places < state.length, scores, -jnp.inf)).astype(values.dtype)
         return jnp.einsum("hqs,hsd->hqd", weights, values, **options).swapaxes(0, 1).astype(values.dtype)
 
-    parts = next(count for count in range(-(-size // _QUERIES_AT_ONCE), size + 1) if size % count == 0)
+    parts = next(count for count in range(-(-size * size // SCORES_AT_ONCE), size + 1) if size % count == 0)
     in_parts = queries.reshape(parts, -1, *queries.shape[1:]), places.reshape(parts, -1)
     return lax.map(some, in_parts).reshape(queries.shape)

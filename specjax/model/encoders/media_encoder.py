@@ -30,9 +30,7 @@ class Prepared:
 
     pieces: Sequence[Piece]
     parts: Sequence[str | Sequence[int]]  # what its placeholder becomes: text, and ids among which are its features
-    grid: tuple[int, int] | None = (
-        None  # the rows and columns of its features, where the decoder treats them as a block
-    )
+    grid: tuple[int, int] | None = None  # the rows and columns of its features, for mRoPE
 
 
 class MediaEncoder(nnx.Module, abc.ABC):
@@ -43,7 +41,9 @@ class MediaEncoder(nnx.Module, abc.ABC):
     processor_class: ClassVar[str]  # in transformers
 
     placeholder: int  # the token that a chat template writes for one input
-    feature_width: int
+    feature_width: int  # a multiple of the target's, if some are added to its first layers
+    attends_both_ways = False  # whether, in the decoder, each feature of a piece sees all of them
+    rope_sections: tuple[int, ...] | None = None  # of mRoPE; see `RowMedia`
     encoder_taps: tuple[int, ...] = ()
 
     def __init__(self, config: PlainConfig, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
@@ -52,6 +52,10 @@ class MediaEncoder(nnx.Module, abc.ABC):
     @abc.abstractmethod
     def names(self, tensors: Collection[str]) -> Names:
         """Where a checkpoint with these tensors keeps its variables."""
+
+    def most_tokens(self, features: int) -> int:
+        """That one pass may have, for a prompt with this many features. 0 if passes have one modest size."""
+        return 0
 
     def completed(self, tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
         """With any that `names` lists, and that a checkpoint leaves out."""

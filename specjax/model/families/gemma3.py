@@ -1,27 +1,41 @@
-"""Gemma 3, without its vision tower. Most layers have a sliding window, and a RoPE of their own."""
+"""Gemma 3. Most layers have a sliding window, and a RoPE of their own."""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import ClassVar
+import math
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, ClassVar
 
+import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
+from jaxtyping import Array, Float
 
 from specjax.checkpoint.settings import Json, setting
 from specjax.errors import CheckpointError
 from specjax.model.config import ModelConfig
+from specjax.model.encoders import siglip
+from specjax.model.encoders.encoder import EncoderPass
+from specjax.model.encoders.media_encoder import FEATURE, Prepared, prefix_in, resized, section_of, token_id
 from specjax.model.layers.attention import Attention
 from specjax.model.layers.block import SandwichBlock
 from specjax.model.layers.mlp import MLP
+from specjax.model.layers.norm import RMSNorm
 from specjax.model.layers.rope import RopeConfig
 from specjax.model.loading.common_settings import FULL, SLIDING, common_fields, windows_by_layer
 from specjax.model.loading.rope_config import rope_from_json
 from specjax.model.presets import sizes
 from specjax.model.transformer import Transformer
-from specjax.model.weight_map import STANDARD_WEIGHTS, USUAL_ROOT, Root, WeightMap
+from specjax.model.weight_map import STANDARD_WEIGHTS, USUAL_ROOT, Names, Root, WeightMap, in_full
 
 _LARGE = {"sliding_window": 1024, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
 _SMALL = {"vocab_size": 262_144, "sliding_window": 512, "max_position_embeddings": 32_768}
+_VISION = siglip.DEFAULTS | {"hidden_size": 768, "num_attention_heads": 12, "patch_size": 16}
+_PROJECTOR = {"pooled_norm": ("mm_soft_emb_norm",), "projection": ("mm_input_projection_weight",)}
+_PAN_AND_SCAN = {
+    "pan_and_scan_min_crop_size": 256,
+    "pan_and_scan_max_num_crops": 4,
+    "pan_and_scan_min_ratio_to_activate": 1.2,
+}
 _NORMS = {
     "after_attention": ("post_attention_layernorm",),
     "mlp.norm": ("pre_feedforward_layernorm",),
@@ -40,6 +54,49 @@ class Gemma3Config(ModelConfig):
         return self.local_rope if self.local_layers[layer] else self.rope
 
 
+class PooledVision(siglip.Siglip):
+    processor_class = "Gemma3ImageProcessorPil"
+    attends_both_ways = True
+
+    def __init__(self, raw: Json, processor: Any, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
+        super().__init__(section_of(raw, self.section, _VISION), processor, dtype, rngs)
+        self.features_per_tile = setting(raw, "mm_tokens_per_image", int, 256)
+        self.pooled_side = math.isqrt(self.features_per_tile)
+        if self.pooled_side**2 != self.features_per_tile or self.side % self.pooled_side:
+            raise CheckpointError("mm_tokens_per_image in config.json must be a square, whose side divides a tile's")
+        self.placeholder = token_id(raw, "boi_token", 255_999)
+        self.closer = token_id(raw, "eoi_token", 256_000)
+        self.feature_width = setting(raw["text_config"], "hidden_size", int)
+        self.pooled_norm = RMSNorm(self.width, self.norm.eps, dtype, zero_centered=True)
+        self.projection = nnx.Param(jnp.zeros((self.width, self.feature_width), dtype))
+
+    def names(self, tensors: Collection[str]) -> Names:
+        root = prefix_in(tensors, "vision_tower.", "model.vision_tower.").removesuffix("vision_tower.")
+        tower = prefix_in(tensors, f"{root}vision_tower.vision_model.", f"{root}vision_tower.")
+        return self.tower_names(tower) | in_full(_PROJECTOR, "", f"{root}multi_modal_projector.")
+
+    def prepare(self, processor: Any, decoded: Any) -> Prepared:
+        """With `do_pan_and_scan`, a long image is followed by crops of it."""
+        unset = {name: value for name, value in _PAN_AND_SCAN.items() if getattr(processor, name, None) is None}
+        pieces = self.pieces(resized(processor, decoded, **unset)["pixel_values"])
+        one: list[str | list[int]] = [
+            "\n\n",
+            [self.placeholder, *[FEATURE] * self.features_per_tile, self.closer],
+            "\n\n",
+        ]
+        if len(pieces) == 1:
+            return Prepared(pieces, one)
+        crops = [*one, *[" ", *one] * (len(pieces) - 2)]
+        return Prepared(
+            pieces, ["Here is the original image ", *one, " and here are some crops to help you see better ", *crops]
+        )
+
+    def end(self, state: EncoderPass, tapped: Sequence[Float[Array, "1 S W"]]) -> Float[Array, "N F"]:
+        square = self.pooled_side, self.side // self.pooled_side
+        pooled = self.norm(state.x).reshape(*square, *square, -1).mean(axis=(1, 3)).reshape(self.features_per_tile, -1)
+        return jnp.dot(self.pooled_norm(pooled), self.projection[...], precision="highest")
+
+
 class Gemma3(Transformer):
     architectures = ("Gemma3ForCausalLM", "Gemma3ForConditionalGeneration")
     weight_map = WeightMap(
@@ -51,6 +108,7 @@ class Gemma3(Transformer):
         ),
         ignored=("vision_tower.", "multi_modal_projector.", "model.vision_tower.", "model.multi_modal_projector."),
     )
+    media_encoders = (PooledVision,)
     presets: ClassVar[Mapping[str, Json]] = {
         "gemma-3-1b": _SMALL | sizes(26, 1152, 6912, 4, 1),
         "gemma-3-4b": _LARGE | sizes(34, 2560, 10_240, 8, 4),

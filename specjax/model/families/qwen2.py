@@ -10,7 +10,7 @@ from specjax.model.presets import sizes
 
 
 class Qwen2(Llama):
-    architectures = ("Qwen2ForCausalLM", "EagleQwen2ForCausalLM")
+    architectures: ClassVar[tuple[str, ...]] = ("Qwen2ForCausalLM", "EagleQwen2ForCausalLM")
     presets: ClassVar[Mapping[str, Json]] = {
         "qwen2.5-7b": {"vocab_size": 152_064, "rope_theta": 1e6} | sizes(28, 3584, 18_944, 28, 4)
     }

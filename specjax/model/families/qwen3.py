@@ -10,7 +10,7 @@ from specjax.model.presets import sizes
 
 
 class Qwen3(Llama):
-    architectures = ("Qwen3ForCausalLM", "EagleQwen3ForCausalLM")
+    architectures: ClassVar[tuple[str, ...]] = ("Qwen3ForCausalLM", "EagleQwen3ForCausalLM")
     presets: ClassVar[Mapping[str, Json]] = {
         "qwen3-8b": {"max_position_embeddings": 40_960, "rope_theta": 1e6} | sizes(36, 4096, 12_288, 32, 8)
     }

@@ -1,4 +1,4 @@
-"""The dense Qwen3.5, without its vision tower. Three layers in four are gated delta nets; attention has a gate."""
+"""The dense Qwen3.5. Three layers in four are gated delta nets; attention has a gate."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -15,6 +15,7 @@ from specjax.errors import CheckpointError
 from specjax.kernels.invariant import stored
 from specjax.kernels.recurrent.tokens import Columns
 from specjax.model.config import ModelConfig
+from specjax.model.encoders.qwen_vision import QwenVision
 from specjax.model.layers.attention import Attention
 from specjax.model.layers.block import Block, Hidden, Layer, RecurrentBlock
 from specjax.model.layers.linear import Linear
@@ -89,20 +90,25 @@ class DeltaNet(GatedDeltaNet):
         return Columns(channels), Columns(gate), Columns(scalars), Columns(scalars, scalars.shape[-1] // 2)
 
 
+def without_mrope(settings: Json) -> Json:
+    """A text has one position on all three axes of mRoPE, which is then a plain RoPE. Its encoder knows the rest."""
+    ropes = {
+        name: {key: value for key, value in setting(settings, name, dict, {}).items() if key not in _MROPE}
+        for name in ("rope_parameters", "rope_scaling")
+    }
+    return {**settings, **ropes}
+
+
 def hybrid_fields(settings: Json) -> dict[str, Any]:
-    """Keywords for `Qwen35Config`. A text has one position on all three axes of mRoPE, which is then a plain RoPE."""
+    """Keywords for `Qwen35Config`."""
     if settings.get("attn_output_gate") is False:
         raise CheckpointError("attn_output_gate in config.json must be true")
     if settings["hidden_act"] != "silu":
         raise CheckpointError(
             f"the activation {settings['hidden_act']!r:.40} in config.json is not supported, only silu"
         )
-    ropes = {
-        name: {key: value for key, value in setting(settings, name, dict, {}).items() if key not in _MROPE}
-        for name in ("rope_parameters", "rope_scaling")
-    }
     keys = ("num_value_heads", "num_key_heads", "key_head_dim", "value_head_dim", "conv_kernel_dim")
-    return common_fields({**settings, **ropes}, partial_rope=True) | {
+    return common_fields(without_mrope(settings), partial_rope=True) | {
         "zero_centered_norms": True,
         "attention_bias": setting(settings, "attention_bias", bool, False),
         "layer_types": layer_types(settings, (FULL, RECURRENT)),
@@ -117,6 +123,7 @@ class Qwen35(Transformer):
         roots=(USUAL_ROOT, Root("model.language_model", "lm_head")),
         ignored=("model.visual.", PREFIX),
     )
+    media_encoders = (QwenVision,)
     presets: ClassVar[Mapping[str, Json]] = {
         "qwen3.5-9b": {"model_type": "qwen3_5_text"} | PUBLISHED | sizes(32, 4096, 12_288, 16, 4)
     }

@@ -120,15 +120,16 @@ class Rotation(Struct):
     interleaved: bool = static(default=False)
 
     @classmethod
-    def at(cls, positions: Int[Array, "B Q"], rope: RopeConfig, head_dim: int) -> Self:
-        """For queries and keys that have not been rotated yet."""
+    def at(cls, positions: Int[Array, "B Q *pairs"], rope: RopeConfig, head_dim: int) -> Self:
+        """For queries and keys that have not been rotated yet. Each pair may have a position of its own."""
         turn = cls.by(positions, rope, head_dim)
         return cls(rope.attention_factor * turn.cos, rope.attention_factor * turn.sin, rope.interleaved)
 
     @classmethod
-    def by(cls, distances: Int[Array, "B Q"], rope: RopeConfig, head_dim: int) -> Self:
+    def by(cls, distances: Int[Array, "B Q *pairs"], rope: RopeConfig, head_dim: int) -> Self:
         """For moving keys to other positions. They have their attention factor already."""
-        angles = distances[..., None, None].astype(jnp.float32) * rope.frequencies(head_dim)
+        by_pair = distances[:, :, None] if distances.ndim == 3 else distances[..., None, None]
+        angles = by_pair.astype(jnp.float32) * rope.frequencies(head_dim)
         return cls(jnp.cos(angles), jnp.sin(angles))
 
     def in_halves(self, x: Float[Array, "... D"]) -> Float[Array, "... D"]:

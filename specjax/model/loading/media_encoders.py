@@ -27,14 +27,18 @@ class FoundEncoder:
     kind: type[MediaEncoder]
     processor: Any
 
-    def load(self, checkpoint: Checkpoint, dtype: DTypeLike, *, progress: bool = False) -> MediaEncoder:
+    def load(self, checkpoint: Checkpoint, dtype: DTypeLike, *, progress: bool = False) -> MediaEncoder | None:
+        """None if its tensors have been taken out of the checkpoint."""
         constructor: Any = self.kind
         with checkpoint.named_in_errors():
             abstract = nnx.eval_shape(lambda: constructor(checkpoint.config, self.processor, dtype, nnx.Rngs(0)))
         checkpoint = with_quantized_tensors(checkpoint)
         checkpoint = dataclasses.replace(checkpoint, tensors=abstract.completed(checkpoint.tensors))
+        names = abstract.names(checkpoint.tensors)
+        if not any(name in checkpoint.tensors for sources in names.values() for name in sources):
+            return None
         # The language model's loader has accounted for the other tensors.
-        return Layout(checkpoint, abstract, abstract.names(checkpoint.tensors), ignore=("",)).load(progress=progress)
+        return Layout(checkpoint, abstract, names, ignore=("",)).load(progress=progress)
 
 
 def find_encoders(checkpoint: Checkpoint, without: Collection[str], overrides: Json) -> list[FoundEncoder]:
