@@ -32,6 +32,11 @@ def rebuilt[T](tree: T) -> T:
     return jax.tree.map(lambda array: array, tree)
 
 
+def shapes_of[T](tree: T) -> T:
+    """With abstract arrays, which are on no device."""
+    return jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), tree)
+
+
 def size_of(tree: Any) -> int:
     """The bytes of a pytree's arrays, which may be abstract."""
     return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))

@@ -14,6 +14,7 @@ import numpy as np
 
 from specjax.cache.recurrent import StatePool
 from specjax.cache.spec import LayerSpec, attention_specs, is_recurrent
+from specjax.cache.stages import ONE_STAGE, Stages
 from specjax.errors import ConfigError
 from specjax.kernels.recurrent.tokens import RecurrentSpec
 from specjax.paged_attention.pages import pages_for
@@ -44,8 +45,8 @@ class CacheGroup:
     head_dim: int
     dtype: np.dtype
 
-    def create_pool(self, num_pages: int, page_size: int) -> Pool:
-        return Pool.create(len(self.layers), num_pages, self.kv_heads, page_size, self.head_dim, self.dtype)
+    def create_pool(self, num_pages: int, page_size: int, stages: Stages) -> Pool:
+        return Pool.create(stages.depth(self.layers), num_pages, self.kv_heads, page_size, self.head_dim, self.dtype)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,6 +67,7 @@ class CacheLayout:
     groups: tuple[CacheGroup, ...]
     windows: tuple[Window | None, ...]  # for each table; None keeps every page. A drafter's pool is on the first
     recurrent: RecurrentGroup | None = None
+    stages: Stages = ONE_STAGE
 
     @classmethod
     def whole(cls, specs: Sequence[LayerSpec]) -> Self:
@@ -97,15 +99,19 @@ class CacheLayout:
         groups = tuple(CacheGroup(tuple(members), *key) for key, members in layers.items())
         return cls(groups, windows, RecurrentGroup.among(specs))
 
+    def in_stages(self, stages: Stages) -> Self:
+        """With pools that hold only the layers of a device's own stage."""
+        return dataclasses.replace(self, stages=stages)
+
     def find(self, layer: int) -> tuple[int, int]:
         """A layer's group, and its index in that group's pool."""
         group = next(index for index, group in enumerate(self.groups) if layer in group.layers)
-        return group, self.groups[group].layers.index(layer)
+        return group, self.stages.index(layer, self.groups[group].layers)
 
     def create_pools(self, num_pages: Sequence[int], page_size: int) -> tuple[Pool, ...]:
         """With this many pages for each table."""
-        return tuple(group.create_pool(num_pages[group.table], page_size) for group in self.groups)
+        return tuple(group.create_pool(num_pages[group.table], page_size, self.stages) for group in self.groups)
 
     def create_states(self, slots: int) -> StatePool | None:
         group = self.recurrent
-        return None if group is None else StatePool.create(group.spec, len(group.layers), slots)
+        return None if group is None else StatePool.create(group.spec, self.stages.depth(group.layers), slots)

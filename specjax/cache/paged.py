@@ -37,7 +37,7 @@ class GroupedCache(Struct):
 
     def for_layer(self, layer: int, window: int | None, sinks: int) -> Self:
         if self.layout.recurrent and layer in self.layout.recurrent.layers:
-            return self.replace(group=0, index=self.layout.recurrent.layers.index(layer))
+            return self.replace(group=0, index=self.layout.stages.index(layer, self.layout.recurrent.layers))
         group, index = self.layout.find(layer)
         chosen = self.replace(group=group, index=index)
         return chosen._with(self.groups[group].for_layer(index, window, sinks))
@@ -120,12 +120,13 @@ class KVCache(Struct):
         return self.replace(pools=tuple(pools))
 
     def read(self, slots: Int[Array, "B Q"], live: Bool[Array, "B Q"]) -> Float[Array, "layers B Q 2 Hkv D"]:
-        """In the order of the model's layers, which must all have the same heads."""
+        """In the order of the model's layers, which must all have the same heads. Other stages' layers mean nothing."""
         parts = [pool.read(pool.locate(table, slots, live)) for pool, table in self._each()]
-        if len(parts) == 1:
+        if len(parts) == 1 and self.layout.stages.count == 1:
             return parts[0]
-        layers = np.concatenate([group.layers for group in self.layout.groups])
-        return jnp.concatenate(parts)[np.argsort(layers)]
+        starts = np.cumsum([0, *map(len, parts)])
+        places = map(self.layout.find, sorted(layer for group in self.layout.groups for layer in group.layers))
+        return jnp.concatenate(parts)[np.array([starts[group] + index for group, index in places])]
 
     def _each(self) -> list[tuple[Pool, Int[Array, "B P"]]]:
         return [(pool, self.tables[group.table]) for pool, group in zip(self.pools, self.layout.groups, strict=True)]

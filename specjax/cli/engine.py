@@ -48,6 +48,7 @@ class Engine:
     encoder_cache_tokens: Annotated[int | None, common.option("How many encoder results are held at once.")] = None
     tensor_parallel_size: Annotated[int, common.option("The number of devices to split the model over.")] = 1
     enable_expert_parallel: Annotated[bool, common.option("Give each of those devices whole experts.")] = False
+    pipeline_parallel_size: Annotated[int, common.option("The number of stages to cut the layers into.")] = 1
     coordinator: Annotated[str | None, common.option("With several hosts: the first one's ADDRESS:PORT.")] = None
     num_hosts: Annotated[int | None, common.option("With --coordinator.", "as the cluster says")] = None
     host_index: Annotated[int | None, common.option("With --coordinator, from 0.", "as the cluster says")] = None
@@ -115,8 +116,11 @@ class Engine:
             jax.distributed.initialize(*hosts, coordinator_bind_address=self.coordinator)
         except (ValueError, RuntimeError) as error:
             raise ConfigError(f"Cannot join the hosts at {self.coordinator}: {brief(error)}") from error
-        if self.tensor_parallel_size != jax.device_count():
-            raise ConfigError(f"The hosts have {jax.device_count()} devices, so give that as --tensor-parallel-size")
+        if self.tensor_parallel_size * self.pipeline_parallel_size != jax.device_count():
+            raise ConfigError(
+                f"The hosts have {jax.device_count()} devices, "
+                "so give that as --tensor-parallel-size, or as its product with --pipeline-parallel-size"
+            )
         return jax.process_index() > 0
 
 

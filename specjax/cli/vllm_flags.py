@@ -10,6 +10,7 @@ from specjax.errors import ConfigError
 
 _RENAMED = {
     "-tp": "--tensor-parallel-size",
+    "-pp": "--pipeline-parallel-size",
     "-q": "--quantization",
     "-ep": "--enable-expert-parallel",
     "--lora-modules": "--lora",
@@ -34,8 +35,6 @@ _NOT_NEEDED = {
 }
 # Taken with these values, which say what holds here anyway.
 _ONLY_AS = {
-    "--pipeline-parallel-size": ("1",),
-    "-pp": ("1",),
     "--data-parallel-size": ("1",),
     "-dp": ("1",),
     "--scheduling-policy": ("priority",),

@@ -43,15 +43,11 @@ from specjax.engine.scheduler.worker import Worker
 from specjax.engine.setup.auto_drafter import choose_drafter, is_auto
 from specjax.engine.setup.capacity import check_capacity_settings, most_rows, plan_capacity
 from specjax.engine.setup.drafter_placement import DrafterPlacement
-from specjax.engine.setup.drafters import (
-    DrafterLike,
-    build_drafter,
-    is_copy_of_target,
-    screen_drafter,
-)
+from specjax.engine.setup.drafters import DrafterLike, build_drafter, screen_drafter
 from specjax.engine.setup.loaded_model import FoundTarget, LoadConfig, LoadedModel
 from specjax.engine.setup.media import Media
 from specjax.engine.setup.rules import build_rule, check_rule_fits, may_adapt
+from specjax.engine.setup.weight_updates import Update, WeightUpdates
 from specjax.engine.setup.weights import NewWeights
 from specjax.engine.speech.transcriber import Progress, Run, Transcriber
 from specjax.engine.tensor_dump import TensorDump, observer_for
@@ -84,6 +80,7 @@ class LLM:
         kv_cache_dtype: "int8" or "fp8" for the target's cache; "auto" is the model's dtype.
         tensor_parallel_size: The number of devices to split the target over; see docs/guide/parallel.md.
         enable_expert_parallel: Give each of those devices some whole experts, in place of a slice of every one.
+        pipeline_parallel_size: The number of stages to cut the layers into, each on that many devices of its own.
         sliding_window: How many of the latest tokens a layer sees, or that for each layer, in place of the model's.
         attention_sinks: How many of the first tokens stay in sight of a sliding window.
         max_loras: How many LoRA adapters can be loaded at once, each of a rank up to `max_lora_rank`.
@@ -121,6 +118,7 @@ class LLM:
         kv_cache_dtype: str = "auto",
         tensor_parallel_size: int = 1,
         enable_expert_parallel: bool = False,
+        pipeline_parallel_size: int = 1,
         sliding_window: int | Sequence[int | None] | None = None,
         attention_sinks: int = 0,
         max_loras: int = 0,
@@ -165,6 +163,7 @@ class LLM:
             max_model_len,
             enable_expert_parallel,
             quantize_embeddings=quantize_embeddings,
+            pipeline_parallel_size=pipeline_parallel_size,
         )
         described = model, getattr(drafter, "source", drafter), dtype, quantization, rows, max_model_len
         label = repr([each for each in described if isinstance(each, str | Path | int)])
@@ -189,8 +188,8 @@ class LLM:
             drafting, self._drafter_note = choose_drafter(target, checkpoint, rule, progress=progress)
         else:
             drafting = build_drafter(drafter, target, self.tokenizer, checkpoint=checkpoint, progress=progress)
-        self._placement = DrafterPlacement(drafting, target, drafter)
-        drafting = self._placement.place(drafting)
+        placement = DrafterPlacement(drafting, target, drafter)
+        drafting = placement.place(drafting)
         speculator = _speculator(target, drafting, rule, backend).replace(observer=observer)
         own_rules: list[LogitsProcessor] = [self._sources.speech] if self._sources and self._sources.speech else []
         functions = (*own_rules, *logits_processors), tuple(stopping_criteria)
@@ -222,7 +221,7 @@ class LLM:
         self._scheduler = Scheduler(self._runner)
         self._thread = Worker(self._scheduler)
         self._progress = progress
-        self._copy_of_target = drafter if is_copy_of_target(drafter) else None
+        self._updates = WeightUpdates(self._model, placement, drafter)
         self._max_lora_rank = max_lora_rank
         self._pins: list[Prompt] = []
 
@@ -414,8 +413,8 @@ class LLM:
         A failure ends this process, and with it the other hosts'.
         """
         if not self._runner.broadcaster or self._runner.broadcaster.leads:
-            raise ConfigError("follow is for the hosts after the first, when tensor_parallel_size spans several")
-        self._runner.follow()
+            raise ConfigError("follow is for the hosts after the first, when a model is split over several")
+        self._runner.follow(update_weights=lambda parts: self._runner.use(self._with_shared_weights(parts)))
 
     def release_cache(self) -> None:
         """Give the cache's memory back, and with it every cached prefix. The next request takes it again."""
@@ -427,26 +426,19 @@ class LLM:
 
         Each is a module, its `nnx.State`, or a dict of tensors under Hugging Face's names, and is only read.
         """
-        if self._runner.broadcaster:
-            raise ConfigError("update_weights cannot reach the other hosts; build a new LLM on each")
-        if weights is None and drafter is None:
-            raise ConfigError("update_weights needs the target's new weights, or the drafter's")
-        if drafter is not None and self._copy_of_target:
-            raise ConfigError("This drafter is a quantized copy of the target, and follows the target's weights")
-        target = self._runner.speculator.target if weights is None else self._model.with_values(weights)
-        drafting = self._runner.speculator.drafter
-        if drafter is not None:
-            drafting = self._placement.with_new_network(drafting, drafter)
-        elif self._copy_of_target:
-            drafting = self._placement.place(build_drafter(self._copy_of_target, target, None))
-        speculator = self._runner.speculator.replace(target=target, drafter=drafting)
+        worker = self._worker
+        broadcaster = self._runner.broadcaster
+        update = self._updates.checked(weights, drafter)
+        ready = None if broadcaster else self._updates.applied(update, self._runner.speculator)
         self._pins = []
 
         def swap() -> None:
             self._scheduler.clear()
-            self._runner.use(speculator)
+            if broadcaster:
+                broadcaster.send("update_weights", update.parts)
+            self._runner.use(ready or self._with_shared_weights(update.parts, update))
 
-        self._worker.post(swap).result()
+        worker.post(swap).result()
 
     def warm_up(self, batch_sizes: Sequence[int] | None = None) -> None:
         """Compile now what batches of these sizes, or of any size, would otherwise compile when they first need it."""
@@ -489,6 +481,9 @@ class LLM:
             return job.results()
         finally:
             job.cancel()
+
+    def _with_shared_weights(self, parts: tuple[bool, bool], update: Update | None = None) -> Speculator:
+        return self._updates.applied(self._updates.shared(parts, update), self._runner.speculator)
 
     def _pin_again(self) -> None:
         pins, self._pins = self._pins, []

@@ -18,6 +18,7 @@ from specjax.kernels.matmul.rounding import SCHEMES, pack, scheme_named
 from specjax.model.adapters.reduced_head import ReducedHead
 from specjax.model.layers.linear import Embedding, Linear, LinearSpec, linears, output_head, replace_linear
 from specjax.model.layers.norm import RMSNorm
+from specjax.model.parallel.mesh import AXIS
 from specjax.model.target import Target
 from specjax.pytree import rebuilt
 
@@ -34,7 +35,10 @@ class QuantizedLinear(Linear):
 
 
 class ReorderedLinear(QuantizedLinear):
-    """Column k of its matrix belongs to the input `order[k]`: GPTQ's act-order groups inputs that lie apart."""
+    """Column k of its matrix belongs to the input `order[k]`: GPTQ's act-order groups inputs that lie apart.
+
+    Split by row, a device has whole groups, and so needs inputs that other devices have computed.
+    """
 
     def __init__(
         self, spec: LinearSpec, matrix: QuantizedMatrix, bias: Bias, order: Int[Array | np.ndarray, " K"]
@@ -46,6 +50,8 @@ class ReorderedLinear(QuantizedLinear):
         self, x: Float[Array, "... K"], backend: Backend, *, norm: RMSNorm | None = None, **options: Any
     ) -> Float[Array, "... M"]:
         normed = x if norm is None else norm(x)
+        if self.spec.split == "row" and self.spec.devices > 1:
+            normed = jax.lax.all_gather(normed, AXIS, axis=normed.ndim - 1, tiled=True)
         return super().__call__(normed.at[..., self.order[...]].get(mode="clip"), backend, **options)
 
 

@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, Int
 from specjax.cache.layout import CacheLayout
 from specjax.cache.shared import SharingCache
 from specjax.cache.spec import CacheSpec, LayerSpec, ModelCache, attention_specs, is_recurrent, shared_sources
+from specjax.cache.stages import ONE_STAGE, Stages
 from specjax.checkpoint.settings import Json
 from specjax.errors import DrafterError
 from specjax.kernels.choice import Backend
@@ -25,8 +26,9 @@ from specjax.model.layers.chained import Stream, run_layer
 from specjax.model.layers.linear import Embedding, Linear, output_head
 from specjax.model.layers.rope import RopeConfig, Rotation
 from specjax.model.parallel.mesh import gather_logits
+from specjax.model.parallel.pipeline import run_in_stages
 from specjax.model.row_media import RowMedia
-from specjax.model.target import soft_cap
+from specjax.model.target import FINAL_STATE, soft_cap
 from specjax.model.weight_map import STANDARD_WEIGHTS, WeightMap
 from specjax.paged_attention.pool import Pool
 from specjax.pytree import rebuilt
@@ -42,6 +44,7 @@ class Transformer(nnx.Module, abc.ABC):
     presets: ClassVar[Mapping[str, Json]] = {}  # the config.json of published models by name, for benchmarks
     media_encoders: ClassVar[tuple[type[MediaEncoder], ...]] = ()  # that its checkpoints may hold beside it
     media: RowMedia | None = None
+    stages: Stages = ONE_STAGE  # as `Placement` has cut it
 
     @classmethod
     @abc.abstractmethod
@@ -93,7 +96,7 @@ class Transformer(nnx.Module, abc.ABC):
             raise DrafterError(
                 "A model whose layers share keys and values cannot draft; use a trained head or a lookup"
             )
-        pools = CacheLayout.whole(self.cache_specs()).create_pools([num_pages], page_size)
+        pools = CacheLayout.whole(self.cache_specs()).in_stages(self.stages).create_pools([num_pages], page_size)
         if len(pools) > 1:
             raise DrafterError("A model whose heads differ by layer cannot draft; use a trained head or a lookup")
         return pools[0]
@@ -104,6 +107,10 @@ class Transformer(nnx.Module, abc.ABC):
     def for_tokens(self, tokens: Int[Array, "B Q"], embedded: Hidden, backend: Backend) -> Self:
         """The model for one pass, in a family whose layers take more from the tokens than the residual stream."""
         return self
+
+    def residual(self, embedded: Hidden) -> Hidden:
+        """The stream as it passes from layer to layer, for a family that keeps it in a wider dtype."""
+        return embedded
 
     def run_layers[C: ModelCache](
         self, x: Hidden, positions: Int[Array, "B Q"], cache: C, start: int = 0, stop: int | None = None
@@ -133,13 +140,14 @@ class Transformer(nnx.Module, abc.ABC):
                 rotations[kind] = self._rotation(positions, *kind)
             layer = self.layers[index]
             following = self.layers[index + 1] if index + 1 in indices else None
+            place = self.stages.index(index)
             if source in sources.values():
                 sharing = SharingCache(cache, None if source == index else entries[source])
-                stream, sharing = run_layer(layer, following, stream, rotations[kind], sharing, index)
+                stream, sharing = run_layer(layer, following, stream, rotations[kind], sharing, place)
                 cache = sharing.cache
                 entries[source] = sharing.entries
             else:
-                stream, cache = run_layer(layer, following, stream, rotations[kind], cache, index)
+                stream, cache = run_layer(layer, following, stream, rotations[kind], cache, place)
             states.append(stream.x)
         return states, cache
 
@@ -152,11 +160,28 @@ class Transformer(nnx.Module, abc.ABC):
         self, tokens: Int[Array, "B Q"], positions: Int[Array, "B Q"], cache: C, taps: tuple[int, ...] = ()
     ) -> tuple[Hidden, Float[Array, "B Q taps H"], C]:
         embedded = self.embed(tokens)
-        states, cache = self.for_tokens(tokens, embedded, cache.backend).run_layers(embedded, positions, cache)
+        model = self.for_tokens(tokens, embedded, cache.backend)
+        if self.stages.count == 1:
+            states, cache = model.run_layers(embedded, positions, cache)
+        else:
+            states, cache = model._run_stages(embedded, positions, cache, taps)
         final = self.norm(states[-1])
         states.append(final)
         tapped = jnp.stack([states[tap] for tap in taps], axis=2) if taps else final[:, :, None][:, :, :0]
         return final, tapped, cache
+
+    def _run_stages[C: ModelCache](
+        self, x: Hidden, positions: Int[Array, "B Q"], cache: C, taps: tuple[int, ...]
+    ) -> tuple[list[Any], C]:
+        """`run_layers` over all stages. Only the tapped states and the last are there, and the others are None."""
+
+        def run(x: Hidden, cache: C, start: int, stop: int) -> tuple[list[Hidden], C]:
+            return self.run_layers(x, positions, cache, start, stop)
+
+        count = self.config.num_layers
+        wanted = {count, *(tap for tap in taps if tap != FINAL_STATE)}
+        states, cache = run_in_stages(self.stages.runs(count), run, self.residual(x), cache, wanted)
+        return [stored(states[tap].astype(x.dtype)) if tap in states else None for tap in range(count + 1)], cache
 
     def logits(self, final: Float[Array, "... H"], backend: Backend = "xla") -> Float[Array, "... V"]:
         own = self.local_logits(final, backend)

@@ -35,6 +35,7 @@ NOT_RUN = {
     "pytest ": "It runs other tests",
     "tests.surface": "It writes to the checkout; tests/test_surface.py runs all but that",
     "tensor_parallel_size=8": "It needs 8 devices; tests/engine/test_parallel.py has virtual ones",
+    "pipeline_parallel_size=2": "It needs 8 devices; tests/engine/test_parallel.py has virtual ones",
     "--coordinator": "It needs two hosts; tests/engine/test_parallel.py has two processes",
     "Runner.run_sync": "Random weights never end a reply, which the SDK takes for an error; tests/serve runs agents",
     "import torch": "It needs torch",

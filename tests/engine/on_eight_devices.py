@@ -286,6 +286,58 @@ def test_a_published_checkpoint_in_a_scheme_with_no_kernel(case, golden):
     assert ids(LLM(folder, tensor_parallel_size=2, **options), [GREEDY]) == ids(LLM(folder, **options), [GREEDY])
 
 
+def dense_logits(llm, tokens):
+    def run(flat):
+        return logits_of(flat.whole().target, tokens)
+
+    return jax.jit(lambda flat: on_each_device(run, flat))(llm._runner._weights())
+
+
+@pytest.mark.parametrize(
+    ("case", "size"), [("gptq-act-order", 2), pytest.param("ct-act-order", 4, marks=pytest.mark.slow)]
+)
+def test_a_checkpoint_in_act_order_is_split_with_its_groups_whole(case, size, golden):
+    folder = golden / "quantized" / case
+    one, many = (LLM(folder, tensor_parallel_size=count, dtype="float32", **SMALL) for count in (1, size))
+    tokens = np.array([PROMPT])
+    np.testing.assert_allclose(dense_logits(many, tokens), dense_logits(one, tokens), atol=1e-4)
+    whole, split = (llm._runner.speculator.target.layers[0].mlp.down for llm in (one, many))
+    assert split.order.addressable_shards[1].data.tolist() == np.split(whole.order[...], size)[1].tolist()
+
+
+KEPT = [*range(0, 40, 3), 77, 150, 300]  # as in a real map, most lie in the first device's share of the vocabulary
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_each_device_has_an_equal_share_of_a_token_map(tied, tmp_path):
+    target = tiny_model(**SHAPE, num_layers=1, tie_embeddings=tied)
+    save_model(target, tmp_path / "model")
+    many = LLM(tmp_path / "model", token_map=KEPT, tensor_parallel_size=4, **SMALL)
+    head = many._runner.speculator.target.head.weight[...]
+    assert [shard.data.shape for shard in head.addressable_shards] == [(5, 32)] * 4
+    tokens = np.array([PROMPT])
+    expected = np.where(np.isin(np.arange(301), KEPT), logits_of(target, tokens), -np.inf)
+    np.testing.assert_allclose(dense_logits(many, tokens), expected, atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stages", [1, 2])
+def test_a_token_map_gives_the_ids_of_one_device_also_after_new_weights(stages):
+    target = tiny_model(**SHAPE)
+    drafter = DrafterConfig("self", quantization="int8", depth=2)
+
+    def before_and_after(llm):
+        before = ids(llm)
+        llm.update_weights(blurred(target, 0.5))
+        with no_compiling():
+            return before + ids(llm)
+
+    many = LLM(target, drafter, token_map=KEPT, tensor_parallel_size=2, pipeline_parallel_size=stages, **SMALL)
+    found = before_and_after(many)
+    assert found == before_and_after(LLM(target, token_map=KEPT, **SMALL))
+    assert {token for each in found for token in each} <= {*KEPT} and found[0] != found[3]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("scheme", [None, "int4"])
 def test_llama_70b_compiles_for_eight_devices(scheme):

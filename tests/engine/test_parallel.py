@@ -22,20 +22,21 @@ def on_cpus(count):
 
 @pytest.mark.parametrize("marks", ["not slow", pytest.param("slow", marks=pytest.mark.slow)])
 def test_on_eight_devices(marks):
-    subprocess.run(
-        [sys.executable, "-m", "pytest", HERE / "on_eight_devices.py", "-m", marks], check=True, **on_cpus(8)
-    )
+    files = HERE / "on_eight_devices.py", HERE / "in_stages.py"
+    subprocess.run([sys.executable, "-m", "pytest", *files, "-m", marks], check=True, **on_cpus(8))
 
 
 @pytest.mark.slow
-def test_two_hosts_give_the_ids_of_one_device(tmp_path):
-    save_model(model := tiny_model(), tmp_path / "model")
+@pytest.mark.parametrize("stages", ["1", "2"])
+def test_two_hosts_give_the_ids_of_one_device(stages, tmp_path):
+    save_model(model := tiny_model(num_layers=3), tmp_path / "model")
     write_lora(tmp_path / "lora", model, 0)
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = str(free.getsockname()[1])
     command = [sys.executable, "-m", "tests.engine.two_hosts"]
     hosts = [
-        subprocess.Popen([*command, index, port, tmp_path], stdout=subprocess.PIPE, **on_cpus(2)) for index in "01"
+        subprocess.Popen([*command, index, port, tmp_path, stages], stdout=subprocess.PIPE, **on_cpus(2))
+        for index in "01"
     ]
     try:
         printed = hosts[0].communicate(timeout=900)[0]
@@ -44,4 +45,4 @@ def test_two_hosts_give_the_ids_of_one_device(tmp_path):
         for host in hosts:
             host.kill()
     across, alone = json.loads(printed.splitlines()[-1])
-    assert across == alone and len(set(map(tuple, alone))) == 4
+    assert across == alone and len(set(map(tuple, alone))) == 5

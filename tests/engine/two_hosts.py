@@ -7,6 +7,7 @@ from pathlib import Path
 import jax
 
 index, port, folder = int(sys.argv[1]), sys.argv[2], Path(sys.argv[3])
+stages = int(sys.argv[4])
 jax.config.update("jax_disable_most_optimizations", True)
 jax.distributed.initialize(
     f"127.0.0.1:{port}", num_processes=2, process_id=index, coordinator_bind_address=f"127.0.0.1:{port}"
@@ -14,7 +15,8 @@ jax.distributed.initialize(
 
 import numpy as np  # noqa: E402
 
-from specjax import LLM, BeamSearchParams, DrafterConfig, SamplingParams  # noqa: E402
+from specjax import LLM, BeamSearchParams, DrafterConfig, SamplingParams, load_model  # noqa: E402
+from tests.tiny_models import blurred  # noqa: E402
 
 
 def outputs(llm):
@@ -23,7 +25,11 @@ def outputs(llm):
     params = [SamplingParams(seed=seed, max_tokens=30, top_k=seed, lora="a" if seed else None) for seed in (0, 5, 0)]
     results = llm.generate([[1, 2, 3], list(range(30)), [4, np.ones((2, 32))]], params)
     [[beam, _]] = llm.beam_search([[1, 2]], BeamSearchParams(beam_width=2, max_tokens=4))
-    return [beam.token_ids, *(result.token_ids for result in results)]
+    new = blurred(load_model(folder / "model"), 0.5)
+    llm.update_weights(new, drafter=new)
+    [updated] = llm.generate([[1, 2, 3]], params[0])
+    assert updated.stats.rounds <= 11, "the drafter is the new target, and so is always right"
+    return [beam.token_ids, updated.token_ids, *(result.token_ids for result in results)]
 
 
 options = {
@@ -34,7 +40,10 @@ options = {
     "adaptive": False,
     "max_prompt_vectors": 2,
 }
-llm = LLM(folder / "model", DrafterConfig(folder / "model", depth=2), tensor_parallel_size=4, **options)
+options["drafter"] = DrafterConfig(folder / "model", depth=2)
+if stages > 1:
+    options["token_map"] = range(25)
+llm = LLM(folder / "model", tensor_parallel_size=4 // stages, pipeline_parallel_size=stages, **options)
 if index == 0:
     print(json.dumps([outputs(llm), outputs(LLM(folder / "model", **options))]))
 else:

@@ -160,6 +160,6 @@ def test_vllms_flags_are_taken_or_answered_with_ours(started, capsys):
     assert (llm.max_model_len, served.tool_parser, served.reasoning_parser) == (128, "qwen3_coder", "think")
     assert (settings.generation_config, settings.log_requests, settings.api_keys) == (False, False, ("a", "b"))
     assert "--enable-auto-tool-choice is not needed" in capsys.readouterr().err
-    for line, answer in [("--speculative-config.method ngram", "use --drafter"), ("-pp 2", "can only be 1")]:
+    for line, answer in [("--speculative-config.method ngram", "use --drafter"), ("-dp 2", "can only be 1")]:
         assert re.search(answer, started(*line.split()))
     assert started("--no-such-flag") == 2

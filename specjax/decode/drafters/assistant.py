@@ -8,6 +8,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from specjax.cache.spec import attention_specs
+from specjax.cache.stages import Stages
 from specjax.decode.drafting import grow
 from specjax.decode.drafting.drafter import Chunk, Context, Memory
 from specjax.decode.sampling.vocabulary import Vocabulary
@@ -18,6 +19,8 @@ from specjax.kernels.gather import take
 from specjax.model.draft.assistant import AssistantNetwork
 from specjax.model.layers.block import Hidden
 from specjax.model.parallel.mesh import AXIS
+from specjax.model.parallel.pipeline import from_stage
+from specjax.model.parallel.sharding import devices_per_layer
 from specjax.model.target import FINAL_STATE, Target
 from specjax.paged_attention.attention import PagedCache, attend
 from specjax.paged_attention.heads import Heads
@@ -53,7 +56,7 @@ class Assistant(grow.GrowingDrafter):
     def create_memory(self, target: Target, batch: int) -> Float[Array, "B H"]:
         self.network.config.sources(target.config)
         heads = self.network.config.layers.num_heads
-        if heads % (devices := target.output_head.spec.devices):
+        if heads % (devices := devices_per_layer(target)):
             raise DrafterError(f"The assistant's {heads} query heads do not divide among {devices} devices")
         return jnp.zeros((batch, target.config.hidden_size), target.dtype)
 
@@ -97,7 +100,9 @@ class _TargetLayer(Struct):
 
     pool: Pool
     view: View
+    layer: int = static()
     index: int = static()  # in the pool
+    stages: Stages = static()
     devices: int = static()
     backend: Backend = static()
 
@@ -113,7 +118,7 @@ class _TargetLayer(Struct):
         view = View(cache.tables[cache.layout.groups[group].table], last, cached - last, mask)
         if window is not None:
             view = since(view, last[:, None] - window, window, context.target.config.sinks, pool.page_size)
-        return cls(pool, view, index, context.target.output_head.spec.devices, context.backend)
+        return cls(pool, view, layer, index, cache.layout.stages, devices_per_layer(context.target), context.backend)
 
     def attend(self, layer: int, heads: Heads) -> tuple[Float[Array, "B Q H D"], Self]:
         queries = heads.rotated()[0]
@@ -121,4 +126,5 @@ class _TargetLayer(Struct):
             by_device = queries.reshape(*queries.shape[:2], self.devices, -1, queries.shape[-1])
             queries = jnp.take(by_device, lax.axis_index(AXIS), axis=2, mode="clip")
         mixed = attend(queries, self.pool, self.index, self.view, self.backend, heads.scale)
+        mixed = from_stage(self.stages, self.layer, mixed)
         return lax.all_gather(mixed, AXIS, axis=2, tiled=True) if self.devices > 1 else mixed, self

@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from specjax.decode.drafters.draft_model import grow_with_model
 from specjax.decode.drafting import grow, snapkv
-from specjax.decode.drafting.budget_cache import BudgetCache, Entries, common_heads
+from specjax.decode.drafting.budget_cache import BudgetCache, Entries, common_heads, held_layers
 from specjax.decode.drafting.drafter import Chunk, Context, Memory
 from specjax.decode.drafting.shapes import check_range
 from specjax.decode.tree import MAX_DEPTH, Tree
@@ -18,6 +18,7 @@ from specjax.errors import DrafterError
 from specjax.kernels.gather import take
 from specjax.model.adapters.lora import for_row
 from specjax.model.layers.rope import Rotation
+from specjax.model.parallel.pipeline import own_layers, stages_of
 from specjax.model.target import Target
 from specjax.paged_attention.pool import Pool
 from specjax.pytree import Struct, static
@@ -76,7 +77,7 @@ class Sparse(grow.GrowingDrafter):
     def create_memory(self, target: Target, batch: int) -> _Rows:
         model = self.model or target
         config, scratch = model.config, max(1 + super().scratch_slots, _LONGEST_COMMIT)
-        sinks = (batch, self._sinks, config.num_layers, 2, *common_heads(model))
+        sinks = (batch, self._sinks, held_layers(model), 2, *common_heads(model))
         return _Rows(
             cache=BudgetCache.create(model, batch, self.budget, self._sinks, scratch),
             in_prompt=jnp.ones(batch, bool),
@@ -89,7 +90,7 @@ class Sparse(grow.GrowingDrafter):
             return None
         # A pool of no layers takes no memory, and still shows `Pools.backend` the model's heads.
         kv_heads, head_dim = common_heads(self.model)
-        layers = 0 if self._streams else self.model.config.num_layers
+        layers = 0 if self._streams else held_layers(self.model)
         return Pool.create(layers, num_pages, kv_heads, page_size, head_dim, self.model.dtype)
 
     def prefill(self, context: Context, memory: Memory, chunk: Chunk) -> Memory:
@@ -113,7 +114,7 @@ class Sparse(grow.GrowingDrafter):
 
     def commit(self, context: Context, memory: Memory, chunk: Chunk) -> Memory:
         if self.model is None:
-            entries = context.target_cache.read(*_slots(context, chunk))
+            entries = own_layers(stages_of(context.target), context.target_cache.read(*_slots(context, chunk)))
             return Memory(_append(context, memory.rows, chunk, entries))
 
         rows, entries = _stream(context, memory.rows, chunk, self.model)
@@ -200,11 +201,11 @@ def _slide_sinks(context: Context, rows: _Rows, chunk: Chunk, entries: Entries, 
 
 
 def _rotated(keys: Float[Array, "B Q layers Hkv D"], by: Int[Array, "B 1"], model: Target) -> Array:
-    batch, count, layers, _, head_dim = keys.shape
-    ropes = [model.config.rope_of(layer) for layer in range(layers)]
+    batch, count, _, _, head_dim = keys.shape
+    ropes = [model.config.rope_of(layer) for layer in range(model.config.num_layers)]
     rotated = keys
     for rope in dict.fromkeys(ropes):
         turned = Rotation.by(by, rope, head_dim)(keys.reshape(batch, count, -1, head_dim))
-        has_it = np.array([own == rope for own in ropes])
+        has_it = own_layers(stages_of(model), np.array([own == rope for own in ropes]))
         rotated = jnp.where(has_it[:, None, None], turned.reshape(keys.shape), rotated)
     return rotated

@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 from specjax.cache.spec import attention_specs
 from specjax.decode.drafting.drafter import Context, InPlace
 from specjax.errors import DrafterError
+from specjax.model.parallel.pipeline import stages_of
 from specjax.model.target import Target
 from specjax.paged_attention.attention import PagedCache
 from specjax.paged_attention.heads import Heads
@@ -37,6 +38,11 @@ def common_heads(model: Target) -> tuple[int, int]:
     return heads.pop()
 
 
+def held_layers(model: Target) -> int:
+    """How many layers a device keeps entries for."""
+    return stages_of(model).depth(range(model.config.num_layers))
+
+
 class BudgetCache(InPlace):
     """The batch comes first, so attention sees this as a pool of one layer. Page 0 of each row and layer is spare."""
 
@@ -48,7 +54,7 @@ class BudgetCache(InPlace):
     def create(cls, model: Target, batch: int, budget: int, sinks: int, scratch: int) -> Self:
         kv_heads, head_dim = common_heads(model)
         pages = 1 + pages_for(budget + scratch, PAGE_SIZE)
-        shape = (batch, model.config.num_layers, pages, 2, kv_heads, PAGE_SIZE, head_dim)
+        shape = (batch, held_layers(model), pages, 2, kv_heads, PAGE_SIZE, head_dim)
         return cls(jnp.zeros(shape, model.dtype), budget, sinks)
 
     @property

@@ -5,7 +5,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from specjax.decode.sampling.vocabulary import Vocabulary
-from specjax.model.parallel.mesh import AXIS
+from specjax.model.parallel.mesh import EVERY_AXIS
 
 BUCKETS = 1024  # as many as `top_k` ranks in one kernel
 
@@ -30,6 +30,6 @@ def best_of_buckets(
     assert vocabulary.token_ids is not None
     first = vocabulary.token_ids[0]
     own = (jnp.arange(count) - first) % count
-    best, columns = lax.all_gather((best[..., own], columns[..., own] + first), AXIS)
+    best, columns = lax.all_gather((best[..., own], columns[..., own] + first), EVERY_AXIS)
     winner = best.argmax(axis=0, keepdims=True)
     return best.max(axis=0), jnp.take_along_axis(columns, winner, axis=0, mode="promise_in_bounds")[0]

@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, Int
 
 from specjax.decode.drafting.budget_cache import BudgetCache
 from specjax.kernels.choice import Backend
+from specjax.model.parallel.sharding import devices_per_layer
 from specjax.model.target import Target
 from specjax.paged_attention.attention import ReadOnlyCache
 from specjax.paged_attention.heads import Heads
@@ -23,13 +24,13 @@ _POOLING = 5
 class _Observer(ReadOnlyCache):
     """It collects each layer's queries."""
 
-    queries: tuple[Float[Array, "B Q H D"], ...] = ()
+    queries: Float[Array, "layers Q H D"]
 
     def attend(self, layer: Int[Array, ""] | int, heads: Heads) -> tuple[Float[Array, "B Q H D"], Self]:
         queries = heads.rotated()[0]
         if heads.scale is not None:  # votes are counted at the usual one
             queries *= heads.scale * math.sqrt(queries.shape[-1])
-        return super().attend(layer, heads)[0], self.replace(queries=(*self.queries, queries))
+        return super().attend(layer, heads)[0], self.replace(queries=self.queries.at[layer].set(queries[0]))
 
 
 def compress(
@@ -49,7 +50,9 @@ def compress(
     start, chosen = length - OBSERVED, cache.budget - OBSERVED
     recent = start + jnp.arange(OBSERVED)
     view = View(table, start[None], jnp.full(1, OBSERVED), causal(1, OBSERVED))
-    _, _, observer = model(observed, recent[None], _Observer(pool, view, backend))
+    heads = model.config.num_heads // devices_per_layer(model)
+    queries = jnp.zeros((len(pool.data), OBSERVED, heads, pool.data.shape[-1]), model.dtype)
+    _, _, observer = model(observed, recent[None], _Observer(pool, view, backend, queries))
 
     slots = jnp.arange(table.shape[1] * pool.page_size)[None]
     addresses, layer_size = pool.locate(table, slots, slots < length), pool.data.shape[1] * pool.page_size
@@ -63,7 +66,7 @@ def compress(
         kept = jnp.concatenate([best.T, jnp.broadcast_to(recent[:, None], (OBSERVED, len(best)))])
         return jnp.take_along_axis(entries, kept[:, None, :, None], axis=0, mode="promise_in_bounds")
 
-    entries = lax.map(select, (jnp.arange(len(pool.data)), jnp.concatenate(observer.queries)))
+    entries = lax.map(select, (jnp.arange(len(pool.data)), observer.queries))
     positions = jnp.concatenate([jnp.arange(cache.sinks), start - 1 - jnp.arange(chosen - cache.sinks), recent])
     return cache.write(cache.slots(positions)[None], jnp.ones((1, cache.budget), bool), entries[:, None])
 

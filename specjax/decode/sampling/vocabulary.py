@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 from specjax.decode.sampling.cutoffs import Logits
 from specjax.decode.sampling.select import likeliest, top_k
 from specjax.kernels.choice import Backend
-from specjax.model.parallel.mesh import AXIS, gather_logits
+from specjax.model.parallel.mesh import EVERY_AXIS, gather_logits
 from specjax.model.target import Target
 from specjax.pytree import Struct, static
 
@@ -69,8 +69,8 @@ class _OwnTokens:
         return getattr(self._model, name)
 
     def token_ids(self) -> Int[Array, " D"]:
-        count = self._model.output_head.spec.outputs
-        return count * lax.axis_index(AXIS) + jnp.arange(count)
+        count = -(-self._model.config.vocab_size // self._model.output_head.spec.devices)
+        return count * lax.axis_index(EVERY_AXIS) + jnp.arange(count)
 
     def logits(self, final: Float[Array, "... H"], backend: Backend = "xla") -> Float[Array, "... D"]:
         known = self.token_ids() < self._model.config.vocab_size
@@ -82,7 +82,7 @@ class _Share(Vocabulary):
 
     def top(self, scores: Float[Array, "... D"], k: int) -> tuple[Float[Array, "... k"], Int[Array, "... k"]]:
         own = super().top(scores, min(k, scores.shape[-1]))
-        finalists, tokens = lax.all_gather(own, AXIS, axis=scores.ndim - 1, tiled=True)
+        finalists, tokens = lax.all_gather(own, EVERY_AXIS, axis=scores.ndim - 1, tiled=True)
         best, index = top_k(finalists, k)
         return best, jnp.take_along_axis(tokens, index, axis=-1, mode="promise_in_bounds")
 
@@ -92,7 +92,8 @@ class _Share(Vocabulary):
         return self._exact_drafts(scores, k)
 
     def logsumexp(self, scores: Float[Array, "... D"]) -> Float[Array, "... 1"]:
-        return super().logsumexp(lax.all_gather(super().logsumexp(scores), AXIS, axis=scores.ndim - 1, tiled=True))
+        own = super().logsumexp(scores)
+        return super().logsumexp(lax.all_gather(own, EVERY_AXIS, axis=scores.ndim - 1, tiled=True))
 
     def whole(self, logits: Float[Array, "B N D"], size: int) -> Logits:
         return gather_logits(logits, size)

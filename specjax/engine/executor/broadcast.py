@@ -9,6 +9,7 @@ import base64
 import io
 import itertools
 import json
+import math
 import secrets
 from collections.abc import Iterator
 from typing import Any
@@ -20,6 +21,7 @@ from jax.experimental import multihost_utils
 
 _WAIT_MILLISECONDS = 60_000
 _PIECE = 2**21  # bytes; gRPC limits the size of a message
+_LARGEST_TRANSFER = 2**26  # bytes; a collective takes that much of every device's memory
 
 
 class Broadcaster:
@@ -73,6 +75,28 @@ class Broadcaster:
 
     def _key(self, host: int, number: int) -> str:
         return f"specjax/{self._channel}/{host}/{number}"
+
+
+def from_first_host[T](shapes: T, tree: T | None) -> T:
+    """The first host's `tree` on every host, as NumPy arrays of these shapes and dtypes. All must call this at once.
+
+    It travels over the devices' links, as the key-value store is too slow for weights.
+    """
+    leaves, structure = jax.tree.flatten(shapes)
+    arrays = [None] * len(leaves) if tree is None else jax.tree.leaves(tree)
+    return jax.tree.unflatten(structure, list(itertools.starmap(_transferred, zip(leaves, arrays, strict=True))))
+
+
+def _transferred(like: jax.ShapeDtypeStruct, array: Any) -> np.ndarray:
+    """The transfer is a sum with zeros, so it takes the bits as integers. Few sizes make few programs."""
+    size = math.prod(like.shape) * like.dtype.itemsize
+    piece = min(max(1 << (size - 1).bit_length(), 4), _LARGEST_TRANSFER)
+    data = np.zeros(size + -size % piece, np.uint8)
+    if array is not None:
+        data[:size].view(like.dtype)[:] = np.asarray(array).ravel()
+    for words in data.view(np.uint32).reshape(-1, piece // 4):
+        words[:] = multihost_utils.broadcast_one_to_all(words)
+    return data[:size].view(like.dtype).reshape(like.shape)
 
 
 def _encode(value: Any) -> Any:

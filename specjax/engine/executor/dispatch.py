@@ -22,7 +22,7 @@ from specjax.model.adapters.lora import Adapters
 from specjax.model.adapters.prompt_vectors import with_vectors
 from specjax.model.encoder_decoder import reading
 from specjax.model.encoders.encoder import EncoderPass
-from specjax.model.parallel.mesh import REPLICATED, STACKED, is_stacked, mesh_of
+from specjax.model.parallel.mesh import REPLICATED, STACKED, STAGE, is_stacked, mesh_of
 from specjax.model.row_media import RowMedia
 from specjax.paged_attention.pages import PageTable
 from specjax.paged_attention.pool import Pool
@@ -48,6 +48,7 @@ class Flat(Struct):
     leaves: list[Array | _Stacked]
     structure: Any = static()
     mesh: Mesh | None = static()
+    places: tuple[int, ...] | None = static(default=None)  # of each leaf in `leaves`, where stages share them
     adapters: Adapters | None = None
     vectors: Float[Array, "N H"] | None = None
     source_pools: tuple[Pool, ...] = ()  # for an encoder-decoder target, and then for its draft model
@@ -55,10 +56,18 @@ class Flat(Struct):
     @classmethod
     def of(cls, network: object) -> Self:
         leaves, structure = jax.tree.flatten(network)
-        return cls([_Stacked(leaf) if is_stacked(leaf) else leaf for leaf in leaves], structure, mesh_of(leaves))
+        mesh = mesh_of(leaves)
+        places = None
+        if mesh is not None and mesh.shape[STAGE] > 1:  # or XLA would count the whole model as each device's
+            distinct = {id(leaf): leaf for leaf in leaves}
+            numbers = {key: number for number, key in enumerate(distinct)}
+            places = tuple(numbers[id(leaf)] for leaf in leaves)
+            leaves = list(distinct.values())
+        return cls([_Stacked(leaf) if is_stacked(leaf) else leaf for leaf in leaves], structure, mesh, places)
 
     def unflattened(self) -> Any:
-        return jax.tree.unflatten(self.structure, jax.tree.leaves(self.leaves))
+        leaves = jax.tree.leaves(self.leaves)
+        return jax.tree.unflatten(self.structure, leaves if self.places is None else [leaves[at] for at in self.places])
 
     def for_rows(self, rows: Rows, *, in_prompt: bool = False) -> Speculator:
         """Only a pass over a prompt can meet the features that join the first layers."""

@@ -15,7 +15,8 @@ from specjax.errors import ConfigError
 from specjax.model.adapters.lora import Adapters, Lora, adaptable_layers
 from specjax.model.config import ModelConfig
 from specjax.model.loading.memory import free_host_bytes
-from specjax.model.parallel.mesh import REPLICATED, STACKED, mesh_of, replicate, stack
+from specjax.model.parallel.mesh import AXIS, REPLICATED, STACKED, mesh_of, replicate, stack
+from specjax.model.parallel.pipeline import stages_of
 from specjax.model.target import Target
 from specjax.paged_attention.pages import PAGE_SIZE
 from specjax.paged_attention.pool import Pool
@@ -48,6 +49,7 @@ class Extras:
         self._width = max(feature_width, config.hidden_size)
         self._rank = max_lora_rank
         self._mesh = mesh_of(target)
+        self._stages = stages_of(target)
         self._dtype = target.dtype
         self._layers = adaptable_layers(whole) if max_loras else {}
         self._check_memory(config)
@@ -95,8 +97,9 @@ class Extras:
                 raise ConfigError(f"{setting} needs {needed / 1e9:.1f} GB; {free / 1e9:.1f} GB is free on this machine")
 
     def _slot(self, lora: Lora, device: int) -> Adapters:
-        devices = self._mesh.size if self._mesh else 1
-        return Adapters.of(lora, self._layers, self._rank, self._dtype, devices, device)
+        devices = self._mesh.shape[AXIS] if self._mesh else 1
+        stage, share = divmod(device, devices)
+        return Adapters.of(lora, self._layers, self._rank, self._dtype, devices, share).of_stage(self._stages, stage)
 
 
 @functools.partial(jax.jit, static_argnames="mesh", donate_argnames="adapters")

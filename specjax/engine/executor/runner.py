@@ -114,12 +114,12 @@ class Runner:
             self._device = _Device(*self.compiler.call(Program("create"), *arguments))
         return self._device
 
-    def follow(self) -> None:
-        """Repeat the leading host's calls."""
+    def follow(self, **others: Callable[..., None]) -> None:
+        """Repeat the leading host's calls: those of this class, and the `others` by their names."""
         assert self.broadcaster is not None
         try:
             for name, arguments in self.broadcaster.calls():
-                getattr(self, name)(*arguments)
+                (others.get(name) or getattr(self, name))(*arguments)
         except Exception:
             # An orderly exit would wait for the leader, while that waits for this host. A sudden one ends both.
             traceback.print_exc()

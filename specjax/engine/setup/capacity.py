@@ -21,6 +21,7 @@ from specjax.errors import ConfigError
 from specjax.kernels.device import device_profile
 from specjax.model.config import ModelConfig
 from specjax.model.parallel.mesh import mesh_of
+from specjax.model.parallel.pipeline import stages_of
 from specjax.model.target import Target
 from specjax.paged_attention.pages import PAGE_SIZE, pages_for
 from specjax.pytree import size_of
@@ -103,7 +104,7 @@ def plan_capacity(
     rows = levels.max_num_seqs
     layout = CacheLayout.sliding(
         target.cache_specs(), drafter.horizon(target), drafter_has_pool=has_pool(drafter, target)
-    )
+    ).in_stages(stages_of(target))
     tables = _tables(target, drafter, layout, length)
     free = max(_free_bytes(target, utilization or 1) - _working_bytes(target, levels, length) - reserved, 0)
     snapshots = 0
@@ -221,7 +222,7 @@ def _replay_bytes(target: Target, levels: SpeculationLevels) -> int:
         return 0
     spec = group.spec
     state = 4 * spec.heads * spec.key_dim * spec.value_dim
-    records = 2 * 4 * spec.channels * len(group.layers)
+    records = 2 * 4 * spec.channels * stages_of(target).depth(group.layers)
     states = min(levels.most_nodes, levels.max_num_seqs * (levels.drafters[0].depth + 1)) + 2 * levels.max_num_seqs
     return levels.most_nodes * records + states * state
 

@@ -1,4 +1,7 @@
-"""A drafter beside a target that is split. A small one is whole on every device, and a large one is split too."""
+"""A drafter beside a target that is split. A small one is whole on every device, and a large one is split too.
+
+Every stage of a pipeline has the same drafter, and drafts alike, so that no tree has to travel.
+"""
 
 from typing import Any
 
@@ -13,10 +16,10 @@ from specjax.decode.drafters.sparse import Sparse
 from specjax.decode.drafting.drafter import Drafter
 from specjax.engine.params.drafter_config import DrafterConfig
 from specjax.engine.params.fields import is_integer
-from specjax.engine.setup.weights import NewWeights, snapshot, with_values
+from specjax.engine.setup.weights import NewWeights, cast, snapshot, with_values
 from specjax.errors import DrafterError
 from specjax.model.layers.linear import linears
-from specjax.model.parallel.mesh import mesh_of, replicate
+from specjax.model.parallel.mesh import AXIS, mesh_of, replicate
 from specjax.model.parallel.sharding import can_split, shard
 from specjax.model.target import Target
 from specjax.pytree import size_of
@@ -29,10 +32,11 @@ class DrafterPlacement:
     def __init__(self, drafter: Drafter, target: Target, spec: object) -> None:
         """The drafter is as it was built from `spec`."""
         self._mesh = mesh_of(target)
+        self._name = type(drafter).__name__
         self._dtype = target.dtype
         self._vocab_size = target.config.vocab_size
         self._shapes = jax.eval_shape(lambda networks: networks, _networks(drafter))
-        devices = self._mesh.size if self._mesh else 1
+        devices = self._mesh.shape[AXIS] if self._mesh else 1
         size = spec.tensor_parallel_size if isinstance(spec, DrafterConfig) else None
         if size is not None and not (is_integer(size) and size in (1, devices)):
             raise DrafterError(f"A drafter's tensor_parallel_size must be 1 or the target's, {devices}, not {size!r}")
@@ -46,11 +50,18 @@ class DrafterPlacement:
             drafter = jax.tree.map(self._split, drafter, is_leaf=_is_network)
         return replicate(self._mesh, drafter)
 
-    def with_new_network(self, drafter: Drafter, weights: NewWeights) -> Drafter:
-        """The same drafter, with other values in its one network."""
+    def with_values(self, weights: NewWeights) -> nnx.Module:
+        """The drafter's one network with other values, whole."""
         if (count := len(self._shapes)) != 1:
-            raise DrafterError(f"The drafter {type(drafter).__name__} has {count} networks to update, and not one")
-        network = snapshot(with_values(self._shapes[0], weights, self._dtype))
+            raise DrafterError(f"The drafter {self._name} has {count} networks to update, and not one")
+        return with_values(self._shapes[0], weights, self._dtype)
+
+    def network_shapes(self) -> nnx.Module:
+        """Those of what `with_values` gives."""
+        return jax.eval_shape(lambda network: cast(network, self._dtype), self._shapes[0])
+
+    def with_network(self, drafter: Drafter, network: nnx.Module) -> Drafter:
+        network = snapshot(network)
         return self.place(jax.tree.map(lambda old: network if _is_network(old) else old, drafter, is_leaf=_is_network))
 
     def _split(self, network: Any) -> Any:
@@ -67,7 +78,7 @@ def _objection(drafter: Drafter, devices: int) -> str | None:
         return "only a language model, an EAGLE or MTP head and a block drafter can"
     if mesh_of(networks):
         return "it is split already"
-    return None if can_split(networks[0], devices) else "its heads or its width do not divide, or it has act-order"
+    return None if can_split(networks[0], devices) else "its heads or its width do not divide"
 
 
 def _is_large(network: nnx.Module) -> bool:

@@ -40,7 +40,7 @@ from specjax.model.encoder_decoder import check_drafts_for
 from specjax.model.loading.config import read_config
 from specjax.model.loading.kinds import head_kind, load_model
 from specjax.model.loading.screening import check_head_fits, is_language_model, screen
-from specjax.model.parallel.mesh import map_blocks
+from specjax.model.parallel.placement import map_blocks
 from specjax.model.quantize import quantize
 from specjax.model.target import Target
 from specjax.paths import expand

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-import jax
 import numpy as np
+from flax import nnx
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
@@ -18,17 +18,19 @@ from specjax.engine.setup.weights import NewWeights, cast, snapshot, with_values
 from specjax.errors import ConfigError
 from specjax.kernels.device import device_profile
 from specjax.kernels.matmul.rounding import scheme_named
-from specjax.model.adapters.reduced_head import reduce_vocabulary
+from specjax.model.adapters.reduced_head import reduce_head, reduce_vocabulary
 from specjax.model.config import ModelConfig, cache_settings
 from specjax.model.layers.linear import Linear, replace_linear
 from specjax.model.loading.kinds import find_target, target_config, target_layout
 from specjax.model.loading.layout import Layout
 from specjax.model.loading.memory import check_fits_in_memory
-from specjax.model.parallel.mesh import make_mesh
-from specjax.model.parallel.sharding import check_divides, shard, shard_linear
+from specjax.model.parallel.mesh import AXIS, make_mesh
+from specjax.model.parallel.placement import Placement, plan_stages
+from specjax.model.parallel.sharding import check_divides
 from specjax.model.quantize import quantize, with_quantized_embeddings
 from specjax.model.registry import abstract_model
 from specjax.model.target import Target
+from specjax.pytree import shapes_of
 from specjax.text.end_of_turn import end_of_turn_ids
 from specjax.text.tokenizer import Tokenizer
 
@@ -47,10 +49,18 @@ class LoadConfig:
     max_model_len: int | None = None
     enable_expert_parallel: bool = False
     quantize_embeddings: bool = False
+    pipeline_parallel_size: int = 1
 
     @property
     def mesh(self) -> Mesh | None:
-        return None if self.tensor_parallel_size == 1 else make_mesh(self.tensor_parallel_size)
+        sizes = self.tensor_parallel_size, self.pipeline_parallel_size
+        return None if sizes == (1, 1) else make_mesh(*sizes)
+
+    def placement(self, model: Target) -> Placement | None:
+        """None on one device. The model may be abstract."""
+        if (mesh := self.mesh) is None:
+            return None
+        return Placement(mesh, plan_stages(model, self.pipeline_parallel_size), self.enable_expert_parallel)
 
     @property
     def chosen_dtype(self) -> np.dtype | None:
@@ -68,13 +78,13 @@ class LoadConfig:
         pages_are_set = self.kv_cache_dtype != "auto" or self.sliding_window is not None
         if pages_are_set and not attention_specs(abstract_model(config, np.float32).cache_specs()):
             raise ConfigError("kv_cache_dtype and sliding_window are for attention layers, and this model has none")
-        if self.enable_expert_parallel and self.mesh is None:
+        if self.enable_expert_parallel and self.tensor_parallel_size == 1:
             raise ConfigError("enable_expert_parallel needs a tensor_parallel_size above 1")
         if (mesh := self.mesh) is None:
             return
-        if self.token_map is not None:
-            raise ConfigError("token_map shrinks the head for one small device, and cannot go with several")
-        check_divides(abstract_model(config, np.float32), mesh.size, expert_parallel=self.enable_expert_parallel)
+        abstract = abstract_model(config, np.float32)
+        check_divides(abstract, mesh.shape[AXIS], expert_parallel=self.enable_expert_parallel)
+        plan_stages(abstract, self.pipeline_parallel_size)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,62 +116,69 @@ class LoadedModel:
     tokenizer: Tokenizer | None
     eos: tuple[int, ...]
     token_map: list[int] | None
-    mesh: Mesh | None
-    expert_parallel: bool
+    placement: Placement | None
 
     @classmethod
     def load(cls, found: FoundTarget, load_config: LoadConfig, *, progress: bool) -> tuple[Self, Target]:
         dtype: DTypeLike | None = load_config.chosen_dtype
-        mesh = load_config.mesh
         tokenizer = found.tokenizer
         kept = None if load_config.token_map is None else read_token_map(load_config.token_map)
+        eos = end_of_turn_ids(found.config, tokenizer)
+        token_map = None if kept is None else [*kept, *eos]
         if isinstance(found.model, Target):
             target = cast(found.model, dtype)
             target = with_quantized_embeddings(target) if load_config.quantize_embeddings else target
             target = target if load_config.quantization is None else quantize(target, load_config.quantization)
-            abstract = _shapes(target)
+            abstract = shapes_of(target)
+            placement = load_config.placement(abstract)
         else:
             dtype = device_profile().fastest_dtype if dtype is None else dtype
             layout = target_layout(
                 found.model.with_weights(), dtype, load_config.quantization, embeddings=load_config.quantize_embeddings
             )
-            if mesh:
-                target, abstract = _load_split(layout, mesh, load_config.enable_expert_parallel, progress)
+            if placement := load_config.placement(layout.abstract):
+                target, abstract = _load_split(layout, placement, token_map, progress)
             else:
-                abstract = _shapes(target := layout.load(progress=progress))
+                abstract = shapes_of(target := layout.load(progress=progress))
 
-        eos = end_of_turn_ids(target.config, tokenizer)
         abstract = abstract.configured(**load_config.settings(abstract.config))
-        token_map = None if kept is None else [*kept, *eos]
-        source = cls(abstract, tokenizer, eos, token_map, mesh, load_config.enable_expert_parallel)
-        return source, source._ready(target.configured(**load_config.settings(target.config)))
+        source = cls(abstract, tokenizer, eos, token_map, placement)
+        target = target.configured(**load_config.settings(target.config))
+        is_reduced = placement is not None and not isinstance(found.model, Target)
+        return source, source.placed(target if is_reduced else source.reduced(target))
 
     def with_values(self, weights: NewWeights) -> Target:
-        return self._ready(with_values(self.abstract, weights, self.abstract.dtype))
+        """It has yet to be placed."""
+        return self.reduced(with_values(self.abstract, weights, self.abstract.dtype))
 
-    def _ready(self, model: Target) -> Target:
-        if self.mesh:
-            return shard(self.mesh, model, expert_parallel=self.expert_parallel)
-        return snapshot(model if self.token_map is None else reduce_vocabulary(model, self.token_map))
+    def reduced(self, model: Target) -> Target:
+        return model if self.token_map is None else reduce_vocabulary(model, self.token_map)
+
+    def placed(self, model: Target) -> Target:
+        return self.placement.model(model) if self.placement else snapshot(model)
 
 
-def _load_split(layout: Layout[Any], mesh: Mesh, expert_parallel: bool, progress: bool) -> tuple[Target, Target]:
+def _load_split(
+    layout: Layout[Any], placement: Placement, token_map: Sequence[int] | None, progress: bool
+) -> tuple[Target, Target]:
     """Each matrix goes to its devices as soon as it has been read. The second model has the shapes before that."""
-    devices = mesh.local_devices
+    devices = placement.mesh.local_devices
     layout.check()
-    check_fits_in_memory(layout.checkpoint.name, layout.loaded_bytes() * len(devices) // mesh.size, devices)
+    check_fits_in_memory(layout.checkpoint.name, layout.loaded_bytes() * len(devices) // placement.mesh.size, devices)
+    head = "embedding" if layout.abstract.head is None else "head"
     whole: dict[str, Linear] = {}
+    reduced: list[Linear] = []
 
     def place(path: str, linear: Linear) -> Linear:
-        whole[path] = _shapes(linear)
-        return shard_linear(mesh, linear, expert_parallel=expert_parallel)
+        whole[path] = shapes_of(linear)
+        if path == head and token_map is not None:
+            reduced.append(placement.linear("head", reduce_head(linear, layout.abstract.config, token_map)))
+        return reduced[0] if reduced and path == "head" else placement.linear(path, linear)
 
     target = layout.load(place=place, progress=progress)
-    abstract = _shapes(target)
+    abstract = shapes_of(target)
     for path, linear in whole.items():
         replace_linear(abstract, path, linear)
+    if reduced:
+        target.head = nnx.data(reduced[0])
     return target, abstract
-
-
-def _shapes[M](module: M) -> M:
-    return jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), module)

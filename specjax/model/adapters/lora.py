@@ -11,16 +11,18 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
+from specjax.cache.stages import Stages
 from specjax.kernels.choice import Backend
 from specjax.kernels.matmul.fused import matmul
 from specjax.model.layers.linear import Linear, LinearSpec, linears, replace_linear
 from specjax.model.layers.norm import RMSNorm
 from specjax.model.layers.router import Router
+from specjax.model.parallel.placement import assign_slots, stage_of_path
 from specjax.model.parallel.sharding import device_share
 from specjax.model.registry import weight_map_of
 from specjax.model.target import Target
 from specjax.model.transformer import Transformer
-from specjax.pytree import Struct, rebuilt
+from specjax.pytree import Struct, rebuilt, static
 
 NO_ADAPTER = -1
 
@@ -58,6 +60,7 @@ class Adapters(Struct):
 
     down: dict[str, Float[Array, "slots R K"]]
     up: dict[str, Float[Array, "slots R N"]]
+    aliases: tuple[tuple[str, str], ...] = static(default=())  # a path, and that of another stage whose entry it shares
 
     @classmethod
     def of(
@@ -89,12 +92,24 @@ class Adapters(Struct):
             up={own: self.up[path] for own, path in paths.items()},
         )
 
+    def of_stage(self, stages: Stages, stage: int) -> Self:
+        """With only that stage's layers, under paths that are the same for every stage."""
+        owners = {path: stage_of_path(stages, path) for path in self.down}
+        slots = assign_slots((owner, (self.down[path].shape, self.up[path].shape)) for path, owner in owners.items())
+        firsts: dict[Any, str] = {}
+        keys = {path: firsts.setdefault(slot, path) for path, slot in zip(owners, slots, strict=True)}
+        own = {key: path for path, key in keys.items() if owners[path] in (stage, None)}
+        down, up = ({key: each[own.get(key, key)] for key in firsts.values()} for each in (self.down, self.up))
+        return self.replace(down=down, up=up, aliases=tuple((path, key) for path, key in keys.items() if path != key))
+
     def apply[M](self, model: M, chosen: Int[Array, " B"]) -> M:
         """A model over the same arrays, in which each row has the adapter in its slot."""
         model = rebuilt(model)
+        aliases = dict(self.aliases)
         for path, base in linears(model):
-            if path in self.down:
-                replace_linear(model, path, _Adapted(base, self.down[path], self.up[path], chosen))
+            key = aliases.get(path, path)
+            if key in self.down:
+                replace_linear(model, path, _Adapted(base, self.down[key], self.up[key], chosen))
         return model
 
 

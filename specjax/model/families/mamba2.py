@@ -107,10 +107,12 @@ class Mamba2(Transformer):
         block = WideResidualBlock if config.wide_residual else RecurrentBlock
         return block(config.create_norm(dtype), config.create_mixer(dtype, rngs))
 
+    def residual(self, embedded: Hidden) -> Hidden:
+        assert isinstance(self.config, MambaConfig)
+        return stored(embedded).astype(jnp.float32) if self.config.wide_residual else embedded
+
     def run_layers[C: ModelCache](
         self, x: Hidden, positions: Int[Array, "B Q"], cache: C, start: int = 0, stop: int | None = None
     ) -> tuple[list[Hidden], C]:
-        assert isinstance(self.config, MambaConfig)
-        stream = stored(x).astype(jnp.float32) if self.config.wide_residual else x
-        states, cache = super().run_layers(stream, positions, cache, start, stop)
+        states, cache = super().run_layers(self.residual(x), positions, cache, start, stop)
         return [stored(state.astype(x.dtype)) for state in states], cache

@@ -18,7 +18,7 @@ from specjax.kernels.matmul.fused import matmul, side_by_side
 from specjax.kernels.matmul.link import Link
 from specjax.kernels.matmul.quantized import Weight
 from specjax.model.layers.norm import RMSNorm
-from specjax.model.parallel.mesh import AXIS, sum_over_devices
+from specjax.model.parallel.mesh import AXIS, EVERY_AXIS, sum_over_devices
 
 # How devices share a layer: by its outputs, by its inputs, by its tokens, by whole experts, or not at all.
 type Split = Literal["column", "row", "vocabulary", "expert", "replicated"]
@@ -154,9 +154,9 @@ class Embedding(Linear):
         if self.spec.devices == 1:
             rows = self._rows(tokens)
         else:
-            own = tokens - self.spec.outputs * lax.axis_index(AXIS)
+            own = tokens - self.spec.outputs * lax.axis_index(EVERY_AXIS)
             held = (own >= 0) & (own < self.spec.outputs)
-            rows = lax.psum(jnp.where(held[..., None], self._rows(own), 0), AXIS)
+            rows = lax.psum(jnp.where(held[..., None], self._rows(own), 0), EVERY_AXIS)
         return rows if scale == 1 else stored(rows * scale)
 
     def _rows(self, indices: Int[Array, "..."]) -> Float[Array, "... H"]:

@@ -10,30 +10,43 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Float
 
 from specjax.errors import ConfigError
 from specjax.kernels.invariant import is_half, stored
+from specjax.pytree import shapes_of
 
-AXIS = "specjax"  # a name that no mesh of a user's has
-STACKED, REPLICATED = PartitionSpec(AXIS), PartitionSpec()
+# Names that no mesh of a user's has. A layer is split along `AXIS`, within its stage, and the vocabulary over all.
+STAGE = "specjax_stage"
+AXIS = "specjax"
+EVERY_AXIS = (STAGE, AXIS)
+STACKED = PartitionSpec(EVERY_AXIS)
+REPLICATED = PartitionSpec()
 
 
-def make_mesh(size: int) -> Mesh:
-    """Over this host's devices if they are enough, and otherwise over those of all hosts."""
-    if type(size) is not int or size < 1:
-        raise ConfigError(f"tensor_parallel_size must be an integer of at least 1, not {size!r}")
-    if size <= jax.local_device_count():
-        return Mesh(jax.local_devices()[:size], (AXIS,))
-    if size != jax.device_count():
+def make_mesh(size: int, stages: int = 1) -> Mesh:
+    """`size` neighbouring devices for each stage: this host's if they are enough, and otherwise those of all hosts."""
+    sizes = {"tensor_parallel_size": size, "pipeline_parallel_size": stages}
+    for name, value in sizes.items():
+        if type(value) is not int or value < 1:
+            raise ConfigError(f"{name} must be an integer of at least 1, not {value!r}")
+    count = size * stages
+    if count > jax.local_device_count() and count != jax.device_count():
+        asked = " times ".join(name for name, value in sizes.items() if value > 1)
         across = f", and {jax.device_count()} on all hosts together" if jax.process_count() > 1 else ""
-        raise ConfigError(f"tensor_parallel_size is {size}, and JAX sees {jax.local_device_count()} devices{across}")
-    return Mesh(jax.devices(), (AXIS,))
+        raise ConfigError(f"{asked} is {count}, and JAX sees {jax.local_device_count()} devices{across}")
+    devices = jax.local_devices()[:count] if count <= jax.local_device_count() else jax.devices()
+    return Mesh(np.array(devices).reshape(stages, size), EVERY_AXIS)
+
+
+def stage_mesh(mesh: Mesh, stage: int) -> Mesh:
+    return Mesh(mesh.devices[stage : stage + 1], EVERY_AXIS)
 
 
 def is_stacked(array: Any) -> bool:
-    return isinstance(sharding := getattr(array, "sharding", None), NamedSharding) and AXIS in sharding.spec
+    return isinstance(sharding := getattr(array, "sharding", None), NamedSharding) and EVERY_AXIS in sharding.spec
 
 
 def mesh_of(tree: Any) -> Mesh | None:
@@ -42,11 +55,14 @@ def mesh_of(tree: Any) -> Mesh | None:
 
 
 def stack[T](mesh: Mesh | None, block: Callable[[int], T]) -> T:
-    """Send `block(i)`, a pytree, to device i. Each host makes only its own devices' blocks, one at a time."""
+    """Send `block(i)`, a pytree, to device i. Each host makes only its own devices' blocks, one at a time.
+
+    On a host that has none of these devices the result is abstract.
+    """
     if mesh is None:
         return replicate(None, block(0))
     places = list(mesh.devices.flat)
-    blocks = [_send(block(places.index(device)), device) for device in mesh.local_devices]
+    blocks = [_send(block(places.index(device)), device) for device in mesh.local_devices] or [shapes_of(block(0))]
     return jax.tree.map(functools.partial(_join, NamedSharding(mesh, STACKED), mesh.size), *blocks)
 
 
@@ -63,11 +79,8 @@ def replicate[T](mesh: Mesh | None, tree: T) -> T:
     return jax.tree.map(copy, tree)
 
 
-def map_blocks[T](change: Callable[[T], T], tree: T) -> T:
-    """Change each device's part of a model by itself, or the whole of one that is not split."""
-    if (mesh := mesh_of(tree)) is None:
-        return change(tree)
-    return stack(mesh, lambda index: change(jax.tree.map(lambda x: _on(mesh.devices.flat[index], x), tree)))
+def block_on(device: jax.Device, array: jax.Array) -> jax.Array:
+    return next(shard.data for shard in array.addressable_shards if shard.device == device)
 
 
 def sum_over_devices(own: Float[Array, "... H"]) -> Float[Array, "... H"]:
@@ -86,11 +99,7 @@ def sum_over_devices(own: Float[Array, "... H"]) -> Float[Array, "... H"]:
 
 @jax.named_scope("gather_logits")
 def gather_logits(own: Float[Array, "... D"], vocab_size: int) -> Float[Array, "... V"]:
-    return jax.lax.all_gather(own, AXIS, axis=own.ndim - 1, tiled=True)[..., :vocab_size]
-
-
-def _on(device: jax.Device, array: jax.Array) -> jax.Array:
-    return next(shard.data for shard in array.addressable_shards if shard.device == device)
+    return jax.lax.all_gather(own, EVERY_AXIS, axis=own.ndim - 1, tiled=True)[..., :vocab_size]
 
 
 def _send[T](tree: T, device: jax.Device) -> T:

@@ -12,8 +12,9 @@ from jaxtyping import Int
 
 from specjax.errors import ConfigError
 from specjax.kernels.matmul.quantized import QuantizedMatrix
+from specjax.model.adapters.reduced_head import ReducedHead
 from specjax.model.layers.linear import Linear, LinearSpec, Part, linears, replace_linear
-from specjax.model.parallel.mesh import is_stacked, replicate, stack
+from specjax.model.parallel.mesh import AXIS, is_stacked, replicate, stack
 from specjax.model.quantize import ReorderedLinear
 from specjax.model.target import Target
 from specjax.pytree import rebuilt
@@ -34,9 +35,12 @@ def check_divides(model: Target, size: int, *, expert_parallel: bool = False) ->
 
 
 def can_split(network: Any, size: int) -> bool:
-    layers = [linear for _, linear in linears(network)]
-    is_reordered = any(isinstance(linear, ReorderedLinear) for linear in layers)
-    return not is_reordered and _divide(_parts([linear.spec for linear in layers]), size)
+    return _divide(_parts([linear.spec for _, linear in linears(network)]), size)
+
+
+def devices_per_layer(network: Any) -> int:
+    """How many devices share the heads of each of its layers."""
+    return max((linear.spec.devices for _, linear in linears(network) if linear.spec.split == "column"), default=1)
 
 
 def _parts(specs: list[LinearSpec]) -> list[Part]:
@@ -71,17 +75,19 @@ def device_share(spec: LinearSpec, size: int, index: int) -> tuple[Int[np.ndarra
 
 
 def shard_linear(mesh: Mesh, linear: Linear, *, expert_parallel: bool = False) -> Linear:
-    """Its arrays may be on the host, or abstract."""
+    """Its arrays may be on the host, or abstract. A vocabulary is split over all stages, and the rest within each."""
     linear = rebuilt(linear)
     linear.spec = _as_split(linear.spec, expert_parallel)
-    cut = functools.partial(_cut, mesh.size)
-    if isinstance(jax.tree.leaves(linear)[0], jax.ShapeDtypeStruct):
-        return stack(mesh, lambda index: jax.eval_shape(functools.partial(cut, index), linear))
-    return stack(mesh, lambda index: cut(index, linear))
+    size = mesh.size if linear.spec.split == "vocabulary" else mesh.shape[AXIS]
+    if size == 1:
+        return stack(mesh, lambda _: linear)
+    if isinstance(jax.tree.leaves(linear)[0], jax.ShapeDtypeStruct) or not mesh.local_devices:
+        return stack(mesh, lambda index: jax.eval_shape(functools.partial(_cut, size, index % size), linear))
+    return stack(mesh, lambda index: _cut(size, index % size, linear))
 
 
 def shard[M](mesh: Mesh, model: M, *, expert_parallel: bool = False, vocabulary: bool = True) -> M:
-    """The model for running under `shard_map`. Layers that `shard_linear` split while they loaded stay as they are."""
+    """A network of which every stage has all the layers, for running under `shard_map`."""
     model = rebuilt(model)
     for path, linear in linears(model):
         if not is_stacked(jax.tree.leaves(linear)[0]) and (vocabulary or linear.spec.split != "vocabulary"):
@@ -113,8 +119,6 @@ def _local_part(part: Part, size: int) -> Part:
 
 def _cut(size: int, index: int, linear: Linear) -> Linear:
     rows, columns = device_share(linear.spec, size, index)
-    if isinstance(linear, ReorderedLinear) and columns != _ALL:
-        raise ConfigError("A checkpoint with act-order (desc_act) cannot be split; use one without, or one device")
     share = rebuilt(linear)
     share.spec = _local_spec(linear.spec, size)
     matrix: Any = linear.matrix()
@@ -123,6 +127,10 @@ def _cut(size: int, index: int, linear: Linear) -> Linear:
     if share.bias is not None:
         bias = share.bias.get_value()[rows]
         share.bias.set_value(bias if columns == _ALL or index == 0 else 0 * bias)  # the sum takes it once
+    if isinstance(share, ReorderedLinear):
+        share.order.set_value(share.order.get_value()[columns])
+    if isinstance(share, ReducedHead):
+        share.keep_tokens_of(index, linear.spec.outputs)
     return share
 
 
