@@ -57,7 +57,7 @@ class GrammarCompiler:
                 return automaton
             automaton = self._store(key, self._worker.compile(job))
         for warning in automaton.warnings:
-            logging.getLogger("specjax").warning("A schema is narrowed: %s.", warning)
+            logging.getLogger("specjax").warning("A grammar is narrowed: %s.", warning)
         return automaton
 
     def narrowed(

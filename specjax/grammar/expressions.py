@@ -46,6 +46,10 @@ class Count:
     enough: int = UNBOUNDED  # larger counts are all alike
 
 
+class WordBreak:
+    """Passes unless the bytes on both sides of it are letters, digits or underscores."""
+
+
 @dataclasses.dataclass(eq=False)
 class Rule:
     """Its body may be set later, and may hold the rule itself."""
@@ -59,7 +63,7 @@ class Rule:
     counted_in_states: int = 0
 
 
-type Expression = bytes | Byte | Series | Choice | Repeat | Graph | Count | Rule
+type Expression = bytes | Byte | Series | Choice | Repeat | Graph | Count | WordBreak | Rule
 
 NOTHING = Choice(())
 ANY_BYTE = Byte(ALL_BYTES)

@@ -6,12 +6,11 @@ import json
 import numpy as np
 from jaxtyping import Int
 
-from specjax.errors import RequestError
 from specjax.grammar import free_text
 from specjax.grammar.automaton import BEFORE_ANSWER, IN_ANSWER, Automaton
 from specjax.grammar.build.lift import lift
 from specjax.grammar.build.machine import Edge, Machine, machine_of
-from specjax.grammar.build.nfa import Nfa
+from specjax.grammar.build.nfa import MAX_BOUNDED_DEPTH
 from specjax.grammar.build.vocabulary import Vocabulary
 from specjax.grammar.expressions import ALL_BYTES, ANY_BYTE, Expression, Repeat, Rule, choice, one_of, series
 from specjax.grammar.job import Job, Thoughts
@@ -32,25 +31,22 @@ def compile_job(job: Job, vocabulary: Vocabulary) -> Automaton:
         marked: tuple[Rule, ...] = ()
         if job.thoughts:
             body, marked = _after_thoughts(job.thoughts, body, None if job.format is None else _MOST_SPACES, budget)
-        root = Rule("the grammar", body)
-        nfa = Nfa(root, vocabulary.alphabet, budget)
+        # Where a byte can be had only within longer tokens, the dead ends show only in a table of tokens.
+        stack = job.stack and vocabulary.has_single_bytes
+        machine = machine_of(Rule("the grammar", body), vocabulary.alphabet, budget, stack=stack, marked=marked)
     except RecursionError:
         raise too_large("it is nested too deeply") from None
-    if nfa.is_empty:
-        is_spelling = not Nfa(root, ALL_BYTES, budget).is_empty
-        cause = "The model's tokens cannot spell any text that fits" if is_spelling else "No text fits"
-        raise RequestError(f"{cause} the grammar.")
-
-    # Where a byte can be had only within longer tokens, the dead ends show only in a table of tokens.
-    stack = job.stack and vocabulary.has_single_bytes
-    machine = machine_of(nfa, root, budget, stack=stack, marked=marked)
     closers = _closers(machine, marked, job.thoughts, vocabulary) if job.thoughts else IN_ANSWER
     automaton = lift(
         machine, vocabulary, budget, closers=closers, prefix=utf8.literal(job.prefix), ends=bool(job.format)
     )
     if job.format and not stack:
         automaton = with_a_way_to_the_end(automaton)
-    return dataclasses.replace(automaton, warnings=tuple(translator.warnings))
+    bounded = [
+        f"{name!r:.80} nests at most {MAX_BOUNDED_DEPTH} deep where no bracket or keyword shows that it is over"
+        for name in machine.bounded
+    ]
+    return dataclasses.replace(automaton, warnings=(*translator.warnings, *bounded))
 
 
 def _after_thoughts(

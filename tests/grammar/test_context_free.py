@@ -81,6 +81,39 @@ def test_gbnf_is_read(compiled, tokenizer):
     assert not any(accepts(automaton, tokenizer, text) for text in ("[a,a,a,a]", "[d]", '["\n"]', "[[]"))
 
 
+SQL = """
+start: select
+select: "SELECT"i columns "FROM"i source ["WHERE"i e]
+columns: "*" | e ("," e)*
+source: CNAME | "(" select ")" CNAME
+e: e ("AND"i | "<" | "+") e | "NOT"i e | e "IN"i "(" select ")" | "(" e ")" | CNAME "(" columns ")" | CNAME | INT
+%import common (CNAME, INT, WS)
+%ignore WS
+"""
+
+
+def test_words_do_not_touch_where_space_is_ignored(compiled, tokenizer):
+    automaton = compiled("grammar", SQL)
+    nested = "select max(a),1 from t where x<2 and y in (" * 20 + "SELECT*FROM u" + ")" * 20
+    assert accepts(automaton, tokenizer, nested) and not automaton.warnings
+    assert not any(accepts(automaton, tokenizer, text) for text in ("SELECT aFROM b", "SELECTa FROM b"))
+    parser = lark.Lark(SQL, ambiguity="forest")
+    assert all(parser.parse(text) for text in walks(automaton, tokenizer, 5))
+
+
+def test_a_rule_is_closed_by_its_bracket_and_not_by_the_space_before_that(compiled, tokenizer):
+    automaton = compiled("grammar", 'root ::= "1" ("+" root)? | "(" ws root ws ")"\nws ::= " "+')
+    assert accepts(automaton, tokenizer, "( " * 50 + "1" + "  )" * 50) and not automaton.warnings
+
+
+@pytest.mark.parametrize("grammar", ['start: "a" start "a" | "b" start "b" | "b"', 'start: "a" start "b"? | "b"'])
+def test_nesting_that_a_stack_cannot_follow_is_cut_off_with_a_warning(compiled, tokenizer, grammar):
+    automaton = compiled("grammar", grammar)
+    assert automaton.warnings == ("'start' nests at most 3 deep where no bracket or keyword shows that it is over",)
+    texts = set(walks(automaton, tokenizer, 60))
+    assert max(map(len, texts)) == 7 and all(map(lark.Lark(grammar).parse, texts))
+
+
 def test_a_schema_can_stand_in_a_grammar(compiled, tokenizer):
     automaton = compiled("grammar", 'start: "<" start ">" | %json {"type": "array", "maxItems": 2}')
     assert accepts(automaton, tokenizer, "<<[1, [{}]]>>") and not accepts(automaton, tokenizer, "<[1, 2, 3]>")
@@ -97,8 +130,7 @@ def test_the_common_terminals_are_larks(compiled, tokenizer, name):
 @pytest.mark.parametrize(
     ("grammar", "cause"),
     [
-        ('start: "a" start "a" | "b" start "b" |', "one stack: where start is inside itself"),
-        ('start: "a" start "b"? | "c"', "one stack"),
+        ('start: (start?)* "a"', "start can begin with itself in a roundabout way"),
         ('start: "a" start', "No text fits"),
         ("start: other", "no rule 'other'"),
         ('top ::= "a"', "no rule 'root'"),

@@ -6,19 +6,19 @@ lies outside those moves to the stack, and so a rule has the same states whereve
 """
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Int32
 
 from specjax.errors import RequestError
-from specjax.grammar.build.nfa import CALL, END, FORK, READ, Nfa
+from specjax.grammar.build.nfa import BREAK, CALL, END, FORK, MAX_BOUNDED_DEPTH, READ, WORD_BYTES, Findings, Nfa
 from specjax.grammar.build.threads import FRESH, IN_FRAME, Call, Thread, aged, split_at_a_call, with_one_counter
-from specjax.grammar.expressions import UNBOUNDED, Count, Rule
+from specjax.grammar.expressions import ALL_BYTES, UNBOUNDED, Count, Rule
 from specjax.grammar.limits import MAX_STATES, Budget, too_large
 
-_MOST_CALLS_OF_A_RULE = 8  # in one thread
+_MOST_PENDING = 8  # calls of one closed rule in a thread
 _MOST_REPEATED_CALLS = 3  # in a thread of a machine that has no stack
 
 
@@ -44,24 +44,39 @@ class Machine:
     returns: Int32[np.ndarray, " R"]  # at a site plus an exit, the state after the pop
     accepting: Bool[np.ndarray, " S"]
     parts: list[Rule | None]  # for each state, the marked rule that it is in
+    bounded: Sequence[str] = ()  # the names of the rules whose nesting is cut off
 
 
-def machine_of(nfa: Nfa, root: Rule, budget: Budget, *, stack: bool = True, marked: tuple[Rule, ...] = ()) -> Machine:
+def machine_of(root: Rule, alphabet: int, budget: Budget, *, stack: bool, marked: tuple[Rule, ...]) -> Machine:
     """Without a `stack`, every count is a state and recursion is cut off.
 
     The root calls the `marked` rules. A text that has entered the first of them is read in no other way.
     """
-    closed = {rule for rule in nfa.entries if rule.closed}
-    while True:
+    findings = Findings()
+    while not (nfa := Nfa(root, alphabet, budget, findings)).is_empty:
         try:
-            return _Builder(nfa, closed, stack, marked, budget).build(root)
+            machine = _Builder(nfa, stack, marked, budget).build(root)
+            return dataclasses.replace(machine, bounded=sorted({rule.name for rule in findings.bounded}))
         except _NotClosedError as error:
-            closed -= error.rules
+            findings = dataclasses.replace(findings, opened=findings.opened | error.rules)
+        except _TooDeepError as error:
+            rule = nfa.originals[error.rules[-1]]
+            if rule in findings.bounded or rule in nfa.closed:  # closed rules on the way did not get their frames
+                findings = dataclasses.replace(findings, opened=findings.opened | nfa.closed.intersection(error.rules))
+            findings = dataclasses.replace(findings, bounded=findings.bounded | {rule})
+    is_spelling = not Nfa(root, ALL_BYTES, budget, findings).is_empty
+    cause = "The model's tokens cannot spell any text that fits" if is_spelling else "No text fits"
+    raise RequestError(f"{cause} the grammar.")
 
 
 class _NotClosedError(Exception):
     def __init__(self, rules: frozenset[Rule]) -> None:
         self.rules = rules
+
+
+class _TooDeepError(Exception):
+    def __init__(self, rules: list[Rule]) -> None:
+        self.rules = rules  # that a thread is inside, the last of which comes too often
 
 
 @dataclasses.dataclass(eq=False)
@@ -84,10 +99,11 @@ class _Site:
 class _Builder:
     """The group of a state is that of the frame on top of the stack, or None at the bottom."""
 
-    def __init__(self, nfa: Nfa, closed: set[Rule], stack: bool, marked: tuple[Rule, ...], budget: Budget) -> None:
+    def __init__(self, nfa: Nfa, stack: bool, marked: tuple[Rule, ...], budget: Budget) -> None:
+        self._nfa = nfa
         self._nodes = nfa.nodes
         self._entries = nfa.entries
-        self._closed = closed
+        self._closed = nfa.closed
         self._stack = stack
         self._marked = marked
         self._budget = budget
@@ -104,7 +120,11 @@ class _Builder:
         moves: list[int] = []
         for state, (group, threads, _) in enumerate(self._states):
             for members, after in self._by_byte(threads):
-                moves += state, sets.setdefault(members, len(sets)), self._edge(group, after)
+                word = members & WORD_BYTES if self._nfa.has_breaks else 0
+                if word:
+                    moves += state, sets.setdefault(word, len(sets)), self._edge(group, after, in_word=True)
+                if others := members & ~word:
+                    moves += state, sets.setdefault(others, len(sets)), self._edge(group, after, in_word=False)
         return self._arrays(list(sets), np.array(moves, np.int32).reshape(-1, 3))
 
     def _by_byte(self, threads: list[Thread]) -> Iterable[tuple[int, list[Thread]]]:
@@ -131,38 +151,39 @@ class _Builder:
             covered |= members
         return blocks.items()
 
-    def _edge(self, group: _Group | None, threads: list[Thread]) -> int:
-        key = group, threads[0] if len(threads) == 1 else frozenset(threads)
+    def _edge(self, group: _Group | None, threads: list[Thread], *, in_word: bool) -> int:
+        key = group, threads[0] if len(threads) == 1 else frozenset(threads), in_word
         self._budget.spend(2 + len(threads) // 2)
         if key not in self._edge_numbers:
-            edge = self._new_edge(group, threads)
+            edge = self._new_edge(group, threads, in_word)
             self._edge_numbers[key] = len(self._edges)
             self._edges.append(edge)
         return self._edge_numbers[key]
 
-    def _new_edge(self, group: _Group | None, threads: list[Thread]) -> Edge:
+    def _new_edge(self, group: _Group | None, threads: list[Thread], in_word: bool) -> Edge:
         self._budget.spend(4 + 2 * len(threads))
         (low, high, add), threads = _settle_counter(threads)
         if self._stack and any(len(calls) > 1 for _, calls in threads):
             threads = with_one_counter(threads)
             if split := split_at_a_call(threads, self._closed):
                 inside, callers, count = split
-                ready, ended = self._closure(inside)
+                ready, ended = self._closure(inside, in_word)
                 if not ended:
                     callee = self._group(frozenset(rule for rule, _ in callers))
                     site = self._site(callee, group, callers)
                     return Edge(low, high, add, site.number, count, -1, self._state(callee, ready, ended))
             threads = aged(threads)
-        ready, ended = self._closure(threads)
+        ready, ended = self._closure(threads, in_word)
         if group and ended and not ready:
             return Edge(low, high, add, -1, 0, self._exit(group, ended), -1)
         return Edge(low, high, add, -1, 0, -1, self._state(group, ready, ended))
 
-    def _closure(self, threads: list[Thread]) -> tuple[list[Thread], frozenset[Rule]]:
+    def _closure(self, threads: list[Thread], in_word: bool = False) -> tuple[list[Thread], frozenset[Rule]]:
         """The threads that these become before they read a byte, and the rules of the frame that can end here."""
         if len(threads) == 1 and self._nodes[threads[0][0]][0] == READ:
             return threads, frozenset()
         ready = []
+        at_breaks: list[Thread] = []
         ended = set()
         seen = set()
         pending = threads[::-1]
@@ -181,6 +202,8 @@ class _Builder:
                 self._budget.spend(1 + len(calls) // 2)
                 if called := self._called(calls, argument, then):
                     pending.append((self._entries[argument], called))
+            elif kind == BREAK:
+                (at_breaks if in_word else pending).append((then, calls))
             elif node != END:
                 if counted := _counted(calls[-1], argument):
                     pending.append((then, (*calls[:-1], counted)))
@@ -189,6 +212,11 @@ class _Builder:
             else:
                 ended.add(calls[0][0])
         self._budget.spend(2 + len(seen))
+        if at_breaks:
+            more, also_ended = self._closure(at_breaks)
+            narrowed = ((self._nfa.outside_words(node), calls) for node, calls in more)
+            ready += [thread for thread in narrowed if self._nodes[thread[0]][1] and thread not in seen]
+            ended |= also_ended
         return ready, frozenset(ended)
 
     def _called(self, calls: tuple[Call, ...], rule: Rule, then: int) -> tuple[Call, ...] | None:
@@ -200,11 +228,10 @@ class _Builder:
             nested = [each for each in (*rules, rule) if each.closed]
             if len(nested) - len(set(nested)) > _MOST_REPEATED_CALLS:
                 return None
-        if rules.count(rule) >= _MOST_CALLS_OF_A_RULE:
-            raise RequestError(
-                f"The grammar cannot be followed with one stack: where {rule.name} is inside itself, the text does not "
-                "show where the inner one ends. Close it with a bracket or a keyword."
-            )
+        if rules[1:].count(rule) >= (_MOST_PENDING if rule.closed and not rule.is_guess else MAX_BOUNDED_DEPTH + 1):
+            if self._stack:
+                raise _TooDeepError([*rules[1:], rule])
+            return None
         is_fresh = is_closed and self._stack and not rule.counted_in_states
         return (*calls, (rule, then, FRESH if is_fresh else 0))
 

@@ -1,9 +1,11 @@
 """Expressions as a graph of nodes, less those from which no text can be finished."""
 
+import dataclasses
+import string
 from collections import defaultdict
 from typing import Any
 
-from specjax.grammar.expressions import Byte, Choice, Count, Expression, Graph, Repeat, Rule, Series
+from specjax.grammar.expressions import Byte, Choice, Count, Expression, Graph, Repeat, Rule, Series, WordBreak, one_of
 from specjax.grammar.limits import Budget
 
 # A node is its kind, an argument, and the next node.
@@ -11,24 +13,57 @@ READ = 0  # the bytes, a bit for each
 FORK = 1  # the next nodes
 CALL = 2  # a rule
 COUNT = 3  # a `Count`
-RETURN = 4
+BREAK = 4  # a `WordBreak`
+RETURN = 5
 
 END = 0  # the one node that returns
 
 
-class Nfa:
-    """`alphabet` has a bit for each byte that may be read."""
+MAX_BOUNDED_DEPTH = 3
+WORD_BYTES = one_of(f"{string.ascii_letters}{string.digits}_".encode()).members
 
-    def __init__(self, root: Rule, alphabet: int, budget: Budget) -> None:
+
+@dataclasses.dataclass(frozen=True)
+class Findings:
+    """What an attempt to make the graph deterministic has shown of its rules."""
+
+    opened: frozenset[Rule] = frozenset()  # those that were taken for closed, and are not
+    bounded: frozenset[Rule] = frozenset()  # those that a stack cannot follow into themselves
+
+
+_NO_FINDINGS = Findings()
+
+
+class Nfa:
+    """`alphabet` has a bit for each byte that may be read.
+
+    Within a call of a bounded rule, all rules are copies of the next depth, up to the next closed one.
+    """
+
+    def __init__(self, root: Rule, alphabet: int, budget: Budget, findings: Findings = _NO_FINDINGS) -> None:
         self.nodes: list[tuple[int, Any, int]] = [(RETURN, None, END)]
-        self.entries: dict[Rule, int] = {root: END}
+        self.entries: dict[Rule, int] = {}
+        self.originals = {root: root}
+        self.closed: set[Rule] = set()
+        self.has_breaks = False
+        self._outside_words: dict[int, int] = {}
         self._alphabet = alphabet
         self._budget = budget
-        self._built: dict[tuple[Expression, int], int] = {}
-        self._rules = [root]
-        for rule in self._rules:
+        self._findings = findings
+        self._built: dict[tuple[Expression, int, int], int] = {}
+        self._copies = {(root, 0): root}
+        self._unbuilt = [(root, 0)]
+        for rule, depth in self._unbuilt:
+            self._depth = depth
             self.entries[rule] = self._build(rule.body, END)
         self.is_empty = self.entries[root] not in self._prune()
+
+    def outside_words(self, node: int) -> int:
+        """A node that reads what this one does, but for the bytes of words."""
+        if node not in self._outside_words:
+            _, members, then = self.nodes[node]
+            self._outside_words[node] = self._add(READ, members & ~WORD_BYTES, then) if members & WORD_BYTES else node
+        return self._outside_words[node]
 
     def _add(self, kind: int, argument: Any, then: int = END) -> int:
         self.nodes.append((kind, argument, then))
@@ -36,7 +71,7 @@ class Nfa:
 
     def _build(self, expression: Expression, then: int) -> int:
         """The node from which the expression leads to `then`."""
-        key = expression, then
+        key = expression, then, self._depth
         if key not in self._built:
             self._built[key] = self._new(expression, then)
         self._budget.spend(3)
@@ -58,12 +93,12 @@ class Nfa:
             case Byte():
                 return self._add(READ, expression.members & self._alphabet, then)
             case Rule():
-                if expression not in self.entries:
-                    self.entries[expression] = END
-                    self._rules.append(expression)
-                return self._add(CALL, expression, then)
+                return self._call(expression, then)
             case Count():
                 return self._add(COUNT, expression, then)
+            case WordBreak():
+                self.has_breaks = True
+                return self._add(BREAK, expression, then)
             case Repeat():
                 return self._repeat(expression, then)
             case Graph():
@@ -73,6 +108,18 @@ class Nfa:
                         self._build(edge, then if to is None else forks[to]) for edge, to in edges
                     )
                 return forks[0]
+
+    def _call(self, rule: Rule, then: int) -> int:
+        is_closed = rule.closed and rule not in self._findings.opened
+        depth = 0 if is_closed else self._depth + (rule in self._findings.bounded and then != END)
+        if depth > MAX_BOUNDED_DEPTH:
+            return self._add(FORK, [])
+        if (rule, depth) not in self._copies:
+            copy = self._copies[rule, depth] = dataclasses.replace(rule) if depth else rule
+            self.originals[copy] = rule
+            self.closed |= {rule} if is_closed else set()
+            self._unbuilt.append((copy, depth))
+        return self._add(CALL, self._copies[rule, depth], then)
 
     def _repeat(self, repeat: Repeat, then: int) -> int:
         node = then

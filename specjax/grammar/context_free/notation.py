@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from specjax.errors import RequestError
 from specjax.grammar.context_free.common import COMMON
-from specjax.grammar.expressions import Expression, Repeat, Rule, choice, series
+from specjax.grammar.expressions import Expression, Repeat, Rule, WordBreak, choice, series
 from specjax.grammar.limits import Budget
 from specjax.grammar.regular import charsets, patterns, utf8
 from specjax.grammar.regular.language import shortest_matches
@@ -77,7 +77,8 @@ class _Reader:
             raise RequestError(f"The grammar is not valid: it has no rule {min(undefined)!r:.80}.")
         if self._padding is None:
             return Notation(start, list(self._rules.values()))
-        self._padding.body = Repeat(choice(self._ignored))
+        # A lexer would read two words that touch as one.
+        self._padding.body = choice([WordBreak(), Repeat(choice(self._ignored), 1)])
         return Notation(series(start, self._padding), list(self._rules.values()))
 
     def _tokenized(self) -> list[_Token]:

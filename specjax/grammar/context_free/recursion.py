@@ -5,9 +5,10 @@ runs to the bracket or keyword after it.
 """
 
 import functools
+from collections.abc import Callable
 
 from specjax.errors import RequestError
-from specjax.grammar.expressions import Choice, Expression, Graph, Repeat, Rule, Series, choice, series
+from specjax.grammar.expressions import Choice, Expression, Graph, Repeat, Rule, Series, WordBreak, choice, series
 from specjax.grammar.limits import Budget
 
 type _Option = tuple[Expression, ...]
@@ -20,9 +21,11 @@ def rewrite(rules: list[Rule], budget: Budget) -> None:
     for through in (set(), own):
         for rule in rules:
             _Left(rule, through, nullable, budget).remove()
-    recursive = _recursive(rules, budget)
-    for rule in rules:
-        rule.body = _Closer(rule.name, recursive, nullable, budget).closed(rule.body)
+    # A keyword is the weaker guess, as a name may spell it too. It is tried only for what brackets leave recursive.
+    for closes in (_is_closing_bracket, _is_keyword):
+        closer = _Closer(_recursive(rules, budget), closes, budget)
+        for rule in rules:
+            rule.body = closer.closed(rule.body, rule.name)
 
 
 def _children(expression: Expression) -> tuple[Expression, ...]:
@@ -44,7 +47,7 @@ def _rules_in(expression: Expression, budget: Budget) -> set[Rule]:
 
 
 def _recursive(rules: list[Rule], budget: Budget) -> set[Rule]:
-    """The rules from which one that calls itself can be reached."""
+    """The rules from which one that calls itself can be reached, with no closed rule on the way."""
     calls = {rule: _rules_in(rule.body, budget) for rule in rules}
     left = set(rules)
     while finite := {rule for rule in left if left.isdisjoint(calls[rule])}:
@@ -76,7 +79,7 @@ class _Nullable:
                 return not expression.low or self(expression.body)
             case Graph():
                 return (b"", None) in expression.edges[0]
-        return expression == b""
+        return expression == b"" or isinstance(expression, WordBreak)
 
 
 class _Left:
@@ -146,39 +149,58 @@ class _Left:
 
 
 class _Closer:
-    def __init__(self, name: str, recursive: set[Rule], nullable: _Nullable, budget: Budget) -> None:
-        self._name = name
-        self._nullable = nullable
+    """Its guess may be wrong. The machine then finds that the rule is not closed."""
+
+    def __init__(self, recursive: set[Rule], closes: Callable[[Expression], bool], budget: Budget) -> None:
+        self._closes = closes
+        self.closed = functools.cache(self._closed)  # so that an operand, which stands twice, keeps one set of states
         self._recurses = functools.cache(lambda expression: not recursive.isdisjoint(_rules_in(expression, budget)))
 
-    def closed(self, expression: Expression) -> Expression:
+    def _closed(self, expression: Expression, name: str) -> Expression:
         if not self._recurses(expression):
             return expression
         match expression:
             case Choice():
-                return choice(map(self.closed, expression.options))
+                return choice(self.closed(option, name) for option in expression.options)
             case Repeat():
-                return Repeat(self.closed(expression.body), expression.low, expression.high)
+                return Repeat(self.closed(expression.body, name), expression.low, expression.high)
             case Series():
-                return self._closed_series(_flat(expression))
+                return self._closed_series([self.closed(part, name) for part in _flat(expression)], name)
         return expression
 
-    def _closed_series(self, parts: list[Expression]) -> Expression:
-        """The guess may be wrong, as with a name after the call. The machine then finds that the rule is not closed."""
+    def _closed_series(self, parts: list[Expression], name: str) -> Expression:
+        """A rule begins after the last literal before a call, where every other reading of the text has one begin."""
         done: list[Expression] = []
-        inner: list[Expression] = []
-        is_opened = False
+        start = 0
+        has_call = False
         for part in parts:
-            if inner or (is_opened and self._recurses(part)):
-                inner.append(self.closed(part))
-            else:
-                done.append(self.closed(part))
-            if not self._nullable(part):
-                is_opened = True
-                if inner and not self._recurses(part):
-                    done.append(Rule(self._name, series(*inner), closed=True, is_guess=True))
-                    inner = []
-        return series(*done, *inner)
+            done.append(part)
+            has_call |= self._recurses(part)
+            if has_call and not self._recurses(part) and self._closes(part):
+                done[start:] = [Rule(name, series(*done[start:]), closed=True, is_guess=True)]
+                has_call = False
+            if not has_call and _literal(part).strip():
+                start = len(done)
+        return series(*done)
+
+
+def _literal(expression: Expression) -> bytes:
+    """The only text of a terminal, or none."""
+    if isinstance(expression, Rule):
+        expression = expression.body
+    if isinstance(expression, Series) and expression.parts:  # what is ignored may come first
+        expression = expression.parts[-1]
+    return expression if isinstance(expression, bytes) else b""
+
+
+def _is_closing_bracket(expression: Expression) -> bool:
+    text = _literal(expression)
+    return any(bracket in text for bracket in (b")", b"]", b"}", b"</"))
+
+
+def _is_keyword(expression: Expression) -> bool:
+    """A regex may be one, such as a word in any case."""
+    return isinstance(expression, Graph) or bool(_literal(expression).strip())
 
 
 def _flat(expression: Expression) -> list[Expression]:
