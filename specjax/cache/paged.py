@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
+from specjax.cache.fork import Fork
 from specjax.cache.layout import CacheLayout
 from specjax.cache.recurrent import RecurrentPass, StatePool
 from specjax.kernels.choice import Backend
@@ -118,6 +119,17 @@ class KVCache(Struct):
             new = pool.locate(table, destinations, live)
             pools.append(pool.fill(new, pool.read(old)))
         return self.replace(pools=tuple(pools))
+
+    def fork(self, parents: Int[Array, " B"], cached: Int[Array, " B"], page_size: int) -> Self:
+        """Give each row what its parent has cached; see `Fork`. The tables' allocators have to be told."""
+        fork = Fork.of(parents)
+        forked = self.replace(
+            pools=tuple(fork.pool(pool, table, cached) for pool, table in self._each()),
+            tables=tuple(fork.table(table, cached // page_size) for table in self.tables),
+        )
+        if self.states is None or self.slots is None:
+            return forked
+        return forked.replace(states=fork.states(self.states, self.slots), slots=self.slots[fork.donors])
 
     def read(self, slots: Int[Array, "B Q"], live: Bool[Array, "B Q"]) -> Float[Array, "layers B Q 2 Hkv D"]:
         """In the order of the model's layers, which must all have the same heads. Other stages' layers mean nothing."""

@@ -2,13 +2,12 @@
 
 import collections
 import copy
-import dataclasses
 import functools
 import logging
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import jax
 from jax.typing import DTypeLike
@@ -18,7 +17,6 @@ from specjax.decode.drafting.drafter import Drafter
 from specjax.decode.drafting.packing import can_pack
 from specjax.decode.sampling.accept import Fidelity, Rule
 from specjax.decode.state import Pools, Speculator
-from specjax.engine.executor import beams
 from specjax.engine.executor.encoders import Encoders
 from specjax.engine.executor.extras import Extras
 from specjax.engine.executor.request_encoder import RequestEncoder
@@ -30,6 +28,7 @@ from specjax.engine.params.defaults import generation_defaults
 from specjax.engine.params.fields import check_count, is_integer
 from specjax.engine.params.sampling import SamplingParams
 from specjax.engine.params.transcription import TranscriptionParams
+from specjax.engine.requests.beam_jobs import BeamJob, follow_searches
 from specjax.engine.requests.input_processor import InputProcessor
 from specjax.engine.requests.job import Job, Listener, stream
 from specjax.engine.requests.loras import Loras
@@ -62,6 +61,12 @@ from specjax.text.media_parts import take_media, with_media
 from specjax.text.tokenizer import Message, Tokenizer
 
 _log = logging.getLogger("specjax")
+
+
+class _Pin(NamedTuple):
+    prompt: Prompt
+    lora: str | None
+    keys: list[bytes]
 
 
 class LLM:
@@ -223,7 +228,7 @@ class LLM:
         self._progress = progress
         self._updates = WeightUpdates(self._model, placement, drafter)
         self._max_lora_rank = max_lora_rank
-        self._pins: list[Prompt] = []
+        self._pins: list[_Pin] = []
 
     @property
     def backend(self) -> str:
@@ -269,11 +274,8 @@ class LLM:
 
         A prompt's `n` samples follow one another in the list.
         """
-        prompts = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
-        each = list(params) if isinstance(params, Sequence) else [params] * len(prompts)
-        if len(each) != len(prompts):
-            raise RequestError(f"There are {len(prompts)} prompts and {len(each)} params; give one, or one for each")
-        return self._run([request for samples in _numbered(self._requests, prompts, each) for request in samples])
+        each = _numbered(self._requests, *_paired(prompts, params))
+        return self._run([request for samples in each for request in samples])
 
     def chat(self, messages: Sequence[Message], params: SamplingParams | None = None) -> Result:
         """Answer a conversation."""
@@ -289,7 +291,7 @@ class LLM:
     def submit(
         self,
         prompt: Prompt,
-        params: SamplingParams | None = None,
+        params: SamplingParams | BeamSearchParams | None = None,
         on_delta: Listener | None = None,
         *,
         group: tuple[Hashable, ...] | None = None,
@@ -298,35 +300,28 @@ class LLM:
 
         It is given each piece of each sample, and last a piece with the result, or a `GenerationError`.
         Jobs with the same `group` take one share of the batch between them; see docs/guide/engine.md.
+        The samples of a beam search are its best beams.
         """
+        if isinstance(params, BeamSearchParams):
+            return BeamJob(self._worker, [self._input_processor.search(prompt, params)], on_delta, group)
         return Job(self._worker, self._requests(prompt, params), on_delta, group)
 
     def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> Iterator[Delta]:
         """Yield the output in pieces. Closing or dropping the iterator cancels the request."""
         return stream(self._worker, self._requests(prompt, params))
 
-    def beam_search(self, prompts: Prompts, params: BeamSearchParams) -> list[list[Beam]]:
-        """The best continuations of each prompt. It borrows the whole cache, so other requests pause meanwhile."""
-        if not isinstance(params, BeamSearchParams):
-            raise RequestError(f"params must be a BeamSearchParams, not {type(params).__name__}")
-
-        def checked(prompt: Prompt) -> Request:
-            request = self._input_processor.for_beams(prompt)
-            beams.check_fits(len(request.prompt), params, self._runner.capacity)
-            return request
-
-        def search(request: Request) -> beams.Found:
-            self._scheduler.clear()
-            with self._scheduler.kv_manager.encoded.source_of(request) as source:
-                return self._runner.search(request.prompt, dataclasses.asdict(params), self._model.eos, *source)
-
-        each = _numbered(checked, [prompts] if isinstance(prompts, str | Mapping) else prompts)
+    def beam_search(self, prompts: Prompts, params: BeamSearchParams | Sequence[BeamSearchParams]) -> list[list[Beam]]:
+        """The best continuations of each prompt, best first. Every prompt is checked before any is searched."""
+        requests = _numbered(self._input_processor.search, *_paired(prompts, params))
         if self._runner.speculator.drafter.size > 1:
             _log.warning("Beam search runs without the drafter.")
-        found = [self._worker.post(functools.partial(search, request)).result() for request in each]
-        self._pin_again()
-        pairs = zip(found, (request.prompt for request in each), strict=True)
-        return [beams.results(*pair, params, self._model.eos, self.tokenizer) for pair in pairs]
+        found = dict(follow_searches(self._worker, requests, streaming=False))
+        return [found[number] for number in range(len(requests))]
+
+    def stream_beams(self, prompt: Prompt, params: BeamSearchParams) -> Iterator[list[Beam]]:
+        """Yield the best beams so far, and last the result. Closing or dropping the iterator cancels the search."""
+        updates = follow_searches(self._worker, [self._input_processor.search(prompt, params)], streaming=True)
+        return (beams for _, beams in updates)
 
     def transcribe(
         self,
@@ -366,11 +361,11 @@ class LLM:
         run = run or (lambda prompt, each: self.generate([prompt], each)[0])
         return Transcriber(self._sources, tokenizer, params, run).windows(audio)
 
-    def pin_prefix(self, prompt: Prompt) -> None:
-        """Cache the whole pages of a prompt now, and keep them until the cache is emptied."""
+    def pin_prefix(self, prompt: Prompt, *, lora: str | None = None) -> None:
+        """Cache the whole pages of a prompt now, and keep them until the cache is emptied or that adapter unloaded."""
         if not self._input_processor.prefix_caching:
             raise ConfigError("pin_prefix needs enable_prefix_caching=True")
-        [request] = self._input_processor.requests(prompt, SamplingParams())
+        [request] = self._input_processor.requests(prompt, SamplingParams(lora=lora))
         request.limit = len(request.prompt)
         request.pin = True
         if not all(table.can_pin(request.limit) for table in self._scheduler.kv_manager.tables):
@@ -385,7 +380,7 @@ class LLM:
                 "or call release_cache"
             )
         self._run([request])
-        self._pins.append(copy.deepcopy(prompt))
+        self._pins.append(_Pin(copy.deepcopy(prompt), lora, request.pinned_keys(request.length)))
 
     def load_lora(self, name: str, source: str | Path, *, revision: str | None = None) -> None:
         """Make a PEFT adapter, a folder or a hub id, available as `SamplingParams(lora=name)`. Nothing compiles."""
@@ -406,6 +401,10 @@ class LLM:
     def unload_lora(self, name: str) -> None:
         """The requests that have it already run to their end."""
         self._loras.drop(name)
+        keys = [key for pin in self._pins if pin.lora == name for key in pin.keys]
+        self._pins = [pin for pin in self._pins if pin.lora != name]
+        if keys:
+            self._worker.post(lambda: self._scheduler.kv_manager.unpin(keys))
 
     def follow(self) -> None:
         """On every host but the first: run this host's share of each request, until the first host's `LLM` is gone.
@@ -487,8 +486,8 @@ class LLM:
 
     def _pin_again(self) -> None:
         pins, self._pins = self._pins, []
-        for prompt in pins:
-            self.pin_prefix(prompt)
+        for pin in pins:
+            self.pin_prefix(pin.prompt, lora=pin.lora)
 
 
 def _speculator(target: Target, drafter: Drafter, rule: Rule, backend: str) -> Speculator:
@@ -496,6 +495,14 @@ def _speculator(target: Target, drafter: Drafter, rule: Rule, backend: str) -> S
     speculator = Speculator(target, drafter, pools.backend(backend, target), replicate(mesh_of(target), rule))
     check_rule_fits(speculator)
     return speculator
+
+
+def _paired(prompts: Prompts, params: Any) -> tuple[list[Prompt], list[Any]]:
+    listed: list[Prompt] = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
+    each = list(params) if isinstance(params, Sequence) else [params] * len(listed)
+    if len(each) != len(listed):
+        raise RequestError(f"There are {len(listed)} prompts and {len(each)} params; give one, or one for each")
+    return listed, each
 
 
 def _numbered[T](check: Callable[..., T], prompts: Sequence[Prompt], *others: Sequence[Any]) -> list[T]:

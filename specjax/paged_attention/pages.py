@@ -91,6 +91,11 @@ class PageTable(Struct):
         allocator = self.allocator.release(jnp.where(chosen, self.table, SPARE_PAGE))
         return self.replace(table=jnp.where(chosen, SPARE_PAGE, self.table), allocator=allocator)
 
+    def rearranged(self, table: Int[Array, "B P"]) -> Self:
+        """With pages that its rows hold already. To be cheap, it leaves those that it drops for `release` to free."""
+        references = self.allocator.references.at[table].add(1).at[self.table].add(-1).at[SPARE_PAGE].set(1)
+        return self.replace(table=table, allocator=self.allocator.replace(references=references))
+
     def share(self, pages: Int[Array, "B P"]) -> Self:
         """Give empty rows a share in pages that are full and committed. All other entries are `SPARE_PAGE`."""
         return self.replace(

@@ -1,5 +1,6 @@
 """Token ids to text, a piece at a time."""
 
+import copy
 from collections.abc import Iterable, Sequence
 
 import tokenizers
@@ -24,6 +25,14 @@ class Detokenizer:
         self._context = self._letter if self._decode(prompt_ids) else []
         self._stream = self._new_stream()
         self._held: list[int] = []
+
+    def __deepcopy__(self, memo: object) -> "Detokenizer":
+        """One that goes on from here by itself, with the same tokenizer."""
+        other = copy.copy(self)
+        other._stream = self._new_stream()
+        other._held = []
+        other.push(self._held)
+        return other
 
     def push(self, ids: Iterable[int]) -> str:
         """The text that these ids complete."""

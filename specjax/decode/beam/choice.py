@@ -1,4 +1,7 @@
-"""Which beams go on and which end, by the rules of transformers' beam search and of its group beam search."""
+"""Which beams go on and which end, by the rules of transformers' beam search and of its group beam search.
+
+A search has W places. Its beams take the first `width` of them, a group after a group, and each group's best first.
+"""
 
 from typing import Self
 
@@ -8,104 +11,116 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from specjax.decode.sampling.select import top_k
-from specjax.pytree import Struct, static
+from specjax.pytree import Struct
 
 
 class BeamSettings(Struct):
+    width: Int[Array, ""]
+    groups: Int[Array, ""]
     max_tokens: Int[Array, ""]
     length_penalty: Float[Array, ""]
     diversity_penalty: Float[Array, ""]
     stop_when_full: Bool[Array, ""]  # early_stopping=True
     stop_when_sure: Bool[Array, ""]  # early_stopping="never"
-    is_eos: Bool[Array, " V"]
     padding: Int[Array, ""]  # the token that a group repeats once it is done, which later groups are penalised for
-    width: int = static()
-    groups: int = static()
+
+
+class Candidates(Struct):
+    """The best K tokens after each beam."""
+
+    tokens: Int[Array, "W K"]
+    logprobs: Float[Array, "W K"]  # the model's own
+    shaped: Float[Array, "W K"]  # those, after the controls
+    stops: Bool[Array, "W K"]  # whether the beam would end there
+
+
+class Picks(Struct):
+    """A candidate for each place. A score of -inf marks an empty one."""
+
+    parents: Int[Array, " W"]
+    tokens: Int[Array, " W"]
+    logprobs: Float[Array, " W"]
+    stops: Bool[Array, " W"]
+    scores: Float[Array, " W"]  # summed, less the diversity penalties, and with the length penalty if the beam ends
+
+    def where(self, chosen: Bool[Array, " W"], others: Self) -> Self:
+        return jax.tree.map(lambda mine, other: jnp.where(chosen, mine, other), self, others)
 
 
 class Beams(Struct):
-    """Best first. A score of -inf marks an empty place."""
-
-    tokens: Int[Array, "... T"]  # the new ones
-    lengths: Int[Array, "..."]
-    logprobs: Float[Array, "..."]  # the model's own, summed
-    scores: Float[Array, "..."]  # less the diversity penalties, and with the length penalty once a beam has ended
-
-    @classmethod
-    def empty(cls, shape: tuple[int, ...], room: int) -> Self:
-        zeros = jnp.zeros(shape, jnp.float32)
-        return cls(jnp.zeros((*shape, room), jnp.int32), jnp.zeros(shape, jnp.int32), zeros, zeros - jnp.inf)
-
-    def best(self, count: int) -> Self:
-        index = top_k(self.scores, count)[1]
-        return jax.tree.map(lambda field: field[index], self)
-
-
-class Group(Struct):
-    """Beams that compete with each other. Ordinary beam search has one group."""
-
-    running: Beams
-    ended: Beams
-    parents: Int[Array, " S"]  # the place in the group from which each running beam came
-    newest: Int[Array, " S"]  # each running beam's last token
-    done: Bool[Array, ""]
-
-    @classmethod
-    def start(cls, size: int, room: int, newest: Int[Array, ""]) -> Self:
-        """Only one beam runs at first, or all would choose the same token."""
-        empty = Beams.empty((size,), room)
-        running = empty.replace(scores=empty.scores.at[0].set(0))
-        return cls(running, empty, jnp.zeros(size, jnp.int32), jnp.full(size, newest), jnp.array(False))
+    running: Picks  # the latest choice
+    ending: Picks  # the beams that ended at that choice
+    ended: Float[Array, " W"]  # the best scores of all that have ended. The host keeps their tokens
+    done: Bool[Array, " W"]  # of the place's group
 
 
 @jax.named_scope("choose")
-def extend_groups(groups: Group, logprobs: Float[Array, "G S V"], settings: BeamSettings) -> Group:
-    """Add a token to each of the stacked groups in turn, with a penalty for the tokens that earlier ones took."""
+def choose(beams: Beams, candidates: Candidates, length: Int[Array, ""], settings: BeamSettings) -> Beams:
+    """Give each group in turn its `length`-th token, with a penalty for the tokens that earlier ones took."""
+    place = jnp.arange(len(beams.done))
+    size = settings.width // settings.groups
 
-    def extend(taken: Int[Array, " V"], mine: tuple[Group, Float[Array, "S V"]]) -> tuple[Int[Array, " V"], Group]:
-        before, logprobs = mine
-        after = _extend(before, logprobs, settings.diversity_penalty * taken, settings)
-        return taken.at[jnp.where(before.done, settings.padding, after.newest)].add(1), after
+    def extend(group: Int[Array, ""], carry: tuple[Beams, Int[Array, " W"]]) -> tuple[Beams, Int[Array, " W"]]:
+        beams, taken = carry
+        mine = place // size == group
+        penalty = settings.diversity_penalty * (candidates.tokens[..., None] == taken).sum(axis=-1)
+        totals = candidates.shaped - penalty + beams.running.scores[:, None]
+        totals = jnp.where((mine & ~beams.done)[:, None], totals, -jnp.inf)
+        after = _extend(beams, candidates, totals, mine, length, settings)
+        newest = jnp.where(jnp.isfinite(after.running.scores), after.running.tokens, -1)
+        return after, jnp.where(mine, jnp.where(beams.done, settings.padding, newest), taken)
 
-    return lax.scan(extend, jnp.zeros(logprobs.shape[-1], jnp.int32), (groups, logprobs))[1]
+    return lax.fori_loop(0, settings.groups, extend, (beams, jnp.full_like(place, -1)))[0]
 
 
-def _extend(group: Group, logprobs: Float[Array, "S V"], penalty: Float[Array, " V"], settings: BeamSettings) -> Group:
-    (size, vocab_size), old = logprobs.shape, group.running
-    length = old.lengths[0] + 1
-    totals = logprobs - penalty + old.scores[:, None]
+def _extend(
+    beams: Beams,
+    candidates: Candidates,
+    totals: Float[Array, "W K"],
+    mine: Bool[Array, " W"],
+    length: Int[Array, ""],
+    settings: BeamSettings,
+) -> Beams:
+    """One group, whose places are `mine`."""
+    place = jnp.arange(len(mine))
+    first = jnp.argmax(mine)
 
-    def best_of(totals: Float[Array, "S V"]) -> tuple[Beams, Int[Array, " S"], Int[Array, " S"]]:
-        scores, index = top_k(totals.ravel(), size)
-        parents, newest = jnp.divmod(index, vocab_size)
-        tokens = jnp.where(jnp.arange(old.tokens.shape[1]) == length - 1, newest[:, None], old.tokens[parents])
-        return (
-            Beams(tokens, old.lengths + 1, old.logprobs[parents] + logprobs[parents, newest], scores),
-            parents,
-            newest,
-        )
+    def ranked(scores: Float[Array, " n"]) -> tuple[Float[Array, " W"], Int[Array, " W"]]:
+        """The best at the group's first place, and so on."""
+        best, index = (array[jnp.maximum(place - first, 0)] for array in top_k(scores, len(place)))
+        return jnp.where(mine, best, -jnp.inf), index
+
+    def best_of(totals: Float[Array, "W K"]) -> Picks:
+        scores, index = ranked(totals.ravel())
+        picked = jax.tree.map(lambda array: array.ravel()[index], candidates)
+        parents = jnp.where(jnp.isfinite(scores), index // totals.shape[1], place)
+        return Picks(parents, picked.tokens, picked.logprobs, picked.stops & jnp.isfinite(scores), scores)
 
     # Only a beam among the best of all may end, and the best that do not end go on.
-    leaders, _, last = best_of(totals)
-    running, parents, newest = best_of(jnp.where(settings.is_eos, -jnp.inf, totals))
-    stopped, at_limit = settings.is_eos[last], length == settings.max_tokens
+    leaders = best_of(totals)
+    running = best_of(jnp.where(candidates.stops, -jnp.inf, totals))
+    at_limit = length == settings.max_tokens
 
     # transformers' two searches differ twice. With groups, the bound is the best beam of all, not the best running
     # one, and a group that its EOS tokens fill on the last step stops early, without the beams that the limit cuts.
     grouped = settings.groups > 1
-    if grouped:
-        filled = jnp.isfinite(group.ended.scores).sum() + stopped.sum() >= size
-        at_limit &= ~(settings.stop_when_full & filled)
-    bound = (leaders if grouped else running).scores[0]
+    earlier = jnp.where(mine, beams.ended, -jnp.inf)
+    filled = jnp.isfinite(earlier).sum() + leaders.stops.sum() >= mine.sum()
+    is_cut = at_limit & ~(grouped & settings.stop_when_full & filled)
+    bound = jnp.where(grouped, leaders.scores, running.scores).max()
 
     now, at_best = _length_factors(length, settings)
-    scores = jnp.where((stopped | at_limit) & ~group.done, leaders.scores * now, -jnp.inf)
-    ended = jax.tree.map(lambda *fields: jnp.concatenate(fields), group.ended, leaders.replace(scores=scores)).best(
-        size
+    ending = leaders.replace(scores=jnp.where(leaders.stops | is_cut, leaders.scores * now, -jnp.inf))
+    ended = ranked(jnp.concatenate([earlier, ending.scores]))[0]
+    worst = jnp.where(mine, ended, jnp.inf).min()
+    is_settled = jnp.isfinite(worst) & (settings.stop_when_full | (worst >= bound * at_best))
+    done = is_settled | at_limit | ~jnp.isfinite(running.scores).any()
+    return Beams(
+        running=running.where(mine, beams.running),
+        ending=ending.where(mine, beams.ending),
+        ended=jnp.where(mine, ended, beams.ended),
+        done=beams.done | (mine & done),
     )
-    worst = ended.scores[-1]
-    done = jnp.isfinite(worst) & (settings.stop_when_full | (worst >= bound * at_best))
-    return Group(running, ended, parents, newest, group.done | done)
 
 
 def _length_factors(length: Int[Array, ""], settings: BeamSettings) -> tuple[Float[Array, ""], Float[Array, ""]]:

@@ -21,6 +21,7 @@ class Seen(Struct):
     length: Int[Array, ""]
     prompt_length: Int[Array, ""]
     args: Float[Array, " A"]  # the request's `processor_args`, then 0
+    logits: Float[Array, " V"] | None = None  # for a criterion: the model's own, that the newest token was chosen from
 
 
 type LogitsProcessor = Callable[[Float[Array, " V"], Seen], Float[Array, " V"]]
@@ -47,8 +48,8 @@ class Criterion(Stopper):
 
 def _seen(history: History, args: Float[Array, "B A"]) -> Seen:
     nodes = history.depths.shape[1]
-    per_node = (jnp.repeat(x[:, None], nodes, axis=1) for x in (history.prompt_lengths, args))
-    return Seen(history.at(jnp.arange(history.tokens.shape[1])), history.lengths, *per_node)
+    prompt_lengths, args = (jnp.repeat(x[:, None], nodes, axis=1) for x in (history.prompt_lengths, args))
+    return Seen(history.at(jnp.arange(history.tokens.shape[1])), history.lengths, prompt_lengths, args, history.logits)
 
 
 def _checked(function: object, result: Any, shape: tuple[int, ...], kind: Any) -> Array:

@@ -3,7 +3,7 @@
 from typing import Self
 
 import jax.numpy as jnp
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float, Int
 
 from specjax.decode.tree import Path, Tree
 from specjax.kernels.gather import take
@@ -19,6 +19,7 @@ class History(Struct):
     drafts: Int[Array, "B N D"]  # the tokens after the committed ones, newest first, then -1
     depths: Int[Array, "B N"]  # how many of those there are
     answer_from: Int[Array, " B"] | None = None  # the position at which a row's thoughts are over, if that is known
+    logits: Float[Array, "B N V"] | None = None  # the model's own, that each node was chosen from; for stoppers
 
     @classmethod
     def at_root(cls, tokens: Int[Array, "B T"], lengths: Int[Array, " B"], prompt_lengths: Int[Array, " B"]) -> Self:

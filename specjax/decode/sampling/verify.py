@@ -93,7 +93,7 @@ def _controlled(
         rows = rows.replace(sampling=rows.sampling.replace(cutoffs=controls.decay(rows.sampling.cutoffs, history)))
     result = _bare(rule, tree, Scores.of(logits), rows)
 
-    emitted = rows.history.along(result.path)
+    emitted = rows.history.along(result.path).replace(logits=take(raw, result.path.nodes))
     if grammar:
         progress = grammar.along(tables, positions, result.path, emitted)
         result = result.replace(progress=progress)

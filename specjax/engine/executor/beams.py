@@ -1,145 +1,115 @@
-"""One prompt's beam search, on a pool that the engine lends whole."""
+"""The programs of beam search. Between them a search is one array of words, so that a call has few arguments."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
-from specjax.cache.layout import CacheLayout
-from specjax.decode.beam.choice import Beams, BeamSettings
-from specjax.decode.beam.pages import pages_needed
-from specjax.decode.beam.search import beam_search, prefill_prompt
+from specjax.decode.beam import state as beam_state
+from specjax.decode.beam.choice import BeamSettings
+from specjax.decode.beam.search import run_steps
+from specjax.decode.beam.state import Search
+from specjax.decode.controls.grammar import FsmTable, Grammar
+from specjax.decode.rows import Status
+from specjax.decode.state import State
 from specjax.engine.executor.dispatch import Flat, program
-from specjax.engine.params.beam import Beam, BeamSearchParams
-from specjax.engine.setup.capacity import Capacity
-from specjax.errors import GenerationError, RequestError
-from specjax.kernels.device import device_profile
-from specjax.model.row_media import RowMedia
-from specjax.paged_attention.pages import PAGE_SIZE
-from specjax.paged_attention.pool import Pool
-from specjax.text.tokenizer import Tokenizer
+from specjax.engine.executor.transfer import SearchReport
+from specjax.engine.requests.beams import Hypothesis
+from specjax.engine.requests.request import Request
+from specjax.pytree import from_words, to_words
 
-type Found = tuple[Beams, Bool[Array, ""]]  # and whether the logits were finite
+type Words = Int[Array, " words"]
+
+_FEWEST_PLACES = 4
 
 
-@program("layout", "chunk", donate="pools")
-def _prefill(
-    flat: Flat,
-    pools: tuple[Pool, ...],
-    prompt: Int[Array, " T"],
-    length: Int[Array, ""],
-    media: RowMedia | None,
-    layout: CacheLayout,
-    chunk: int,
-) -> tuple[Pool, ...]:
-    speculator = flat.whole(media=media)
-    return prefill_prompt(speculator.target, pools, layout, prompt, length, speculator.backend, chunk)
+def places_for(width: int) -> int:
+    """Widths share programs, as batch sizes do."""
+    return max(_FEWEST_PLACES, 1 << (width - 1).bit_length())
 
 
-@program("layout", "chunk", donate="pools")
-def _search(
-    flat: Flat,
-    pools: tuple[Pool, ...],
-    prompt: Int[Array, " T"],
-    length: Int[Array, ""],
-    media: RowMedia | None,
-    settings: BeamSettings,
-    layout: CacheLayout,
-    chunk: int,
-) -> tuple[Beams, Bool[Array, ""], tuple[Pool, ...]]:
-    speculator = flat.whole(media=media)
-    return beam_search(speculator.target, pools, layout, prompt, length, settings, speculator.backend, chunk)
+def encode(request: Request, slots: Sequence[int], blank: Search) -> np.ndarray:
+    """A search as the host has it. `begin_search` adds its prompt and its pages."""
+    search = request.search
+    assert search is not None
+    params = search.params
+    places = len(blank.slots)
+    start = len(request.prompt)
 
+    def padded(values: Sequence[Any], fill: Any, dtype: Any) -> Any:
+        return np.array([*values, *[fill] * (places - len(values))], dtype)
 
-def check_fits(prompt_length: int, params: BeamSearchParams, capacity: Capacity, page_size: int = PAGE_SIZE) -> None:
-    """Refuse a search that the context or the cache cannot hold."""
-    if capacity.layout.recurrent:
-        raise RequestError("Beam search does not run on a model with recurrent layers; draw samples with n instead")
-    if prompt_length >= capacity.max_model_len:
-        raise RequestError(
-            f"The prompt has {prompt_length} tokens, and the context holds {capacity.max_model_len} with the beams; "
-            "shorten it"
-        )
-    max_tokens = _max_tokens(prompt_length, params, capacity.max_model_len)
-    for pages, window in zip(capacity.pages, capacity.layout.windows, strict=True):
-        needed = pages_needed(params.beam_width, prompt_length, max_tokens, page_size, window, _chunk())
-        if needed > pages:
-            raise RequestError(
-                f"{params.beam_width} beams of {max_tokens} tokens after a prompt of {prompt_length} need a cache of "
-                f"{needed * page_size} tokens, and it holds {pages * page_size}. "
-                f"Lower beam_width or max_tokens, or raise kv_cache_tokens{' and max_num_seqs' if window else ''}."
-            )
+    def scores(hypotheses: Sequence[Hypothesis | None]) -> Any:
+        return padded([each.score if each else -np.inf for each in hypotheses], -np.inf, np.float32)
 
-
-def search(
-    flat: Flat,
-    pools: tuple[Pool, ...],
-    prompt: list[int],
-    params: BeamSearchParams,
-    eos_ids: Sequence[int],
-    capacity: Capacity,
-    media: RowMedia | None = None,
-) -> tuple[Found, tuple[Pool, ...]]:
-    """`pools` are donated. The search must have passed `check_fits`."""
-    max_tokens = _max_tokens(len(prompt), params, capacity.max_model_len)
-    vocab_size = flat.whole().target.config.vocab_size
-    settings = _settings(params, max_tokens, () if params.ignore_eos else eos_ids, vocab_size)
-    padded = np.pad(np.array(prompt, np.int32), (0, capacity.max_model_len - len(prompt)))
-    length = np.int32(len(prompt))
-    pools = _prefill(flat, pools, padded, length, media, capacity.layout, _chunk())
-    beams, finite, pools = _search(flat, pools, padded, length, media, settings, capacity.layout, _chunk())
-    return jax.device_get((beams, finite)), pools
-
-
-def results(
-    searched: Found, prompt: list[int], params: BeamSearchParams, eos_ids: Sequence[int], tokenizer: Tokenizer | None
-) -> list[Beam]:
-    """Best first."""
-    found, finite = searched
-    if not finite:
-        raise GenerationError(
-            "The model gave NaN or infinite logits. Check its weights; if it runs in float16, try bfloat16 or float32."
-        )
-
-    beams = []
-    for place in np.flatnonzero(np.isfinite(found.scores))[: params.n]:
-        ids = found.tokens[place, : found.lengths[place]].tolist()
-        stopped = ids[-1] in eos_ids and not params.ignore_eos
-        beams.append(
-            Beam(
-                text=None if tokenizer is None else _text(tokenizer, prompt, ids[:-1] if stopped else ids),
-                token_ids=ids,
-                score=float(found.scores[place]),
-                cumulative_logprob=float(found.logprobs[place]),
-                finish_reason="stop" if stopped else "length",
-            )
-        )
-    return beams
-
-
-def _chunk() -> int:
-    return device_profile().prefill_widths[1]
-
-
-def _max_tokens(prompt_length: int, params: BeamSearchParams, max_model_len: int) -> int:
-    return min(params.max_tokens, max_model_len - prompt_length)
-
-
-def _settings(params: BeamSearchParams, max_tokens: int, eos_ids: Sequence[int], vocab_size: int) -> BeamSettings:
-    arrays: dict[str, Any] = {
-        "max_tokens": np.int32(max_tokens),
+    tokens: Any = blank.tokens.copy()
+    outputs = [each.token_ids if each else [] for each in (*search.running, *[None] * (places - search.width))]
+    for row, output in zip(tokens, outputs, strict=True):
+        row[start : start + len(output)] = output
+    progress = [Grammar.of_row(request.automaton, 0, start, output).progress for output in outputs]
+    settings: dict[str, Any] = {
+        "width": np.int32(search.width),
+        "groups": np.int32(params.num_beam_groups),
+        "max_tokens": np.int32(search.max_tokens),
         "length_penalty": np.float32(params.length_penalty),
         "diversity_penalty": np.float32(params.diversity_penalty),
         "stop_when_full": np.bool(params.early_stopping is True),
         "stop_when_sure": np.bool(params.early_stopping == "never"),
-        "is_eos": np.isin(np.arange(vocab_size), eos_ids),
-        "padding": np.int32(eos_ids[0] if eos_ids else 0),  # with no EOS, no group is done before the others
+        "padding": np.int32(next(iter(request.stop_tokens), -1)),
     }
-    return BeamSettings(**arrays, width=int(params.beam_width), groups=int(params.num_beam_groups))
+    beams = blank.beams.replace(
+        running=blank.beams.running.replace(scores=scores(search.running)),
+        ended=scores(search.ended),
+        done=padded(search.done, True, bool),
+    )
+    return to_words(
+        blank.replace(
+            settings=BeamSettings(**settings),
+            asks_host=np.bool(search.stop_strings is not None),
+            status=np.int32(Status.RUNNING),
+            tokens=tokens,
+            length=np.int32(start + search.steps),
+            progress=jax.tree.map(lambda *rows: np.concatenate(rows), *progress),
+            slots=padded(slots, 0, np.int32),
+            beams=beams,
+        )
+    )
 
 
-def _text(tokenizer: Tokenizer, prompt: list[int], ids: list[int]) -> str:
-    detokenizer = tokenizer.detokenizer(prompt)
-    return detokenizer.push(ids) + detokenizer.flush()
+@program("places", "vocab_size")
+def begin_search(
+    flat: Flat, state: State, slot: Int[Array, " 1"], words: Words, places: int, vocab_size: int
+) -> tuple[State, Words]:
+    state, search = beam_state.begin(state, slot[0], from_words(words, Search.blank(state, places, vocab_size)))
+    return state, to_words(search)
+
+
+@program("places", "vocab_size")
+def search(
+    flat: Flat,
+    state: State,
+    fsm_table: FsmTable,
+    each: list[Words],
+    plan: Int[Array, " 1+S"],
+    stopped: Bool[Array, "S W K"],
+    places: int,
+    vocab_size: int,
+) -> tuple[State, list[Words], SearchReport]:
+    """`plan` is the most steps, and then each search's slot. One past the last is padding, whose words are ignored."""
+    blank = Search.blank(state, places, vocab_size)
+    slots = plan[1:]
+    words = jnp.where((slots < len(state.rows.status))[:, None], jnp.stack(each), to_words(blank))
+    searches = jax.vmap(lambda one: from_words(one, blank))(words)
+    rows = state.select(jnp.repeat(slots, places)).rows
+    speculator = flat.for_rows(rows).replace(fsm_table=fsm_table)
+    state, searches, choices = run_steps(speculator, state, rows, searches, stopped, plan[0])
+    report = SearchReport(choices, searches.status, searches.is_waiting, searches.candidates.tokens)
+    return state, list(jax.vmap(to_words)(searches)), report
+
+
+@program("places", "vocab_size")
+def end_search(flat: Flat, state: State, words: Words, places: int, vocab_size: int) -> State:
+    return beam_state.end(state, from_words(words, Search.blank(state, places, vocab_size)))

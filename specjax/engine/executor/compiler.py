@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.stages import Compiled
 
-from specjax.engine.executor import programs
+from specjax.engine.executor import beams, programs
 from specjax.engine.executor.trace_cache import TraceCache
 from specjax.errors import brief
 from specjax.kernels.device import host_cores
@@ -23,9 +23,11 @@ _TRACING = threading.Lock()  # it is Python, and gains nothing from threads
 
 
 class Program(NamedTuple):
-    kind: str  # the name of its function in `programs`
+    kind: str  # the name of its function in `programs` or `beams`
     rows: int = 1
-    size: int = 0  # a burst's speculation level, a prefill's width, or the page table that it works on
+    size: int = (
+        0  # a burst's speculation level, a prefill's width, a search's places, or the page table that it works on
+    )
 
 
 class Compiler:
@@ -46,7 +48,7 @@ class Compiler:
     def call(self, program: Program, *arguments: Any) -> Any:
         self._wait(program)
         if self._traces is None:
-            return getattr(programs, program.kind)(*arguments)
+            return _function(program)(*arguments)
         if program not in self._held:
             self.builder(program, *arguments)()
         compiled = self._held[program]
@@ -58,7 +60,7 @@ class Compiler:
 
         def compile() -> Compiled:
             with _TRACING, self._traces.tracing() if self._traces else contextlib.nullcontext():
-                traced = getattr(programs, program.kind).trace(*shapes)
+                traced = _function(program).trace(*shapes)
             return traced.lower().compile()
 
         def build() -> None:
@@ -139,6 +141,10 @@ class Compiler:
             threads = list(self._threads)
         for thread in threads:
             thread.join()
+
+
+def _function(program: Program) -> Any:
+    return getattr(programs if hasattr(programs, program.kind) else beams, program.kind)
 
 
 def _shape(leaf: Any) -> Any:

@@ -9,7 +9,6 @@ from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array, Float, Int
 
 from specjax.cache.recurrent import StatePool
-from specjax.decode.beam.choice import Beams, BeamSettings
 from specjax.decode.controls.pipeline import Controls
 from specjax.decode.drafting.drafter import Memory
 from specjax.decode.loop import COMPILER_OPTIONS
@@ -17,7 +16,7 @@ from specjax.decode.rows import DraftSettings, Rows
 from specjax.decode.sampling.logprobs import Logprobs
 from specjax.decode.sampling.sampler import Sampling
 from specjax.decode.state import Speculator, State
-from specjax.engine.executor.transfer import Report
+from specjax.engine.executor.transfer import Report, SearchReport
 from specjax.model.adapters.lora import Adapters
 from specjax.model.adapters.prompt_vectors import with_vectors
 from specjax.model.encoder_decoder import reading
@@ -98,8 +97,7 @@ _REPLICATED = (
     Controls,
     Logprobs,
     Report,
-    Beams,
-    BeamSettings,
+    SearchReport,
     EncoderPass,
     RowMedia,
 )

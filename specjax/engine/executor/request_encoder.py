@@ -62,8 +62,9 @@ class RequestEncoder:
 
         def trace(row: dict[str, Any]) -> None:
             history = Rows.create(**row).history
-            row["controls"].shape(jnp.zeros((1, 1, self.vocab_size)), history)
-            row["controls"].stops(history)
+            logits = jnp.zeros((1, 1, self.vocab_size))
+            row["controls"].shape(logits, history)
+            row["controls"].stops(history.replace(logits=logits))
 
         if self.has_functions:
             try:
@@ -123,12 +124,12 @@ class RequestEncoder:
 
     def _media(self, placed: Sequence[tuple[MediaItem, Sequence[int] | None]]) -> RowMedia | None:
         if not self.most_blocks:
-            return self.source(placed[0][1] or (), placed[0][0].count) if placed else self.source((), 0)
+            return self._source(placed[0][1] or (), placed[0][0].count) if placed else self._source((), 0)
         sizes = [number for item, _ in placed for block in item.blocks for number in block]
         blocks = _padded(sizes, 3 * self.most_blocks, 0).reshape(1, -1, 3)
         return RowMedia(blocks=blocks, both_ways=self.both_ways, rope_sections=self.rope_sections)
 
-    def source(self, pages: Sequence[int], length: int) -> RowMedia | None:
+    def _source(self, pages: Sequence[int], length: int) -> RowMedia | None:
         return RowMedia(_padded(pages, self.source_pages, SPARE_PAGE), _int(length)) if self.source_pages else None
 
     def _draft_settings(self, request: Request) -> DraftSettings:

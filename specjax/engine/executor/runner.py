@@ -13,6 +13,7 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
+from specjax.decode.beam.state import Search, candidate_count
 from specjax.decode.controls.grammar import FsmTable
 from specjax.decode.drafting.drafter import has_pool
 from specjax.decode.sampling.logprobs import Logprobs
@@ -27,8 +28,8 @@ from specjax.engine.executor.programs import CachedPages
 from specjax.engine.executor.request_encoder import RequestEncoder
 from specjax.engine.executor.speculation_levels import NO_STOP_LOSS, SpeculationLevels
 from specjax.engine.executor.trace_cache import TraceCache
-from specjax.engine.executor.transfer import Report
-from specjax.engine.params.beam import BeamSearchParams
+from specjax.engine.executor.transfer import Report, SearchReport
+from specjax.engine.requests.request import Request
 from specjax.engine.scheduler.buffer_allocator import BLOCK, fsm_table_cells
 from specjax.engine.scheduler.prefix_cache import NO_HANDLE
 from specjax.engine.setup.capacity import Capacity, chunk_widths
@@ -46,6 +47,7 @@ class _Device:
     state: State
     cached_pages: list[CachedPages]  # for each page table
     fsm_table: FsmTable
+    searches: dict[int, tuple[beams.Words, int]] = dataclasses.field(default_factory=dict)  # by slot, with their places
 
     def set_pages(self, table: int, pages: PageTable) -> None:
         tables = list(self.state.pages)
@@ -219,21 +221,37 @@ class Runner:
     def write_adapter(self, slot: int, lora: Lora) -> None:
         self.extras.write_adapter(slot, lora)
 
+    def begin_search(self, slot: int, request: Request, beam_slots: Sequence[int]) -> None:
+        """Fork the row in this slot, once it is prefilled. `beam_slots` are for the beams' recurrent states."""
+        assert request.search is not None
+        places = beams.places_for(request.search.width)
+        self._begin_search(slot, beams.encode(request, beam_slots, self._blank_search(places)), places)
+
+    @_broadcast
+    def _begin_search(self, slot: int, words: np.ndarray, places: int) -> None:
+        device = self.device
+        arguments = self._weights(), device.state, _ints(slot), words, places, self.request_encoder.vocab_size
+        device.state, begun = self.compiler.call(Program("begin_search", size=places), *arguments)
+        device.searches[slot] = begun, places
+
     @_broadcast
     def search(
-        self,
-        prompt: list[int],
-        params: dict[str, Any],
-        eos_ids: Sequence[int],
-        source_pages: Sequence[int],
-        source_length: int,
-    ) -> beams.Found:
-        """A beam search with these `BeamSearchParams`. Every page must be free, but for those of its source."""
-        media = self.request_encoder.source(source_pages, source_length)
-        arguments = prompt, BeamSearchParams(**params), eos_ids, self.capacity, media
-        found, pools = beams.search(self._weights(), self.device.state.pools, *arguments)
-        self.device.state = self.device.state.replace(pools=pools)
-        return found
+        self, slots: Sequence[int], bucket: int, places: int, steps: int, stopped: Sequence[np.ndarray | None]
+    ) -> SearchReport:
+        """`stopped` says which of a search's candidates complete a stop string, if it is waiting to hear that."""
+        device = self.device
+        words = [device.searches[slot][0] for slot in slots]
+        arguments = self._search_arguments(words, slots, bucket, places, steps, stopped)
+        device.state, words, report = self.compiler.call(Program("search", bucket, places), *arguments)
+        device.searches |= {slot: (each, places) for slot, each in zip(slots, words, strict=False)}
+        return report
+
+    @_broadcast
+    def end_search(self, slot: int) -> None:
+        device = self.device
+        words, places = device.searches.pop(slot)
+        arguments = self._weights(), device.state, words, places, self.request_encoder.vocab_size
+        device.state = self.compiler.call(Program("end_search", size=places), *arguments)
 
     def passes(self, rows: int) -> list[Program]:
         """The large programs, but for the bursts, that this many requests at once can need."""
@@ -296,6 +314,11 @@ class Runner:
                 arguments = self._prefill_arguments(range(rows), size, range(rows))
             case "score":
                 arguments = self._score_arguments(0, 0)
+            case "search":
+                like = self.device.fsm_table  # it is placed as a search is
+                shape = to_words(self._blank_search(size)).shape
+                words = jax.ShapeDtypeStruct(shape, like.dtype, sharding=like.sharding if like.committed else None)
+                arguments = self._search_arguments([words], (), rows, size, 0, ())
             case "catch_up":
                 arguments = self._weights(), self.device.state, _ints(0)
             case "admit":
@@ -338,6 +361,27 @@ class Runner:
         weights = self._weights() if is_paused else self._weights(bucket, level)
         plan = np.array([rounds, *stop_loss, *self._padded(slots, bucket)], np.float32)
         return weights, self.device.state, self.device.fsm_table, plan, is_paused
+
+    def _search_arguments(
+        self,
+        words: list[Any],
+        slots: Sequence[int],
+        bucket: int,
+        places: int,
+        steps: int,
+        stopped: Sequence[np.ndarray | None],
+    ) -> tuple[Any, ...]:
+        device = self.device
+        vocab_size = self.request_encoder.vocab_size
+        answers = np.zeros((bucket, places, candidate_count(device.state, places, vocab_size)), bool)
+        for row, answer in zip(answers, stopped, strict=False):
+            row[:] = False if answer is None else answer
+        padded = [*words, *words[:1] * (bucket - len(words))]
+        plan = _ints(steps, *self._padded(slots, bucket))
+        return self._weights(), device.state, device.fsm_table, padded, plan, answers, places, vocab_size
+
+    def _blank_search(self, places: int) -> Search:
+        return Search.blank(self.device.state, places, self.request_encoder.vocab_size)
 
     def _score_arguments(self, slot: int, start: int) -> tuple[Any, ...]:
         sizes = self.chunk_widths[0], self.request_encoder.top_logprobs

@@ -5,20 +5,19 @@ from typing import Annotated, Literal
 
 from pydantic import Field, StrictBool
 
-from specjax.engine.params.fields import Integer, Number, Switch, check_fields, field_error, floats, integers
-
-_WIDEST = 256  # on a GPU, the cost of choosing beams grows with the square of their number
+from specjax.engine.params import limits
+from specjax.engine.params.controls import ControlParams
+from specjax.engine.params.fields import Integer, Number, field_error, floats, integers
+from specjax.engine.requests.results import FinishReason, TokenLogprob
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class BeamSearchParams:
+class BeamSearchParams(ControlParams):
     """Names are vLLM's where it has the setting, and otherwise transformers'. The rules are transformers'."""
 
-    beam_width: Annotated[Integer, integers(1, _WIDEST)]
-    max_tokens: Annotated[Integer, Field(ge=1, description="an integer of at least 1")] = 16
+    beam_width: Annotated[Integer, integers(1, limits.MAX_BEAM_WIDTH)]
     # How many beams to return. None is all of them.
     n: Annotated[Integer | None, Field(ge=1, description="an integer from 1 to beam_width, {beam_width}")] = None
-    ignore_eos: Switch = False
     # A beam's score is its total divided by its length to this power. Past this range, that overflows a float32.
     length_penalty: Annotated[Number, floats(-5, 5)] = 1.0
     early_stopping: Annotated[StrictBool | Literal["never"], Field(description="True, False or 'never'")] = False
@@ -27,8 +26,8 @@ class BeamSearchParams:
     ] = 1
     diversity_penalty: Annotated[Number, floats(0, 1000)] = 0.0
 
-    def __post_init__(self) -> None:
-        check_fields(self)
+    def _check_together(self) -> None:
+        super()._check_together()
         if self.n is not None and self.n > self.beam_width:
             raise field_error(self, "n")
         if self.beam_width % self.num_beam_groups:
@@ -42,7 +41,9 @@ class BeamSearchParams:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Beam:
     text: str | None  # None when the model has no tokenizer
-    token_ids: list[int]  # the new tokens, with the EOS if one ended them
-    score: float  # what beams are ranked by, with the length and diversity penalties
-    cumulative_logprob: float  # the model's own, with neither
-    finish_reason: Literal["stop", "length"]
+    token_ids: list[int]  # the new tokens, with those that ended them
+    score: float  # what beams are ranked by, with the controls and the length and diversity penalties
+    cumulative_logprob: float  # the model's own, with none of those
+    finish_reason: FinishReason | None  # None in a stream, while it is running
+    stop_reason: str | int | list[int] | None = None  # the request's own stop that ended it
+    logprobs: list[TokenLogprob] = dataclasses.field(default_factory=list)  # the model's own, one for each token

@@ -2,6 +2,7 @@
 
 MAX_NUM_SEQS = 4096  # an engine's, and not a request's
 MAX_SAMPLES = 128
+MAX_BEAM_WIDTH = 256  # on a GPU, the cost of choosing beams grows with the square of their number
 MAX_DRAFTS = 255
 MAX_LOGPROBS = 20
 MAX_LOGIT_BIASES = 1024

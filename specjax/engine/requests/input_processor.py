@@ -1,5 +1,6 @@
 """From a prompt and its parameters to requests. Whatever cannot be served is refused here, in the caller's thread."""
 
+import dataclasses
 import functools
 import itertools
 import logging
@@ -13,7 +14,11 @@ from specjax.decode.drafting.prediction import CLEARANCE
 from specjax.decode.sampling.accept import Fidelity
 from specjax.engine.executor.runner import Runner
 from specjax.engine.params import limits
+from specjax.engine.params.beam import BeamSearchParams
 from specjax.engine.params.sampling import SamplingParams
+from specjax.engine.requests.beam_pages import tokens_that_fit
+from specjax.engine.requests.beam_stops import StopStrings
+from specjax.engine.requests.beams import BeamSearch
 from specjax.engine.requests.conflicts import Bans
 from specjax.engine.requests.drafting import Drafting
 from specjax.engine.requests.loras import Adapter, Loras
@@ -125,11 +130,24 @@ class InputProcessor:
             for index in range(params.n)
         ]
 
-    def for_beams(self, prompt: Prompt) -> Request:
-        [request] = self.requests(prompt, SamplingParams())
-        if VECTOR in request.prompt:
-            raise RequestError("Beam search takes a prompt of tokens alone, without vectors, images or audio")
-        return request
+    def search(self, prompt: Prompt, params: BeamSearchParams) -> Request:
+        """A beam search is one request, whose row holds the prompt and the controls."""
+        if not isinstance(params, BeamSearchParams):
+            raise RequestError(f"params must be a BeamSearchParams, not {type(params).__name__}")
+        controls = SamplingParams(**params.controls(), temperature=0, speculate=False)
+        [request] = self.requests(prompt, controls)
+        ids = request.prompt
+        stop_tokens = request.stop_tokens
+        max_tokens = tokens_that_fit(len(ids), params, self._runner.capacity)
+        stop_strings = None
+        if params.stop_strings and self._tokenizer and (text := self._text(ids, controls)):
+            stop_strings = StopStrings(params.stop_strings, text, self._tokenizer, params.beam_width)
+
+        def new_output() -> Output:
+            return Output(controls, stop_tokens, self._text(ids, controls))
+
+        search = BeamSearch(params, len(ids), max_tokens, new_output, stop_strings)
+        return dataclasses.replace(request, search=search, limit=len(ids) + max_tokens, recalls=False)
 
     def need_tokenizer(self, otherwise: str) -> Tokenizer:
         if self._tokenizer is None:

@@ -27,6 +27,7 @@ class Job:
         _check_group(group)
         self._worker = worker
         self._requests = requests
+        self._samples = self._samples_of(requests)
         self._listener = listener
         self._outcomes: dict[Request, Result | GenerationError] = {}
         self._listener_error: Exception | None = None
@@ -44,7 +45,7 @@ class Job:
 
     def finished(self) -> list[Result]:
         """The results of the samples that have ended so far. It does not wait."""
-        outcomes = [self._outcomes.get(request) for request in self._requests]
+        outcomes = [self._outcomes.get(sample) for sample in self._samples]
         return [outcome for outcome in outcomes if isinstance(outcome, Result)]
 
     def cancel(self) -> None:
@@ -57,7 +58,7 @@ class Job:
         self._done.wait()
         if self._listener_error:
             raise self._listener_error
-        outcomes = [self._outcomes[request] for request in self._requests]
+        outcomes = [self._outcomes[sample] for sample in self._samples]
         results = [outcome for outcome in outcomes if isinstance(outcome, Result)]
         for number, outcome in enumerate(outcomes, 1):
             if isinstance(outcome, GenerationError):
@@ -65,6 +66,10 @@ class Job:
                 error.results = [each if isinstance(each, Result) else None for each in outcomes]
                 raise error from outcome.__cause__
         return results
+
+    def _samples_of(self, requests: list[Request]) -> list[Request]:
+        """What gives the results."""
+        return requests
 
     def _notify(self, request: Request) -> None:
         speculator, result = self._worker.scheduler.runner.speculator, None
@@ -79,7 +84,7 @@ class Job:
         if outcome := request.error or result:
             self._outcomes[request] = outcome
             request.notify = Request.notify  # breaks a cycle, so that memory is freed at once
-            if len(self._outcomes) == len(self._requests):
+            if len(self._outcomes) == len(self._samples):
                 self._done.set()
 
 

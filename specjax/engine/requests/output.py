@@ -34,6 +34,12 @@ class Output:
         if self.logprobs is not None and logprobs is not None:
             self.logprobs += token_logprobs(tokens, logprobs, self._params.logprobs or 0)
 
+    def add_plain(self, entries: list[TokenLogprob]) -> None:
+        """Tokens that each took a round with no drafts."""
+        self.extend([entry.token_id for entry in entries], [[0, 0, 0] for _ in entries], None)
+        if self.logprobs is not None:
+            self.logprobs += entries
+
     def settle(self) -> None:
         """Turn into text the tokens that are sure to be part of it. A stop string may end the output here."""
         begun = (size for each in self._sequences for size in range(1, len(each)) if self.tokens[-size:] == each[:size])

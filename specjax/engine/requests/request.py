@@ -7,13 +7,14 @@ import numpy as np
 
 from specjax.decode.sampling.logprobs import Logprobs
 from specjax.engine.params.sampling import SamplingParams
+from specjax.engine.requests.beams import BeamSearch
 from specjax.engine.requests.drafting import Drafting
 from specjax.engine.requests.loras import Adapter
 from specjax.engine.requests.media import MediaItem
 from specjax.engine.requests.output import Output, token_logprobs
 from specjax.engine.requests.prompts import Vectors
 from specjax.engine.requests.results import Result, TokenLogprob
-from specjax.engine.scheduler.prefix_cache import PINNED_SALT, page_keys
+from specjax.engine.scheduler.prefix_cache import page_keys, pinned_salt
 from specjax.errors import GenerationError
 from specjax.grammar import Automaton
 
@@ -42,6 +43,7 @@ class Request:
     media: tuple[MediaItem, ...] = ()
     adapter: Adapter | None = None
     pin: bool = False
+    search: BeamSearch | None = None  # then the row only holds the prompt, and `output` stays empty
     group: tuple[Hashable, ...] = ()  # whose share of the batch it runs on, the widest first
 
     streaming: bool = False
@@ -94,10 +96,11 @@ class Request:
         return [] if self.salt is None else page_keys(self.tokens[:length], self.salt, self.vectors, self.media)
 
     def pinned_keys(self, length: int) -> list[bytes]:
-        """What those pages are cached under if they are pinned, whatever its salt. No pin has an adapter."""
-        if self.salt is None or self.adapter:
+        """What those pages are cached under if they are pinned, whatever its salt."""
+        if self.salt is None:
             return []
-        return page_keys(self.tokens[:length], PINNED_SALT, self.vectors, self.media)
+        salt = pinned_salt(self.adapter.salt if self.adapter else b"")
+        return page_keys(self.tokens[:length], salt, self.vectors, self.media)
 
     @property
     def wants_logits(self) -> bool:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from specjax.decode.state import slots_per_round
 from specjax.engine.executor.runner import Runner
+from specjax.engine.requests.beam_pages import prompt_pages
 from specjax.engine.requests.request import Request
 from specjax.engine.scheduler.prefix_cache import NO_HANDLE, Entry, PrefixCache
 from specjax.engine.scheduler.sequence import RunningSequence
@@ -63,6 +64,8 @@ class BlockManager:
         found = list(self._found(request, hit).values())
         idle = sum(not entry.users and not entry.pinned for entry in found)
         needed = min(self._pages(request, request.length) - len(hit) + idle, self._most_pages)
+        if request.search:
+            needed += request.search.pages(self._window) - 1  # its first beam takes over the prompt's last page
         staying = len(self._holdings) - len(without)
         room = self.free_pages() + self.cache.evictable + self._freed_by(without, found)
         return not staying or needed + staying <= room
@@ -152,6 +155,12 @@ class BlockManager:
 
     def _own(self, sequence: RunningSequence, holding: _Holding, growth: int) -> int:
         """Its pages that are not in the prefix cache."""
+        if search := sequence.request.search:
+            length = sequence.request.length
+            pages = prompt_pages(length, self._window) + search.pages(self._window, 0 if sequence.filling else growth)
+            if sequence.filling:
+                pages = max(pages, min(pages_for(length, PAGE_SIZE) - len(holding.freed), self._most_pages))
+            return pages - len(holding.entries)
         length = sequence.request.length + sequence.ahead + (0 if sequence.filling else growth)
         pages = self._pages(sequence.request, max(length, sequence.cached + 1)) - len(holding.freed)
         if sequence.filling:

@@ -30,6 +30,10 @@ _LONG_SECONDS, _SHORT_SECONDS = 0.2, 0.04
 _LARGE_BUCKET = 16
 
 
+def burst_seconds(*, hurried: bool) -> float:
+    return _SHORT_SECONDS if hurried else _LONG_SECONDS
+
+
 @dataclasses.dataclass
 class Plan:
     bucket: int
@@ -82,7 +86,7 @@ class Bursts:
         bucket = self._levels.bucket(len(sequences))
         requests = [sequence.request for sequence in sequences]
         in_flight = self.in_flight.plan.choice if self.in_flight else None
-        choice = self._speculation.choose(requests, waiting, _SHORT_SECONDS if hurried else _LONG_SECONDS, in_flight)
+        choice = self._speculation.choose(requests, waiting, burst_seconds(hurried=hurried), in_flight)
         level = choice.level
         rounds = choice.rounds
         if self._levels.pauses(level) and self._runner.speculator.drafter.taps and bucket >= _LARGE_BUCKET:

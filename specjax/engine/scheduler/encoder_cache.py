@@ -1,7 +1,6 @@
 """Which encoder results lie where on the device, and what is left to encode. Idle ones stay while there is room."""
 
 import collections
-import contextlib
 import dataclasses
 from collections.abc import Iterator
 
@@ -60,17 +59,6 @@ class EncoderCache:
             entry, item = next(each for each in self._held[request] if each[0].written < len(each[1].pieces))
             self._under_way = entry, self._steps(entry, item, request.adapter.slot if request.adapter else NO_ADAPTER)
         return next(self._under_way[1])
-
-    @contextlib.contextmanager
-    def source_of(self, request: Request) -> Iterator[tuple[list[int], int]]:
-        """Encode it at once, while nothing else runs. Yields its pages and its length, or none if it has no source."""
-        pages = self.enter(request, 0)
-        try:
-            while not self.is_ready(request):
-                self.advance(request)
-            yield (pages[0] or [], request.media[0].count) if pages else ([], 0)
-        finally:
-            self.leave(request)
 
     def prefilled(self, request: Request) -> None:
         """Features are needed no longer, unless its last token is one or its prompt is to be run again."""

@@ -70,6 +70,9 @@ class KVCacheManager:
         return page < len(keys) and any(sequence.keys[page : page + 1] == [keys[page]] for sequence in filling)
 
     def has_pages_for(self, request: Request, without: Sequence[RunningSequence] = ()) -> bool:
+        further = self._beam_slots(request)
+        if further and further >= len(self._slots) + sum(1 + len(each.beam_slots) for each in without):
+            return False
         hit = self._hit(request, self.keys(request))
         return all(table.has_pages_for(request, hit, without) for table in self.tables)
 
@@ -100,6 +103,7 @@ class KVCacheManager:
         hit = self._hit(request, keys)
         cached = PAGE_SIZE * len(hit)
         sequence = RunningSequence(request, self._slots.pop(), keys, len(hit), cached, cached)
+        sequence.beam_slots = [self._slots.pop() for _ in range(self._beam_slots(request))]
         self.running[request] = sequence
         if self.snapshots:
             self.snapshots.restore(sequence, len(self._cached_pages(request, keys)))
@@ -180,7 +184,9 @@ class KVCacheManager:
             self._fsm_table.leave(request.automaton)
             self._vectors.leave(request.vectors)
             self.encoded.leave(request)
-            self._slots.append(self.running.pop(request).slot)
+            self._slots += [*sequence.beam_slots, self.running.pop(request).slot]
+            if sequence.has_forked:
+                self._runner.end_search(sequence.slot)
         for table in self.tables:
             table.leave(sequences)
 
@@ -191,6 +197,16 @@ class KVCacheManager:
         for table in self.tables:
             table.cache.unpin_all()
             table.evict(table.cache.evictable)
+
+    def unpin(self, keys: list[bytes]) -> None:
+        for table in self.tables:
+            table.cache.unpin(keys)
+        if self.snapshots:
+            self.snapshots.cache.unpin(keys)
+
+    def _beam_slots(self, request: Request) -> int:
+        """Beside its own."""
+        return request.search.width - 1 if request.search and self.snapshots else 0
 
     def _hit(self, request: Request, keys: list[bytes], *, pinned: bool = False) -> list[bytes]:
         """The first keys, as many as every layer can resume after."""

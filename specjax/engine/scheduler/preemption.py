@@ -19,7 +19,13 @@ def weight(request: Request, capacity: Capacity) -> int:
     pages = pages_for(request.length, PAGE_SIZE)
     whole = capacity.max_num_seqs * math.prod(capacity.pages)
     tables = zip(capacity.pages, capacity.most_pages, strict=True)
-    return max(whole // capacity.max_num_seqs, *(min(pages, most) * whole // size for size, most in tables))
+    held = [(min(pages, most), size) for size, most in tables]
+    rows = 1
+    if search := request.search:
+        rows = min(search.width, capacity.max_num_seqs)
+        windows = capacity.layout.windows
+        held = [(count + search.pages(window), size) for (count, size), window in zip(held, windows, strict=True)]
+    return max(rows * whole // capacity.max_num_seqs, *(count * whole // size for count, size in held))
 
 
 def shares_of(kv_manager: KVCacheManager, capacity: Capacity) -> Shares[Request]:

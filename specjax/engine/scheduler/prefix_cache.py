@@ -16,7 +16,11 @@ from specjax.engine.requests.prompts import Vectors
 from specjax.paged_attention.pages import PAGE_SIZE
 
 NO_HANDLE = 0  # always holds the spare page
-PINNED_SALT = b"pinned"  # no request has it, as their salts are longer
+
+
+def pinned_salt(adapter_salt: bytes) -> bytes:
+    """No request has it, as their salts are longer."""
+    return hashlib.sha256(adapter_salt).digest()[:15]
 
 
 def page_keys(
@@ -96,7 +100,10 @@ class PrefixCache:
             self._idle.pop(entry, None)
 
     def unpin_all(self) -> None:
-        pinned = [entry for entry in self._entries.values() if entry.pinned]
+        self.unpin(self._entries)
+
+    def unpin(self, keys: Iterable[bytes]) -> None:
+        pinned = [entry for entry in self._known(keys) if entry.pinned]
         self.use(pinned)
         for entry in pinned:
             entry.pinned = False

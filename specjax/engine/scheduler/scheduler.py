@@ -13,10 +13,11 @@ from specjax.engine.executor.runner import Runner
 from specjax.engine.requests.request import Request
 from specjax.engine.requests.results import Metrics
 from specjax.engine.scheduler import preemption
-from specjax.engine.scheduler.bursts import Bursts, InFlightBurst, Plan
+from specjax.engine.scheduler.bursts import Bursts, InFlightBurst, Plan, burst_seconds
 from specjax.engine.scheduler.fairness import FairQueue, Shares
 from specjax.engine.scheduler.kv_cache_manager import KVCacheManager
 from specjax.engine.scheduler.reply_cache import ReplyCache
+from specjax.engine.scheduler.searches import Searches
 from specjax.engine.scheduler.sequence import RunningSequence
 from specjax.errors import GenerationError
 
@@ -28,6 +29,7 @@ class Scheduler:
         self.runner = runner
         self.kv_manager = KVCacheManager(runner)
         self.bursts = Bursts(runner)
+        self._searches = Searches(runner)
         self._replies = ReplyCache()
         self._waiting = FairQueue[Request]()
         self._totals = Metrics(pages=sum(runner.capacity.pages))
@@ -70,13 +72,14 @@ class Scheduler:
     def step(self) -> None:
         self._admit()
         self._make_way()
-        self.bursts.compile_first(list(self.kv_manager.running.values()))
+        self.bursts.compile_first([each for each in self.kv_manager.running.values() if not each.request.search])
         readers = any(request.streaming for request in self.kv_manager.running)
         self._prefill(self.runner.brief_prefill if readers else self.runner.chunk_widths[-1])
         self._score()
         # With nobody reading along, it is faster to fill the batch first.
         if readers or not any(sequence.filling for sequence in self.kv_manager.running.values()):
             self._decode(hurried=readers or bool(self._waiting))
+            self._search(hurried=readers or bool(self._waiting))
         else:
             self._pause()
 
@@ -230,10 +233,12 @@ class Scheduler:
             self.kv_manager.score_chunk(sequence)
         self._finish([sequence.request for sequence in ended if not sequence.request.unscored])
 
+    @property
+    def _decoding(self) -> list[RunningSequence]:
+        return [s for s in self.kv_manager.running.values() if not s.filling and not s.request.output.finish_reason]
+
     def _decode(self, *, hurried: bool) -> None:
-        sequences = [
-            s for s in self.kv_manager.running.values() if not s.filling and not s.request.output.finish_reason
-        ]
+        sequences = [sequence for sequence in self._decoding if not sequence.request.search]
         if all(map(self.bursts.may_end, sequences)):
             return self._pause()
         plan = self.bursts.plan(sequences, self._waiting, hurried=hurried)
@@ -246,6 +251,21 @@ class Scheduler:
             self.bursts.prepare(plan.program)
         else:
             self._preempt_for_pages()
+
+    def _search(self, *, hurried: bool) -> None:
+        """The searches get a burst as long as the other requests', once that has ended."""
+        sequences = [sequence for sequence in self._decoding if sequence.request.search]
+        if not sequences:
+            return
+        plan = self._searches.plan(sequences, burst_seconds(hurried=hurried))
+        if not self._searches.is_compiled(plan.program, may_wait=len(sequences) == len(self.kv_manager.running)):
+            return
+        self._pause()
+        while not self.kv_manager.make_room(plan.steps - 1):
+            if plan.steps == 1:
+                return self._preempt_for_pages()
+            plan.steps //= 2
+        self._finish(self._searches.run(plan, self._totals))
 
     def _fit(self, plan: Plan) -> bool:
         """Shorten a burst until the pool can hold all that it may add. Every row has the pages for one round."""
@@ -306,7 +326,7 @@ class Scheduler:
         for request in requests:
             self._waiting.discard(request)
             request.output.count_into(self._totals)
-            if request.output.tokens and not request.error:
+            if (request.output.tokens or (request.search and request.search.steps)) and not request.error:
                 self._totals.failure = None
                 if request.recalls and request.salt is not None:
                     self._replies.add(request.salt, request.output.tokens)

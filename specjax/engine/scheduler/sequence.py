@@ -2,6 +2,8 @@
 
 import dataclasses
 
+import numpy as np
+
 from specjax.engine.requests.request import Request
 from specjax.paged_attention.pages import PAGE_SIZE
 
@@ -19,6 +21,9 @@ class RunningSequence:
     drafter_paused: bool = False
     passed_over: int = 0  # tokens prefilled for other groups while it was filling
     snapshots_due: list[int] = dataclasses.field(default_factory=list)  # after this many pages, in order
+    beam_slots: list[int] = dataclasses.field(default_factory=list)  # for a search's further recurrent states
+    has_forked: bool = False  # whether its beams are on the device
+    stopped: np.ndarray | None = None  # which of their candidates complete a stop string
     first_length: int = dataclasses.field(init=False)
 
     def __post_init__(self) -> None:
