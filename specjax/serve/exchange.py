@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import abc
+import dataclasses
 import json
 import secrets
 import time
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
+from specjax.engine.params.beam import BeamSearchParams
 from specjax.engine.params.sampling import SamplingParams
 from specjax.errors import RequestError
 from specjax.serve.access.caller import SCOPE_FIELDS
@@ -46,6 +48,7 @@ class Exchange(abc.ABC):
         self.n = body.n
         if not 1 <= self.n <= served.settings.max_n:
             raise refusal("n", f"must be from 1 to {served.settings.max_n}")
+        self._beams = body.beam_settings(self.n, served.settings.max_n, body.controls() if body.use_beam_search else {})
         self.scope = _scope(body)
         self.results: dict[int, Result] = {}
         self.completion_tokens = 0
@@ -65,6 +68,12 @@ class Exchange(abc.ABC):
     @property
     def cached_tokens(self) -> int:
         return sum(result.cached_tokens for index, result in self.results.items() if index % self.n == 0)
+
+    def engine_params(self, cache_salt: str | None) -> SamplingParams | BeamSearchParams:
+        if self._beams:
+            return BeamSearchParams(**self.params.controls() | self._beams | {"cache_salt": cache_salt})
+        # This names every field, so that no default of the LLM's applies.
+        return dataclasses.replace(self.params, cache_salt=cache_salt)
 
     def relax(self, error: RequestError) -> bool:
         """Ask for less after the engine's refusal, if the request allows it. Returns whether to try again."""

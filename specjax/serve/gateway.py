@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import collections
 import contextlib
-import dataclasses
 import functools
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -173,8 +172,7 @@ class Gateway:
 
     def _start(self, handle: RequestHandle, exchange: Exchange) -> None:
         caller = handle.caller
-        # This names every field, so that no default of the LLM's applies.
-        params = dataclasses.replace(exchange.params, cache_salt=caller.cache_salt(exchange.scope))
+        params = exchange.engine_params(caller.cache_salt(exchange.scope))
         group = (*caller.group_of(exchange.scope), object())  # its prompts take one share between them
         try:
             for index, prompt in enumerate(exchange.prompts):

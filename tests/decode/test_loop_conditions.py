@@ -7,14 +7,14 @@ import jax
 import numpy as np
 from jax.extend.core import jaxprs_in_params
 
-from specjax import BeamSearchParams
 from specjax.decode import StaticTree
-from specjax.decode.beam.search import beam_search
+from specjax.decode.beam.state import Search
 from specjax.decode.drafters.sparse import Sparse
 from specjax.decode.state import Speculator
 from specjax.engine.executor import beams, programs
 from specjax.engine.executor.dispatch import Flat
 from specjax.engine.executor.request_encoder import RequestEncoder
+from specjax.pytree import to_words
 from tests.engine.checks import one_table
 from tests.tiny_models import tiny_model
 
@@ -46,13 +46,12 @@ def test_every_loops_condition_compares_something():
     state, _, fsm_table = programs.create.eval_shape(
         flat, RequestEncoder(192, 32, 1).blank(), one_table(target, 192, 1, 4), 8
     )
-    settings = beams._settings(BeamSearchParams(beam_width=1), 4, [0], 32)
+    blank = Search.blank(state, 4, 32)
+    searching = [to_words(blank)], np.zeros(2, np.int32), blank.candidates.stops[None]
     for traced in (
         programs.burst.trace(flat, state, fsm_table, np.zeros(4, np.float32), False),
         programs.catch_up.trace(flat, state, one),
-        jax.jit(beam_search, static_argnames=("layout", "backend", "chunk")).trace(
-            target, state.pools, state.layout, np.zeros(8, np.int32), 2, settings, "xla", 8
-        ),
+        beams.search.trace(flat, state, fsm_table, *searching, 4, 32),
     ):
         found = conditions_compare(traced)
         assert found and all(found)

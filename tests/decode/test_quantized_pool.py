@@ -8,7 +8,6 @@ import pytest
 from specjax.cache.layout import CacheLayout
 from specjax.cache.paged import KVCache
 from specjax.decode import DraftModel, DynamicTree, Sampling, StaticTree, create_pools, jit_generate, pad_prompts
-from specjax.decode.beam.pages import follow_parents
 from specjax.decode.drafters.sparse import Sparse
 from specjax.paged_attention.pool import Pool
 from tests.tiny_models import blurred, tiny_model
@@ -52,7 +51,7 @@ def test_a_beam_that_forks_takes_the_scales_too():
     def forked(keys):
         pool = Pool.create(1, 3, 1, 4, 8, "int8").write(0, 4 + jnp.arange(3)[None], keys, -keys)
         cache = KVCache((pool,), (jnp.array([[1], [2]]),), CacheLayout.whole(TARGET.cache_specs()))
-        return follow_parents(cache, jnp.array([0, 0]), jnp.int32(3)).pools[0]
+        return cache.fork(jnp.array([0, 0]), jnp.array([3, 3]), 4).pools[0]
 
     pool = forked(np.random.default_rng(0).standard_normal((1, 3, 1, 8), np.float32))
     for array in map(np.asarray, (pool.data, pool.scales)):

@@ -12,51 +12,17 @@ import pytest
 from specjax import LLM, BeamSearchParams, SamplingParams
 from specjax.errors import GenerationError, RequestError
 from tests.decode.reference import logits_of
+from tests.engine.beam_reference import CONTEXT, assert_equal, plain_search
 from tests.engine.checks import assert_pool_is_whole, outputs
 from tests.tiny_loras import write_lora
 from tests.tiny_models import tiny_model
 
-CONTEXT = 192
 LONG = BeamSearchParams(beam_width=3, max_tokens=70, ignore_eos=True)
 SHORT = dataclasses.replace(LONG, max_tokens=12)
 
 
 def tokens(seed, length, vocab_size=320):
     return np.random.default_rng(seed).integers(8, vocab_size, size=length).tolist()
-
-
-def plain_search(model, prompt, params, stops=lambda ids: False, shape=lambda logprobs, ids: logprobs):
-    """With a length penalty of 1 and early_stopping="never", which ends only where going on would change nothing."""
-    width = params.beam_width
-    running = [(0.0, [])]
-    ended = []
-    for length in range(1, params.max_tokens + 1):
-        padded = np.zeros((width, CONTEXT), np.int32)
-        for row, (_, ids) in zip(padded, running, strict=False):
-            row[: len(prompt) + len(ids)] = prompt + ids
-        logprobs = jax.nn.log_softmax(np.asarray(logits_of(model, padded))[:, len(prompt) + length - 2])
-        totals = np.array(
-            [total + shape(np.array(row), ids) for row, (total, ids) in zip(logprobs, running, strict=False)]
-        )
-        parents = running
-        running = []
-        for rank, index in enumerate(np.argsort(-totals, axis=None)):
-            parent, token = divmod(int(index), totals.shape[1])
-            total, ids = totals[parent, token], [*parents[parent][1], token]
-            if len(running) == width or total == -np.inf:
-                break
-            if rank < width and (stops(ids) or length == params.max_tokens):
-                ended.append((total / length, ids))
-            if not stops(ids):
-                running.append((total, ids))
-        if not running:
-            break
-    return sorted(ended, reverse=True)[:width]
-
-
-def assert_equal(beams, expected):
-    assert [beam.token_ids for beam in beams] == [ids for _, ids in expected]
-    assert [beam.score for beam in beams] == pytest.approx([score for score, _ in expected], rel=1e-4)
 
 
 @pytest.fixture(scope="module")

@@ -322,12 +322,18 @@ def test_a_bad_prompt_is_refused(llm, prompt, cause):
         llm.generate(prompt)
 
 
+def test_one_beam_after_an_image_is_greedy(llm):
+    prompt = {"prompt": "<image>", "multi_modal_data": {"image": noise(0)}}
+    [[beam]] = llm.beam_search(prompt, BeamSearchParams(beam_width=1, max_tokens=6, ignore_eos=True))
+    [greedy] = llm.generate(prompt, SamplingParams(temperature=0, max_tokens=6, ignore_eos=True, logprobs=0))
+    assert beam.token_ids == greedy.token_ids
+    assert beam.cumulative_logprob == pytest.approx(greedy.cumulative_logprob, abs=1e-4)
+
+
 def test_what_cannot_go_with_media_is_refused(llm):
     prompt = {"prompt": "<image>", "multi_modal_data": {"image": noise(0)}}
     with pytest.raises(RequestError, match="without images"):
         llm.generate(prompt, SamplingParams(prompt_logprobs=0))
-    with pytest.raises(RequestError, match="tokens alone"):
-        llm.beam_search(prompt, BeamSearchParams(beam_width=2))
     with pytest.raises(RequestError, match="raise encoder_cache_tokens"):
         LLM(FOLDERS["idefics3"], encoder_cache_tokens=64).generate(prompt)
     with pytest.raises(RequestError, match="not a data, http, https or file URL"):

@@ -15,6 +15,7 @@ from specjax.model.registry import abstract_model
 from specjax.paged_attention.pages import PAGE_SIZE
 from tests.decode.reference import logits_of
 from tests.devices import pretend_device
+from tests.engine.beam_reference import assert_equal, plain_search
 from tests.engine.checks import assert_pool_is_whole, no_compiling
 from tests.engine.test_families import assert_greedy
 from tests.model.test_families import FOLDERS
@@ -128,9 +129,18 @@ def test_the_pure_function_with_pools_that_were_used_before(name):
         decode.jit_generate(model, *decode.pad_prompts([[1]] * 3), pools=pools, **options)
 
 
+def test_beams_take_their_parents_state_and_wait_for_slots(llm, model):
+    prompts = [text(0, 70), text(1, 1)]
+    params = BeamSearchParams(beam_width=3, max_tokens=20, ignore_eos=True)
+    job = llm.submit(text(2, 9), GREEDY)
+    for prompt, beams in zip(prompts, llm.beam_search(prompts, params), strict=True):
+        assert_equal(beams, plain_search(model, prompt, params))
+    assert_greedy(model, job.results()[0])
+
+
 def test_what_cannot_run_is_refused_by_name(engine, model):
-    with pytest.raises(SpecjaxError, match="Beam search does not run on a model with recurrent layers"):
-        engine.beam_search([[1, 2]], BeamSearchParams(beam_width=2, max_tokens=2))
+    with pytest.raises(SpecjaxError, match="beam_width must be at most max_num_seqs, 3"):
+        engine.beam_search([[1, 2]], BeamSearchParams(beam_width=4, max_tokens=2))
     with pytest.raises(SpecjaxError, match="A model with recurrent layers cannot draft"):
         LLM(model, model)
     with pytest.raises(SpecjaxError, match="Sparse drafting needs a model whose layers all keep keys"):

@@ -4,10 +4,8 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from specjax import BeamSearchParams
+from specjax import LLM, BeamSearchParams
 from specjax.decode import COMPILER_OPTIONS, DraftModel, DynamicTree, Sampling, generate, pad_prompts
-from specjax.decode.beam.search import beam_search
-from specjax.engine.executor import beams
 from tests.tiny_models import tiny_model
 
 pytestmark = pytest.mark.gpu
@@ -49,13 +47,19 @@ def test_without_them_it_waits_in_every_round(tmp_path):
     assert reads_by_the_host(jax.jit(generate, static_argnames="max_tokens"), tmp_path) >= 25
 
 
-def test_beam_search_is_one_graph_too(tmp_path):
-    model, search = small_model(), jax.jit(beam_search, static_argnames="backend", compiler_options=OPTIONS)
-    settings = beams._settings(BeamSearchParams(beam_width=4), 50, (), model.config.vocab_size)
-    arguments = model, model.create_pool(16, 64), *jax.device_put((jnp.ones(64, int), 1, settings)), "mosaic"
-    found, finite, _ = search(*arguments)
-    assert finite and found.lengths.tolist() == [50] * 4
-    assert reads_during(lambda: jax.block_until_ready(search(*arguments)), tmp_path) == 0
+def test_a_burst_of_beam_search_is_one_graph_too(tmp_path):
+    llm = LLM(small_model(), backend="mosaic", max_num_seqs=4, kv_cache_tokens=1024)
+    request = llm._input_processor.search([1], BeamSearchParams(beam_width=4, max_tokens=50, ignore_eos=True))
+    runner = llm._runner
+    runner.admit(0, runner.request_encoder.row(request, 0), [()])
+    runner.prefill([0], runner.chunk_widths[0], [0])
+    runner.begin_search(0, request, [0])
+
+    def twenty_steps():
+        return jax.block_until_ready(runner.search([0], 1, 4, 20, [None]))
+
+    assert twenty_steps().choices.made.sum() == 20
+    assert reads_during(twenty_steps, tmp_path) == 0
 
 
 def test_the_top_k_and_top_p_searches_stay_behind_their_conditions():

@@ -473,6 +473,39 @@ def test_no_control_compiles_after_warm_up(server):
     )
 
 
+def test_choices_may_be_the_best_beams(server):
+    search = {"use_beam_search": True, "beam_width": 4, "length_penalty": 0, "no_repeat_ngram_size": 2} | ENDLESS
+    options = {"n": 3, "max_tokens": 40, "extra": search}
+    reply = strictly(Completion, server.complete(["hi", "ho"], logprobs=0, temperature=0, **options))
+    totals = [sum(choice.logprobs.token_logprobs) for choice in reply.choices]
+    assert (len(set(totals)), reply.usage.completion_tokens) == (6, 240)
+    assert [totals[:3], totals[3:]] == [sorted(totals[:3], reverse=True), sorted(totals[3:], reverse=True)]
+
+    streamed = [""] * 6
+    for chunk in server.complete(["hi", "ho"], stream=True, **options):
+        streamed[chunk.choices[0].index] += chunk.choices[0].text
+    assert streamed == [choice.text for choice in reply.choices]
+    both_ways(server, logprobs=True, **options)
+
+    ranked = server.chat(n=2, extra={"use_beam_search": True, "guided_choice": ["x", "Q"]})
+    assert {choice.message.content for choice in ranked.choices} == {"x", "Q"}
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"length_penalty": 2}, "length_penalty needs use_beam_search"),
+        ({"use_beam_search": True, "top_p": 0.5}, "top_p cannot go with use_beam_search"),
+        ({"use_beam_search": True, "beam_width": 17}, "beam_width must be from n, 1, to 16"),
+        ({"use_beam_search": True, "n": 4, "num_beam_groups": 3}, "num_beam_groups must be"),
+        ({"use_beam_search": True, "echo": True, "logprobs": 1}, "echo cannot go with"),
+    ],
+)
+def test_what_a_beam_search_cannot_honour_is_a_400(server, fields, cause):
+    with pytest.raises(openai.BadRequestError, match=cause):
+        server.complete(extra=fields)
+
+
 def test_sigterm_drains(server):
     metrics = server.settled()
     assert (

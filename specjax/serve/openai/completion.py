@@ -36,6 +36,8 @@ class Completion(ChoicesExchange):
         self._echo = body.echo
         if self._echo and body.prompt_embeds:
             raise refusal("echo", "cannot go with prompt_embeds, which have no text")
+        if self._beams and self._echo and body.logprobs is not None:
+            raise refusal("echo", "cannot go with both logprobs and use_beam_search")
         if body.best_of not in (None, self.n):
             raise refusal("best_of", f"is supported only as {self.n}", "unsupported_value")
         self._top = body.logprobs

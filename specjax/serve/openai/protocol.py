@@ -10,6 +10,7 @@ from specjax.engine.params.controls import GRAMMARS
 from specjax.engine.params.sampling import SamplingParams
 from specjax.serve.errors import ApiError
 from specjax.serve.json_object import ClosedObject, Json, any_of, one_of, refusal
+from specjax.serve.openai.beams import BeamFields
 
 _NOT_OVER_HTTP = ("lora", *GRAMMARS, "processor_args", "return_prompt_logits", "return_generation_logits")
 # `SamplingParams` checks these itself. A body declares only those of them that OpenAI defines otherwise.
@@ -88,14 +89,12 @@ class ModelRequest(ClosedObject):
         return name
 
 
-class GenerationRequest(ModelRequest):
+class GenerationRequest(BeamFields, ModelRequest):
     """What chats and completions share."""
 
     unchecked: ClassVar[Collection[str]] = _SAMPLING.union(INERT)
     neutral: ClassVar[Mapping[str, Any]] = {
         "spaces_between_special_tokens": True,
-        "use_beam_search": False,
-        "length_penalty": 1,
         "truncation_side": "left",
     }
 
