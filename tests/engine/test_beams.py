@@ -14,6 +14,7 @@ import pytest
 from specjax import LLM, BeamSearchParams, load_model
 from specjax.engine.executor import beams
 from specjax.errors import GenerationError, RequestError
+from specjax.pytree import to_words
 from tests.engine.checks import assert_pool_is_whole, no_compiling
 
 GOLDEN = Path(__file__).parents[1] / "golden"
@@ -101,7 +102,7 @@ def test_logits_that_are_not_finite_are_an_error(target):
 
 def test_the_loop_never_copies_the_pool(llm):
     runner = llm._runner
-    words = np.zeros_like(beams.to_words(runner._blank_search(4)))
+    words = jax.device_put(to_words(runner._blank_search(4)), runner.device.fsm_table.sharding)
     program = beams.search.lower(*runner._search_arguments([words], (), 4, 4, 0, ())).compile()
     [pool] = runner.device.state.pools
     copied = re.findall(r"= f32\[([\d,]+)\]\S* copy\(", program.as_text())

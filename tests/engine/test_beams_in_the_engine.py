@@ -51,8 +51,9 @@ def poison(llm):
 def test_beams_fork_across_pages_and_read_nothing_stale(llm, model, length):
     poison(llm)
     prompt = tokens(length, length)
-    [beams] = llm.beam_search([prompt], LONG)
-    assert_equal(beams, plain_search(model, prompt, LONG))
+    params = dataclasses.replace(LONG, max_tokens=65)
+    [beams] = llm.beam_search([prompt], params)
+    assert_equal(beams, plain_search(model, prompt, params))
 
 
 def test_a_search_may_fill_the_pool_and_one_token_more_is_refused(llm, model):
@@ -283,7 +284,7 @@ def test_functions_adapters_and_vectors(tmp_path):
     assert_pool_is_whole(llm)
 
 
-@pytest.mark.parametrize(("length", "sinks"), [(2, 0), (75, 5)])
+@pytest.mark.parametrize(("length", "sinks"), [pytest.param(2, 0, marks=pytest.mark.slow), (75, 5)])
 def test_beams_give_back_the_pages_behind_a_window(length, sinks):
     model = tiny_model(windows=(6, 6), sinks=sinks, max_positions=1024)
     llm = LLM(model, max_num_seqs=2, kv_cache_tokens=15 * 64)

@@ -101,7 +101,7 @@ def _step(speculator: Speculator, prompts: Rows, carry: _Carry) -> _Carry:
             pages.append(grown)
 
     cache = cache.replace(tables=tuple(each.table for each in pages))
-    writing = cache.extend(speculator.backend, prefix=rows.cached, live=live.astype(jnp.int32), mask=1)
+    writing = cache.extend(speculator.backend, prefix=rows.cached * live, live=live.astype(jnp.int32), mask=1)
     final, _, written = speculator.target(rows.window(rows.cached, 1), rows.cached[:, None], writing)
     logits = speculator.target.logits(final, speculator.backend)
     searches = searches.replace(cached=searches.cached + stepping)

@@ -42,6 +42,7 @@ class Searches:
         self._turns = weakref.WeakKeyDictionary[RunningSequence, int]()
         self._clock = itertools.count(1)
         self._step_seconds: dict[Program, float] = {}
+        self._compiling: dict[Program, list[concurrent.futures.Future[None]]] = {}
 
     def plan(self, sequences: Sequence[RunningSequence], seconds: float) -> SearchPlan:
         """The search that has waited longest, and as many others as can run in the same pass."""
@@ -52,14 +53,13 @@ class Searches:
         program = Program("search", min(self._runner.levels.bucket(len(chosen)), most), places)
         timed = self._step_seconds.get(program)
         steps = _FIRST_STEPS if timed is None else round(seconds / timed)
-        return SearchPlan(chosen, program, 1 if asks_host else min(max(steps, 1), MOST_STEPS))
+        return SearchPlan(chosen, program, min(max(steps, 1), MOST_STEPS))
 
     def is_compiled(self, program: Program, *, may_wait: bool) -> bool:
         """It compiles on another thread, so that the other requests go on meanwhile, and new ones start."""
-        if self._runner.compiler.is_compiled(program):
-            return True
-        futures = self._runner.compile([program])
-        return not concurrent.futures.wait(futures, _POLL_SECONDS if may_wait else 0).not_done
+        if program not in self._compiling:
+            self._compiling[program] = self._runner.compile([program])
+        return not concurrent.futures.wait(self._compiling[program], _POLL_SECONDS if may_wait else 0).not_done
 
     def run(self, plan: SearchPlan, totals: Metrics) -> list[Request]:
         """One burst, to its end. Returns the searches that are over."""
