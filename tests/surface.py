@@ -50,7 +50,7 @@ _GIVEN = {
 }
 # Of these classes the docs show the fields and no method.
 _FIELDS_ONLY = {
-    *("DrafterConfig", "LlamaConfig", "SamplingParams", "ServerSettings"),
+    *("BeamSearchParams", "DrafterConfig", "LlamaConfig", "SamplingParams", "ServerSettings"),
     *("DraftModel", "DynamicTree", "Rejection", "SharedNoise", "Simulated", "StaticTree", "Threshold", "Typical"),
 }
 # Of these they show only the members that are listed. Of any other class, they show all.

@@ -71,7 +71,8 @@ class Exchange(abc.ABC):
 
     def engine_params(self, cache_salt: str | None) -> SamplingParams | BeamSearchParams:
         if self._beams:
-            return BeamSearchParams(**self.params.controls() | self._beams | {"cache_salt": cache_salt})
+            settings: Json = self.params.controls() | self._beams | {"cache_salt": cache_salt}
+            return BeamSearchParams(**settings)
         # This names every field, so that no default of the LLM's applies.
         return dataclasses.replace(self.params, cache_salt=cache_salt)
 

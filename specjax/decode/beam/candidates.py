@@ -32,7 +32,9 @@ def find_candidates(
     is_used = (rows.running & controls.used).any()
 
     def shape() -> Logits:
-        shaped = controls.shape(logprobs, rows.history)
+        shaped = lax.cond(
+            controls.any_shaped(rows.running), lambda: controls.shape(logprobs, rows.history), lambda: logprobs
+        )
         return grammar.mask(grammar.tables(fsm_table), grammar.progress.root, shaped, rows.history)
 
     def stops_at(tokens: Int[Array, " B"]) -> Bool[Array, " B"]:

@@ -40,6 +40,6 @@ class BeamFields(ClosedObject):
         for name, value in given.items():
             if name in _NEUTRAL and value not in _NEUTRAL[name]:
                 raise refusal(name, "cannot go with use_beam_search", "unsupported_value")
-        settings = {"beam_width": width, "n": n} | {name: getattr(self, name) for name in _SETTINGS}
+        settings: Json = {"beam_width": width, "n": n} | {name: getattr(self, name) for name in _SETTINGS}
         BeamSearchParams(**settings)  # checks them
         return settings
