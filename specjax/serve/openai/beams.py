@@ -10,9 +10,10 @@ from specjax.engine.params.sampling import SamplingParams
 from specjax.serve.json_object import ClosedObject, Json, any_of, refusal
 
 _CONTROLS = {field.name for field in dataclasses.fields(ControlParams)}
+_OFF = {"temperature": 0, "top_k": -1, "speculate": False}
 # The values of the sampling settings that a search has no quarrel with. Any seed gives the same beams.
 _NEUTRAL = {
-    field.name: (field.default, *{"temperature": [0], "top_k": [-1], "speculate": [False]}.get(field.name, ()))
+    field.name: (field.default, _OFF.get(field.name, field.default))
     for field in dataclasses.fields(SamplingParams)
     if field.name not in {*_CONTROLS, "n", "seed"}
 }
