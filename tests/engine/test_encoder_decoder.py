@@ -50,12 +50,15 @@ def prompt_of(name, decoder=None):
     return {"encoder_prompt": golden(name)["source"][0].tolist(), "decoder_prompt": decoder}
 
 
-def assert_golden_logits(model, name, atol=5e-5):
+def last_logits(model, name):
     expected = golden(name)
     source = expected["source"][0]
     piece = Piece({"mel": source}, 100) if name == "whisper" else text_piece(source)
-    found = logits_of(model.with_source(piece), expected["tokens"])[:, -12:]
-    np.testing.assert_allclose(found, expected["logits"], atol=atol, rtol=0)
+    return logits_of(model.with_source(piece), expected["tokens"])[:, -12:]
+
+
+def assert_golden_logits(model, name):
+    np.testing.assert_allclose(last_logits(model, name), golden(name)["logits"], atol=5e-5, rtol=0)
 
 
 def quick(*names):
@@ -100,12 +103,14 @@ def test_every_drafter_keeps_the_text(name, kind):
 
 @pytest.mark.slow
 def test_a_lookup_drafts_from_the_source():
-    llm = LLM(FOLDERS["flan-t5"], "ngram", **SMALL)
-    source = list(range(100, 140))
-    params = dataclasses.replace(GREEDY, max_tokens=4)
-    [result] = llm.generate({"encoder_prompt": source, "decoder_prompt": source[:10]}, params)
-    [unrelated] = llm.generate({"encoder_prompt": source, "decoder_prompt": list(range(10, 20))}, params)
-    assert result.stats.drafted > unrelated.stats.drafted
+    def counting(logits, seen):
+        return logits.at[seen.tokens[seen.length - 1] + 1].add(1000)
+
+    llm = LLM(FOLDERS["flan-t5"], "ngram", logits_processors=[counting], **SMALL)
+    sources = list(range(100, 160)), list(range(200, 260))
+    copied, new = llm.generate([{"encoder_prompt": each, "decoder_prompt": [110]} for each in sources], GREEDY)
+    assert copied.token_ids == new.token_ids == list(range(111, 151))
+    assert copied.stats.accepted > 25 and new.stats.accepted == 0
 
 
 @pytest.mark.slow
@@ -173,9 +178,8 @@ def test_new_weights_reach_the_encoder_and_nothing_compiles_after_warm_up():
 def test_it_converts_saves_and_quantizes(name, tmp_path):
     assert_golden_logits(load_model(convert(FOLDERS[name], tmp_path / "converted"), "float32"), name)
     assert_golden_logits(load_model(save_model(load_model(FOLDERS[name]), tmp_path / "saved"), "float32"), name)
-    assert_golden_logits(
-        load_model(convert(FOLDERS[name], tmp_path / "int8", quantization="int8"), "float32"), name, 0.3
-    )
+    quantized = load_model(convert(FOLDERS[name], tmp_path / "int8", quantization="int8"), "float32")
+    assert np.corrcoef(last_logits(quantized, name).ravel(), golden(name)["logits"].ravel())[0, 1] > 0.99
 
 
 def test_barts_older_layout_loads_and_a_bias_on_its_logits_is_refused(tmp_path):

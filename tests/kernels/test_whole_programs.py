@@ -8,10 +8,14 @@ import pytest
 
 from specjax import decode
 from specjax.decode.drafters.suffix import Suffix
+from specjax.decode.generation import begin
+from specjax.decode.prefill import prefill_chunk
+from specjax.model.encoders.encoder import Piece
 from specjax.model.loading.config import config_from_json
 from specjax.model.presets import all_presets
 from specjax.model.quantize import quantize
 from specjax.model.registry import abstract_model
+from specjax.model.row_media import RowMedia
 from tests.devices import pretend_device
 from tests.parameters import named
 
@@ -64,3 +68,32 @@ def test_a_generation_lowers(case, hopper):
 
     traced = jax.jit(run).trace(model, np.ones((case.rows, 128), np.int32), np.full(case.rows, 128, np.int32))
     assert case.kernel in traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+@pytest.mark.slow
+def test_a_generation_with_cross_attention_lowers(hopper):
+    sizes = {"layers": 1, "attention_heads": 20, "ffn_dim": 5120}
+    stacks = {f"{stack}_{key}": size for stack in ("encoder", "decoder") for key, size in sizes.items()}
+    model = abstract_model(config_from_json({"model_type": "whisper", "d_model": 1280, **stacks}), "bfloat16")
+
+    def run(model, mel, prompts, lengths):
+        model = model.with_source(Piece({"mel": mel}, 1500))
+        return decode.generate(model, prompts, lengths, max_tokens=64, drafter=Suffix(), backend="mosaic").tokens
+
+    inputs = np.zeros((80, 3000), np.float32), np.ones((2, 4), np.int32), np.full(2, 4, np.int32)
+    assert "paged_attention" in jax.jit(run).trace(model, *inputs).lower(lowering_platforms=("cuda",)).as_text()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("preset", ["gemma-3-4b", "qwen3-8b"])
+def test_a_prefill_with_images_lowers(preset, hopper):
+    settings = {"both_ways": True} if "gemma" in preset else {"rope_sections": (24, 20, 20)}
+    model = abstract_model(config_from_json(all_presets()[preset] | {"num_hidden_layers": 1}), "bfloat16")
+
+    def run(model, prompts, lengths, blocks):
+        media = RowMedia(blocks=blocks, **settings)
+        speculator, state = begin(model.with_media(media), prompts, lengths, max_tokens=8, backend="mosaic")
+        return prefill_chunk(speculator, state.replace(rows=state.rows.replace(media=media)), 512).pools
+
+    inputs = np.ones((1, 2048), np.int32), np.full(1, 2048, np.int32), np.full((1, 4, 3), 16, np.int32)
+    assert "paged_attention" in jax.jit(run).trace(model, *inputs).lower(lowering_platforms=("cuda",)).as_text()

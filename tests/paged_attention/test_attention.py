@@ -77,6 +77,7 @@ SMALL = {
     "step": Case((0, 63, 130, 0), (1, 1, 1, 0), kv_heads=2, dim=128),
     "tree": Case((100,), (30,), queries=32, trailing=32, group=3, dtype="float16"),
     "draft step": Case((61, 0), (80, 3), queries=10, trailing=80, group=1),
+    "a source alone": Case((128, 70, 0), (0, 0, 0), queries=5, group=1),
     "chunk": Case((37,), (140,), queries=150, group=1),
     "heads of 256": Case((200,), (3,), queries=3, dim=256, scale=0.04),
 }
