@@ -139,7 +139,8 @@ def measure(url: str, server: psutil.Process, name: str, seconds: float, repeats
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, epilog="Other arguments are those of specjax serve.")
+    others = "Other arguments, such as MODEL, --drafter and --max-num-seqs, are passed to specjax serve."
+    parser = argparse.ArgumentParser(description=__doc__, epilog=others)
     parser.add_argument("--seconds", type=float, default=4)
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--only", default="", help="a word in the names of the floods to run")
