@@ -487,7 +487,8 @@ def test_choices_may_be_the_best_beams(server):
     assert streamed == [choice.text for choice in reply.choices]
     both_ways(server, logprobs=True, **options)
 
-    ranked = server.chat(n=2, extra={"use_beam_search": True, "guided_choice": ["x", "Q"]})
+    ranking = {"use_beam_search": True, "guided_choice": ["x", "Q"], "bad_words": [[7]]}  # the second EOS
+    ranked = server.chat(n=2, reasoning_effort="none", extra=ranking)
     assert {choice.message.content for choice in ranked.choices} == {"x", "Q"}
 
 
