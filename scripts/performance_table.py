@@ -161,6 +161,8 @@ def _rows(run: Run) -> Iterator[list[str]]:
     settings = run["settings"]
     model, weights = _model(run)
     pages = [] if settings["kv_cache_dtype"] == "auto" else [f"{settings['kv_cache_dtype']} KV cache"]
+    if (share := settings.get("gpu_weights_percent", 1)) < 1:
+        pages.append(f"streamed, with a share of {share:g} on the device")
 
     for row in _timed(run, "rounds"):
         work = ", ".join([_round(row, settings), *pages, f"`{row['backend']}`"])

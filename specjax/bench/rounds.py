@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import gc
 import itertools
+import math
 import tempfile
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -13,7 +14,7 @@ import jax
 import numpy as np
 
 from specjax.bench.measure import trace
-from specjax.bench.measure.bandwidth import measure_bandwidth
+from specjax.bench.measure.bandwidth import measure_bandwidth, measure_bus
 from specjax.bench.measure.experts import DISTINCT_EXPERTS
 from specjax.bench.measure.first_token import FirstToken
 from specjax.bench.measure.limit import round_bytes
@@ -38,8 +39,10 @@ from specjax.bench.workloads.models import (
 )
 from specjax.decode.sampling.accept import Simulated
 from specjax.decode.state import Pools, Speculator
+from specjax.engine.setup.streamed_weights import check_share
 from specjax.engine.setup.weights import snapshot
 from specjax.errors import ConfigError
+from specjax.model.streaming import streamed_bytes
 from specjax.model.target import Target
 from specjax.text.tokenizer import Tokenizer
 
@@ -61,6 +64,7 @@ def run_rounds_benchmark(settings: RoundsSettings, out: Path | None) -> Report:
             f"Rows grow by up to {HEADROOM} tokens and the model has {config.max_positions} positions, so "
             + (f"--context can be at most {longest}" if longest > 0 else "it is too short to be timed")
         )
+    check_share(settings.gpu_weights_percent, config, on_mesh=False)
     if settings.gpt_fast:
         check_gpt_fast_runs(config)
     documents = read_documents(settings.texts, tokenizer, max(settings.contexts))
@@ -77,6 +81,7 @@ def run_rounds_benchmark(settings: RoundsSettings, out: Path | None) -> Report:
 
     report.machine = describe_machine()
     bandwidth = measure_bandwidth(report)
+    bus = measure_bus(report) if settings.gpu_weights_percent < 1 else math.inf
     cases, engines = _compile(settings, tokenizer, prompts, report, out)
 
     while engines:
@@ -90,7 +95,7 @@ def run_rounds_benchmark(settings: RoundsSettings, out: Path | None) -> Report:
 
     for case in cases:
         with noting_failure(case.row):
-            _time(case, bandwidth)
+            _time(case, bandwidth, bus)
             if settings.profile:
                 case.row["host_loop_ms"] = case.loop.time(case.sampled, 1, profiled=True)[0].seconds * 1e3
             _compare(case.row, report.table("rounds"))
@@ -114,7 +119,9 @@ def _compile(
     report: Report,
     out: Path | None,
 ) -> tuple[list[_Case], list[tuple[Row, Future[FirstToken]]]]:
-    target = load_target(settings.model, settings.dtype, settings.quantization, settings.kv_cache_dtype)
+    target = load_target(
+        settings.model, settings.dtype, settings.quantization, settings.kv_cache_dtype, settings.gpu_weights_percent
+    )
     report.machine["dtype"] = str(target.dtype)
     entrants = build_entrants(settings.model, settings.drafters, settings.tree_sizes, target, tokenizer)
     speculators = [
@@ -128,7 +135,7 @@ def _compile(
     with Compiler() as compiler:
         for entrant, speculator in speculators if settings.first_token else ():
             ids = {length: prompts(1, length)[0].tolist() for length in settings.contexts}
-            engine = compiler.submit(FirstToken, speculator, ids)
+            engine = compiler.submit(FirstToken, speculator, ids, settings.gpu_weights_percent)
             engines += [
                 (entrant.columns | {"backend": speculator.backend, "context": length}, engine) for length in ids
             ]
@@ -169,7 +176,7 @@ def _speculator(target: Target, entrant: Entrant, backend: str, settings: Rounds
     return speculator.replace(rule=snapshot(Simulated(modelled_tokens(entrant.drafter))))
 
 
-def _time(case: _Case, bandwidth: float) -> None:
+def _time(case: _Case, bandwidth: float, bus: float) -> None:
     row, loop, speculator = case.row, case.loop, case.loop.speculator
     simulated = isinstance(speculator.rule, Simulated)
     measured = not simulated and row["drafter"] != PLAIN
@@ -178,7 +185,7 @@ def _time(case: _Case, bandwidth: float) -> None:
     if loop.has_experts:
         row["distinct_experts"], expert_bytes = loop.count_experts(case.sampled)
         least_bytes += expert_bytes
-    least_seconds = least_bytes / bandwidth
+    least_seconds = max(least_bytes / bandwidth, streamed_bytes(speculator.target) / bus)
     row |= {
         "acceptance": "simulated" if simulated else "measured" if measured else None,
         "tokens_per_round": tokens,

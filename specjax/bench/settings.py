@@ -82,6 +82,7 @@ class RoundsSettings(DecodingSettings):
     controls: bool = False
     grammar: bool = False
     first_token: bool = True
+    gpu_weights_percent: float = 1
     profile: Path | None = None
     gpt_fast: Path | None = None
     max_loras: int = 0
@@ -90,6 +91,8 @@ class RoundsSettings(DecodingSettings):
     def __post_init__(self) -> None:
         super().__post_init__()
         _check_batches(self.batches)
+        if self.gpu_weights_percent != 1 and self.has_peers:
+            raise ConfigError("The peers keep all weights on the device, so compare them with a run that does")
         if self.max_lora_rank != _LORA_RANK and not self.max_loras:
             raise ConfigError("--max-lora-rank needs --max-loras")
         if self.gpt_fast is None:

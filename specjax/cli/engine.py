@@ -49,6 +49,7 @@ class Engine:
     tensor_parallel_size: Annotated[int, common.option("The number of devices to split the model over.")] = 1
     enable_expert_parallel: Annotated[bool, common.option("Give each of those devices whole experts.")] = False
     pipeline_parallel_size: Annotated[int, common.option("The number of stages to cut the layers into.")] = 1
+    gpu_weights_percent: common.GpuWeightsPercent = 1
     coordinator: Annotated[str | None, common.option("With several hosts: the first one's ADDRESS:PORT.")] = None
     num_hosts: Annotated[int | None, common.option("With --coordinator.", "as the cluster says")] = None
     host_index: Annotated[int | None, common.option("With --coordinator, from 0.", "as the cluster says")] = None

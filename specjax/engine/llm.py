@@ -56,6 +56,7 @@ from specjax.media.transcription import Transcription
 from specjax.media.urls import UrlReader
 from specjax.model.adapters.lora_loader import read_lora
 from specjax.model.parallel.mesh import mesh_of, replicate
+from specjax.model.streaming import slowness
 from specjax.model.target import Target
 from specjax.text.media_parts import take_media, with_media
 from specjax.text.tokenizer import Message, Tokenizer
@@ -86,6 +87,7 @@ class LLM:
         tensor_parallel_size: The number of devices to split the target over; see docs/guide/parallel.md.
         enable_expert_parallel: Give each of those devices some whole experts, in place of a slice of every one.
         pipeline_parallel_size: The number of stages to cut the layers into, each on that many devices of its own.
+        gpu_weights_percent: Below 1, only that share of the layers stays on the device; see docs/guide/streaming.md.
         sliding_window: How many of the latest tokens a layer sees, or that for each layer, in place of the model's.
         attention_sinks: How many of the first tokens stay in sight of a sliding window.
         max_loras: How many LoRA adapters can be loaded at once, each of a rank up to `max_lora_rank`.
@@ -124,6 +126,7 @@ class LLM:
         tensor_parallel_size: int = 1,
         enable_expert_parallel: bool = False,
         pipeline_parallel_size: int = 1,
+        gpu_weights_percent: float = 1,
         sliding_window: int | Sequence[int | None] | None = None,
         attention_sinks: int = 0,
         max_loras: int = 0,
@@ -169,6 +172,7 @@ class LLM:
             enable_expert_parallel,
             quantize_embeddings=quantize_embeddings,
             pipeline_parallel_size=pipeline_parallel_size,
+            gpu_weights_percent=gpu_weights_percent,
         )
         described = model, getattr(drafter, "source", drafter), dtype, quantization, rows, max_model_len
         label = repr([each for each in described if isinstance(each, str | Path | int)])
@@ -200,7 +204,9 @@ class LLM:
         functions = (*own_rules, *logits_processors), tuple(stopping_criteria)
         reads_rows = max_loras or self._sources or self._media.row_settings["rope_sections"]
         may_pack = can_pack(target) and not reads_rows and rule.fidelity is Fidelity.TEXT
-        levels = SpeculationLevels(speculator.drafter, rows, adaptive=adaptive, may_pack=may_pack)
+        levels = SpeculationLevels(
+            speculator.drafter, rows, adaptive=adaptive, may_pack=may_pack, slowness=slowness(target)
+        )
         extras = Extras(target, self._model.abstract, **sizes, **self._media.tables(speculator, max_model_len, rows))
         encoders = Encoders(self._media.encoders, self._model.abstract, extras)
         reserved = self._media.working_bytes(extras.encoder_pages)

@@ -1,6 +1,7 @@
 """The shapes of published models, with random weights, for benchmarks. They have no EOS, so a run never ends early."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -57,10 +58,11 @@ def random_model(
     return fill_random(abstract if quantization is None else quantize(abstract, quantization), seed)
 
 
-def fill_random[M: nnx.Module](abstract: M, seed: int = 0) -> M:
+def fill_random[M: nnx.Module](abstract: M, seed: int = 0, place: Callable[[str, Any], Any] | None = None) -> M:
     """A module like one from `nnx.eval_shape`, with neutral norms, random weights, and everything else zero.
 
-    Each variable is made on the device by a small program that is compiled once per shape.
+    Each variable is made on the device by a small program that is compiled once per shape. `place` is given its
+    dotted path and its value, and may move that before the next is made.
     """
     graph, state = nnx.split(nnx.clone(abstract))
     norms = {path: module for path, module in nnx.iter_modules(abstract) if isinstance(module, RMSNorm)}
@@ -77,6 +79,8 @@ def fill_random[M: nnx.Module](abstract: M, seed: int = 0) -> M:
             variable.set_value(_normal(own_key, like.shape, like.dtype))
         else:
             variable.set_value(jnp.zeros(like.shape, like.dtype))
+        if place:
+            variable.set_value(jax.block_until_ready(place(".".join(map(str, path)), variable.get_value())))
     return nnx.merge(graph, state)
 
 

@@ -28,6 +28,7 @@ from specjax.model.layers.rope import RopeConfig, Rotation
 from specjax.model.parallel.mesh import gather_logits
 from specjax.model.parallel.pipeline import run_in_stages
 from specjax.model.row_media import RowMedia
+from specjax.model.streaming import fetched
 from specjax.model.target import FINAL_STATE, soft_cap
 from specjax.model.weight_map import STANDARD_WEIGHTS, WeightMap
 from specjax.paged_attention.pool import Pool
@@ -127,6 +128,7 @@ class Transformer(nnx.Module, abc.ABC):
         sources = shared_sources(specs)
         entries: dict[int, Array | None] = {}
         indices = range(len(specs))[start:stop]
+        following, stream = fetched(self.layers[indices[0]] if indices else None, stream)
         for index in indices:
             source = sources.get(index, index)
             spec = specs[source]
@@ -138,8 +140,9 @@ class Transformer(nnx.Module, abc.ABC):
                 cache = cache.for_layer(index, None, 0)
             if kind not in rotations:
                 rotations[kind] = self._rotation(positions, *kind)
-            layer = self.layers[index]
-            following = self.layers[index + 1] if index + 1 in indices else None
+            layer = following
+            assert layer is not None
+            following, stream = fetched(self.layers[index + 1] if index + 1 in indices else None, stream)
             place = self.stages.index(index)
             if source in sources.values():
                 sharing = SharingCache(cache, None if source == index else entries[source])

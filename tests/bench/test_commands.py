@@ -38,6 +38,15 @@ def test_rounds_with_forced_acceptance_and_a_profile(bench, tmp_path):
 
 
 @pytest.mark.slow
+def test_a_streamed_models_limit_is_the_time_of_its_bytes_on_the_bus(bench, tmp_path, monkeypatch):
+    monkeypatch.setattr("specjax.bench.rounds.measure_bus", lambda report: 1e6)
+    code, _ = bench("rounds", "llama-160m", "--context", 64, "--gpu-weights-percent", 0, "--out", tmp_path)
+    [row] = Report.load(tmp_path / "rounds.json").tables["rounds"]
+    layer = 4 * (4 * 768 * 768 + 3 * 768 * 3072)
+    assert code == 0 and row["limit_ms"] == pytest.approx(12 * layer / 1e3)
+
+
+@pytest.mark.slow
 def test_rows_with_lora_slots_read_more_and_are_compared_with_those_without(bench, tmp_path):
     code, _ = bench(*ROUNDS, "--max-loras", 2, "--batch", 3, "--no-first-token", "--out", tmp_path)
     bare, adapted = Report.load(tmp_path / "rounds.json").tables["rounds"]

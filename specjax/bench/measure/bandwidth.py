@@ -4,12 +4,14 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
 from specjax.bench.measure.timing import time_passes
 from specjax.bench.results.report import Report
 from specjax.bench.workloads.arrays import random_array
 from specjax.kernels.device import device_profile
+from specjax.model.streaming import on_device, on_host
 
 _GPU_BYTES, _CPU_BYTES = 2**31, 2**28
 _WIDTH = 4096
@@ -31,6 +33,20 @@ def measure_bandwidth(report: Report) -> float:
     rates = {name: moves * size / _seconds(step, matrix) for name, (moves, step) in _TESTS.items()}
     report.tables["bandwidth"] = [{"test": name, "gb_per_s": rate / 1e9} for name, rate in rates.items()]
     return max(rates.values())
+
+
+def measure_bus(report: Report) -> float:
+    """From the host's pinned memory to the device, in bytes a second."""
+    size = _CPU_BYTES if device_profile().is_cpu else _GPU_BYTES // 2
+    array = on_host(np.ones(size, np.int8))
+
+    def run(count: int) -> None:
+        for _ in range(count):
+            jax.block_until_ready(on_device(array))
+
+    rate = size / time_passes(run, most=_MOST_PASSES).seconds
+    report.table("bandwidth").append({"test": "host to device", "gb_per_s": rate / 1e9})
+    return rate
 
 
 def _seconds(step: Callable[[Array, Array], Array], matrix: Array) -> float:

@@ -15,7 +15,7 @@ _ONE_TOKEN = SamplingParams(temperature=0, max_tokens=1)
 class FirstToken:
     """Making one compiles all that these prompts need, which are given by their lengths."""
 
-    def __init__(self, speculator: Speculator, prompts: Mapping[int, list[int]]) -> None:
+    def __init__(self, speculator: Speculator, prompts: Mapping[int, list[int]], gpu_weights_percent: float) -> None:
         llm = LLM(
             speculator.target,
             speculator.drafter,
@@ -23,6 +23,7 @@ class FirstToken:
             backend=speculator.backend,
             max_model_len=max(prompts) + 1,
             max_num_seqs=1,
+            gpu_weights_percent=gpu_weights_percent,
             enable_prefix_caching=False,
         )
         self._calls = {length: functools.partial(llm.generate, [ids], _ONE_TOKEN) for length, ids in prompts.items()}

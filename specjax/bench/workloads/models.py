@@ -15,6 +15,7 @@ from specjax.decode.sampling.accept import SharedNoise
 from specjax.engine.params.drafter_config import DrafterConfig
 from specjax.engine.setup.auto_drafter import choose_drafter
 from specjax.engine.setup.drafters import build_drafter
+from specjax.engine.setup.streamed_weights import check_budget, load_within
 from specjax.engine.setup.weights import snapshot
 from specjax.errors import ConfigError
 from specjax.kernels.device import device_profile
@@ -23,8 +24,12 @@ from specjax.model.draft.dflash import random_dflash, random_dflash2, random_dsp
 from specjax.model.draft.eagle import random_eagle, random_peagle
 from specjax.model.draft.medusa import random_medusa
 from specjax.model.draft.mtp import random_mtp
-from specjax.model.loading.kinds import find_target, load_model, open_target, target_config
-from specjax.model.presets import all_presets, preset_config, random_model
+from specjax.model.layers.linear import linears
+from specjax.model.loading.kinds import find_target, load_model, open_target, target_config, target_layout
+from specjax.model.presets import all_presets, fill_random, preset_config, random_model
+from specjax.model.quantize import quantize
+from specjax.model.registry import abstract_model
+from specjax.model.streaming import Budget
 from specjax.model.target import Target
 from specjax.text.tokenizer import Tokenizer
 
@@ -74,11 +79,31 @@ def tokenizer_of(model: str) -> Tokenizer | None:
     return None if is_preset(model) else Tokenizer.from_folder(find_target(model).folder)
 
 
-def load_target(model: str, dtype: str, quantization: str | None = None, kv_cache_dtype: str = "auto") -> Target:
+def load_target(
+    model: str,
+    dtype: str,
+    quantization: str | None = None,
+    kv_cache_dtype: str = "auto",
+    gpu_weights_percent: float = 1,
+) -> Target:
     settings, chosen = cache_settings(config_of(model), kv_cache_dtype), dtype_of(model, dtype)
+    if gpu_weights_percent < 1:
+        return _streamed(model, chosen, quantization, gpu_weights_percent).configured(**settings)
     if is_preset(model):
         return snapshot(random_model(model, chosen, quantization=quantization)).configured(**settings)
     return snapshot(load_model(model, chosen, quantization=quantization, progress=True)).configured(**settings)
+
+
+def _streamed(model: str, dtype: jnp.dtype, quantization: str | None, share: float) -> Target:
+    if not is_preset(model):
+        target = load_within(target_layout(open_target(model), dtype, quantization), share, progress=True)
+        return Budget.of_model(target, share).placed(target)
+    abstract = abstract_model(preset_config(model), dtype)
+    abstract = abstract if quantization is None else quantize(abstract, quantization)
+    budget = Budget.of_model(abstract, share)
+    check_budget(model, budget)
+    matrices = {f"{path}.weight" for path, _ in linears(abstract)}
+    return budget.placed(fill_random(abstract, place=lambda path, x: budget.place(path, x) if path in matrices else x))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -58,6 +58,7 @@ def rounds(
     dtype: common.Dtype = "auto",
     quantization: common.Quantization = None,
     kv_cache_dtype: common.KvCacheDtype = "auto",
+    gpu_weights_percent: common.GpuWeightsPercent = 1,
     backends: Backends = "auto",
     controls: Annotated[
         bool, typer.Option("--controls", help="Time each row with penalties, logprobs and a grammar too.")
@@ -91,6 +92,7 @@ def rounds(
         quantization=quantization,
         kv_cache_dtype=kv_cache_dtype,
         backends=_list("--backend", backends, str.strip, "names"),
+        gpu_weights_percent=gpu_weights_percent,
         controls=controls,
         grammar=grammar,
         first_token=first_token,

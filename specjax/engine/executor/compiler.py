@@ -15,6 +15,7 @@ from specjax.engine.executor import beams, programs
 from specjax.engine.executor.trace_cache import TraceCache
 from specjax.errors import brief
 from specjax.kernels.device import host_cores
+from specjax.model.streaming import is_on_host
 
 type Build = Callable[[], None]
 
@@ -150,5 +151,7 @@ def _function(program: Program) -> Any:
 def _shape(leaf: Any) -> Any:
     if not isinstance(leaf, jax.Array):
         return leaf
+    if is_on_host(leaf):
+        return jax.ShapeDtypeStruct.like(leaf)
     sharding = leaf.sharding if leaf.committed else None
     return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding, weak_type=leaf.weak_type)

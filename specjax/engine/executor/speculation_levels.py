@@ -29,7 +29,12 @@ class Level(NamedTuple):
 
 
 class SpeculationLevels:
-    def __init__(self, drafter: Drafter, max_num_seqs: int, *, adaptive: bool, may_pack: bool = False) -> None:
+    def __init__(
+        self, drafter: Drafter, max_num_seqs: int, *, adaptive: bool, may_pack: bool = False, slowness: float = 1
+    ) -> None:
+        """Where a step is `slowness` times as long as the device could make it, that many more nodes come free."""
+        self._tokens_per_step = round(device_profile().tokens_per_step * slowness)
+        self._slowness = slowness
         self._may_pack = may_pack
         self.adaptive = adaptive and drafter.size > 1
         self.max_num_seqs = max_num_seqs
@@ -57,15 +62,15 @@ class SpeculationLevels:
 
     def packed_nodes(self, bucket: int, level: int) -> int | None:
         """For each row, on average, if the level is packed."""
-        return max(device_profile().tokens_per_step // bucket, 2) if level > len(self.drafters) else None
+        return max(self._tokens_per_step // bucket, 2) if level > len(self.drafters) else None
 
     def describe(self, bucket: int, level: int) -> Level:
         if level == self.plain:
             return Level(0, 1, 1.0)
         nodes = self.packed_nodes(bucket, level) or self.drafter(level).size
-        step = device_profile().tokens_per_step
+        step = self._tokens_per_step
         verifying = (step + bucket * nodes) / (step + bucket)
-        return Level(self.depth(level), nodes, verifying + (0 if self.lookup else _DRAFTING_STEPS))
+        return Level(self.depth(level), nodes, verifying + (0 if self.lookup else _DRAFTING_STEPS / self._slowness))
 
     def bucket(self, rows: int) -> int:
         """The batch size of the program that runs this many rows."""

@@ -22,6 +22,7 @@ from specjax.kernels.device import device_profile
 from specjax.model.config import ModelConfig
 from specjax.model.parallel.mesh import mesh_of
 from specjax.model.parallel.pipeline import stages_of
+from specjax.model.streaming import bytes_in_flight
 from specjax.model.target import Target
 from specjax.paged_attention.pages import PAGE_SIZE, pages_for
 from specjax.pytree import size_of
@@ -212,7 +213,8 @@ def _working_bytes(target: Target, levels: SpeculationLevels, length: int) -> in
     chunk = min(length, chunk_widths(length)[-1]) * width * 4 * target.dtype.itemsize
     # A burst works on a copy of its rows.
     per_row = 2 * (4 * rows * length + _bytes_of(lambda: levels.drafters[0].create_memory(target, rows)))
-    return max(logits, chunk) + per_row + _replay_bytes(target, levels) + 4 * fsm_table_cells(config.vocab_size)
+    in_a_pass = max(logits, chunk) + _replay_bytes(target, levels) + bytes_in_flight(target)
+    return in_a_pass + per_row + 4 * fsm_table_cells(config.vocab_size)
 
 
 def _replay_bytes(target: Target, levels: SpeculationLevels) -> int:

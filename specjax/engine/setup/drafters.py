@@ -42,6 +42,7 @@ from specjax.model.loading.kinds import head_kind, load_model
 from specjax.model.loading.screening import check_head_fits, is_language_model, screen
 from specjax.model.parallel.placement import map_blocks
 from specjax.model.quantize import quantize
+from specjax.model.streaming import streamed_bytes
 from specjax.model.target import Target
 from specjax.paths import expand
 from specjax.text.tokenizer import Tokenizer, check_same_tokens
@@ -132,6 +133,8 @@ def build_drafter(
         drafter = _lookup(str(source), settings, **settings.given("depth"))
     else:
         if source == "self":
+            if streamed_bytes(target):
+                raise DrafterError("The drafter self reads all the weights, and cannot go with gpu_weights_percent")
             scheme = settings.take("quantization")
             copy = None if scheme is None else map_blocks(functools.partial(quantize, scheme=scheme), target)
             drafter = _language_model(copy, target, settings)

@@ -14,6 +14,7 @@ from specjax.cache.spec import attention_specs
 from specjax.checkpoint.folder import Checkpoint
 from specjax.checkpoint.tensor import float_dtype
 from specjax.checkpoint.token_map import read_token_map
+from specjax.engine.setup.streamed_weights import check_share, load_within, log_budget
 from specjax.engine.setup.weights import NewWeights, cast, snapshot, with_values
 from specjax.errors import ConfigError
 from specjax.kernels.device import device_profile
@@ -29,6 +30,7 @@ from specjax.model.parallel.placement import Placement, plan_stages
 from specjax.model.parallel.sharding import check_divides
 from specjax.model.quantize import quantize, with_quantized_embeddings
 from specjax.model.registry import abstract_model
+from specjax.model.streaming import Budget
 from specjax.model.target import Target
 from specjax.pytree import shapes_of
 from specjax.text.end_of_turn import end_of_turn_ids
@@ -50,6 +52,7 @@ class LoadConfig:
     enable_expert_parallel: bool = False
     quantize_embeddings: bool = False
     pipeline_parallel_size: int = 1
+    gpu_weights_percent: float = 1
 
     @property
     def mesh(self) -> Mesh | None:
@@ -80,6 +83,8 @@ class LoadConfig:
             raise ConfigError("kv_cache_dtype and sliding_window are for attention layers, and this model has none")
         if self.enable_expert_parallel and self.tensor_parallel_size == 1:
             raise ConfigError("enable_expert_parallel needs a tensor_parallel_size above 1")
+        on_mesh = (self.tensor_parallel_size, self.pipeline_parallel_size) != (1, 1)
+        check_share(self.gpu_weights_percent, config, on_mesh=on_mesh)
         if (mesh := self.mesh) is None:
             return
         abstract = abstract_model(config, np.float32)
@@ -117,6 +122,7 @@ class LoadedModel:
     eos: tuple[int, ...]
     token_map: list[int] | None
     placement: Placement | None
+    budget: Budget | None  # if some weights are streamed
 
     @classmethod
     def load(cls, found: FoundTarget, load_config: LoadConfig, *, progress: bool) -> tuple[Self, Target]:
@@ -139,10 +145,15 @@ class LoadedModel:
             if placement := load_config.placement(layout.abstract):
                 target, abstract = _load_split(layout, placement, token_map, progress)
             else:
-                abstract = shapes_of(target := layout.load(progress=progress))
+                target = load_within(layout, load_config.gpu_weights_percent, progress=progress)
+                abstract = shapes_of(target)
 
         abstract = abstract.configured(**load_config.settings(abstract.config))
-        source = cls(abstract, tokenizer, eos, token_map, placement)
+        budget = None
+        if load_config.gpu_weights_percent < 1:
+            budget = Budget.of_model(abstract, load_config.gpu_weights_percent)
+            log_budget(budget)
+        source = cls(abstract, tokenizer, eos, token_map, placement, budget)
         target = target.configured(**load_config.settings(target.config))
         is_reduced = placement is not None and not isinstance(found.model, Target)
         return source, source.placed(target if is_reduced else source.reduced(target))
@@ -155,7 +166,9 @@ class LoadedModel:
         return model if self.token_map is None else reduce_vocabulary(model, self.token_map)
 
     def placed(self, model: Target) -> Target:
-        return self.placement.model(model) if self.placement else snapshot(model)
+        if self.placement:
+            return self.placement.model(model)
+        return self.budget.placed(model) if self.budget else snapshot(model)
 
 
 def _load_split(

@@ -96,11 +96,21 @@ class Layout[M: nnx.Module]:
 
     def loaded_bytes(self) -> int:
         """Of a layout that has passed `check`."""
-        return sum(
-            tensor.nbytes if isinstance(tensor, QuantizedTensor) else math.prod(tensor.shape) * variable.dtype.itemsize
+        return sum(self._loaded_sizes().values())
+
+    def matrix_bytes(self) -> dict[str, int]:
+        """Of each `Linear` as it is loaded, by its path."""
+        sizes = self._loaded_sizes()
+        return {path: sizes[f"{path}.weight"] + sizes.get(f"{path}.bias", 0) for path, _ in linears(self.abstract)}
+
+    def _loaded_sizes(self) -> dict[str, int]:
+        def size(tensor: Tensor, itemsize: int) -> int:
+            return tensor.nbytes if isinstance(tensor, QuantizedTensor) else math.prod(tensor.shape) * itemsize
+
+        return {
+            path: sum(size(self.checkpoint.tensors[name], variable.dtype.itemsize) for name in self.names[path])
             for path, variable in self._variables(nnx.state(self.abstract)).items()
-            for tensor in (self.checkpoint.tensors[name] for name in self.names[path])
-        )
+        }
 
     def float32_tensors(self) -> set[str]:
         """Those that are loaded in float32 whatever the module's dtype is."""

@@ -16,9 +16,7 @@ _CGROUP_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory
 def check_fits_in_memory(name: str, needed: int, devices: Sequence[jax.Device] | None = None) -> None:
     """Refuse weights of `needed` bytes, as loaded, unless they fit when split evenly over the devices."""
     devices = devices or jax.local_devices()[:1]
-    stats = [device.memory_stats() or {} for device in devices]
-    if all(each.get("bytes_limit") for each in stats):
-        free = len(devices) * min(each["bytes_limit"] - each["bytes_in_use"] for each in stats)
+    if (free := free_device_bytes(devices)) is not None:
         where, remedy = f"{len(devices)} x {devices[0].device_kind}", "raise XLA_PYTHON_CLIENT_MEM_FRACTION"
     else:
         free, where, remedy = free_host_bytes(), "this machine", "use a 16-bit --dtype"
@@ -27,6 +25,14 @@ def check_fits_in_memory(name: str, needed: int, devices: Sequence[jax.Device] |
             f"{name} needs {needed / 1e9:.1f} GB for its weights, and {free / 1e9:.1f} GB is free on {where}. "
             f"Shrink it with --quantization, split it over GPUs with --tensor-parallel-size, or {remedy}."
         )
+
+
+def free_device_bytes(devices: Sequence[jax.Device]) -> int | None:
+    """For something that is split evenly over them. None if they have no memory of their own."""
+    stats = [device.memory_stats() or {} for device in devices]
+    if not all(each.get("bytes_limit") for each in stats):
+        return None
+    return len(devices) * min(each["bytes_limit"] - each["bytes_in_use"] for each in stats)
 
 
 def free_host_bytes() -> int:
