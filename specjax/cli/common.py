@@ -19,7 +19,7 @@ Backend = Annotated[str, typer.Option(help="mosaic, xla, or auto: Mosaic kernels
 Quantization = Annotated[
     str | None, typer.Option(help="A scheme, such as int8, fp8 or int4, to pack the weights as they load.")
 ]
-GpuWeightsPercent = Annotated[float, option("From 0 to 1. Below 1, the other weights stream from the host.")]
+GpuWeightsPercent = Annotated[float, typer.Option(help="From 0 to 1. Below 1, the other weights stream from the host.")]
 QuantizeEmbeddings = Annotated[bool, typer.Option(help="Pack the embedding tables in int8.")]
 KvCacheDtype = Annotated[str, typer.Option(help="int8, fp8, or auto: the model's dtype.")]
 Acceptance = Annotated[
