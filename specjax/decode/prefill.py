@@ -37,7 +37,7 @@ def prefill_chunk(speculator: Speculator, state: State, width: int, until: Int[A
     rows = state.rows.replace(cached=jnp.where(active, start + count, start))
     state = state.after(cache).replace(rows=rows.mark(active & (rows.cached == rows.lengths - 1), Status.RUNNING))
 
-    chunk = Chunk(start, count, tokens, taps[:, :, : len(speculator.taps)])
+    chunk = Chunk(start, count, tokens, taps[:, :, : len(speculator.drafter.taps)])
     return state.hand_over(
         speculator.drafter.prefill(state.context(speculator, active), state.memory, chunk), active, chunk
     )
