@@ -251,7 +251,7 @@ def startup(
     max_tokens: Annotated[int, typer.Option(help="The length of their answers.")] = 256,
     out: Annotated[Path | None, typer.Option(callback=common.at_home, help="A folder for JSON, CSV and logs.")] = None,
 ) -> None:
-    """Time the start of specjax generate and specjax serve, with no compiled programs and the second time."""
+    """Time a first and a second start of generate and serve."""
     settings = StartupSettings(
         model=model,
         drafter=drafter,
