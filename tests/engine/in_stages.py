@@ -2,6 +2,8 @@
 
 import collections
 import dataclasses
+import math
+import re
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +20,7 @@ from specjax.decode.state import Speculator
 from specjax.engine.executor import programs
 from specjax.engine.executor.dispatch import Flat, on_each_device
 from specjax.engine.executor.request_encoder import RequestEncoder
+from specjax.engine.setup.weights import cast
 from specjax.model.draft.eagle import random_eagle
 from specjax.model.parallel.mesh import make_mesh, replicate
 from specjax.model.parallel.placement import Placement, plan_stages
@@ -28,9 +31,11 @@ from specjax.model.saving import save_model
 from specjax.model.target import FINAL_STATE
 from specjax.pytree import size_of
 from tests.decode.cases import every_case
+from tests.engine import test_media
 from tests.engine.checks import assert_pool_is_whole, no_compiling, one_table
 from tests.engine.on_eight_devices import GREEDY, PROMPT, REQUESTS, SHAPE, SMALL, ids
 from tests.engine.test_mtp import with_head
+from tests.engine.test_tensor_dump import assert_computed, read
 from tests.model.test_families import FOLDERS
 from tests.tiny_loras import write_lora
 from tests.tiny_models import blurred, tiny_model
@@ -85,19 +90,28 @@ def test_eagle_3_gets_its_taps_from_both_stages_of_two_devices():
     assert [(found, accepted)] == outcomes(LLM(target, drafter, tensor_parallel_size=2, **SMALL), prompt, REQUESTS[1:2])
     assert accepted
 
+    text = programs.burst.lower(*staged._runner._burst_arguments((), 1, 0, 0)).compile().as_text()
+    assert text.count(" collective-permute(") == 1
+    copied = [math.prod(map(int, shape.split(","))) for shape in re.findall(r"f32\[([\d,]+)\]\S* copy\(", text)]
+    [pool] = staged._runner.device.state.pools
+    assert copied and pool.data.size // 4 not in copied
 
-def test_every_tap_and_the_logits_have_the_bits_of_the_same_mesh_without_stages():
-    target = jax.tree.map(lambda array: array.astype(jnp.bfloat16), tiny_model(**SHAPE, num_layers=4))
+
+@pytest.mark.parametrize("name", [None, *(pytest.param(name, marks=pytest.mark.slow) for name in FOLDERS)])
+def test_every_tap_and_the_logits_have_the_bits_of_the_same_mesh_without_stages(name):
+    size, stages = (1, 2) if name else (2, 3)
+    target = cast(load_model(FOLDERS[name]) if name else tiny_model(**SHAPE, num_layers=4), jnp.bfloat16)
     tokens = np.array([PROMPT])
+    taps = (1, FINAL_STATE, *range(target.config.num_layers + 1))
 
     def run(flat):
         model = flat.unflattened()
-        final, taps, _ = model(tokens, np.arange(len(PROMPT))[None], NoCache(), (3, 0, FINAL_STATE, 1, 4, 2, 3))
-        return taps, model.logits(final)
+        final, tapped, _ = model(tokens, np.arange(len(PROMPT))[None], NoCache(), taps)
+        return tapped, model.logits(final)
 
     found = []
-    for count in (1, 3):
-        placed = Placement(make_mesh(2, count), plan_stages(target, count)).model(target)
+    for count in (1, stages):
+        placed = Placement(make_mesh(size, count), plan_stages(target, count)).model(target)
         found.append(jax.jit(lambda flat: on_each_device(run, flat))(Flat.of(placed)))
     jax.tree.map(np.testing.assert_array_equal, *found)
 
@@ -139,7 +153,7 @@ def test_every_feature_gives_the_ids_of_the_same_mesh_without_stages(size, count
     write_lora(tmp_path / "a", target, 0)
     options = SMALL | {"max_loras": 1, "max_prompt_vectors": 4, "tensor_parallel_size": size}
     if size == 1:
-        options |= {"sliding_window": [9, None, None, 9, 9], "kv_cache_dtype": "int8"}
+        options |= {"sliding_window": [9, None, None, 9, 9], "kv_cache_dtype": "int8", "max_num_seqs": 2}
     drafter = DrafterConfig(blurred(target, 0.03), depth=2, top_k=2, tensor_parallel_size=size)
     staged = LLM(target, drafter, pipeline_parallel_size=count, **options)
 
@@ -217,6 +231,34 @@ def test_an_mtp_head_drafts_for_recurrent_layers_in_stages(tmp_path):
     )
     [(found, accepted)] = outcomes(staged, PROMPT, requests)
     assert [(found, accepted)] == outcomes(one, PROMPT, requests) and accepted
+
+
+@pytest.mark.slow
+def test_whole_experts_in_stages_give_the_ids_of_one_device():
+    options = SMALL | {"dtype": "float32"}
+    sizes = {"tensor_parallel_size": 2, "pipeline_parallel_size": 2, "enable_expert_parallel": True}
+    assert ids(LLM(FOLDERS["gpt_oss"], **sizes, **options), [GREEDY]) == ids(
+        LLM(FOLDERS["gpt_oss"], **options), [GREEDY]
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", test_media.FOLDERS)
+def test_media_reach_the_layers_of_every_stage(name):
+    params = SamplingParams(temperature=0, max_tokens=4, ignore_eos=True, logprobs=1)
+    engines = (LLM(test_media.FOLDERS[name], pipeline_parallel_size=count, **test_media.SMALL) for count in (1, 2))
+    one, staged = (llm.chat(test_media.golden_chat(name), params) for llm in engines)
+    assert staged.token_ids == one.token_ids
+    np.testing.assert_allclose(*([each.logprob for each in result.logprobs] for result in (one, staged)), atol=1e-4)
+
+
+@pytest.mark.slow
+def test_each_stage_dumps_every_layer(tmp_path):
+    target = tiny_model(num_layers=3)
+    ids(LLM(target, pipeline_parallel_size=2, dump_tensors=tmp_path / "dump", **SMALL), [GREEDY])
+    jax.effects_barrier()
+    for rank in ("rank-0-0", "rank-1-0"):
+        assert_computed(target, PROMPT, read(tmp_path / "dump" / "000002-round" / rank), 0)
 
 
 @pytest.mark.slow

@@ -45,4 +45,4 @@ def test_two_hosts_give_the_ids_of_one_device(stages, tmp_path):
         for host in hosts:
             host.kill()
     across, alone = json.loads(printed.splitlines()[-1])
-    assert across == alone and len(set(map(tuple, alone))) == 5
+    assert across == alone and len(set(map(tuple, alone))) == 6

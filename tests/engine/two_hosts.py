@@ -28,8 +28,8 @@ def outputs(llm):
     new = blurred(load_model(folder / "model"), 0.5)
     llm.update_weights(new, drafter=new)
     [updated] = llm.generate([[1, 2, 3]], params[0])
-    assert updated.stats.rounds <= 11, "the drafter is the new target, and so is always right"
-    return [beam.token_ids, updated.token_ids, *(result.token_ids for result in results)]
+    accepted = [updated.stats.accepted]  # which shows the drafter's weights, as the text cannot
+    return [beam.token_ids, updated.token_ids, accepted, *(result.token_ids for result in results)]
 
 
 options = {
