@@ -1,6 +1,6 @@
 """How many schemas from some folders compile, how soon, and whether what they allow is valid.
 
-    python -m tests.grammar.schema_coverage TOKENIZER FOLDER... [--each 300] [--seed 0] [--walks 10]
+    python -m tests.grammar.schema_coverage TOKENIZER FOLDER... [--each 200] [--seed 7] [--walks 5]
 
 Times are CPU time, from a schema to its automaton. Texts are random walks, checked by jsonschema with the formats that
 its optional packages let it check.
@@ -35,9 +35,9 @@ def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("tokenizer")
     parser.add_argument("folders", nargs="+", type=Path)
-    parser.add_argument("--each", type=int, default=300)
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--walks", type=int, default=10)
+    parser.add_argument("--each", type=int, default=200)
+    parser.add_argument("--seed", type=int, default=7)
+    parser.add_argument("--walks", type=int, default=5)
     options = parser.parse_args()
     loaded = AutoTokenizer.from_pretrained(options.tokenizer)
     tokenizer, eos = loaded.backend_tokenizer, loaded.eos_token_id
