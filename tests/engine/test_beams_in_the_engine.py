@@ -284,7 +284,8 @@ def test_functions_adapters_and_vectors(tmp_path):
     assert_pool_is_whole(llm)
 
 
-@pytest.mark.parametrize(("length", "sinks"), [pytest.param(2, 0, marks=pytest.mark.slow), (75, 5)])
+@pytest.mark.slow
+@pytest.mark.parametrize(("length", "sinks"), [(2, 0), (75, 5)])
 def test_beams_give_back_the_pages_behind_a_window(length, sinks):
     model = tiny_model(windows=(6, 6), sinks=sinks, max_positions=1024)
     llm = LLM(model, max_num_seqs=2, kv_cache_tokens=15 * 64)
