@@ -35,8 +35,8 @@ class Device:
     chunk_width, chunk_widths, brief_prefill = Runner.chunk_width, WIDTHS, WIDTHS[-1]
     write_fsm_table = write_vectors = last_chunk = broadcaster = None
     compiler = Compiler(None)
-    extras = SimpleNamespace(vector_rows=0)
-    request_encoder = SimpleNamespace(vocab_size=32, row=lambda request, *offsets: request)
+    extras = SimpleNamespace(vector_rows=0, encoder_pages=0)
+    request_encoder = SimpleNamespace(vocab_size=32, both_ways=False, row=lambda request, *offsets: request)
 
     def __init__(self, chance, pages, *, has_pool=True, remembers=True):
         self.chance, self.speculator = chance, SimpleNamespace(drafter=NGram(length=3))
