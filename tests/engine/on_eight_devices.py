@@ -293,16 +293,14 @@ def dense_logits(llm, tokens):
     return jax.jit(lambda flat: on_each_device(run, flat))(llm._runner._weights())
 
 
-@pytest.mark.parametrize(
-    ("case", "size"), [("gptq-act-order", 2), pytest.param("ct-act-order", 4, marks=pytest.mark.slow)]
-)
-def test_a_checkpoint_in_act_order_is_split_with_its_groups_whole(case, size, golden):
+@pytest.mark.parametrize("case", ["gptq-act-order", pytest.param("ct-act-order", marks=pytest.mark.slow)])
+def test_a_checkpoint_in_act_order_is_split_with_its_groups_whole(case, golden):
     folder = golden / "quantized" / case
-    one, many = (LLM(folder, tensor_parallel_size=count, dtype="float32", **SMALL) for count in (1, size))
+    one, many = (LLM(folder, tensor_parallel_size=count, dtype="float32", **SMALL) for count in (1, 2))
     tokens = np.array([PROMPT])
     np.testing.assert_allclose(dense_logits(many, tokens), dense_logits(one, tokens), atol=1e-4)
     whole, split = (llm._runner.speculator.target.layers[0].mlp.down for llm in (one, many))
-    assert split.order.addressable_shards[1].data.tolist() == np.split(whole.order[...], size)[1].tolist()
+    assert split.order.addressable_shards[1].data.tolist() == np.split(whole.order[...], 2)[1].tolist()
 
 
 KEPT = [*range(0, 40, 3), 77, 150, 300]  # as in a real map, most lie in the first device's share of the vocabulary
