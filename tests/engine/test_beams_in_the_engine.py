@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from specjax import LLM, BeamSearchParams, SamplingParams
+from specjax.engine.scheduler import bursts
 from specjax.errors import GenerationError, RequestError
 from tests.decode.reference import logits_of
 from tests.engine.beam_reference import CONTEXT, assert_equal, plain_search
@@ -39,6 +40,13 @@ def llm(engine):
     assert_pool_is_whole(engine)
 
 
+@pytest.fixture
+def short_bursts(monkeypatch):
+    """Bursts are sized by the clock, so on a fast machine a request could end before another has had a turn."""
+    monkeypatch.setattr(bursts, "_LONG_SECONDS", 1e-6)
+    monkeypatch.setattr(bursts, "_SHORT_SECONDS", 1e-6)
+
+
 def poison(llm):
     def fill():
         device = llm._runner.device
@@ -66,7 +74,7 @@ def test_a_search_may_fill_the_pool_and_one_token_more_is_refused(llm, model):
     assert llm.beam_search([prompt], dataclasses.replace(params, max_tokens=None)) == [beams]
 
 
-def test_searches_and_samples_that_preempt_each_other_give_what_they_give_alone(llm):
+def test_searches_and_samples_that_preempt_each_other_give_what_they_give_alone(llm, short_bursts):
     prompts = [tokens(seed, 20 + 15 * seed) for seed in range(3)]
     searches = [
         dataclasses.replace(LONG, no_repeat_ngram_size=2),
@@ -107,7 +115,7 @@ def test_a_search_goes_on_where_it_was_after_it_has_lost_its_cache(llm, changes)
     assert len(lost_at) == 3
 
 
-def test_other_requests_get_tokens_during_a_search_and_it_gets_steps_during_theirs(llm):
+def test_other_requests_get_tokens_during_a_search_and_it_gets_steps_during_theirs(llm, short_bursts):
     llm.beam_search("b", SHORT)
     llm.generate("a")
     order = []
