@@ -46,6 +46,8 @@ class Job:
 
 
 class LLM:
+    is_encoder_decoder = False
+
     class tokenizer:
         def detokenizer(prompt):
             return None

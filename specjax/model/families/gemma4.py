@@ -350,8 +350,10 @@ class Gemma4(Transformer):
     def __init__(self, config: Gemma4Config, *, dtype: DTypeLike = jnp.float32, rngs: nnx.Rngs) -> None:
         super().__init__(config, dtype=dtype, rngs=rngs)
         self.layer_embeddings = LayerEmbeddings(config, dtype, rngs) if config.layer_embedding_size else None
-        readers = [layer for layer, source in enumerate(config.sources) if source is not None]
-        self.weight_map = _WEIGHTS.without_keys(readers)
+
+    @classmethod
+    def weights_of(cls, config: Gemma4Config) -> WeightMap:
+        return _WEIGHTS.without_keys([layer for layer, source in enumerate(config.sources) if source is not None])
 
     def for_tokens(self, tokens: Int[Array, "B Q"], embedded: Hidden, backend: Backend) -> Self:
         if self.layer_embeddings is None:
