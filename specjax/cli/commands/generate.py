@@ -66,7 +66,8 @@ def generate(
         if raw or llm.is_encoder_decoder:
             return {"prompt": text, "multi_modal_data": media} if media else text
         parts = [{"type": kind, kind: file} for kind, files in media.items() for file in files]
-        return llm.apply_chat_template([{"role": "user", "content": [*parts, {"type": "text", "text": text}]}])
+        content = [*parts, {"type": "text", "text": text}] if parts else text
+        return llm.apply_chat_template([{"role": "user", "content": content}])
 
     transcript = Transcript(texts, params.n, as_json=as_json)
     with CompileClock() as clock:

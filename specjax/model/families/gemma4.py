@@ -279,10 +279,6 @@ class _Weights(WeightMap):
         )
         return dataclasses.replace(self, ignored=(*self.ignored, *unused))
 
-    def __hash__(self) -> int:
-        """A model holds one, and so it is part of what `jit` compares."""
-        return hash(self.ignored)
-
 
 _WEIGHTS = _Weights(
     _NAMES,
