@@ -57,7 +57,7 @@ def folder(tmp_path, monkeypatch):
 
 
 def test_a_registered_family_loads_and_passes_the_check(folder):
-    with pytest.raises(CheckpointError, match=r"'uneven' in config\.json is not supported, only gemma3, "):
+    with pytest.raises(CheckpointError, match=r"'uneven' in config\.json is not supported, only bart, chatglm, "):
         load_model(folder)
     register_model("uneven", Uneven)
     model = load_model(folder)

@@ -93,7 +93,8 @@ def test_a_static_tree_ranks_each_nodes_own_logits_and_reports_them():
 
 
 @pytest.mark.parametrize("count", [4, 25])
-def test_a_shortlist_is_the_same_from_shares_of_the_vocabulary(count):
+def test_a_shortlist_is_the_same_from_shares_of_the_vocabulary(count, monkeypatch):
+    monkeypatch.setattr("specjax.decode.drafting.shortlist.EVERY_AXIS", AXIS)  # a `vmap` stands in for the mesh
     logits = RANDOM.standard_normal((2, 3, 30), np.float32)
     logits[..., 1::4] = -np.inf
     columns = np.stack([first + count * logits[..., first::count].argmax(axis=-1) for first in range(count)], axis=-1)
