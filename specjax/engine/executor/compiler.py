@@ -26,9 +26,8 @@ _TRACING = threading.Lock()  # it is Python, and gains nothing from threads
 class Program(NamedTuple):
     kind: str  # the name of its function in `programs` or `beams`
     rows: int = 1
-    size: int = (
-        0  # a burst's speculation level, a prefill's width, a search's places, or the page table that it works on
-    )
+    # A burst's speculation level, a prefill's width, a search's places, or the page table that it works on.
+    size: int = 0
 
 
 class Compiler:

@@ -30,7 +30,7 @@ def multiply_chain(
     counters: Counters,
     upcoming: tuple[Array, ...] = (),
 ) -> tuple[list[Float[Array, "... _"]], Counters]:
-    """Each link's result. The start of the `upcoming` weight may be brought into the card's cache meanwhile."""
+    """Each link's result. Some rows of the `upcoming` weights may be brought into the card's cache meanwhile."""
     if choose_chain(backend, x.dtype, x.size // x.shape[-1], links).backend == "xla":
         results = []
         for link in links:
