@@ -29,8 +29,11 @@ def pytest_configure(config):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not device_profile().is_hopper:
-        pytest.skip("needs a Hopper GPU")
+    if gpu := item.get_closest_marker("gpu"):
+        if "sm80" in gpu.args and not device_profile().has_mma:
+            pytest.skip("needs an NVIDIA GPU from Ampere on")
+        if "sm80" not in gpu.args and not device_profile().is_hopper:
+            pytest.skip("needs a Hopper GPU")
     if item.get_closest_marker("slow"):
         _forget_programs_if_many()
 

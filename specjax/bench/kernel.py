@@ -115,8 +115,8 @@ def run_kernel_benchmark(settings: KernelSettings, out: Path | None) -> Report:
 
 def _attention_backend(requested: str, pool: Pool) -> Backend:
     choice = choose_attention(choose_backend(requested, pool.dtype).backend, pool)
-    if requested == "mosaic" and choice.reason:
-        raise refusal(choice.reason)
+    if requested not in ("auto", "xla") and choice.reason:
+        raise refusal(requested, choice.reason)
     return choice.backend
 
 

@@ -5,6 +5,7 @@ from specjax.checkpoint.quantized.published import stored_scheme
 from specjax.checkpoint.tensor import float_dtype
 from specjax.engine.setup.kernel_plan import kernel_plan
 from specjax.errors import ConfigError
+from specjax.kernels.choice import kernels_for
 from specjax.kernels.device import device_profile
 from specjax.model.config import cache_settings
 from specjax.model.loading.kinds import find_target, target_config
@@ -15,7 +16,7 @@ from specjax.pytree import size_of
 
 
 def model_report(
-    name: str, revision: str | None, dtype: str, quantization: str | None, kv_cache_dtype: str
+    name: str, revision: str | None, dtype: str, quantization: str | None, kv_cache_dtype: str, backend: str
 ) -> list[tuple[str, str]]:
     """Labels and texts."""
     if name.lower() not in all_presets():
@@ -36,8 +37,8 @@ def model_report(
 
     weights = f"{size_of(model) / 1e9:.2f} GB of weights in {quantization or model.dtype}"
     report = [("Model", f"{name}: {config.model_type}, {config.num_layers} layers, {weights}")]
-    for operation, choice in kernel_plan(model).items():
-        reason = f", and not mosaic: {choice.reason}" if choice.reason else ""
+    for operation, choice in kernel_plan(model, backend).items():
+        reason = f", and not {kernels_for(backend)}: {choice.reason}" if choice.reason else ""
         report.append(("Kernel", f"{operation}: {choice.backend}{reason}"))
     return report
 

@@ -18,7 +18,7 @@ from specjax.decode.sampling.accept import Rule, SharedNoise
 from specjax.decode.token_log import TokenLog
 from specjax.decode.tree import MAX_DEPTH, MAX_TREE_SIZE
 from specjax.errors import RequestError
-from specjax.kernels.choice import Backend, choose_backend, refusal
+from specjax.kernels.choice import Backend, choose_backend, kernels_for, refusal
 from specjax.model.target import Target
 from specjax.paged_attention.choice import choose_attention
 from specjax.paged_attention.pages import PAGE_SIZE, PageTable, pages_for
@@ -65,12 +65,13 @@ class Pools(Struct):
         return [*self.target] if self.drafter is None else [*self.target, self.drafter]
 
     def backend(self, requested: str, target: Target) -> Backend:
-        """Whoever asks for "mosaic" by name is told if attention cannot have it."""
+        """Whoever asks for kernels by name is told if attention cannot have it."""
+        kernels = kernels_for(requested)
         objections = [
-            choose_attention("mosaic", pool, biased=target.config.has_distance_bias).reason for pool in self.each()
+            choose_attention(kernels, pool, biased=target.config.has_distance_bias).reason for pool in self.each()
         ]
-        if requested == "mosaic" and any(objections):
-            raise refusal(next(filter(None, objections)))
+        if requested == kernels and any(objections):
+            raise refusal(kernels, next(filter(None, objections)))
         return choose_backend(requested, target.dtype).backend
 
 

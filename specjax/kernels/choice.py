@@ -1,11 +1,12 @@
 """Which kernel runs each operation.
 
 A back end is a preset. Under "xla" everything runs in XLA. Under "mosaic" each operation takes its Hopper kernel,
-unless that objects to the operation's own shape. Shapes are static, so all of this is settled before a program runs.
+unless that objects to the operation's own shape. "mosaic-sm80" is the same with the kernels for any card from Ampere
+on, which fewer operations have. Shapes are static, so all of this is settled before a program runs.
 """
 
 import dataclasses
-from typing import Literal
+from typing import Literal, cast
 
 import jax.numpy as jnp
 from jax.typing import DTypeLike
@@ -13,40 +14,53 @@ from jax.typing import DTypeLike
 from specjax.errors import ConfigError
 from specjax.kernels.device import device_profile
 
-type Backend = Literal["xla", "mosaic"]
+type Backend = Literal["xla", "mosaic", "mosaic-sm80"]
+
+# What "auto" means, by compute capability. A card belongs here once the GPU suite has passed on it.
+_DEFAULTS: dict[tuple[int, ...], Backend] = {(9, 0): "mosaic"}
 
 
 @dataclasses.dataclass(frozen=True)
 class Choice:
     backend: Backend
-    reason: str = ""  # why the Hopper kernel does not run
+    reason: str = ""  # why no kernel runs
 
 
 def check_backend_name(requested: str) -> None:
-    if requested not in ("auto", "xla", "mosaic"):
-        raise ConfigError(f"backend must be 'auto', 'xla' or 'mosaic', not {requested!r}")
+    if requested not in ("auto", "xla", "mosaic", "mosaic-sm80"):
+        raise ConfigError(f"backend must be 'auto', 'xla', 'mosaic' or 'mosaic-sm80', not {requested!r}")
 
 
 def choose_backend(requested: str, dtype: DTypeLike) -> Choice:
-    """Resolve "auto", "xla" or "mosaic" for the default device and a model of this dtype."""
+    """Resolve a back end's name, or "auto", for the default device and a model of this dtype."""
     check_backend_name(requested)
     if requested == "xla":
         return Choice("xla", "backend='xla' was asked for")
-    objection = dtype_objection(dtype) or _device_objection()
-    if objection and requested == "mosaic":
-        raise refusal(objection)
-    return choose_kernel("mosaic", objection)
+    backend = kernels_for(requested)
+    objection = dtype_objection(dtype) or _device_objection(backend)
+    if objection and requested == backend:
+        raise refusal(backend, objection)
+    return Choice("xla", objection) if objection else Choice(backend)
 
 
-def choose_kernel(backend: Backend, objection: str | None) -> Choice:
-    """For one operation, given what its Hopper kernel has against its shape."""
+def kernels_for(requested: str) -> Backend:
+    """The kernels that a request would take, if nothing objected."""
+    if requested in ("mosaic", "mosaic-sm80"):
+        return cast(Backend, requested)
+    return _DEFAULTS.get(device_profile().compute_capability, "mosaic")
+
+
+def choose_kernel(backend: Backend, objection: str | None, *, has_sm80: bool = False) -> Choice:
+    """For one operation, given what its kernel has against its shape."""
     if backend == "xla":
         return Choice("xla", "the back end is xla")
-    return Choice("xla", objection) if objection else Choice("mosaic")
+    if backend == "mosaic-sm80" and not has_sm80:
+        return Choice("xla", "only Hopper has a kernel for it")
+    return Choice("xla", objection) if objection else Choice(backend)
 
 
-def refusal(objection: str) -> ConfigError:
-    return ConfigError(f"The 'mosaic' back end cannot run here: {objection}. Use backend='auto' or 'xla'.")
+def refusal(backend: str, objection: str) -> ConfigError:
+    return ConfigError(f"The {backend!r} back end cannot run here: {objection}. Use backend='auto' or 'xla'.")
 
 
 def dtype_objection(dtype: DTypeLike) -> str | None:
@@ -54,6 +68,8 @@ def dtype_objection(dtype: DTypeLike) -> str | None:
     return None if dtype in (jnp.bfloat16, jnp.float16) else f"it needs bfloat16 or float16, not {dtype}"
 
 
-def _device_objection() -> str | None:
+def _device_objection(backend: Backend) -> str | None:
     device = device_profile()
+    if backend == "mosaic-sm80":
+        return None if device.has_mma else f"it needs an NVIDIA GPU from Ampere on, and this device is {device.kind!r}"
     return None if device.is_hopper else f"it needs a Hopper GPU, and this device is {device.kind!r}"

@@ -31,6 +31,11 @@ class DeviceProfile:
         return self.compute_capability == (9, 0)
 
     @property
+    def has_mma(self) -> bool:
+        """The 16-bit matrix instruction and the asynchronous copies that came with Ampere."""
+        return self.compute_capability >= (8, 0)
+
+    @property
     def has_cudnn_attention(self) -> bool:
         return self.compute_capability >= (8, 0)
 

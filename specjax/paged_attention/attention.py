@@ -32,19 +32,24 @@ def attend(
 ) -> Float[Array, "B Q H D"]:
     """Softmax attention over the slots that `view` shows. Query head h reads key head `h // (H / Hkv)`."""
     scale = score_scale(scale, queries.shape[-1])
-    if choose_attention(backend, pool, biased=distance_bias is not None).backend == "mosaic":
-        from specjax.paged_attention.sm90 import attention as sm90_attention  # Pallas takes a second to import
+    chosen = choose_attention(backend, pool, biased=distance_bias is not None).backend
+    if chosen == "xla":
+        return xla.attend(queries, pool, jnp.asarray(layer), view, scale, sink_logits, distance_bias)
 
-        return sm90_attention.attend(queries, pool, jnp.asarray(layer), view, sink_logits, scale=scale)
-    return xla.attend(queries, pool, jnp.asarray(layer), view, scale, sink_logits, distance_bias)
+    if chosen == "mosaic-sm80":
+        from specjax.paged_attention.sm80.attention import attend as kernel  # Pallas takes a second to import
+    else:
+        from specjax.paged_attention.sm90.attention import attend as kernel
+
+    return kernel(queries, pool, jnp.asarray(layer), view, sink_logits, scale=scale)
 
 
 def store(
     heads: Heads, pool: Pool, layer: Int[Array, ""], addresses: Int[Array, "B Q"], backend: Backend
 ) -> tuple[Float[Array, "B Q H D"], Pool]:
     """The rotated queries, and the pool with the keys and values at these addresses."""
-    if choose_cache_write(backend, pool, 2 * heads.cos.shape[-1]).backend == "mosaic":
-        from specjax.paged_attention.sm90 import store as sm90_store
+    if choose_cache_write(backend, pool, 2 * heads.cos.shape[-1]).backend != "xla":
+        from specjax.paged_attention.sm90 import store as sm90_store  # it needs nothing that Ampere lacks
 
         queries, data = sm90_store.store(heads, pool.data, layer, addresses)
         return queries, pool.replace(data=data)

@@ -9,7 +9,10 @@ _ROTARY_STEP = 16
 
 
 def choose_attention(backend: Backend, pool: Pool, *, biased: bool = False) -> Choice:
-    return choose_kernel(backend, "it adds no bias by distance" if biased else _pool_objection(pool))
+    objection = "it adds no bias by distance" if biased else _pool_objection(pool)
+    if backend == "mosaic-sm80" and isinstance(pool, QuantizedPool):
+        objection = f"it needs 16-bit pages, not {pool.dtype}"
+    return choose_kernel(backend, objection, has_sm80=True)
 
 
 def choose_cache_write(backend: Backend, pool: Pool, rotary_dim: int) -> Choice:
@@ -18,7 +21,7 @@ def choose_cache_write(backend: Backend, pool: Pool, rotary_dim: int) -> Choice:
         objection = f"it needs 16-bit pages, not {pool.dtype}"
     elif rotary_dim % _ROTARY_STEP:
         objection = f"it needs RoPE over a multiple of {_ROTARY_STEP} elements, not {rotary_dim}"
-    return choose_kernel(backend, objection)
+    return choose_kernel(backend, objection, has_sm80=True)
 
 
 def _pool_objection(pool: Pool) -> str | None:

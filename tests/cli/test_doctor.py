@@ -97,6 +97,16 @@ def test_a_models_kernels_are_chosen_one_operation_at_a_time(doctor, monkeypatch
     assert {"attention, heads of 256", "attention, heads of 256, window 512"} <= kernels(out).keys()
 
 
+def test_an_ampere_card_takes_its_kernels_only_when_asked(doctor, monkeypatch):
+    words = ["llama-3.2-1b", "--dtype", "bfloat16"]
+    pretend_device(monkeypatch, compute_capability=(8, 6))
+    _, out = doctor(words=words)
+    assert "--backend mosaic-sm80" in out and all(choice.startswith("xla") for choice in kernels(out).values())
+    asked = kernels(doctor(words=[*words, "--backend", "mosaic-sm80"])[1])
+    assert "only Hopper" in asked.pop("a layer's matmuls as one kernel")
+    assert set(asked.values()) == {"mosaic-sm80"}
+
+
 def test_a_checkpoint_is_described_and_its_options_need_it(doctor, golden):
     code, out = doctor(words=[golden / "families/smollm3"])
     assert code == 0 and {"cache write, RoPE on 0 of 8", "cache write, RoPE on 8 of 8"} <= kernels(out).keys()

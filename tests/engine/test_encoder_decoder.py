@@ -196,7 +196,7 @@ def test_barts_older_layout_loads_and_a_bias_on_its_logits_is_refused(tmp_path):
 def test_t5_reads_past_its_training_length_when_asked_and_says_which_kernel_attends():
     assert LLM(FOLDERS["t5"]).max_model_len == 512
     assert LLM(FOLDERS["t5"], max_model_len=600).max_model_len == 600
-    assert "bias" in dict(_choices(load_model(FOLDERS["t5"])))["attention, heads of 6"].reason
+    assert "bias" in dict(_choices(load_model(FOLDERS["t5"]), "mosaic"))["attention, heads of 6"].reason
 
 
 @pytest.mark.parametrize(

@@ -90,11 +90,11 @@ def copies_of_pools(runner):
     return [shape for shape in copies if math.prod(map(int, shape.split(","))) in sizes]
 
 
-def check(text, target, *, expected=None, lora=None, margin=0.3, exact=0.93, **options):
+def check(text, target, *, expected=None, lora=None, margin=0.3, exact=0.93, backend="mosaic", **options):
     config = DrafterConfig.parse(text)
     if config.source in NETWORKS:
         config = dataclasses.replace(config, source=NETWORKS[config.source](target))
-    options |= {"dtype": "bfloat16", "backend": "mosaic", "adaptive": False, "max_num_seqs": 3, "max_model_len": 512}
+    options |= {"dtype": "bfloat16", "backend": backend, "adaptive": False, "max_num_seqs": 3, "max_model_len": 512}
     llm = LLM(target, config, **options)
     llm._runner.levels.bucket = lambda rows: 3  # one program in place of two
     if lora:

@@ -68,7 +68,7 @@ def kernels(monkeypatch):
         # A small case then reuses its stages, and gives a block several bands.
         return choose(*arguments)._replace(stages=2, blocks=2)
 
-    def copy_bits(words, right, mask, factor, kept):
+    def copy_bits(words, right, mask, factor, kept, layout):
         return (words >> right & mask) * factor & kept
 
     def neighbours(product, width, is_lone):

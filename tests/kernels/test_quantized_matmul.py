@@ -142,7 +142,7 @@ FULL_SIZE = {
 }
 
 
-def move_bits(words, left, mask, ones):
+def move_bits(words, left, mask, ones, layout):
     words = words.view(jnp.uint16)
     return (words << left if left > 0 else words >> -left) & mask | ones
 

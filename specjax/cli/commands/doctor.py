@@ -42,9 +42,16 @@ def doctor(
     dtype: common.Dtype = "auto",
     quantization: common.Quantization = None,
     kv_cache_dtype: common.KvCacheDtype = "auto",
+    backend: common.Backend = "auto",
 ) -> None:
     """Check the install and the devices, and run a tiny model."""
-    if model is None and (revision, dtype, quantization, kv_cache_dtype) != (None, "auto", None, "auto"):
+    if model is None and (revision, dtype, quantization, kv_cache_dtype, backend) != (
+        None,
+        "auto",
+        None,
+        "auto",
+        "auto",
+    ):
         raise ConfigError("These options describe a model; name one, as in `specjax doctor MODEL`")
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # a server may be using the card
     versions = _versions()
@@ -70,7 +77,7 @@ def doctor(
     if model is not None:
         from specjax.cli.model_report import model_report  # imports JAX, which `--help` should not wait for
 
-        for label, text in model_report(model, revision, dtype, quantization, kv_cache_dtype):
+        for label, text in model_report(model, revision, dtype, quantization, kv_cache_dtype, backend):
             _show(label, text)
 
 
@@ -162,6 +169,10 @@ def _describe(device: jax.Device) -> str:
 
 def _backend() -> str:
     from specjax.kernels.choice import choose_backend
+    from specjax.kernels.device import device_profile
 
     choice = choose_backend("auto", "bfloat16")
-    return f"xla, and not mosaic: {choice.reason}" if choice.reason else "mosaic for 16-bit models, and xla for float32"
+    if not choice.reason:
+        return f"{choice.backend} for 16-bit models, and xla for float32"
+    untried = ". `--backend mosaic-sm80` has kernels for it, which are untried" if device_profile().has_mma else ""
+    return f"xla, and not mosaic: {choice.reason}{untried}"

@@ -69,7 +69,7 @@ class TraceCache:
         self._code = _code_digest()  # now, since an upgrade may replace the files under a running server
         self._setting_names = [name for name in sorted(jax.config.values) if not _is_inert(name)]
         _watch_keys()
-        if device_profile().is_hopper:
+        if device_profile().has_mma:
             importlib.import_module("jax.experimental.mosaic.gpu")  # it tells XLA where its kernels' runtime is
 
         self._lock = threading.Lock()

@@ -8,7 +8,7 @@ import jax
 from flax import nnx
 
 from specjax.cache.spec import attention_specs
-from specjax.kernels.choice import Choice, choose_backend
+from specjax.kernels.choice import Backend, Choice, choose_backend, kernels_for
 from specjax.kernels.experts.choice import choose_experts, choose_router
 from specjax.kernels.matmul.chain import choose_chain
 from specjax.kernels.matmul.fused import choose_matmul
@@ -26,37 +26,37 @@ from specjax.paged_attention.pages import PAGE_SIZE
 from specjax.paged_attention.pool import Pool
 
 
-def kernel_plan(model: Target) -> dict[str, Choice]:
+def kernel_plan(model: Target, requested: str = "auto") -> dict[str, Choice]:
     """Operations of one kind and shape are listed once."""
-    backend = choose_backend("auto", model.dtype)
-    plan = dict(_choices(model))
-    return plan if backend.backend == "mosaic" else dict.fromkeys(plan, backend)
+    backend = choose_backend(requested, model.dtype)
+    plan = dict(_choices(model, kernels_for(requested)))
+    return plan if backend.backend != "xla" else dict.fromkeys(plan, backend)
 
 
 def _links(model: Target) -> list[tuple[Link, ...] | None]:
     return [module.links() for _, module in nnx.iter_modules(cast(nnx.Module, model)) if isinstance(module, Layer)]
 
 
-def _choices(model: Target) -> Iterator[tuple[str, Choice]]:
+def _choices(model: Target, backend: Backend) -> Iterator[tuple[str, Choice]]:
     for layer, spec in attention_specs(model.cache_specs()).items():
         pool = jax.eval_shape(functools.partial(Pool.create, 1, 1, spec.kv_heads, PAGE_SIZE, spec.head_dim, spec.dtype))
         rotary_dim = model.config.rope_of(layer).rotary_dim(spec.head_dim)
         window = "" if spec.window is None else f", window {spec.window}"
-        choice = choose_attention("mosaic", pool, biased=model.config.has_distance_bias)
+        choice = choose_attention(backend, pool, biased=model.config.has_distance_bias)
         yield f"attention, heads of {spec.head_dim}{window}", choice
-        yield f"cache write, RoPE on {rotary_dim} of {spec.head_dim}", choose_cache_write("mosaic", pool, rotary_dim)
+        yield f"cache write, RoPE on {rotary_dim} of {spec.head_dim}", choose_cache_write(backend, pool, rotary_dim)
     for mixer in (module for _, module in nnx.iter_modules(cast(nnx.Module, model)) if isinstance(module, Mixer)):
         state = mixer.cache_spec()
         yield (
             f"recurrent scan, {state.heads} heads of {state.key_dim} x {state.value_dim}",
-            choose_scan("mosaic", state),
+            choose_scan(backend, state),
         )
-        yield f"gated norm, groups of {mixer.norm_size}", choose_gated_norm("mosaic", state.dtype, mixer.norm_size)
+        yield f"gated norm, groups of {mixer.norm_size}", choose_gated_norm(backend, state.dtype, mixer.norm_size)
 
     modules = [module for _, module in nnx.iter_modules(model)]  # type: ignore[arg-type]
     for links in jax.eval_shape(_links, model):
         if links is not None:
-            yield "a layer's matmuls as one kernel", choose_chain("mosaic", model.dtype, 1, links[1:])
+            yield "a layer's matmuls as one kernel", choose_chain(backend, model.dtype, 1, links[1:])
     owners = {id(linear): each for each in modules if isinstance(each, Experts | Router) for _, linear in linears(each)}
     in_layers = [(path.split(".", 2)[2], linear) for path, linear in linears(model) if path.startswith("layers.")]
     outside = [(path, linear) for path, linear in linears(model) if not path.startswith(("layers.", "encoder_layers."))]
@@ -66,12 +66,12 @@ def _choices(model: Target) -> Iterator[tuple[str, Choice]]:
         owner = owners.get(id(linear))
         if isinstance(owner, Experts):
             shape = f"{linear.spec.experts} x {rows // linear.spec.experts} x {inputs}"
-            yield f"grouped matmul {name}, {shape}", choose_experts("mosaic", model.dtype, *owner.projections())
+            yield f"grouped matmul {name}, {shape}", choose_experts(backend, model.dtype, *owner.projections())
             continue
         if isinstance(owner, Router):
-            choice = choose_router("mosaic", model.dtype, linear.weight.get_value())
+            choice = choose_router(backend, model.dtype, linear.weight.get_value())
             yield f"routing {name}, {owner.top_k} of {rows} x {inputs}", choice
             if choice.backend == "mosaic":
                 continue
-        choice = choose_matmul("mosaic", model.dtype, linear.matrix(), gated=linear.spec.gate is not None)
+        choice = choose_matmul(backend, model.dtype, linear.matrix(), gated=linear.spec.gate is not None)
         yield f"matmul {name}, {rows} x {inputs}", choice

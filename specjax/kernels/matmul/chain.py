@@ -53,7 +53,7 @@ def multiply_link(x: Float[Array, "... K"], link: Link, backend: Backend, stream
 
 def choose_chain(backend: Backend, dtype: DTypeLike, tokens: int, links: Sequence[Link]) -> Choice:
     """Where the choice is "xla", each link is a `matmul` by itself, and may still take a kernel."""
-    return choose_kernel(backend, None if backend == "xla" else _objection(dtype, tokens, links))
+    return choose_kernel(backend, _objection(dtype, tokens, links) if backend == "mosaic" else None)
 
 
 def _objection(dtype: DTypeLike, tokens: int, links: Sequence[Link]) -> str | None:

@@ -32,23 +32,27 @@ def matmul(
     In 16 bits, a token's result has the same bits however many tokens there are.
     """
     dtype = jnp.dtype(dtype or x.dtype)
-    if choose_matmul(backend, x.dtype, weight, gated=gate is not None).backend == "xla":
+    chosen = choose_matmul(backend, x.dtype, weight, gated=gate is not None).backend
+    if chosen == "xla":
         y = xla.multiply(x if norm is None else norm(x), weight, dtype)
         return xla.finish(y, bias, gate, residual)
 
-    from specjax.kernels.matmul.sm90.dispatch import matmul as sm90_matmul  # Pallas takes a second to import
+    if chosen == "mosaic-sm80":
+        from specjax.kernels.matmul.sm80.kernel import matmul as kernel  # Pallas takes a second to import
+    else:
+        from specjax.kernels.matmul.sm90.dispatch import matmul as kernel
 
     if bias is None or bias.ndim == 1:
-        return sm90_matmul(x, weight, norm, bias, gate, residual, dtype)
+        return kernel(x, weight, norm, bias, gate, residual, dtype)
     # The kernels have room for only one bias.
-    return xla.finish(sm90_matmul(x, weight, norm, None, None, None, dtype), bias, gate, residual)
+    return xla.finish(kernel(x, weight, norm, None, None, None, dtype), bias, gate, residual)
 
 
 def side_by_side(
     x: Float[Array, "... K"], weights: Sequence[Weight], backend: Backend, norm: Norm | None
 ) -> list[Float[Array, "... _"]]:
     """A `matmul` of the same tokens by each weight, with the same bits. For a few tokens it can be one launch."""
-    if any(choose_matmul(backend, x.dtype, weight, gated=False).backend == "xla" for weight in weights):
+    if any(choose_matmul(backend, x.dtype, weight, gated=False).backend != "mosaic" for weight in weights):
         return [matmul(x, weight, backend, norm=norm) for weight in weights]
 
     from specjax.kernels.matmul.sm90 import dispatch
@@ -58,7 +62,7 @@ def side_by_side(
 
 def choose_matmul(backend: Backend, dtype: DTypeLike, weight: Weight, *, gated: bool) -> Choice:
     """`dtype` is that of the tokens, whose number plays no part. The weight may be abstract."""
-    return choose_kernel(backend, dtype_objection(dtype) or _objection(dtype, weight, 1 + gated))
+    return choose_kernel(backend, dtype_objection(dtype) or _objection(dtype, weight, 1 + gated), has_sm80=True)
 
 
 def _objection(dtype: DTypeLike, weight: Weight, halves: int) -> str | None:

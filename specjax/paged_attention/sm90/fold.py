@@ -10,7 +10,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from specjax.kernels.sm90 import Ref
-from specjax.paged_attention.sm90.block import Block, Words
+from specjax.paged_attention.sm90.block import Block
 
 type Part = tuple[Float[Array, "rows D"], Float[Array, " rows"]]  # a lane's 16-bit result, and the log of its total
 type Spread = Callable[[Float[Array, " rows"]], Float[Array, "rows D"]]  # which may have its rows on either axis
@@ -54,18 +54,18 @@ class Fold(NamedTuple):
         return (self.weighted * spread(1 / total)).astype(dtype), self.top + jnp.log2(total)
 
 
-def over_lanes(
+def over_lanes[Ahead](
     block: Block,
-    attend_lane: Callable[[Any, Any, Words], tuple[Fold, Words]],
+    attend_lane: Callable[[Any, Any, Ahead], tuple[Fold, Ahead]],
     start: Callable[[], Fold],
-    words: Words,
+    words: Ahead,
     spread: Spread,
 ) -> Fold:
     """`attend_lane` takes the steps from one number up to another, and passes on the mask of the step after them."""
     if not block.folds:
         return attend_lane(0, block.steps, words)[0]
 
-    def add_lane(lane: Array, carry: tuple[Fold, Array, Words]) -> tuple[Fold, Array, Words]:
+    def add_lane(lane: Array, carry: tuple[Fold, Array, Ahead]) -> tuple[Fold, Array, Ahead]:
         so_far, first, words = carry
         last = block.lane_end(lane)
         own, words = attend_lane(first, last, words)

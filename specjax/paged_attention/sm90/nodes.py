@@ -71,10 +71,10 @@ def attend_near(
         grid_names=("block",),
         kernel_name="paged_attention_nodes",
         compiler_params=COMPILER_PARAMS,
-    )(in_eights(queries.reshape(-1, size, dim)), pool.data, layer[None], *_records(pool, view), far)
+    )(in_eights(queries.reshape(-1, size, dim)), pool.data, layer[None], *near_records(pool, view), far)
 
 
-def _records(pool: Pool, view: View) -> tuple[Int[Array, "B N 5"], Int[Array, "B N 128"]]:
+def near_records(pool: Pool, view: View) -> tuple[Int[Array, "B N 5"], Int[Array, "B N 128"]]:
     """For each node, how many near pages it has and their masks, and where in a layer each of their keys lies.
 
     They depend on no layer, so XLA computes them once for a forward pass.

@@ -1,0 +1,1 @@
+"""The fused matmul for compute capability 8.0 and later."""

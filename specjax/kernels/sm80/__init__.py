@@ -1,0 +1,1 @@
+"""What the kernels for compute capability 8.0 and later share. They use neither `wgmma` nor the copy engine."""
