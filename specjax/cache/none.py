@@ -1,10 +1,11 @@
 """No cache at all, for a whole sequence that passes at once, as in training."""
 
+import dataclasses
 from typing import Literal, Self
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from specjax.cache.recurrent import FromZeros
 from specjax.kernels.choice import Backend
@@ -13,8 +14,14 @@ from specjax.paged_attention.heads import Heads, score_scale
 from specjax.pytree import Struct, static
 
 
-class NoCache(Struct, FromZeros):
-    """Each token sees those before it, and nothing is kept."""
+class WholeSequence(Struct, FromZeros):
+    """Each token sees those before it, and as many after it as `ahead` says."""
+
+    ahead: Int[Array, "B T"] | None = dataclasses.field(default=None, kw_only=True)
+
+
+class NoCache(WholeSequence):
+    """Nothing is kept."""
 
     window: int | None = static(default=None)
     sinks: int = static(default=0)
@@ -31,6 +38,9 @@ class NoCache(Struct, FromZeros):
         _, length, _, head_dim = queries.shape
         if heads.sink_logits is not None:
             return self._with_sink_logits(queries, keys, values, heads.scale, heads.sink_logits), self
+        if self.ahead is not None:
+            seen = jnp.arange(length) <= (jnp.arange(length) + self.ahead)[:, None, :, None]
+            return jax.nn.dot_product_attention(queries, keys, values, mask=seen, scale=heads.scale), self
         mask = None
         bias = None
         implementation: Literal["cudnn", "xla"] = "xla"

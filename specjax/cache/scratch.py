@@ -6,16 +6,16 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from specjax.cache.layout import CacheLayout
+from specjax.cache.none import WholeSequence
 from specjax.cache.paged import KVCache
-from specjax.cache.recurrent import FromZeros
 from specjax.cache.spec import CacheSpec, LayerSpec
 from specjax.kernels.choice import Backend
 from specjax.paged_attention.heads import Heads
 from specjax.paged_attention.pages import PAGE_SIZE, pages_for
-from specjax.pytree import Struct, static
+from specjax.pytree import static
 
 
-class ScratchCache(Struct, FromZeros):
+class ScratchCache(WholeSequence):
     specs: tuple[LayerSpec, ...] = static()
     backend: Backend = static()
     spec: LayerSpec = static(default=None)  # of the next layer
@@ -30,5 +30,6 @@ class ScratchCache(Struct, FromZeros):
         layout = CacheLayout.whole([self.spec])
         table = 1 + jnp.arange(batch * width).reshape(batch, width)
         empty = KVCache(layout.create_pools([1 + table.size], PAGE_SIZE), (table,), layout)
-        cache = empty.extend(self.backend, prefix=jnp.zeros(batch, int), live=jnp.full(batch, length), mask=length)
+        live = jnp.full(batch, length)
+        cache = empty.extend(self.backend, prefix=jnp.zeros(batch, int), live=live, mask=length, ahead=self.ahead)
         return cache.for_layer(0, self.spec.window, self.spec.sinks).attend(0, heads)[0], self

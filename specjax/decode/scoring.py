@@ -44,8 +44,12 @@ def _check(model: Target, tokens: Any) -> None:
         )
     if tokens.shape[1] > config.max_positions:
         raise RequestError(f"There are {tokens.shape[1]} tokens, and the model has {config.max_positions} positions")
-    if not isinstance(tokens, jax.core.Tracer) and not 0 <= tokens.min() <= tokens.max() < config.vocab_size:
+    if isinstance(tokens, jax.core.Tracer):
+        return
+    if not 0 <= tokens.min() <= tokens.max() < config.vocab_size:
         raise RequestError(f"tokens must be from 0 to {config.vocab_size - 1}; pad with any of those, such as 0")
+    if config.infilling:
+        config.infilling.check(np.asarray(tokens))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -90,4 +94,6 @@ def _forward(model: Target, tokens: Int[Array, "B T"], cache: ModelCache) -> Flo
     scores = jax.lax.map(score, (in_parts(final), in_parts(tokens[:, 1:])))
     scores = scores.swapaxes(0, 1).reshape(batch, -1)[:, : length - 1]
     is_bad = jnp.cumsum((tokens < 0) | (tokens >= model.config.vocab_size), axis=1) > 0
+    if infilling := model.config.infilling:
+        is_bad |= ~infilling.has_blank(tokens)[:, None]
     return jnp.where(is_bad[:, 1:], jnp.nan, scores)

@@ -57,10 +57,11 @@ class _Oracle(Drafter):
 
 @dataclasses.dataclass(frozen=True)
 class _Source:
-    """What an encoder-decoder model reads in every check. For any other model it changes nothing."""
+    """What an encoder-decoder model reads in every check, and the tokens that a model needs in every prompt."""
 
     start: tuple[int, ...] = ()
     piece: Piece | None = None
+    end: tuple[int, ...] = ()
 
     @classmethod
     def of(cls, target: Target, given: ArrayLike | None) -> Self:
@@ -68,13 +69,20 @@ class _Source:
         if not isinstance(config, EncoderDecoderConfig):
             if given is not None:
                 raise ConfigError("source is for an encoder-decoder model")
-            return cls()
+            infilling = config.infilling
+            return cls(end=(infilling.generation_mask, infilling.start_token)) if infilling else cls()
         random = np.random.default_rng(0)
         if config.audio_shape is None:
             ids = random.integers(config.vocab_size, size=PAGE_SIZE + 5) if given is None else np.ravel(given)
             return cls((config.start_token,), text_piece(ids.tolist()))
         mel = random.standard_normal(config.audio_shape) if given is None else np.reshape(given, config.audio_shape)
         return cls((config.start_token,), Piece({"mel": mel.astype(np.float32)}, mel.shape[1] // 2))
+
+    def framed(self, ids: list[int]) -> list[int]:
+        """As many tokens, with those that are needed in their places and no earlier."""
+        filler = min({0, 1, 2} - {*self.end})
+        inner = [filler if token in self.end else token for token in ids[len(self.start) : len(ids) - len(self.end)]]
+        return [*self.start, *inner, *self.end]
 
     def prompt(self, ids: list[int]) -> Prompt:
         if self.piece is None:
@@ -141,10 +149,13 @@ def check_model(
         found = _whole_logits(read.model(target), np.atleast_2d(tokens))
         compare("golden logits", found, np.reshape(logits, found.shape))
 
-    prompt = np.random.default_rng(0).integers(target.config.vocab_size, size=prompt_length).tolist()
-    prompt[: len(read.start)] = read.start
+    prompt = read.framed(np.random.default_rng(0).integers(target.config.vocab_size, size=prompt_length).tolist())
+    if target.config.infilling:
+        report.skipped["chunked prefill"] = "its prompt attends both ways, and is one chunk"
     blind = _poisoned_engine(target, np.zeros(length, np.int32))
-    plain = generate("plain steps", blind, dataclasses.replace(_PARAMS, return_prompt_logits=True))
+    plain = generate(
+        "plain steps", blind, dataclasses.replace(_PARAMS, return_prompt_logits=not target.config.infilling)
+    )
     text = np.array(prompt + plain.token_ids, np.int32)
     knowing = _poisoned_engine(target, text)
     if generate("trees", knowing).stats.accepted < _NEW_TOKENS // 2:
@@ -168,11 +179,8 @@ def _check_bits(target: Target, prompt: list[int], read: _Source) -> None:
     text = prompt + plain.token_ids
     room = min(2 * length, target.config.max_positions)
     llm = LLM(target, _Oracle(jnp.asarray(text)), adaptive=False, max_model_len=room, max_num_seqs=2)
-    cold, _ = llm.generate([read.prompt(prompt), read.prompt(prompt[::-1])], params)
-    warm, _ = llm.generate([read.prompt(prompt), read.prompt(prompt[:1])], params)
-    [scored] = llm.generate(
-        [read.prompt(text)], dataclasses.replace(params, max_tokens=1, prompt_logprobs=0, cache_salt="cold")
-    )
+    cold, _ = llm.generate([read.prompt(prompt), read.prompt(read.framed(prompt[::-1]))], params)
+    warm, _ = llm.generate([read.prompt(prompt), read.prompt(read.framed(prompt[:1]))], params)
 
     def values(logprobs: Any) -> list[float]:
         return [each.logprob for each in logprobs]
@@ -181,9 +189,12 @@ def _check_bits(target: Target, prompt: list[int], read: _Source) -> None:
     ways = {
         "in trees, beside another row": values(cold.logprobs),
         "after a cached prefix": values(warm.logprobs),
-        "as a prompt": values((scored.prompt_logprobs or [])[len(prompt) :]),
         "in token_logprobs": token_logprobs(read.model(target), np.array([text]))[0, len(prompt) - 1 :].tolist(),
     }
+    if not target.config.infilling:
+        scoring = dataclasses.replace(params, max_tokens=1, prompt_logprobs=0, cache_salt="cold")
+        [scored] = llm.generate([read.prompt(text)], scoring)
+        ways["as a prompt"] = values((scored.prompt_logprobs or [])[len(prompt) :])
     for way, found in ways.items():
         if found != expected:
             raise ModelError(

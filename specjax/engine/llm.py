@@ -202,7 +202,7 @@ class LLM:
         speculator = _speculator(target, drafting, rule, backend).replace(observer=observer)
         own_rules: list[LogitsProcessor] = [self._sources.speech] if self._sources and self._sources.speech else []
         functions = (*own_rules, *logits_processors), tuple(stopping_criteria)
-        reads_rows = max_loras or self._sources or self._media.row_settings["rope_sections"]
+        reads_rows = max_loras or self._sources or self._media.row_settings["rope_sections"] or target.config.infilling
         may_pack = can_pack(target) and not reads_rows and rule.fidelity is Fidelity.TEXT
         levels = SpeculationLevels(
             speculator.drafter, rows, adaptive=adaptive, may_pack=may_pack, slowness=slowness(target)
@@ -221,6 +221,7 @@ class LLM:
             drafting.depth,
             first_feature=extras.vector_rows,
             source_pages=self._sources.most_pages if self._sources else 0,
+            infilling=target.config.infilling,
             **self._media.row_settings,
         )
         request_encoder.check_functions()

@@ -8,6 +8,7 @@ from jax.typing import DTypeLike
 
 from specjax.errors import ConfigError
 from specjax.kernels.activations import Activation
+from specjax.model.infilling import Infilling
 from specjax.model.layers.norm import RMSNorm
 from specjax.model.layers.rope import LongRopeScaling, RopeConfig
 from specjax.paged_attention.windows import widest
@@ -58,6 +59,11 @@ class ModelConfig:
     def has_distance_bias(self) -> bool:
         """Whether its attention is given one; see `Heads`."""
         return False
+
+    @property
+    def infilling(self) -> Infilling | None:
+        """For a model whose prompt attends both ways."""
+        return None
 
     def rope_of(self, layer: int) -> RopeConfig:
         return self.rope

@@ -21,6 +21,12 @@ class RowMedia(Struct):
     both_ways: bool = static(default=False)  # whether the features of a block see each other
     # mRoPE: how many of a head's pairs turn with time, with the row and with the column. They take turns.
     rope_sections: tuple[int, ...] | None = static(default=None)
+    blank: Int[Array, " #B"] | None = None  # the slot that the answer fills, after one block; see `Infilling`
+
+    @property
+    def has_own_positions(self) -> bool:
+        """Whether RoPE takes `rope_positions` in place of the slots."""
+        return bool(self.rope_sections) or self.blank is not None
 
     def row(self, index: Int[Array, ""]) -> Self:
         return jax.tree.map(lambda x: x.at[index, None].get(mode="clip"), self)
@@ -32,6 +38,16 @@ class RowMedia(Struct):
         return jnp.sum(size - 1 - index, axis=-1, where=(index >= 0) & (index < size))
 
     def rope_positions(self, slots: Int[Array, "B Q"], pairs: int) -> Int[Array, "B Q pairs"]:
+        return self._on_three_axes(slots, pairs) if self.blank is None else self._in_a_blank(slots, pairs)
+
+    def _in_a_blank(self, slots: Int[Array, "B Q"], pairs: int) -> Int[Array, "B Q pairs"]:
+        """The first half of the pairs stay at the blank through the answer, and the others count its tokens from 1."""
+        assert self.blocks is not None and self.blank is not None
+        in_answer = jnp.maximum(slots - self.blocks[:, :, 2] + 1, 0)
+        in_context = jnp.where(in_answer > 0, self.blank[:, None], slots)
+        return jnp.where(np.arange(pairs) < pairs // 2, in_context[..., None], in_answer[..., None])
+
+    def _on_three_axes(self, slots: Int[Array, "B Q"], pairs: int) -> Int[Array, "B Q pairs"]:
         """A block takes as many positions as its longer side has features, and text has one on all three axes."""
         assert self.rope_sections is not None
         index, rows, columns = self._within(slots)

@@ -12,11 +12,12 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from specjax.cache.layout import CacheLayout
+from specjax.cache.none import WholeSequence
 from specjax.cache.shared import SharingCache
 from specjax.cache.spec import CacheSpec, LayerSpec, ModelCache, attention_specs, is_recurrent, shared_sources
 from specjax.cache.stages import ONE_STAGE, Stages
 from specjax.checkpoint.settings import Json
-from specjax.errors import DrafterError
+from specjax.errors import ConfigError, DrafterError
 from specjax.kernels.choice import Backend
 from specjax.kernels.invariant import settled, stored
 from specjax.model.config import ModelConfig
@@ -91,6 +92,8 @@ class Transformer(nnx.Module, abc.ABC):
         return tuple(specs)
 
     def create_pool(self, num_pages: int, page_size: int) -> Pool:
+        if self.config.infilling:
+            raise DrafterError("A model whose prompt attends both ways cannot draft; use a lookup")
         if is_recurrent(self.cache_specs()):
             raise DrafterError("A model with recurrent layers cannot draft; use a trained head or a lookup")
         if shared_sources(self.cache_specs()):
@@ -155,7 +158,7 @@ class Transformer(nnx.Module, abc.ABC):
         return states, cache
 
     def _rotation(self, positions: Int[Array, "B Q"], rope: RopeConfig, head_dim: int) -> Rotation:
-        if self.media is not None and self.media.rope_sections:
+        if self.media is not None and self.media.has_own_positions:
             positions = self.media.rope_positions(positions, rope.rotary_dim(head_dim) // 2)
         return Rotation.at(positions, rope, head_dim)
 
@@ -164,6 +167,8 @@ class Transformer(nnx.Module, abc.ABC):
     ) -> tuple[Hidden, Float[Array, "B Q taps H"], C]:
         embedded = self.embed(tokens)
         model = self.for_tokens(tokens, embedded, cache.backend)
+        if self.config.infilling and self.media is None:
+            model, cache = model._for_whole_sequence(tokens, positions, cache)
         if self.stages.count == 1:
             states, cache = model.run_layers(embedded, positions, cache)
         else:
@@ -172,6 +177,15 @@ class Transformer(nnx.Module, abc.ABC):
         states.append(final)
         tapped = jnp.stack([states[tap] for tap in taps], axis=2) if taps else final[:, :, None][:, :, :0]
         return final, tapped, cache
+
+    def _for_whole_sequence(
+        self, tokens: Int[Array, "B T"], positions: Int[Array, "B T"], cache: Any
+    ) -> tuple[Self, Any]:
+        """Outside the engine, only a pass over all tokens can tell where the context ends."""
+        if self.config.infilling is None or not isinstance(cache, WholeSequence):
+            raise ConfigError("This model's prompt attends both ways; run it with LLM or token_logprobs")
+        media = self.config.infilling.row_media(tokens)
+        return self.with_media(media), cache.replace(ahead=media.ahead(positions))
 
     def _run_stages[C: ModelCache](
         self, x: Hidden, positions: Int[Array, "B Q"], cache: C, taps: tuple[int, ...]

@@ -57,6 +57,7 @@ class WeightMap:
         names: dict[str, tuple[str, ...]] = {
             "embedding.weight": (root.embedding_weight,),
             "norm.weight": (root.norm_weight,),
+            "norm.bias": (f"{root.model}.{root.norm}.bias",),
             "head.weight": (root.head_weight,),
         }
         for index in range(num_layers):

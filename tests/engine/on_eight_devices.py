@@ -97,6 +97,11 @@ def test_a_family_passes_check_model_on_a_mesh(name):
     assert "two devices" in check_model(FOLDERS[name]).errors
 
 
+@pytest.mark.slow
+def test_a_prompt_that_attends_both_ways_passes_check_model_on_a_mesh():
+    assert "two devices" in check_model(FOLDERS["chatglm"].parents[1] / "chatglm-6b").errors
+
+
 def test_state_of_a_new_kind_must_say_how_devices_share_it():
     class Recurrent(Struct):
         state: jax.Array

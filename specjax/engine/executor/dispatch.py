@@ -82,7 +82,7 @@ class Flat(Struct):
         )
         if self.adapters and adapter is not None:
             target = self.adapters.apply(target, adapter)
-        if media is not None and media.rope_sections:
+        if media is not None and media.has_own_positions:
             target = target.with_media(media)
         speculator = speculator.replace(target=target)
         return speculator if media is None or not self.source_pools else reading(speculator, self.source_pools, media)

@@ -28,6 +28,7 @@ from specjax.engine.requests.output import Output
 from specjax.engine.requests.request import Request
 from specjax.errors import ConfigError, brief
 from specjax.model.adapters.lora import NO_ADAPTER
+from specjax.model.infilling import Infilling
 from specjax.model.row_media import RowMedia
 from specjax.paged_attention.pages import SPARE_PAGE
 
@@ -48,6 +49,7 @@ class RequestEncoder:
     most_blocks: int = 0  # of features in a prompt, where the decoder has to know them; see `RowMedia`
     both_ways: bool = False
     rope_sections: tuple[int, ...] | None = None
+    infilling: Infilling | None = None
 
     @property
     def top_logprobs(self) -> int:
@@ -119,7 +121,7 @@ class RequestEncoder:
             "predicted_from": _int(predicted_from),
             "recalled_from": _int(recalled_from),
             "draft_settings": self._draft_settings(request) if self.most_drafts else None,
-            "media": self._media(placed),
+            "media": self.infilling.row_media(tokens) if self.infilling else self._media(placed),
         }
 
     def _media(self, placed: Sequence[tuple[MediaItem, Sequence[int] | None]]) -> RowMedia | None:

@@ -92,7 +92,7 @@ class Runner:
             weakref.finalize(self, self.broadcaster.close)
         self.compiler = Compiler(None if mesh else traces)
         profile = device_profile()
-        self.chunk_widths = chunk_widths(capacity.max_model_len)
+        self.chunk_widths = chunk_widths(capacity.max_model_len, speculator.target.config)
         self.brief_prefill = profile.prefill_between_bursts
         self._group_size = profile.prefill_batch if capacity.max_num_seqs >= profile.prefill_batch else 1
         self.last_chunk: Array | None = None  # ready when the last prefill or catch-up is done

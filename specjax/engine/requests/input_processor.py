@@ -123,6 +123,7 @@ class InputProcessor:
             "salt": self._salt(params, adapter),
             "vectors": vectors,
             "media": media,
+            "context": self._context(ids, params),
             "adapter": adapter,
         }
         return [
@@ -210,6 +211,17 @@ class InputProcessor:
             self._check_tag(tag)
         if params.processor_args and not self._runner.request_encoder.has_functions:
             raise RequestError("processor_args are for logits_processors and stopping_criteria, and this LLM has none")
+
+    def _context(self, ids: list[int], params: SamplingParams) -> int:
+        infilling = self._runner.request_encoder.infilling
+        if infilling is None:
+            return 0
+        if params.prompt_logprobs is not None or params.return_prompt_logits:
+            raise RequestError(
+                "This model's prompt attends both ways, so it has no prompt_logprobs or return_prompt_logits. "
+                "token_logprobs scores an answer."
+            )
+        return infilling.context_length(ids)
 
     def _check_tag(self, tag: str) -> None:
         tokenizer = self.need_tokenizer("leave out reasoning_end")

@@ -1,6 +1,7 @@
 """One sample of one prompt, on its way through the engine."""
 
 import dataclasses
+import hashlib
 from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
@@ -41,6 +42,7 @@ class Request:
     salt: bytes | None = None  # what its prefix is cached under, if it is cached
     vectors: Vectors | None = None
     media: tuple[MediaItem, ...] = ()
+    context: int = 0  # how many of its first tokens attend both ways
     adapter: Adapter | None = None
     pin: bool = False
     search: BeamSearch | None = None  # then the row only holds the prompt, and `output` stays empty
@@ -93,14 +95,25 @@ class Request:
         """For the prefix cache, of its first `length` tokens."""
         if self.pin:
             return self.pinned_keys(length)
-        return [] if self.salt is None else page_keys(self.tokens[:length], self.salt, self.vectors, self.media)
+        if self.salt is None:
+            return []
+        return page_keys(self.tokens[:length], self._context_salt() + self.salt, self.vectors, self.media)
 
     def pinned_keys(self, length: int) -> list[bytes]:
         """What those pages are cached under if they are pinned, whatever its salt."""
         if self.salt is None:
             return []
-        salt = pinned_salt(self.adapter.salt if self.adapter else b"")
+        salt = pinned_salt(self._context_salt() + (self.adapter.salt if self.adapter else b""))
         return page_keys(self.tokens[:length], salt, self.vectors, self.media)
+
+    def _context_salt(self) -> bytes:
+        """Every page depends on all of the context."""
+        if not self.context:
+            return b""
+        digest = hashlib.sha256(np.array(self.prompt[: self.context], np.int32))
+        if self.vectors:
+            digest.update(self.vectors.between(0, self.context).tobytes())
+        return digest.digest()
 
     @property
     def wants_logits(self) -> bool:

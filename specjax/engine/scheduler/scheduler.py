@@ -204,7 +204,9 @@ class Scheduler:
             group = group if 2 * len(group) >= runner.group_size else filling[:1]
             width = runner.chunk_width(group[0].until_stop, budget)
             until = [sequence.cached + min(width, sequence.until_stop) for sequence in group]
-            if runner.request_encoder.both_ways:  # the rows of a larger group end in this chunk
+            if (
+                runner.request_encoder.both_ways or group[0].request.context
+            ):  # the rows of a larger group end in this chunk
                 until[0] = group[0].outside_blocks(until[0])
                 width = next(each for each in runner.chunk_widths if each >= until[0] - group[0].cached)
             runner.prefill([sequence.slot for sequence in group], width, until)

@@ -40,7 +40,9 @@ class RunningSequence:
         return self.snapshots_due[0] * PAGE_SIZE - self.cached if self.snapshots_due else self.unfilled
 
     def outside_blocks(self, end: int) -> int:
-        """Where a chunk can end that would cut a block of features: before that, or if it starts there, after it."""
+        """Where a chunk can end that would cut a block: before that, or if it starts there or within, after it."""
+        if end < self.request.context:
+            return self.request.context
         for item in self.request.media:
             for start, rows, columns in item.blocks:
                 if start < end < start + rows * columns:

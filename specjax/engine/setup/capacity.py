@@ -61,10 +61,13 @@ class _Table:
     per_row: int  # the most pages that a row holds at a time
 
 
-def chunk_widths(max_model_len: int) -> tuple[int, ...]:
-    """The sizes of prefill's programs."""
+def chunk_widths(max_model_len: int, config: ModelConfig | None = None) -> tuple[int, ...]:
+    """The sizes of prefill's programs. A prompt that attends both ways has to fit in one."""
     first, *wider = device_profile().prefill_widths
-    return first, *(width for width in wider if width <= 2 * max_model_len)
+    widths = first, *(width for width in wider if width <= 2 * max_model_len)
+    if config and config.infilling and widths[-1] < max_model_len:
+        return *widths, first * pages_for(max_model_len, first)
+    return widths
 
 
 def most_rows(max_num_seqs: int | None) -> int:
@@ -210,7 +213,7 @@ def _working_bytes(target: Target, levels: SpeculationLevels, length: int) -> in
     width = config.intermediate_size + 2 * config.hidden_size
     if experts := getattr(config, "experts", None):
         width = max(width, experts.top_k * (experts.width + 2 * config.hidden_size))
-    chunk = min(length, chunk_widths(length)[-1]) * width * 4 * target.dtype.itemsize
+    chunk = min(length, chunk_widths(length, config)[-1]) * width * 4 * target.dtype.itemsize
     # A burst works on a copy of its rows.
     per_row = 2 * (4 * rows * length + _bytes_of(lambda: levels.drafters[0].create_memory(target, rows)))
     in_a_pass = max(logits, chunk) + _replay_bytes(target, levels) + bytes_in_flight(target)

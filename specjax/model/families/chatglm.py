@@ -1,11 +1,19 @@
-"""ChatGLM2, ChatGLM3 and GLM-4 as their publisher stores them. They are GLM-4's layers under other names."""
+"""ChatGLM as its publisher stores it. From ChatGLM2 on, it has GLM-4's layers under other names."""
 
 import dataclasses
+from typing import Any
+
+from flax import nnx
+from jax.typing import DTypeLike
 
 from specjax.checkpoint.settings import Json, setting
 from specjax.errors import CheckpointError
+from specjax.model.config import ModelConfig
+from specjax.model.families import chatglm_6b
 from specjax.model.families.glm4 import Glm4, Glm4Config
+from specjax.model.layers.block import Layer
 from specjax.model.layers.rope import LinearScaling
+from specjax.model.transformer import Transformer
 from specjax.model.weight_map import Root, WeightMap
 
 # The value that each must have, and the one that the publisher's code gives it if it is left out.
@@ -25,7 +33,7 @@ class _Root(Root):
         return "transformer.embedding.word_embeddings.weight"
 
 
-class ChatGlm(Glm4):
+class ChatGlm(Transformer):
     architectures = ("ChatGLMModel", "ChatGLMForConditionalGeneration")
     weight_map = WeightMap(
         {
@@ -44,13 +52,18 @@ class ChatGlm(Glm4):
     def text_settings(cls, raw: Json) -> Json:
         """With the keys that other families have, beside its own."""
         _refuse_other_forms(raw)
+        sizes = {
+            "num_hidden_layers": setting(raw, "num_layers", int, 28),
+            "hidden_size": setting(raw, "hidden_size", int, 4096),
+            "num_attention_heads": setting(raw, "num_attention_heads", int, 32),
+        }
+        if chatglm_6b.is_first_form(raw):
+            return {**raw, **sizes}
         return {
             **raw,
-            "num_hidden_layers": setting(raw, "num_layers", int, 28),
+            **sizes,
             "vocab_size": setting(raw, "padded_vocab_size", int, 65_024),
-            "hidden_size": setting(raw, "hidden_size", int, 4096),
             "intermediate_size": setting(raw, "ffn_hidden_size", int, 13_696),
-            "num_attention_heads": setting(raw, "num_attention_heads", int, 32),
             "num_key_value_heads": setting(raw, "multi_query_group_num", int, 1),
             "head_dim": setting(raw, "kv_channels", int, 128),
             "max_position_embeddings": setting(raw, "seq_length", int, 2048),
@@ -61,18 +74,29 @@ class ChatGlm(Glm4):
         }
 
     @classmethod
-    def read_config(cls, settings: Json) -> Glm4Config:
-        config = super().read_config(settings)
+    def read_config(cls, settings: Json) -> ModelConfig:
+        if chatglm_6b.is_first_form(settings):
+            return chatglm_6b.read_config(settings)
+        config = Glm4.read_config(settings)
         ratio = setting(settings, "rope_ratio", float, 1.0)
         if ratio != 1 and _divides_positions(settings, ratio):
             return dataclasses.replace(config, rope=dataclasses.replace(config.rope, scaling=LinearScaling(ratio)))
         return dataclasses.replace(config, rope=dataclasses.replace(config.rope, theta=config.rope.theta * ratio))
 
+    @classmethod
+    def create_block(cls, config: Any, index: int, dtype: DTypeLike, rngs: nnx.Rngs) -> Layer:
+        if isinstance(config, Glm4Config):
+            return Glm4.create_block(config, index, dtype, rngs)
+        return chatglm_6b.ChatGlm6BBlock(config, dtype, rngs)
+
+    @classmethod
+    def weights_of(cls, config: Any) -> WeightMap:
+        return cls.weight_map if isinstance(config, Glm4Config) else chatglm_6b.WEIGHTS
+
 
 def _refuse_other_forms(raw: Json) -> None:
-    if "position_encoding_2d" in raw or "inner_hidden_size" in raw:
-        raise CheckpointError("the first ChatGLM-6B, with two positions, is not supported; ChatGLM2 and later are")
-    for key, (needed, default) in _FIXED.items():
+    fixed = {} if chatglm_6b.is_first_form(raw) else _FIXED
+    for key, (needed, default) in fixed.items():
         if setting(raw, key, bool, default) != needed:
             raise CheckpointError(f"{key} in config.json is supported only as {str(needed).lower()}")
     for key in ("quantization_bit", "pre_seq_len", "vision_config"):

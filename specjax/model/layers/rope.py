@@ -94,9 +94,20 @@ class ProportionalScaling:
 
 
 @dataclasses.dataclass(frozen=True)
+class TwoPositionScaling:
+    """Each half of the pairs has the speeds of a head of half the size, which GLM was trained with in float16."""
+
+    def __call__(self, frequencies: np.ndarray, theta: float) -> np.ndarray:
+        return np.tile(frequencies[::2].astype(np.float16), 2)
+
+
+type Scaling = LinearScaling | Llama3Scaling | YarnScaling | LongRopeScaling | ProportionalScaling | TwoPositionScaling
+
+
+@dataclasses.dataclass(frozen=True)
 class RopeConfig:
     theta: float = 10_000.0
-    scaling: LinearScaling | Llama3Scaling | YarnScaling | LongRopeScaling | ProportionalScaling | None = None
+    scaling: Scaling | None = None
     attention_factor: float = 1.0  # the rotating part of both queries and keys is lengthened by this
     fraction: float = 1.0  # of a head's elements, the first, that rotate; 0 is no RoPE at all
     interleaved: bool = False  # neighbours are pairs, and not elements half of those apart
