@@ -275,6 +275,22 @@ def test_a_stream_goes_on_while_an_image_is_encoded_and_a_cancelled_one_is_forgo
     assert_nothing_is_held(llm)
 
 
+@pytest.mark.slow
+def test_a_large_image_is_encoded_in_steps_within_the_budget_and_gives_the_same_logits(monkeypatch):
+    llm = LLM(FOLDERS["qwen3_vl"], enable_prefix_caching=False, **SMALL)
+    encoders, costs = llm._runner.encoders, []
+    step_cost = encoders.step_cost
+    monkeypatch.setattr(encoders, "step_cost", lambda *step: costs.append(step_cost(*step)) or costs[-1])
+    messages = [{"role": "user", "content": [{"type": "image", "image": noise(0, (36, 36, 3))}]}]
+    params = dataclasses.replace(GREEDY, max_tokens=2, return_generation_logits=True)
+    encoders.most_cost = 2**30
+    whole = llm.chat(messages, params)
+    encoders.most_cost = budget = max(costs) // 3
+    costs.clear()
+    np.testing.assert_allclose(llm.chat(messages, params).generation_logits, whole.generation_logits, atol=2e-5)
+    assert len(costs) == 8 * encoders.depth(0) and max(costs) <= budget
+
+
 def test_every_form_of_a_chat_gives_one_answer(llm):
     expected = golden("idefics3")
     parts = [

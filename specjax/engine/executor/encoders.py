@@ -1,18 +1,24 @@
-"""The encoders on the device. A pass is a program for its beginning, one for each layer, and one for its end."""
+"""The encoders on the device. A pass is a program for its beginning, one for each layer, and one for its end.
+
+A layer that would hold up streams for longer than a chunk of the prefill runs in steps, over parts of its tokens: first
+each part is projected, and then each attends to all.
+"""
 
 import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
 from specjax.decode.state import Speculator
 from specjax.engine.executor.dispatch import Flat, program
 from specjax.engine.executor.extras import Extras
+from specjax.kernels.device import device_profile
 from specjax.model.adapters.lora import Adapters
 from specjax.model.encoder_decoder import readers_in
-from specjax.model.encoders.encoder import Encoder, EncoderPass, Inputs
+from specjax.model.encoders.encoder import Encoder, EncoderPass, Inputs, Projected
 from specjax.model.parallel.mesh import mesh_of, replicate
 from specjax.model.target import Target
 from specjax.paged_attention.pages import PAGE_SIZE, SPARE_PAGE
@@ -20,6 +26,7 @@ from specjax.paged_attention.pool import Pool
 from specjax.pytree import size_of
 
 _NOWHERE = 2**30  # a row of the vectors to which nothing is written
+_LEAST_PART = 64  # tokens
 
 
 @program(donate=())
@@ -32,11 +39,38 @@ def _layer(flat: Flat, state: EncoderPass, adapter: Int[Array, " 1"]) -> Encoder
     return _adapted(flat, adapter)(state)
 
 
+@program(donate=())
+def _no_projections(flat: Flat, state: EncoderPass) -> Projected:
+    config = flat.unflattened().config
+    return tuple(jnp.zeros((config.heads, state.x.shape[1], config.head_dim), state.x.dtype) for _ in range(3))
+
+
+@program("size", donate="projected")
+def _project_part(
+    flat: Flat, state: EncoderPass, projected: Projected, adapter: Int[Array, " 1"], start: Int[Array, ""], size: int
+) -> tuple[Projected, Array]:
+    """As in the programs below, the second result is only there to be waited for."""
+    projected = _adapted(flat, adapter).project_part(state, projected, start, size)
+    return projected, projected[0][0, 0]
+
+
+@program("size")
+def _finish_part(
+    flat: Flat, state: EncoderPass, projected: Projected, adapter: Int[Array, " 1"], start: Int[Array, ""], size: int
+) -> tuple[EncoderPass, Array]:
+    state = _adapted(flat, adapter).finish_part(state, projected, start, size)
+    return state, state.x[0, 0]
+
+
+@program(donate=())
+def _copy(flat: Flat, x: Array) -> Array:
+    return jnp.copy(x)
+
+
 @program(donate="vectors")
 def _write_features(
     flat: Flat, vectors: Float[Array, "N F"], state: EncoderPass, tapped: list[Array], rows: Int[Array, " S"]
 ) -> tuple[Float[Array, "N F"], Array]:
-    """The second result is only there to be waited for."""
     features = flat.unflattened().end(state, tapped)
     return vectors.at[rows[: len(features)], : features.shape[1]].set(features, mode="drop"), features[0, 0]
 
@@ -52,6 +86,10 @@ def _write_source(
 
 def _adapted(flat: Flat, adapter: Int[Array, " 1"]) -> Any:
     return flat.adapters.apply(flat.unflattened(), adapter) if flat.adapters else flat.unflattened()
+
+
+def _can_halve(size: int) -> bool:
+    return size % 2 == 0 and size >= 2 * _LEAST_PART
 
 
 @dataclasses.dataclass
@@ -77,7 +115,10 @@ class Encoders:
         self._itemsize = whole.dtype.itemsize
         layers = size_of(whole) - size_of((whole.embedding, whole.head, getattr(whole, "encoder_layers", None)))
         self._target_size = max(layers // self._itemsize, 1)
+        self.most_cost = device_profile().prefill_between_bursts  # of a step, as `step_cost` counts
         self._state: EncoderPass | None = None
+        self._parts = 1
+        self._projected: Projected = ()
         self._tapped: list[Array] = []
 
     def use(self, speculator: Speculator) -> None:
@@ -100,30 +141,56 @@ class Encoders:
         return [(index, inputs) for index, network in enumerate(self._networks) for inputs in network.blanks]
 
     def begin(self, network: int, inputs: Inputs) -> None:
-        self._state = _begin(self._networks[network].whole, dict(inputs))
+        own = self._networks[network]
+        self._state = state = _begin(own.whole, dict(inputs))
         self._tapped = []
+        self._parts = 1
+        size = state.x.shape[1]
+        while self._cost(own, size) > self.most_cost * self._parts and _can_halve(size // self._parts):
+            self._parts *= 2
+        self._projected = _no_projections(own.layers[0], state) if self._parts > 1 else ()
 
-    def layer_cost(self, network: int) -> int:
-        """Of the pass under way, in the tokens of a prefill that take as much arithmetic."""
+    @property
+    def steps(self) -> int:
+        """In each layer of the pass under way."""
+        return 1 if self._parts == 1 else 2 * self._parts
+
+    def step_cost(self, network: int, step: int) -> int:
+        """In the tokens of a prefill that take as much arithmetic."""
         assert self._state is not None
         own = self._networks[network]
         size = self._state.x.shape[1]
-        return 1 + size * (own.layer_size + 2 * size * own.width) // self._target_size
+        if self._parts == 1:
+            return self._cost(own, size)
+        projecting = size * 3 * own.width**2 // self._target_size
+        return 1 + (projecting if step < self._parts else self._cost(own, size) - projecting) // self._parts
 
-    def run_layer(self, network: int, layer: int, adapter: int) -> Array:
+    def run_layer(self, network: int, layer: int, step: int, adapter: int) -> Array:
         """Returns something to wait for, as `end` does."""
         own = self._networks[network]
         flat = own.layers[layer].replace(adapters=self._adapters(network, f"encoder_layers.{layer}."))
-        state = _layer(flat, self._state, np.array([adapter], np.int32))
+        state = self._state
+        assert state is not None
+        slot = np.array([adapter], np.int32)
+        size = state.x.shape[1] // self._parts
+        part = self._projected, slot, np.int32(step % self._parts * size), size
+        if self._parts == 1:
+            state = _layer(flat, state, slot)
+            done = state.x
+        elif step < self._parts:
+            self._projected, done = _project_part(flat, state, *part)
+        else:
+            state, done = _finish_part(flat, state, *part)
         self._state = state
-        if layer in own.taps:
-            self._tapped.append(state.x)
-        return state.x
+        if layer in own.taps and step == self.steps - 1:
+            self._tapped.append(state.x if self._parts == 1 else _copy(flat, state.x))  # parts are written in place
+        return done
 
     def end(self, network: int, addresses: Int[np.ndarray, " n"], adapter: int) -> Array:
         """Write the first results to these places in the encoders' cache."""
         state, self._state = self._state, None
         tapped, self._tapped = self._tapped, []
+        self._projected = ()
         assert state is not None
         extras = self._extras
         whole = self._networks[network].whole.replace(adapters=self._adapters(network, ""))
@@ -138,6 +205,9 @@ class Encoders:
             arguments = state, padded(addresses, SPARE_PAGE * PAGE_SIZE), np.array([adapter], np.int32)
             extras.source_pools[network], done = _write_source(whole, extras.source_pools[network], *arguments)
         return done
+
+    def _cost(self, network: _Network, size: int) -> int:
+        return 1 + size * (network.layer_size + 2 * size * network.width) // self._target_size
 
     def _adapters(self, network: int, prefix: str) -> Adapters | None:
         """Only the target's own encoder has any."""

@@ -210,8 +210,8 @@ class Runner:
         self.encoders.begin(encoder, inputs)
 
     @_broadcast
-    def encode_layer(self, encoder: int, layer: int, adapter: int) -> None:
-        self.last_chunk = self.encoders.run_layer(encoder, layer, adapter)
+    def encode_layer(self, encoder: int, layer: int, step: int, adapter: int) -> None:
+        self.last_chunk = self.encoders.run_layer(encoder, layer, step, adapter)
 
     @_broadcast
     def end_encoding(self, encoder: int, addresses: np.ndarray, adapter: int) -> None:
@@ -298,7 +298,8 @@ class Runner:
         for encoder, inputs in self.encoders.blanks():
             self.begin_encoding(encoder, inputs)
             for layer in self.encoders.distinct_layers(encoder):
-                self.encode_layer(encoder, layer, NO_ADAPTER)
+                for step in sorted({0, self.encoders.steps - 1}):
+                    self.encode_layer(encoder, layer, step, NO_ADAPTER)
             self.end_encoding(encoder, _ints(), NO_ADAPTER)
 
     @property

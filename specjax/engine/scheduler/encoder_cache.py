@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import itertools
 from collections.abc import Iterator
 
 import numpy as np
@@ -54,7 +55,7 @@ class EncoderCache:
         return all(entry.written == len(item.pieces) for entry, item in self._held.get(request, ()))
 
     def advance(self, request: Request) -> int:
-        """Queue one layer, of the pass under way or else of this request's next. Returns its cost, in tokens."""
+        """Queue one step, of the pass under way or else of this request's next. Returns its cost, in tokens."""
         if self._under_way is None:
             entry, item = next(each for each in self._held[request] if each[0].written < len(each[1].pieces))
             self._under_way = entry, self._steps(entry, item, request.adapter.slot if request.adapter else NO_ADAPTER)
@@ -83,9 +84,9 @@ class EncoderCache:
         places: np.ndarray = addresses(entry.pages, first + piece.count)[first:]
         for network in runner.encoders.networks_for(item.encoder):
             runner.begin_encoding(network, piece.inputs)
-            cost = runner.encoders.layer_cost(network)
-            for layer in range(runner.encoders.depth(network)):
-                runner.encode_layer(network, layer, adapter)
+            for layer, step in itertools.product(range(runner.encoders.depth(network)), range(runner.encoders.steps)):
+                runner.encode_layer(network, layer, step, adapter)
+                cost = runner.encoders.step_cost(network, step)
                 yield cost
             runner.end_encoding(network, places, adapter)
         entry.written += 1

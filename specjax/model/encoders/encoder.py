@@ -1,6 +1,6 @@
 """What every encoder has: layers in which each token sees all the others, between a beginning and an end of its own.
 
-The engine runs one layer at a time, so that running requests get their turn in between.
+The engine runs one layer at a time, or a part of one, so that running requests get their turn in between.
 """
 
 import dataclasses
@@ -42,6 +42,9 @@ class EncoderPass(Struct):
     bias: Float[Array, "heads 2*S-1"] | None = None  # of a score, by the key's index less the query's, plus S - 1
 
 
+type Projected = tuple[Float[Array, "H S D"], ...]  # a layer's queries, keys and values
+
+
 class EncoderLayer(nnx.Module):
     """Every device has all of it, as it runs once for a prompt and not for each token."""
 
@@ -54,16 +57,39 @@ class EncoderLayer(nnx.Module):
         self.mlp = PlainMLP(config, dtype, rngs, split=False)
 
     def __call__(self, state: EncoderPass) -> EncoderPass:
-        config = self.config
-        normed = self.norm(state.x)
-        fused = self.qkv(normed, "xla").reshape(1, -1, 3, config.heads, config.head_dim)
+        return state.replace(x=self._finish(state.x, self._project(state.x, state.rotation), state, 0))
+
+    def project_part(self, state: EncoderPass, projected: Projected, start: Int[Array, ""], size: int) -> Projected:
+        """Fill in those of some tokens. All must be there before any part is finished."""
+        x, rotation = jax.tree.map(lambda each: _part(each, start, size), (state.x, state.rotation))
+        pairs = zip(projected, self._project(x, rotation), strict=True)
+        return tuple(lax.dynamic_update_slice_in_dim(whole, part, start, axis=1) for whole, part in pairs)
+
+    def finish_part(self, state: EncoderPass, projected: Projected, start: Int[Array, ""], size: int) -> EncoderPass:
+        """Put the layer's result for some tokens in place of its input, unless they are all padding."""
+        queries, keys, values = projected
+
+        def finish(x: Float[Array, "1 Q W"]) -> Float[Array, "1 Q W"]:
+            return self._finish(x, (_part(queries, start, size), keys, values), state, start)
+
+        x = lax.cond(start < state.length, finish, lambda x: x, _part(state.x, start, size))
+        return state.replace(x=lax.dynamic_update_slice_in_dim(state.x, x, start, axis=1))
+
+    def _project(self, x: Float[Array, "1 Q W"], rotation: Rotation | None) -> Projected:
+        fused = self.qkv(self.norm(x), "xla").reshape(1, -1, 3, self.config.heads, self.config.head_dim)
         queries, keys, values = jnp.unstack(fused, axis=2)
-        if state.rotation is not None:
-            queries = state.rotation(queries)
-            keys = state.rotation(keys)
-        mixed = _attend(queries[0], keys[0], values[0], state, score_scale(config.scale, config.head_dim))
-        x = self.out(mixed.reshape(1, len(mixed), -1), "xla", residual=normed if config.post_norm else state.x)
-        return state.replace(x=self.mlp(x, "xla"))
+        if rotation is not None:
+            queries = rotation(queries)
+            keys = rotation(keys)
+        return tuple(each[0].swapaxes(0, 1) for each in (queries, keys, values))
+
+    def _finish(
+        self, x: Float[Array, "1 Q W"], projected: Projected, state: EncoderPass, start: Int[Array, ""] | int
+    ) -> Float[Array, "1 Q W"]:
+        config = self.config
+        mixed = _attend(projected, state, start, score_scale(config.scale, config.head_dim))
+        x = self.out(mixed.reshape(1, len(mixed), -1), "xla", residual=self.norm(x) if config.post_norm else x)
+        return self.mlp(x, "xla")
 
 
 class Encoder(Protocol):
@@ -103,17 +129,18 @@ def layer_names(path: str, prefix: str, count: int, layer: Names) -> dict[str, t
     return {variable: sources for names in each for variable, sources in names.items()}
 
 
+def _part(x: Float[Array, "_ S ..."], start: Int[Array, ""], size: int) -> Float[Array, "_ Q ..."]:
+    return lax.dynamic_slice_in_dim(x, start, size, axis=1)
+
+
 def _attend(
-    queries: Float[Array, "S H D"],
-    keys: Float[Array, "S H D"],
-    values: Float[Array, "S H D"],
-    state: EncoderPass,
-    scale: float,
-) -> Float[Array, "S H D"]:
-    size = len(keys)
+    projected: Projected, state: EncoderPass, start: Int[Array, ""] | int, scale: float
+) -> Float[Array, "Q H D"]:
+    """The queries are those of the tokens from `start` on."""
+    queries, keys, values = projected
+    queries = queries.swapaxes(0, 1)
+    size = keys.shape[1]
     places = jnp.arange(size)
-    keys = keys.swapaxes(0, 1)
-    values = values.swapaxes(0, 1)
     options: dict[str, Any] = {"precision": lax.Precision.HIGHEST, "preferred_element_type": jnp.float32}
 
     def some(part: tuple[Float[Array, "Q H D"], Int[Array, " Q"]]) -> Float[Array, "Q H D"]:
@@ -124,6 +151,7 @@ def _attend(
         weights = jax.nn.softmax(jnp.where(places < state.length, scores, -jnp.inf)).astype(values.dtype)
         return jnp.einsum("hqs,hsd->hqd", weights, values, **options).swapaxes(0, 1).astype(values.dtype)
 
-    parts = next(count for count in range(-(-size * size // SCORES_AT_ONCE), size + 1) if size % count == 0)
-    in_parts = queries.reshape(parts, -1, *queries.shape[1:]), places.reshape(parts, -1)
+    count = len(queries)
+    parts = next(each for each in range(-(-count * size // SCORES_AT_ONCE), count + 1) if count % each == 0)
+    in_parts = queries.reshape(parts, -1, *queries.shape[1:]), start + jnp.arange(count).reshape(parts, -1)
     return lax.map(some, in_parts).reshape(queries.shape)
