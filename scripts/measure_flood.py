@@ -2,6 +2,7 @@
 
 It starts a server of its own on loopback, and takes turns between quiet and each flood. A flood's clients each send
 their next request when the last is answered. They run at the lowest priority, as real ones use none of its cores.
+They share a token, by which the server tells them from the streams' client.
 """
 
 import argparse
@@ -39,12 +40,17 @@ def _with_new_schema(number: int) -> bytes:
     return _chat("Hi", guided_json={"type": "object", "properties": properties, "required": list(properties)})
 
 
+def _with_new_prompt(number: int) -> bytes:
+    return _chat(f"{os.getpid()} {number}. " + "The quick brown fox jumps over the lazy dog. " * 100)
+
+
 _LONG = _chat("The quick brown fox jumps over the lazy dog. " * 40_000)
 _MANY = _chat("The quick brown fox jumps over the lazy dog. " * 10, turns=1_000)
 FLOODS: dict[str, tuple[str, Callable[[int], bytes]]] = {
     "prompts of 1.8 MB, refused": ("/v1/chat/completions", lambda _: _LONG),
     "chats of 1,000 messages, refused": ("/v1/chat/completions", lambda _: _MANY),
     "the same chats, tokenized": ("/tokenize", lambda _: _MANY),
+    "new prompts of 1,000 tokens, one token each": ("/v1/chat/completions", _with_new_prompt),
     "new schemas, one token each": ("/v1/chat/completions", _with_new_schema),
 }
 
@@ -61,7 +67,7 @@ def flood(url: str, name: str, answered: "Synchronized[int]") -> None:
                 answered.value += 1
 
     async def run() -> None:
-        async with aiohttp.ClientSession(url) as session:
+        async with aiohttp.ClientSession(url, headers={"Authorization": "Bearer flood"}) as session:
             await asyncio.gather(*(client(session) for _ in range(_CLIENTS)))
 
     asyncio.run(run())

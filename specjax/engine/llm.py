@@ -36,6 +36,7 @@ from specjax.engine.requests.prompts import Prompt, Prompts
 from specjax.engine.requests.request import Request
 from specjax.engine.requests.results import Delta, Metrics, Result
 from specjax.engine.requests.sources import Sources
+from specjax.engine.scheduler.prefill_throttle import PrefillThrottle
 from specjax.engine.scheduler.scheduler import Scheduler
 from specjax.engine.scheduler.warm_up import warm_up, warm_up_in_background
 from specjax.engine.scheduler.worker import Worker
@@ -98,6 +99,7 @@ class LLM:
         backend: "mosaic", "mosaic-sm80", "xla", or "auto" for "mosaic" wherever it can run. Results say which ran.
         max_model_len: The longest prompt and output together. By default the model's, or as much of it as fits.
         max_num_seqs: The most requests that run at once. By default 64 on a GPU and 8 on a CPU.
+        max_prefill_share: The share of the time that a flood of prompts gets beside other groups' streams.
         kv_cache_tokens: The cache's size over all requests. By default at most half of the free memory.
         gpu_memory_utilization: Let the cache grow until this share of the memory that JAX may use is taken.
         enable_prefix_caching: Reuse the pages of prefixes that earlier requests have had.
@@ -148,9 +150,11 @@ class LLM:
         progress: bool = False,
         trace_cache: bool = False,
         dump_tensors: str | Path | TensorDump | None = None,
+        max_prefill_share: float = 1,
     ) -> None:
         rule, rows = build_rule(acceptance), most_rows(max_num_seqs)
         adaptive = may_adapt(rule, adaptive)
+        throttle = PrefillThrottle(max_prefill_share)
         if generation_config not in ("specjax", "auto"):
             raise ConfigError(f"generation_config must be 'specjax' or 'auto', not {generation_config!r}")
         sizes: dict[str, Any] = {
@@ -230,7 +234,7 @@ class LLM:
         self._input_processor = InputProcessor(
             self._model, self._runner, self._loras, self._media, self._sources, prefix_caching=enable_prefix_caching
         )
-        self._scheduler = Scheduler(self._runner)
+        self._scheduler = Scheduler(self._runner, throttle)
         self._thread = Worker(self._scheduler)
         self._progress = progress
         self._updates = WeightUpdates(self._model, placement, drafter)

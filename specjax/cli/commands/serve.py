@@ -31,6 +31,9 @@ _MEMORY_VARIABLES = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION"
 def serve(
     engine: Engine,
     max_num_seqs: Annotated[int | None, typer.Option(help="The most samples that run at once.")] = None,
+    max_prefill_share: Annotated[
+        float, typer.Option(help="Of the time, for a flood of prompts beside other clients' streams. 1 is no limit.")
+    ] = 0.15,
     gpu_memory_utilization: Annotated[float, typer.Option(help="The share of the card's memory to use.")] = 0.9,
     enable_prefix_caching: Annotated[bool, typer.Option(help="Reuse the cache of shared prefixes.")] = True,
     max_loras: Annotated[int, typer.Option(help="Room for adapters.", show_default="those of --lora")] = 0,
@@ -133,6 +136,7 @@ def serve(
     llm = engine.load(
         tokenizer=tokenizer,
         max_num_seqs=max_num_seqs,
+        max_prefill_share=max_prefill_share,
         gpu_memory_utilization=share,
         enable_prefix_caching=enable_prefix_caching,
         max_loras=max_loras or len(engine.loras),

@@ -16,6 +16,7 @@ from specjax.engine.scheduler import preemption
 from specjax.engine.scheduler.bursts import Bursts, InFlightBurst, Plan, burst_seconds
 from specjax.engine.scheduler.fairness import FairQueue, Shares
 from specjax.engine.scheduler.kv_cache_manager import KVCacheManager
+from specjax.engine.scheduler.prefill_throttle import PrefillThrottle
 from specjax.engine.scheduler.reply_cache import ReplyCache
 from specjax.engine.scheduler.searches import Searches
 from specjax.engine.scheduler.sequence import RunningSequence
@@ -25,8 +26,9 @@ from specjax.errors import GenerationError
 class Scheduler:
     """Only the engine's thread may call it, but for `metrics`."""
 
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: Runner, throttle: PrefillThrottle | None = None) -> None:
         self.runner = runner
+        self._throttle = throttle or PrefillThrottle()
         self.kv_manager = KVCacheManager(runner)
         self.bursts = Bursts(runner)
         self._searches = Searches(runner)
@@ -70,6 +72,7 @@ class Scheduler:
         self._finish(live)
 
     def step(self) -> None:
+        self._throttle.begin_step()
         self._admit()
         self._make_way()
         self.bursts.compile_first([each for each in self.kv_manager.running.values() if not each.request.search])
@@ -82,6 +85,7 @@ class Scheduler:
             self._search(hurried=readers or bool(self._waiting))
         else:
             self._pause()
+        self._throttle.end_step()
 
     def clear(self) -> None:
         """Empty the pool. The requests under way keep their tokens, and will cache them again."""
@@ -187,9 +191,7 @@ class Scheduler:
         """Short prompts go first, so that a long one holds up nobody for more than a chunk."""
         runner = self.runner
         encoded = self.kv_manager.encoded
-        while budget > 0 and (
-            filling := [sequence for sequence in self.kv_manager.running.values() if sequence.filling]
-        ):
+        while budget > 0 and (filling := self._to_prefill):
             # The pages that a window has left may still be cached.
             if any(runner.capacity.layout.windows) and not self.kv_manager.make_room(0):
                 return self._pause() if self.bursts.in_flight else self._preempt_for_pages()
@@ -197,7 +199,7 @@ class Scheduler:
             if not encoded.is_ready(filling[0].request):
                 cost = encoded.advance(filling[0].request)
                 budget -= cost
-                preemption.note_prefill(filling, filling[:1], cost)
+                self._note_prefill(filling, filling[:1], cost)
                 continue
             first = [sequence for sequence in filling[: runner.group_size] if encoded.is_ready(sequence.request)]
             group = list(itertools.takewhile(lambda sequence: sequence.until_stop <= runner.chunk_widths[0], first))
@@ -211,7 +213,7 @@ class Scheduler:
                 width = next(each for each in runner.chunk_widths if each >= until[0] - group[0].cached)
             runner.prefill([sequence.slot for sequence in group], width, until)
             budget -= width * len(group)
-            preemption.note_prefill(filling, group, width * len(group))
+            self._note_prefill(filling, group, width * len(group))
             for sequence, end in zip(group, until, strict=True):
                 sequence.cached = sequence.drafter_cached = end
                 sequence.filling = sequence.unfilled > 0
@@ -221,6 +223,17 @@ class Scheduler:
                 if not sequence.filling and sequence.request.length == sequence.request.limit:
                     sequence.request.output.end("length")
             self.kv_manager.slide(group)
+
+    @property
+    def _to_prefill(self) -> list[RunningSequence]:
+        streams = {sequence.request.group for sequence in self._decoding if sequence.request.streaming}
+        filling = (sequence for sequence in self.kv_manager.running.values() if sequence.filling)
+        return [sequence for sequence in filling if not self._throttle.holds_back(sequence.request.group, streams)]
+
+    def _note_prefill(self, filling: list[RunningSequence], served: list[RunningSequence], tokens: int) -> None:
+        preemption.note_prefill(filling, served, tokens)
+        for sequence in served:
+            self._throttle.note_prefill(sequence.request.group, tokens // len(served))
 
     def _score(self) -> None:
         """Give one chunk of scores to a request whose output has ended, and let go of those that need no more."""
