@@ -109,6 +109,12 @@ SCHEMAS = {
         [dict.fromkeys("ad"), dict.fromkeys("bcd")],
     ),
     "set": (array({"enum": list("abc")}, uniqueItems=True, minItems=1), [["c", "a"], ["b", "c", "a"]]),
+    "set of integers": (
+        array(
+            {"type": "integer", "minimum": -2, "exclusiveMaximum": 10, "multipleOf": 3}, uniqueItems=True, minItems=2
+        ),
+        [[9, 0], [3, 0, 9, 6]],
+    ),
     "large set": (array({"enum": list(range(12))}, uniqueItems=True, maxItems=3), [[], [1, 10, 11]]),
     "overlapping oneOf": ({"oneOf": [INTEGER, {"type": "number", "maximum": 2}]}, [3, 1.5]),
     "one of two names": (

@@ -57,6 +57,13 @@ class Numbers:
             return False
         return all(_COMPARISONS[keyword](value, bound) for keyword, bound in self.bounds)
 
+    def few_integers(self, most: int) -> list[int] | None:
+        """All of them, if they are whole and their range holds no more than `most`."""
+        low, high = self._scaled_range(0)
+        if not self.whole or high - low >= most:
+            return None
+        return [value for value in range(low, high + 1) if value in self and value not in self.others]
+
     def expression(self, budget: Budget) -> Expression:
         if not (self.bounds or self.step or self.fractional or self.others):
             return _INTEGER if self.whole else _NUMBER

@@ -22,6 +22,8 @@ from specjax.grammar.limits import Budget
 from specjax.grammar.regular import utf8
 from specjax.grammar.regular.language import combined, of_texts
 
+_MOST_INTEGERS_IN_A_SET = 128
+
 
 class SchemaWriter:
     """Schemas that one writer is given share the rules for their strings and numbers."""
@@ -133,9 +135,9 @@ class _Writer:
             for index in range(count + 1)
         ]
         if case.all("uniqueItems") and (high is None or high > 1):
-            cases = self._logic.cases(item)
-            if not heads and all(each.listed is not None for each in cases):
-                values = {identity(value): value for each in cases for value in self._checker.listed(each)}
+            listed = [] if heads else [self._every_value(each) for each in self._logic.cases(item)]
+            if not heads and None not in listed:
+                values = {identity(value): value for each in listed for value in each or ()}
                 layout.fill_set(rule, [_literal(value) for value in values.values()], low, high, self._shared.budget)
                 return
             if low > 1:
@@ -143,6 +145,13 @@ class _Writer:
             self._shared.warn("an array with 'uniqueItems' gets at most one item, since its items are not an 'enum'")
             high = 1
         layout.fill_array(rule, [self._value(head) for head in heads], self._value(item), low, high)
+
+    def _every_value(self, case: Case) -> list[Any] | None:
+        """None if they are too many to list."""
+        if case.listed is not None:
+            return self._checker.listed(case)
+        self._shared.budget.spend(_MOST_INTEGERS_IN_A_SET)
+        return Numbers.of(case).few_integers(_MOST_INTEGERS_IN_A_SET) if case.type == "number" else None
 
     def _contained(self, case: Case) -> list[list[Any]]:
         """What `contains` asks of the first items."""
