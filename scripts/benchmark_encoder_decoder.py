@@ -5,7 +5,7 @@
     python scripts/benchmark_encoder_decoder.py whisper-large-v3 --dtype bfloat16
 
 A time is for a whole request, with its encoder, and is the least of the runs. `whisper-large-v3` is that shape with
-random weights. With --transformers it needs torch and not specjax, and on a GPU it compiles.
+random weights, which --layers cuts down. With --transformers it needs torch and not specjax, and on a GPU it compiles.
 """
 
 import argparse
@@ -24,7 +24,6 @@ SHAPE: dict[str, Any] = {
     "vocab_size": 51_866,
     "d_model": 1280,
     "num_mel_bins": 128,
-    **{f"{stack}_layers": 32 for stack in ("encoder", "decoder")},
     **{f"{stack}_attention_heads": 20 for stack in ("encoder", "decoder")},
     **{f"{stack}_ffn_dim": 5120 for stack in ("encoder", "decoder")},
 }
@@ -32,6 +31,10 @@ OPENING = [50258, 50259, 50359, 50363]  # English, transcribed, without timestam
 TOKENS = 128
 
 Run = Callable[[int], tuple[int, float | None]]  # from the most tokens, to those made and the tokens a round
+
+
+def shape(options: argparse.Namespace) -> dict[str, Any]:
+    return SHAPE | {f"{stack}_layers": options.layers or 32 for stack in ("encoder", "decoder")}
 
 
 def text() -> str:
@@ -47,7 +50,7 @@ def with_specjax(options: argparse.Namespace, drafter: str | None) -> Run:
     from specjax.model.loading.config import config_from_json
 
     is_random = options.model == RANDOM
-    model = random_model(config_from_json(SHAPE), options.dtype) if is_random else options.model
+    model = random_model(config_from_json(shape(options)), options.dtype) if is_random else options.model
     settings = {"dtype": options.dtype, "max_num_seqs": 1, "adaptive": False, "enable_prefix_caching": False}
     llm = LLM(model, DrafterConfig.parse(drafter) if drafter else None, **settings)
     prompt: Any = text()
@@ -71,7 +74,7 @@ def with_transformers(options: argparse.Namespace, drafter: str | None) -> Run:
     dtype = getattr(torch, options.dtype)
     auto = transformers.AutoModelForSpeechSeq2Seq if hears else transformers.AutoModelForSeq2SeqLM
     model = (
-        auto.from_config(transformers.AutoConfig.for_model(**SHAPE))
+        auto.from_config(transformers.AutoConfig.for_model(**shape(options)))
         if is_random
         else auto.from_pretrained(options.model)
     )
@@ -116,8 +119,11 @@ def main() -> None:
     parser.add_argument("--drafter", action="append", default=[])
     parser.add_argument("--dtype", default="float32")
     parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument("--layers", type=int, help=f"of each stack of {RANDOM}, in place of 32")
     parser.add_argument("--transformers", action="store_true")
     options = parser.parse_args()
+    if options.layers and options.model != RANDOM:
+        parser.error(f"--layers is for {RANDOM}")
     for drafter in (None, *options.drafter):
         run = (with_transformers if options.transformers else with_specjax)(options, drafter)
         figures = measure(run, TOKENS, options.runs)

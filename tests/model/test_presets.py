@@ -49,6 +49,7 @@ PARAMETERS = {
     "mixtral-8x7b": 46_702_792_704,
     "qwen3-30b-a3b": 30_532_122_624,
     # The text models alone, as transformers counts them.
+    "qwen3-vl-8b": 8_190_735_360,
     "qwen3.5-9b": 8_953_803_264,
     "qwen3.5-35b-a3b": 34_660_610_688,
     "qwen3-next-80b-a3b": 79_674_391_296,

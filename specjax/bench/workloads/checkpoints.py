@@ -10,9 +10,11 @@ from typing import Any
 import jax
 import numpy as np
 import tokenizers
+from flax import nnx
 
 from specjax.checkpoint import files
 from specjax.checkpoint.settings import Json
+from specjax.checkpoint.transformers_import import transformers_class
 from specjax.errors import ConfigError
 from specjax.model.config import ModelConfig
 from specjax.model.draft.eagle import abstract_head, published_config
@@ -27,8 +29,11 @@ _DISTINCT_VALUES = 1_000_003  # a prime, so that no two rows of a matrix are equ
 _DTYPE_NAMES = {"float32": "F32", "bfloat16": "BF16", "float16": "F16"}
 
 
-def write_random_model(settings: Json, dtype: np.dtype, folder: Path) -> None:
-    """`settings` is its config.json. Its tokenizer has the words w0, w1 and so on."""
+def write_random_model(settings: Json, dtype: np.dtype, folder: Path, processor: Json | None = None) -> None:
+    """`settings` is its config.json. Its tokenizer has the words w0, w1 and so on.
+
+    With `processor`, its preprocessor_config.json, it has its encoder too.
+    """
     config = config_from_json(settings)
     family = family_of(config.model_type)
     weight_map = family.weight_map
@@ -38,6 +43,10 @@ def write_random_model(settings: Json, dtype: np.dtype, folder: Path) -> None:
         raise ConfigError(f"The random weights need {needed / 1e9:.1f} GB in {folder}; point TMPDIR at a larger disk")
     names = weight_map.names(config.num_layers, weight_map.roots[0])
     tensors = named_tensors(_filled(abstract), names, transposed_experts=weight_map.transposed_experts)
+    if processor is not None:
+        [kind] = family.media_encoders
+        tensors |= _encoder_tensors(kind, settings, processor, dtype)
+        (folder / files.PREPROCESSOR_CONFIG).write_text(json.dumps(processor))
     _write_tensors(tensors, folder / WEIGHTS)
     more = {"architectures": family.architectures[:1], "dtype": dtype.name, "eos_token_id": None}
     (folder / files.CONFIG).write_text(json.dumps({**settings, **more}))
@@ -52,6 +61,12 @@ def write_random_eagle3(target: ModelConfig, dtype: np.dtype, folder: Path) -> N
     config = published_config(target, 3)
     taps = tuple(sorted(set(config.taps or ())))  # those of a shallow target are out of order, which no file may be
     export_eagle3(_filled(abstract_head(dataclasses.replace(config, taps=taps), dtype)), folder)
+
+
+def _encoder_tensors(kind: Any, settings: Json, processor: Json, dtype: np.dtype) -> dict[str, np.ndarray]:
+    preparing = transformers_class(kind.processor_class).from_dict(dict(processor))
+    abstract = nnx.eval_shape(lambda: kind(settings, preparing, dtype, nnx.Rngs(0)))
+    return named_tensors(_filled(abstract), abstract.names(()))
 
 
 def _filled[M](abstract: M) -> M:

@@ -1,7 +1,8 @@
 """Qwen3-VL, dense: a Qwen3 with three positions for an image's features, which also join its first layers."""
 
 import dataclasses
-from typing import Self
+from collections.abc import Mapping
+from typing import ClassVar, Self
 
 from flax import nnx
 from jax.typing import DTypeLike
@@ -19,10 +20,12 @@ from specjax.model.families.qwen3 import Qwen3
 from specjax.model.families.qwen3_5 import without_mrope
 from specjax.model.layers.block import Hidden, Layer
 from specjax.model.layers.rope import Rotation
+from specjax.model.presets import sizes
 from specjax.model.weight_map import STANDARD_WEIGHTS, USUAL_ROOT, Root, WeightMap
 from specjax.pytree import rebuilt
 
 _TEXT = {"max_position_embeddings": 128_000, "rope_theta": 500_000.0}  # where its defaults are not Qwen3's
+_8B = {"max_position_embeddings": 262_144, "rope_theta": 5e6} | sizes(36, 4096, 12_288, 32, 8)
 
 
 class DeepstackVision(QwenVision):
@@ -56,7 +59,9 @@ class Qwen3VL(Qwen3):
     weight_map = WeightMap(
         STANDARD_WEIGHTS.block, roots=(USUAL_ROOT, Root("model.language_model", "lm_head")), ignored=("model.visual.",)
     )
-    presets = {}  # noqa: RUF012
+    presets: ClassVar[Mapping[str, Json]] = {
+        "qwen3-vl-8b": {"text_config": _8B, "vision_config": {"out_hidden_size": 4096}, "image_token_id": 151_655}
+    }
     media_encoders = (DeepstackVision,)
 
     @classmethod
