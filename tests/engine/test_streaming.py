@@ -10,6 +10,7 @@ from specjax import LLM, ConfigError, DrafterError, SamplingParams, save_model
 from specjax.cache.none import NoCache
 from specjax.engine.setup import streamed_weights
 from specjax.model.layers.linear import linears
+from specjax.model.loading import memory
 from specjax.model.streaming import Budget, is_on_host, streamed_bytes
 from tests.engine.checks import no_compiling
 from tests.model.test_families import FOLDERS
@@ -96,7 +97,8 @@ def test_what_stays_and_what_is_in_flight_fit_the_budget(layers, others, share, 
     ("free", "advice"), [(24, "--gpu-weights-percent 0.2,"), (4, "--gpu-weights-percent 0,"), (3, None)]
 )
 def test_the_error_suggests_a_share_that_fits(free, advice, monkeypatch):
-    monkeypatch.setattr(streamed_weights, "free_device_bytes", lambda _: free * GB)
+    for module in (streamed_weights, memory):
+        monkeypatch.setattr(module, "free_device_bytes", lambda _: free * GB)
     with pytest.raises(ConfigError, match=rf"big needs 72.0 GB .* {free}.0 GB is free") as caught:
         streamed_weights.check_budget("big", Budget((GB,) * 70, 2 * GB, 1))
     assert advice in str(caught.value) if advice else "--gpu-weights-percent" not in str(caught.value)

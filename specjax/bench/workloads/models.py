@@ -96,8 +96,8 @@ def load_target(
 
 def _streamed(model: str, dtype: jnp.dtype, quantization: str | None, share: float) -> Target:
     if not is_preset(model):
-        target = load_within(target_layout(open_target(model), dtype, quantization), share, progress=True)
-        return Budget.of_model(target, share).placed(target)
+        target, budget = load_within(target_layout(open_target(model), dtype, quantization), share, progress=True)
+        return budget.placed(target)
     abstract = abstract_model(preset_config(model), dtype)
     abstract = abstract if quantization is None else quantize(abstract, quantization)
     budget = Budget.of_model(abstract, share)

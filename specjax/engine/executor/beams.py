@@ -24,6 +24,7 @@ from specjax.pytree import from_words, to_words
 type Words = Int[Array, " words"]
 
 _FEWEST_PLACES = 4
+PROGRAMS = ("begin_search", "search", "end_search")
 
 
 def places_for(width: int) -> int:

@@ -144,7 +144,7 @@ class Compiler:
 
 
 def _function(program: Program) -> Any:
-    return getattr(programs if hasattr(programs, program.kind) else beams, program.kind)
+    return getattr(beams if program.kind in beams.PROGRAMS else programs, program.kind)
 
 
 def _shape(leaf: Any) -> Any:

@@ -131,12 +131,15 @@ class LoadedModel:
         kept = None if load_config.token_map is None else read_token_map(load_config.token_map)
         eos = end_of_turn_ids(found.config, tokenizer)
         token_map = None if kept is None else [*kept, *eos]
+        share = load_config.gpu_weights_percent
+        budget = None
         if isinstance(found.model, Target):
             target = cast(found.model, dtype)
             target = with_quantized_embeddings(target) if load_config.quantize_embeddings else target
             target = target if load_config.quantization is None else quantize(target, load_config.quantization)
             abstract = shapes_of(target)
             placement = load_config.placement(abstract)
+            budget = Budget.of_model(abstract, share) if share < 1 else None
         else:
             dtype = device_profile().fastest_dtype if dtype is None else dtype
             layout = target_layout(
@@ -145,13 +148,12 @@ class LoadedModel:
             if placement := load_config.placement(layout.abstract):
                 target, abstract = _load_split(layout, placement, token_map, progress)
             else:
-                target = load_within(layout, load_config.gpu_weights_percent, progress=progress)
+                target, planned = load_within(layout, share, progress=progress)
+                budget = planned if share < 1 else None
                 abstract = shapes_of(target)
 
         abstract = abstract.configured(**load_config.settings(abstract.config))
-        budget = None
-        if load_config.gpu_weights_percent < 1:
-            budget = Budget.of_model(abstract, load_config.gpu_weights_percent)
+        if budget:
             log_budget(budget)
         source = cls(abstract, tokenizer, eos, token_map, placement, budget)
         target = target.configured(**load_config.settings(target.config))

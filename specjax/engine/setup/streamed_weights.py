@@ -9,8 +9,8 @@ from specjax.engine.params.fields import is_number
 from specjax.errors import ConfigError
 from specjax.model.config import ModelConfig
 from specjax.model.encoder_decoder import EncoderDecoderConfig
-from specjax.model.loading.layout import Layout
-from specjax.model.loading.memory import free_device_bytes, free_host_bytes
+from specjax.model.loading.layout import Layout, on_default_device
+from specjax.model.loading.memory import check_fits_in_memory, free_device_bytes, free_host_bytes
 from specjax.model.streaming import Budget
 from specjax.model.target import Target
 
@@ -28,29 +28,27 @@ def check_share(share: float, config: ModelConfig, *, on_mesh: bool) -> None:
         raise ConfigError("gpu_weights_percent cannot go with an encoder-decoder model")
 
 
-def load_within(layout: Layout[Any], share: float, *, progress: bool) -> Target:
+def load_within(layout: Layout[Any], share: float, *, progress: bool) -> tuple[Target, Budget]:
     """No matrix that is to be streamed stays on the device, even while the others load."""
     layout.check()
     budget = Budget.of(layout.matrix_bytes(), layout.loaded_bytes(), share)
     check_budget(layout.checkpoint.name, budget)
-    return layout.load(place=None if share == 1 else budget.place, progress=progress)
+    return layout.load(place=on_default_device if share == 1 else budget.place, progress=progress), budget
 
 
 def check_budget(name: str, budget: Budget) -> None:
-    device = jax.local_devices()[0]
-    free = free_device_bytes([device])
-    if free is not None and budget.limit > free:
-        share = budget.share_within(int(free * _SHARE_FOR_WEIGHTS))
-        share = 0 if share is None and budget.least <= free else share
-        streamed = "" if share is None else f"stream some from the host with --gpu-weights-percent {share:g}, "
+    free = free_device_bytes(jax.local_devices()[:1])
+    if free is None:  # the device's memory is the host's
+        check_fits_in_memory(name, budget.full)
+        return
+    share = budget.share_within(int(free * _SHARE_FOR_WEIGHTS))
+    share = 0 if share is None and budget.least <= free else share
+    advice = "" if share is None else f"stream some from the host with --gpu-weights-percent {share:g}, "
+    check_fits_in_memory(name, budget.limit, advice=advice)
+    if budget.on_host and budget.on_host > (room := free_host_bytes()):
         raise ConfigError(
-            f"{name} needs {_gb(budget.limit)} for its weights, and {_gb(free)} is free on {device.device_kind}. "
-            f"Shrink it with --quantization, {streamed}split it over GPUs with --tensor-parallel-size, "
-            "or raise XLA_PYTHON_CLIENT_MEM_FRACTION."
+            f"{name} needs {_gb(budget.on_host)} of the host's memory for its weights, and {_gb(room)} is free"
         )
-    on_host = budget.full if free is None else budget.on_host
-    if budget.on_host and on_host > (room := free_host_bytes()):
-        raise ConfigError(f"{name} needs {_gb(on_host)} of the host's memory for its weights, and {_gb(room)} is free")
 
 
 def log_budget(budget: Budget) -> None:

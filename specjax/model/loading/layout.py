@@ -1,6 +1,7 @@
 """Filling any NNX module from a checkpoint's tensors."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -86,7 +87,7 @@ class Layout[M: nnx.Module]:
         sizes = {path: sum(self.checkpoint.tensors[name].nbytes for name in self.names[path]) for path in variables}
         with byte_progress("Loading", sum(sizes.values()), show=progress) as advance:
             for path, linear in linears(module):
-                placed = jax.block_until_ready((place or _on_default_device)(path, self._read_linear(path, linear)))
+                placed = jax.block_until_ready((place or on_default_device)(path, self._read_linear(path, linear)))
                 replace_linear(module, path, placed)
                 advance(sizes.pop(f"{path}.weight") + sizes.pop(f"{path}.bias", 0))
             for path, size in sizes.items():
@@ -96,13 +97,14 @@ class Layout[M: nnx.Module]:
 
     def loaded_bytes(self) -> int:
         """Of a layout that has passed `check`."""
-        return sum(self._loaded_sizes().values())
+        return sum(self._loaded_sizes.values())
 
     def matrix_bytes(self) -> dict[str, int]:
         """Of each `Linear` as it is loaded, by its path."""
-        sizes = self._loaded_sizes()
+        sizes = self._loaded_sizes
         return {path: sizes[f"{path}.weight"] + sizes.get(f"{path}.bias", 0) for path, _ in linears(self.abstract)}
 
+    @functools.cached_property
     def _loaded_sizes(self) -> dict[str, int]:
         def size(tensor: Tensor, itemsize: int) -> int:
             return tensor.nbytes if isinstance(tensor, QuantizedTensor) else math.prod(tensor.shape) * itemsize
@@ -186,7 +188,7 @@ class Layout[M: nnx.Module]:
         return joined
 
 
-def _on_default_device(path: str, linear: Linear) -> Linear:
+def on_default_device(path: str, linear: Linear) -> Linear:
     return jax.device_put(linear, may_alias=True)
 
 

@@ -13,8 +13,11 @@ from specjax.errors import ConfigError
 _CGROUP_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
 
-def check_fits_in_memory(name: str, needed: int, devices: Sequence[jax.Device] | None = None) -> None:
-    """Refuse weights of `needed` bytes, as loaded, unless they fit when split evenly over the devices."""
+def check_fits_in_memory(name: str, needed: int, devices: Sequence[jax.Device] | None = None, advice: str = "") -> None:
+    """Refuse weights of `needed` bytes, as loaded, unless they fit when split evenly over the devices.
+
+    `advice` is a further remedy, and ends with a comma and a space.
+    """
     devices = devices or jax.local_devices()[:1]
     if (free := free_device_bytes(devices)) is not None:
         where, remedy = f"{len(devices)} x {devices[0].device_kind}", "raise XLA_PYTHON_CLIENT_MEM_FRACTION"
@@ -23,7 +26,7 @@ def check_fits_in_memory(name: str, needed: int, devices: Sequence[jax.Device] |
     if needed > free:
         raise ConfigError(
             f"{name} needs {needed / 1e9:.1f} GB for its weights, and {free / 1e9:.1f} GB is free on {where}. "
-            f"Shrink it with --quantization, split it over GPUs with --tensor-parallel-size, or {remedy}."
+            f"Shrink it with --quantization, {advice}split it over GPUs with --tensor-parallel-size, or {remedy}."
         )
 
 
