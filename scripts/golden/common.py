@@ -8,6 +8,18 @@ import torch
 import transformers
 
 GOLDEN_ROOT = Path(__file__).parents[2] / "tests" / "golden"
+SHAPE: dict[str, Any] = {
+    "vocab_size": 48,
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "pad_token_id": 0,
+}
 # With heads of 16, these keep some frequencies, slow some and blend the rest.
 LLAMA3_ROPE = {
     "rope_type": "llama3",

@@ -14,21 +14,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from common import GOLDEN_ROOT, randomised
+from common import GOLDEN_ROOT, SHAPE, randomised
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-SHAPE: dict[str, Any] = {
-    "vocab_size": 48,
-    "hidden_size": 32,
-    "intermediate_size": 32,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "max_position_embeddings": 512,
-    "bos_token_id": 1,
-    "eos_token_id": 2,
-    "pad_token_id": 0,
-}
 LENGTH = 24
 VECTORS = 4
 

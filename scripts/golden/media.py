@@ -14,23 +14,12 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
-from common import GOLDEN_ROOT, randomised
+from common import GOLDEN_ROOT, SHAPE, randomised
 from PIL import Image
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 NEW_TOKENS = 24
-TEXT: dict[str, Any] = {
-    "vocab_size": 288,
-    "hidden_size": 32,
-    "intermediate_size": 32,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "max_position_embeddings": 512,
-    "bos_token_id": 1,
-    "eos_token_id": 2,
-    "pad_token_id": 0,
-}
+TEXT = SHAPE | {"vocab_size": 288}
 SIGLIP = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
 PIXELS = {"image_mean": [0.4, 0.5, 0.6], "image_std": [0.2, 0.3, 0.4]}
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from specjax import LLM, BeamSearchParams, DrafterConfig, Llama, SamplingParams, SpecjaxError, load_model
+from specjax import LLM, DrafterConfig, Llama, SamplingParams, SpecjaxError, load_model
 from specjax.cache.none import NoCache
 from specjax.cache.stages import Stages
 from specjax.decode import DynamicTree
@@ -32,8 +32,8 @@ from specjax.model.target import FINAL_STATE
 from specjax.pytree import size_of
 from tests.decode.cases import every_case
 from tests.engine import test_media
-from tests.engine.checks import assert_pool_is_whole, no_compiling, one_table
-from tests.engine.on_eight_devices import GREEDY, PROMPT, REQUESTS, SHAPE, SMALL, ids
+from tests.engine.checks import assert_pool_is_whole, one_table
+from tests.engine.on_eight_devices import GREEDY, PROMPT, REQUESTS, SHAPE, SMALL, everything, ids
 from tests.engine.test_mtp import with_head
 from tests.engine.test_tensor_dump import assert_computed, read
 from tests.model.test_families import FOLDERS
@@ -156,17 +156,7 @@ def test_every_feature_gives_the_ids_of_the_same_mesh_without_stages(size, count
         options |= {"sliding_window": [9, None, None, 9, 9], "kv_cache_dtype": "int8", "max_num_seqs": 2}
     drafter = DrafterConfig(blurred(target, 0.03), depth=2, top_k=2, tensor_parallel_size=size)
     staged = LLM(target, drafter, pipeline_parallel_size=count, **options)
-
-    def everything(llm):
-        llm.load_lora("a", tmp_path / "a")
-        beams = llm.beam_search([PROMPT], BeamSearchParams(beam_width=2, max_tokens=5))
-        [given] = llm.generate([[1, np.ones((3, 32))]], GREEDY)
-        found = ids(llm, [*REQUESTS, dataclasses.replace(GREEDY, lora="a")])
-        llm.update_weights(blurred(target))
-        with no_compiling():
-            return found, given.token_ids, [beam.token_ids for beam in beams[0]], ids(llm)
-
-    assert everything(staged) == everything(LLM(target, **options))
+    assert everything(staged, target, tmp_path / "a") == everything(LLM(target, **options), target, tmp_path / "a")
     assert_pool_is_whole(staged)
 
 

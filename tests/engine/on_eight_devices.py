@@ -59,6 +59,17 @@ def ids(llm, requests=REQUESTS):
     return [result.token_ids for result in llm.generate([PROMPT] * len(requests), requests)]
 
 
+def everything(llm, target, lora):
+    """The ids of beams, prompt vectors, an adapter and new weights."""
+    llm.load_lora("a", lora)
+    beams = llm.beam_search([PROMPT], BeamSearchParams(beam_width=2, max_tokens=5))
+    [given] = llm.generate([[1, np.ones((3, 32))]], GREEDY)
+    found = ids(llm, [*REQUESTS, dataclasses.replace(GREEDY, lora="a")])
+    llm.update_weights(blurred(target))
+    with no_compiling():
+        return found, given.token_ids, [beam.token_ids for beam in beams[0]], ids(llm)
+
+
 def collectives(llm):
     """Each one in the compiled greedy round: its kind, the sizes of its results, and where in the code it is."""
     text = programs.burst.lower(*llm._runner._burst_arguments((), 1, 0, 0)).compile().as_text()
@@ -170,17 +181,7 @@ def test_ids_equal_those_of_one_device(size, tmp_path):
     write_lora(tmp_path / "a", target, 0)
     options, drafter = SMALL | {"max_loras": 1, "max_prompt_vectors": 4}, DrafterConfig(blurred(target, 0.03), depth=2)
     one, many = LLM(target, **options), LLM(target, drafter, tensor_parallel_size=size, **options)
-
-    def everything(llm):
-        llm.load_lora("a", tmp_path / "a")
-        beams = llm.beam_search([PROMPT], BeamSearchParams(beam_width=2, max_tokens=5))
-        [given] = llm.generate([[1, np.ones((3, 32))]], GREEDY)
-        found = ids(llm, [*REQUESTS, dataclasses.replace(GREEDY, lora="a")])
-        llm.update_weights(blurred(target))
-        with no_compiling():
-            return found, given.token_ids, [beam.token_ids for beam in beams[0]], ids(llm)
-
-    assert everything(many) == everything(one)
+    assert everything(many, target, tmp_path / "a") == everything(one, target, tmp_path / "a")
     assert_pool_is_whole(many)
 
 

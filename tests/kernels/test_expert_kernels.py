@@ -26,6 +26,7 @@ from specjax.kernels.experts.sm90.group import group
 from specjax.kernels.matmul.sm90 import codes
 from specjax.model.layers.router import NO_EXPERT, Routing
 from specjax.model.quantize import quantize
+from tests.devices import skip_without_interpreter
 from tests.kernels.mixtures import Case
 from tests.kernels.products import TOLERANCE
 from tests.kernels.test_quantized_matmul import move_bits
@@ -60,8 +61,7 @@ def kernels(monkeypatch):
     if device_profile().is_hopper:
         yield
         return
-    if jax.__version_info__ < (0, 12):
-        pytest.skip("the interpreter runs these kernels from JAX 0.12 on")
+    skip_without_interpreter()
     choose = planning.choose
 
     def small_plan(*arguments):

@@ -21,6 +21,7 @@ from specjax.kernels.recurrent.gated_norm import gated_norm
 from specjax.kernels.recurrent.sm90 import tile
 from specjax.kernels.recurrent.sm90.visits import ANCESTORS, NEXT, NODE, PATH, TAKEN, visits
 from specjax.kernels.recurrent.tokens import Columns, GatedNorm, RecurrentSpec, RowSlots, Tokens
+from tests.devices import skip_without_interpreter
 from tests.parameters import named
 
 LAYERS, LAYER = 2, 1
@@ -172,8 +173,7 @@ def kernels(monkeypatch):
     if device_profile().is_hopper:
         yield
         return
-    if jax.__version_info__ < (0, 12):
-        pytest.skip("the interpreter runs these kernels from JAX 0.12 on")
+    skip_without_interpreter()
     monkeypatch.setattr(
         tile, "read", lambda state, key: (key[:, None] * tile.as_matrix(state)).reshape(-1, 8, 32).sum(0)
     )
