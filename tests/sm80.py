@@ -15,6 +15,7 @@ from jax.experimental.mosaic.gpu import core
 
 from specjax.kernels import lowering_cache
 from specjax.kernels.device import device_profile
+from specjax.kernels.matmul.sm80 import operand
 from specjax.kernels.matmul.sm90 import codes
 from specjax.kernels.sm80 import copies, registers
 from specjax.kernels.sm80.launch import MOST_SHARED_BYTES
@@ -31,6 +32,10 @@ CARDS = {
     "B200": {"compute_capability": (10, 0), "sms": 148, "shared_bytes": 227 * 1024},
     "RTX 5090": {"compute_capability": (12, 0), "sms": 170, "shared_bytes": 99 * 1024},
 }
+# Pallas writes some of these whatever the card, and only the assembler would object.
+_NOT_ON_AMPERE = re.compile(
+    r"wgmma|cp\.async\.bulk|call @\w+tma_desc|mbarrier\.(try|arrive)|fence\.proxy|(add|sub|mul)[.\w]*\.bf16|e4m3x2"
+)
 
 
 @contextlib.contextmanager
@@ -53,7 +58,7 @@ def lowering_for(card, monkeypatch):
     major, minor = CARDS[card]["compute_capability"]
     for module in modules:
         assert f"arch_major = {major} " in module and f"arch_minor = {minor} " in module
-        assert not re.search(r"wgmma|cp\.async\.bulk|call @\w+tma_desc|mbarrier\.(try|arrive)|fence\.proxy", module)
+        assert not _NOT_ON_AMPERE.search(module)
 
 
 @contextlib.contextmanager
@@ -64,12 +69,13 @@ def running():
         return
     if jax.__version_info__ < (0, 12):
         pytest.skip("the interpreter runs these kernels from JAX 0.12 on")
-    at_once = {"end_group": lambda: None, "wait_for_groups": lambda pending: None}
+    at_once = dict.fromkeys(["end_group", "wait_for_groups", "wait_for_warpgroup"], lambda *_: None)
     with (
         mock.patch.object(plgpu, "mma", _mma),
         mock.patch.multiple(copies, start_copy=_copy, start_gather=_gather, wait_for_block=_wait_for_block, **at_once),
         mock.patch.multiple(registers, take_rows=lambda source, index, layout: source[...][index], put_rows=_put_rows),
         mock.patch.object(softmax, "as_left", jnp.astype),
+        mock.patch.object(operand, "above_zeros", lambda x: jnp.pad(x, [(0, 8), (0, 0)])),
         mock.patch.object(codes, "move_bits", move_bits),
         plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)),
     ):

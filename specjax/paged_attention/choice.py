@@ -10,8 +10,6 @@ _ROTARY_STEP = 16
 
 def choose_attention(backend: Backend, pool: Pool, *, biased: bool = False) -> Choice:
     objection = "it adds no bias by distance" if biased else _pool_objection(pool)
-    if backend == "mosaic-sm80" and isinstance(pool, QuantizedPool):
-        objection = f"it needs 16-bit pages, not {pool.dtype}"
     return choose_kernel(backend, objection, has_sm80=True)
 
 

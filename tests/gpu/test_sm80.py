@@ -1,7 +1,5 @@
 """The engine through the kernels of "mosaic-sm80", on any card from Ampere on."""
 
-import dataclasses
-
 import pytest
 
 from specjax.model.quantize import quantize
@@ -12,11 +10,7 @@ from tests.parameters import named
 
 pytestmark = sm80.ON_A_CARD
 
-MIXES = {
-    name: dataclasses.replace(mix, kv_cache_dtype="auto")
-    for name, mix in (bits.QUICK | bits.MORE).items()
-    if not mix.family
-}
+MIXES = {name: mix for name, mix in (bits.QUICK | bits.MORE).items() if not mix.family}
 
 
 @pytest.mark.parametrize("text", ["model,depth=4,top_k=3", "eagle3,lookup=suffix", "dflash,tree_size=32"])

@@ -65,12 +65,12 @@ def test_a_matmul_and_attention_lower(card, monkeypatch):
 @pytest.mark.parametrize(
     ("card", "case"),
     [pytest.param(card, QUICK["a tree"], id=card) for card in sm80.CARDS]
-    + [pytest.param("L40S", *each.values, id=each.id) for each in named(MORE) if not each.values[0].kv_dtype],
+    + [pytest.param("L40S", *each.values, id=each.id) for each in named(MORE)],
 )
 def test_a_generation_lowers(card, case, monkeypatch):
     config = config_from_json(all_presets()[case.preset] | {"num_hidden_layers": case.layers})
     model = abstract_model(config, "bfloat16")
-    model = quantize(model, case.quantization) if case.quantization else model
+    model = (quantize(model, case.quantization) if case.quantization else model).configured(kv_dtype=case.kv_dtype)
     drafter = Suffix(length=min(case.nodes - 1, 16), nodes=case.nodes) if case.nodes > 1 else None
 
     def run(model, prompts, lengths):

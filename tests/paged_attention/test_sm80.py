@@ -14,8 +14,8 @@ from tests.paged_attention import test_attention as cases
 from tests.paged_attention import test_same_bits as bits
 from tests.parameters import named
 
-SMALL = cases.SMALL | cases.SEVENS
-BITS = {name: case for name, case in (bits.SMALL | bits.LARGE).items() if not case.code}
+SMALL = cases.SMALL | cases.SEVENS | cases.coded(cases.SMALL)
+BITS = bits.SMALL | bits.LARGE
 
 
 def check(case, sinks=None):
@@ -38,6 +38,7 @@ def test_small_cases_match_the_reference(case):
     [
         pytest.param("across a page's edge", ["step", "tree"]),
         pytest.param("across a page's edge", ["chunk", "tree", "trees"], marks=pytest.mark.slow),
+        pytest.param("8-bit pages", ["step", "chunk", "tree", "trees"], marks=pytest.mark.slow),
         pytest.param("a window", ["step", "chunk", "tree", "trees"], marks=pytest.mark.slow),
     ],
 )
@@ -48,7 +49,7 @@ def test_small_cases_have_the_same_bits(name, ways, monkeypatch):
 
 
 @sm80.ON_A_CARD
-@pytest.mark.parametrize("case", named(SMALL | cases.WIDE | cases.LARGE))
+@pytest.mark.parametrize("case", named(SMALL | cases.WIDE | cases.LARGE | cases.coded(cases.WIDE | cases.LARGE)))
 def test_attention_matches_the_reference_on_a_card(case):
     check(case)
 
@@ -66,5 +67,6 @@ def test_a_query_has_the_same_bits_in_any_step(case):
 
 
 @pytest.mark.gpu
-def test_highest_pages_of_a_pool_past_32_bit_offsets():
-    cases.test_highest_pages_of_a_pool_past_32_bit_offsets(sm80.BACKEND, None)
+@pytest.mark.parametrize("code", [None, "int8"])
+def test_highest_pages_of_a_pool_past_32_bit_offsets(code):
+    cases.test_highest_pages_of_a_pool_past_32_bit_offsets(sm80.BACKEND, code)

@@ -80,8 +80,13 @@ def wait_for_groups(pending: int) -> None:
     wait()
 
 
+def wait_for_warpgroup() -> None:
+    """Until all of its threads have come this far. Each then sees what the others stored."""
+    plgpu.inline_mgpu()(lambda _: mgpu.utils.warpgroup_barrier())()
+
+
 def wait_for_block() -> None:
-    """Until all of the block's warpgroups have come this far. Each then sees what the others stored."""
+    """The same for all of a block's warpgroups."""
     plgpu.inline_mgpu()(lambda _: mgpu.utils.inline_ptx("bar.sync 0;", convergent=True))()
 
 

@@ -1,4 +1,4 @@
-"""Paged attention over 16-bit pages. How its blocks are spread follows the batch, and changes no bit of a result.
+"""Paged attention for trees, steps and chunks. How its blocks are spread follows the batch, and changes no bit.
 
 The masks, the lanes and the arithmetic that adds them are those of the Hopper kernels.
 """
@@ -14,11 +14,11 @@ from specjax.kernels.lowering_cache import lowered_once
 from specjax.kernels.sm80.launch import COMPILER_PARAMS
 from specjax.kernels.sm90 import ROWS
 from specjax.paged_attention.masks import View
-from specjax.paged_attention.pool import Pool
+from specjax.paged_attention.pool import Pool, QuantizedPool
 from specjax.paged_attention.sm80.lanes import attend_lanes
 from specjax.paged_attention.sm80.merge import merge
 from specjax.paged_attention.sm80.nodes import attend_near
-from specjax.paged_attention.sm80.softmax import ring_buffers
+from specjax.paged_attention.sm80.stages import CodeStages, FloatStages
 from specjax.paged_attention.sm90.block import Block, Work
 from specjax.paged_attention.sm90.mask import page_masks
 
@@ -53,13 +53,14 @@ def attend(
     sinks = None if sink_logits is None else sink_logits.reshape(kv_heads, group)
     near = attend_near(by_head, pool, layer, view, scale) if is_tree else None
     folded_in = (near, sinks) if work.folds else (None, None)
+    stages = CodeStages if isinstance(pool, QuantizedPool) else FloatStages
     parts, log_totals = plgpu.kernel(
-        lambda *operands, buffers: attend_lanes(Block(*operands, work=work), buffers),
+        lambda *operands, stages: attend_lanes(Block(*operands, work=work), stages),
         out_type=[
             jax.ShapeDtypeStruct((blocks, len(by_head), rows if work.folds else rows + -rows % 8, dim), queries.dtype),
             jax.ShapeDtypeStruct((blocks, len(by_head), tiles * ROWS), jnp.float32),
         ],
-        scratch_types={"buffers": ring_buffers(dim, queries.dtype)},
+        scratch_types={"stages": stages.scratch(dim, queries.dtype)},
         grid=(tiles, blocks, len(by_head)),
         grid_names=("tile", "lane", "head"),
         kernel_name="paged_attention_sm80",

@@ -16,11 +16,12 @@ from specjax.kernels.sm80.ring import Ring
 from specjax.kernels.sm90 import BY_ROW, ROWS, Ref, across
 from specjax.paged_attention.masks import View
 from specjax.paged_attention.pages import PAGE_SIZE
-from specjax.paged_attention.pool import Pool
-from specjax.paged_attention.sm80.softmax import SUM, add_page, load_queries, nothing, ring_buffers, tile_rows
+from specjax.paged_attention.pool import Pool, QuantizedPool
+from specjax.paged_attention.sm80.softmax import SUM, add_page, load_queries, nothing, tile_rows
+from specjax.paged_attention.sm80.stages import FloatStages
 from specjax.paged_attention.sm90.block import bits_of
 from specjax.paged_attention.sm90.fold import Fold
-from specjax.paged_attention.sm90.nodes import near_records
+from specjax.paged_attention.sm90.nodes import near_records, widened_near_pages
 
 
 def attend_near(
@@ -30,13 +31,17 @@ def attend_near(
     heads, rows, dim = queries.shape
     count = view.mask.shape[1]
     padded = rows + -rows % ROWS
+    if isinstance(pool, QuantizedPool):
+        assert view.order is not None
+        pool, view = widened_near_pages(pool, layer, view, view.order, queries.dtype)
+        layer = jnp.zeros_like(layer)
     return plgpu.kernel(
         functools.partial(_kernel, scale=math.log2(math.e) * scale),
         out_type=(
             jax.ShapeDtypeStruct((heads, padded, dim), queries.dtype),
             jax.ShapeDtypeStruct((heads, padded), jnp.float32),
         ),
-        scratch_types=[ring_buffers(dim, queries.dtype)],
+        scratch_types=FloatStages.scratch(dim, queries.dtype)._asdict(),
         grid=(pl.cdiv(rows // count, ROWS), count, heads),
         grid_names=("tile", "node", "head"),
         kernel_name="paged_attention_sm80_nodes",
@@ -52,8 +57,8 @@ def _kernel(
     indices: Ref,
     parts: Ref,
     log_totals: Ref,
-    buffers: Ref,
     *,
+    buffers: Ref,
     scale: float,
 ) -> None:
     _, rows, dim = queries.shape

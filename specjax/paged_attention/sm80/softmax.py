@@ -9,8 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from specjax.kernels.sm80 import registers
-from specjax.kernels.sm80.launch import shared_room
-from specjax.kernels.sm90 import BY_ROW, ROWS, SWIZZLED, Ref, across
+from specjax.kernels.sm90 import BY_ROW, ROWS, Ref, across
 from specjax.paged_attention.pages import PAGE_SIZE
 from specjax.paged_attention.sm90.fold import FLOOR, Fold
 
@@ -19,16 +18,6 @@ type Take = Callable[[int], Ref]  # waits for a page's keys, given 0, and then f
 SUM = plgpu.Layout.WGMMA  # the sums of four warps' matrix instructions, one above the other, lie as in Hopper's
 _LEFT = plgpu.Layout.MMA_LHS(jnp.bfloat16)
 _RIGHT = plgpu.Layout.MMA_RHS(jnp.bfloat16)
-
-_RESIDENT = 2  # blocks on an SM, so that one multiplies while the other takes exponentials
-_FEWEST_STAGES = 3
-_MOST_STAGES = 6
-
-
-def ring_buffers(dim: int, dtype: jnp.dtype) -> Any:
-    """A stage holds a page's keys or its values. Two whole pages with heads of 256 would not fit."""
-    stages = shared_room(_RESIDENT) // (PAGE_SIZE * dim * jnp.dtype(dtype).itemsize)
-    return plgpu.SMEM((min(max(stages, _FEWEST_STAGES), _MOST_STAGES), PAGE_SIZE, dim), dtype, transforms=SWIZZLED)
 
 
 def tile_rows(layout: Any = SUM) -> Int[Array, " 64"]:

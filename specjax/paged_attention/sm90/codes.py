@@ -18,7 +18,7 @@ from specjax.paged_attention.sm90.block import Block
 KEYS, VALUES = 0, 1
 
 # A thread has runs of 8 entries in only two slots, and neighbouring threads have slots that lie in different banks.
-_RUNS = plgpu.Layout.TILED(
+RUNS = plgpu.Layout.TILED(
     plgpu.Tiling(((64, 32), (16, 32), (8, 32), (8,))), warp_dims=(-7,), lane_dims=(-2, -3), vector_dim=-1
 )
 
@@ -55,7 +55,7 @@ class Ring(NamedTuple):
         yield
         pl.when(step + self.stages < block.steps)(lambda: self._fetch(block, later_page, stage))
 
-    def widened(self, block: Block, step: Array, kind: int, layout: Any = _RUNS) -> Float[Array, "page_size D"]:
+    def widened(self, block: Block, step: Array, kind: int, layout: Any = RUNS) -> Float[Array, "page_size D"]:
         """Each code times its scale, rounded once to the queries' type."""
         stage = lax.rem(step, self.stages)
         by_slot = layout.reduce(1)

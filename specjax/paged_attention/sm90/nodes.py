@@ -55,7 +55,7 @@ def attend_near(
         "queries_ready": plgpu.Barrier(),
     }
     if isinstance(pool, QuantizedPool):
-        pool, view = _widened(pool, layer, view, view.order, queries.dtype)
+        pool, view = widened_near_pages(pool, layer, view, view.order, queries.dtype)
         layer = jnp.zeros_like(layer)
     batch, count, _ = view.mask.shape
     whole = jax.ShapeDtypeStruct((batch, count, heads // batch * group, dim), queries.dtype)
@@ -95,7 +95,9 @@ def near_records(pool: Pool, view: View) -> tuple[Int[Array, "B N 5"], Int[Array
     return jnp.concatenate([steps, words], axis=-1).astype(jnp.int32), indices.astype(jnp.int32)
 
 
-def _widened(pool: Pool, layer: Int[Array, ""], view: View, order: Order, dtype: jnp.dtype) -> tuple[Pool, View]:
+def widened_near_pages(
+    pool: Pool, layer: Int[Array, ""], view: View, order: Order, dtype: jnp.dtype
+) -> tuple[Pool, View]:
     """A 16-bit copy of the few pages that any node needs. Page 0 is as spare in it as in any pool."""
     batch, count = order.positions.shape
     _, num_pages, _, kv_heads, _, _ = pool.data.shape

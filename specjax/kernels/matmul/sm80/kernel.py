@@ -19,7 +19,7 @@ from specjax.kernels.lowering_cache import lowered_once
 from specjax.kernels.matmul.quantized import QuantizedMatrix, Weight
 from specjax.kernels.matmul.sm80 import plan as planning
 from specjax.kernels.matmul.sm80.norm import normalize
-from specjax.kernels.matmul.sm80.operand import Operand, by_output, down
+from specjax.kernels.matmul.sm80.operand import Band, by_output, down, load_tokens
 from specjax.kernels.matmul.sm80.plan import TOKENS, Plan
 from specjax.kernels.matmul.sm90.formula import activated
 from specjax.kernels.norm import Norm
@@ -30,7 +30,6 @@ from specjax.kernels.sm90 import Ref, store_anyhow
 
 type Sums = list[list[Float[Array, "16 band"]]]  # for each 16 tokens, and each half of a gated weight
 
-_LEFT = plgpu.Layout.MMA_LHS(jnp.bfloat16, m_warps=1)
 _SUM = plgpu.Layout.MMA_ACC(jnp.bfloat16, m_warps=1)
 
 
@@ -98,7 +97,7 @@ def _kernel(
     first_output = jnp.minimum(first_own, outputs - plan.band)
     overlap = first_own - first_output if outputs % plan.band else None
     first_rows = [half * outputs + first_output for half in range(weights.shape[1])]
-    sums = _sum(x, tokens, first_token, Operand(weight, weights, factors), first_rows, plan)
+    sums = _sum(x, tokens, first_token, Band(weight, weights, factors), first_rows, plan)
     if partials:
         _hand_over(sums, *partials)
 
@@ -120,34 +119,34 @@ def _kernel(
             registers.put_rows(out.at[:, band], jnp.where(token < count, token, -1), y.astype(out.dtype), _SUM, overlap)
 
 
-def _sum(x: Ref, tokens: Ref, first_token: Array, operand: Operand, first_rows: list[Array], plan: Plan) -> Sums:
+def _sum(x: Ref, tokens: Ref, first_token: Array, band: Band, first_rows: list[Array], plan: Plan) -> Sums:
     """Of this worker's segments."""
     count, inputs = x.shape
     worker = lax.axis_index("worker")
     ring = Ring(plan.stages, inputs // plan.depth // plan.workers)
-    row_zeros = [operand.row_zeros(first_row) for first_row in first_rows]
+    row_zeros = [band.row_zeros(first_row) for first_row in first_rows]
     fetched = min(plan.tile, count + -count % 8)
 
     def fetch(step: Int[Array, ""], stage: Int[Array, ""]) -> None:
         step += worker * ring.steps
         slot = worker * plan.stages + stage
         for half, first_row in enumerate(first_rows):
-            operand.fetch(step, slot, half, first_row)
+            band.fetch(step, slot, half, first_row)
         columns = pl.ds(step * plan.depth, plan.depth)
         copies.start_copy(x.at[:, columns], tokens.at[slot, :fetched], first_token, count - first_token)
 
     def add_step(step: Int[Array, ""], sums: Sums) -> Sums:
         slot = worker * plan.stages + ring.take(step, fetch)
-        rights = [operand.load(slot, half, zeros, x.dtype) for half, zeros in enumerate(row_zeros)]
+        rights = [band.load(slot, half, zeros, x.dtype) for half, zeros in enumerate(row_zeros)]
         added = []
         for index, halves in enumerate(sums):
-            left = plgpu.load(tokens.at[slot, pl.ds(index * TOKENS, TOKENS)], layout=_LEFT)
+            left = load_tokens(tokens.at[slot], index)
             added.append([plgpu.mma(half, left, right) for half, right in zip(halves, rights, strict=True)])
         return added
 
     def nothing() -> Sums:
         zeros = plgpu.layout_cast(jnp.zeros((TOKENS, plan.band), jnp.float32), _SUM)
-        return [[zeros] * len(first_rows) for _ in range(plan.tile // TOKENS)]
+        return [[zeros] * len(first_rows) for _ in range(pl.cdiv(plan.tile, TOKENS))]
 
     steps = inputs // plan.depth // plan.segments
 

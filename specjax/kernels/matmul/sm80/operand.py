@@ -1,7 +1,8 @@
-"""A step's part of a weight, on its way from global memory to the right operand of a matrix instruction."""
+"""A step's tokens and its part of the weight, on their way to the operands of a matrix instruction."""
 
 from typing import Any, NamedTuple
 
+import jax.experimental.mosaic.gpu as mgpu
 import jax.experimental.pallas as pl
 import jax.experimental.pallas.mosaic_gpu as plgpu
 import jax.numpy as jnp
@@ -9,15 +10,43 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from specjax.kernels.matmul.quantized import QuantizedMatrix
+from specjax.kernels.matmul.sm80.plan import TOKENS
 from specjax.kernels.matmul.sm90 import codes
 from specjax.kernels.sm80 import copies
 from specjax.kernels.sm90 import Ref
 
 # Each warp has every token, and outputs of its own. So no code is turned into a float twice.
-RIGHT = plgpu.Layout.MMA_RHS(jnp.bfloat16, m_warps=1)
+_RIGHT = plgpu.Layout.MMA_RHS(jnp.bfloat16, m_warps=1)
+_LEFT = plgpu.Layout.MMA_LHS(jnp.bfloat16, m_warps=1)
+_HALF_LEFT = plgpu.Layout.TILED(
+    plgpu.Tiling(((8, 8), (2,))), warp_dims=(plgpu.Replicated(4),), lane_dims=(-3, -2), vector_dim=-1
+)
 
 
-class Operand(NamedTuple):
+def load_tokens(tokens: Ref, index: int) -> Float[Array, "16 depth"]:
+    """These 16 of a tile. A tile of 8 takes half the shared memory, and half the time to read it."""
+    if tokens.shape[0] < TOKENS:
+        return above_zeros(plgpu.load(tokens, layout=_HALF_LEFT))
+    return plgpu.load(tokens.at[pl.ds(index * TOKENS, TOKENS)], layout=_LEFT)
+
+
+def above_zeros(x: Float[Array, "8 depth"]) -> Float[Array, "16 depth"]:
+    """In a left operand, a thread's registers take turns between the upper 8 rows and the lower."""
+    shape = (TOKENS, x.shape[1])
+
+    @plgpu.inline_mgpu(arg_types=(_HALF_LEFT,), return_type=plgpu.ShapeDtypeStruct(shape, x.dtype, _LEFT))
+    def pad(_: Any, upper: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        whole = mgpu.FragmentedArray.splat(mgpu.c(0, upper.mlir_dtype), shape, _LEFT.to_mgpu())
+        registers = whole.registers.copy()
+        registers.flat[::2] = upper.registers.flat
+        return mgpu.FragmentedArray(_registers=registers, _layout=whole.layout, _is_signed=None)
+
+    return pad(x)
+
+
+class Band(NamedTuple):
+    """A block's rows of the weight, which are the right operand."""
+
     weight: Any  # a reference, or a `QuantizedMatrix` of references
     words: Ref  # by slot and half: floats or codes, `[band, words]`
     factors: list[Ref]  # by slot and half: the scales of the step's groups and any zeros, `[groups, band]`
@@ -36,19 +65,19 @@ class Operand(NamedTuple):
         if self.factors or not isinstance(self.weight, QuantizedMatrix) or self.weight.zeros is None:
             return None
         zeros: Ref = self.weight.zeros
-        return by_output(zeros.at[0, pl.ds(first_row, self.words.shape[2])], RIGHT)
+        return by_output(zeros.at[0, pl.ds(first_row, self.words.shape[2])], _RIGHT)
 
     def load(
         self, slot: Int[Array, ""], half: int, row_zeros: Array | None, dtype: jnp.dtype
     ) -> Float[Array, "depth band"]:
         """The values of `QuantizedMatrix.operand`, so without a whole row's scale."""
-        words = plgpu.load(self.words.at[slot, half].transpose((1, 0)), layout=RIGHT)
+        words = plgpu.load(self.words.at[slot, half].transpose((1, 0)), layout=_RIGHT)
         if not isinstance(self.weight, QuantizedMatrix):
             return words
         kind = self.weight.kind
         span = self.weight.span * self.weight.bits // 16
         spans = [words[start : start + span] for start in range(0, len(words), span)]
-        values = jnp.concatenate([codes.decode(each, kind, dtype, layout=RIGHT, axis=0) for each in spans])
+        values = jnp.concatenate([codes.decode(each, kind, dtype, layout=_RIGHT, axis=0) for each in spans])
         if not self.factors:
             return values if row_zeros is None else values - down(codes.biased(row_zeros, dtype), len(values))
         groups = self.factors[0].shape[2]
@@ -56,7 +85,7 @@ class Operand(NamedTuple):
         parts = []
         for group in range(groups):
             part = values[group * size : (group + 1) * size]
-            scales, *zeros = (by_output(each.at[slot, half, group], RIGHT) for each in self.factors)
+            scales, *zeros = (by_output(each.at[slot, half, group], _RIGHT) for each in self.factors)
             if zeros:
                 part -= down(codes.biased(zeros[0], dtype), size)
             parts.append(part * down(codes.decode_scales(scales, kind, dtype), size))

@@ -60,7 +60,7 @@ def buffers(plan: Plan, weight: Weight, halves: int, dtype: Any) -> dict[str, An
     if isinstance(weight, QuantizedMatrix) and (groups := weight.scales.shape[0]) > 1:
         shape = (slots, halves, plan.depth * groups // weight.shape[1], plan.band)
         factors = [plgpu.SMEM(shape, each.dtype) for each in (weight.scales, weight.zeros) if each is not None]
-    partials = (plan.workers - 1, halves, plan.tile, plan.band)
+    partials = (plan.workers - 1, halves, max(plan.tile, TOKENS), plan.band)
     return {
         "tokens": plgpu.SMEM((slots, plan.tile, plan.depth), dtype, transforms=swizzled(plan.depth)),
         "weights": plgpu.SMEM((slots, halves, plan.band, words), stored.dtype, transforms=swizzled(words)),
@@ -84,7 +84,7 @@ def _for_few(tokens: int, weight: Weight, halves: int) -> Iterator[tuple[Plan, i
     band = _BAND * (2 if rows // halves >= 2 * _BAND * _MOST_RESIDENT * sms else 1)
     depths = [depth for depth in (256, 128, 64) if _least_depth(weight) <= depth <= _DEEPEST]
     depths = [depth for depth in depths if inputs // segments % depth == 0]
-    for tile in range(tokens + -tokens % TOKENS, 0, -TOKENS):
+    for tile in [TOKENS // 2] if tokens <= TOKENS // 2 else range(tokens + -tokens % TOKENS, 0, -TOKENS):
         blocks = pl.cdiv(rows // halves, band) * pl.cdiv(tokens, tile)
         for resident in range(min(pl.cdiv(blocks, sms), _MOST_RESIDENT), 0, -1):
             for depth in depths:
