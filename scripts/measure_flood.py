@@ -145,7 +145,7 @@ def measure(url: str, server: psutil.Process, name: str, seconds: float, repeats
 
 
 if __name__ == "__main__":
-    others = "Other arguments, such as MODEL, --drafter and --max-num-seqs, are passed to specjax serve."
+    others = "Other arguments, such as MODEL, --drafter, --max-num-seqs and --max-model-len, go to specjax serve."
     parser = argparse.ArgumentParser(description=__doc__, epilog=others)
     parser.add_argument("--seconds", type=float, default=4)
     parser.add_argument("--repeats", type=int, default=5)
