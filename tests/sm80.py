@@ -15,7 +15,7 @@ from jax.experimental.mosaic.gpu import core
 
 from specjax.kernels import lowering_cache
 from specjax.kernels.device import device_profile
-from specjax.kernels.matmul.sm80 import operand
+from specjax.kernels.matmul.sm80 import operand, plan
 from specjax.kernels.matmul.sm90 import codes
 from specjax.kernels.sm80 import copies, registers
 from specjax.kernels.sm80.launch import MOST_SHARED_BYTES
@@ -76,6 +76,7 @@ def running():
         mock.patch.multiple(registers, take_rows=lambda source, index, layout: source[...][index], put_rows=_put_rows),
         mock.patch.object(softmax, "as_left", jnp.astype),
         mock.patch.object(operand, "above_zeros", lambda x: jnp.pad(x, [(0, 8), (0, 0)])),
+        mock.patch.object(plan, "_MOST_SEGMENTS", 2),  # each warpgroup holds one of XLA's few threads
         mock.patch.object(codes, "move_bits", move_bits),
         plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)),
     ):
