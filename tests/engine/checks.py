@@ -42,7 +42,7 @@ def no_compiling():
         yield
     finally:
         jax.monitoring.unregister_event_duration_listener(listen)
-    assert not compiled
+    assert not compiled, compiled
 
 
 def one_table(target, max_model_len, max_num_seqs, pages):

@@ -80,6 +80,7 @@ def test_a_second_engine_compiles_nothing_and_gives_the_same_tokens(folder):
     def answers(llm):
         return outputs(llm.generate([[1, 2, 3] * 25], SamplingParams(seed=1, max_tokens=6)))
 
+    jax.clear_caches()  # a program that an earlier test left in memory never reaches the disk
     first = answers(LLM(model, max_num_seqs=1, max_model_len=91, trace_cache=True))
     second = LLM(model, max_num_seqs=1, max_model_len=91, trace_cache=True)
     jax.clear_caches()
