@@ -34,6 +34,8 @@ def pytest_runtest_setup(item):
             pytest.skip("needs an NVIDIA GPU from Ampere on")
         if "sm80" not in gpu.args and not device_profile().is_hopper:
             pytest.skip("needs a Hopper GPU")
+    if item.get_closest_marker("native") and not device_profile().is_cpu:
+        pytest.skip("needs JAX to run on the CPU")
     if item.get_closest_marker("slow"):
         _forget_programs_if_many()
 

@@ -166,4 +166,4 @@ class FromZeros:
             return empty.recur(0, tokens)[0]
 
         # A gradient needs the state at every token, which is too much to keep for all layers at once.
-        return (jax.checkpoint(outputs) if self.backend == "xla" else outputs)(tokens), self
+        return (jax.checkpoint(outputs) if self.backend != "mosaic" else outputs)(tokens), self

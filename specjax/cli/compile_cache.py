@@ -1,7 +1,6 @@
 """Where commands keep compiled programs between runs, and how a damaged one is replaced."""
 
 import functools
-import os
 import shutil
 import tempfile
 from pathlib import Path
@@ -16,8 +15,9 @@ def programs_folder() -> str:
     """Where JAX's persistent compilation cache is kept."""
     import jax
 
-    cache_home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return jax.config.jax_compilation_cache_dir or str(cache_home / "specjax" / "jax")
+    from specjax.kernels.cache_files import user_cache_folder
+
+    return jax.config.jax_compilation_cache_dir or str(user_cache_folder() / "jax")
 
 
 def keep_compiled_programs() -> bool:

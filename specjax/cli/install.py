@@ -31,7 +31,7 @@ def trial_run() -> str:
     """Draft and verify through the engine, with a model of a shape that the GPU kernels take. Says what ran."""
 
     from specjax import LLM, LlamaConfig, SamplingParams, random_model
-    from specjax.kernels.device import device_profile
+    from specjax.kernels.choice import fastest_dtype
 
     for part in _PARTS:
         importlib.import_module(f"specjax.{part}")
@@ -40,7 +40,7 @@ def trial_run() -> str:
     config = LlamaConfig(
         vocab_size=256, hidden_size=128, intermediate_size=256, num_layers=1, num_heads=2, num_kv_heads=1, head_dim=64
     )
-    model = random_model(config, device_profile().fastest_dtype or "bfloat16")
+    model = random_model(config, fastest_dtype() or "bfloat16")
     llm = LLM(model, "ngram", adaptive=False, max_model_len=128, max_num_seqs=1, kv_cache_tokens=256)
     [result] = llm.generate([_PROMPT], SamplingParams(seed=0, max_tokens=_NEW_TOKENS))
     if len(result.token_ids) != _NEW_TOKENS or not result.stats.drafted:

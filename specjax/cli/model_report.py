@@ -5,8 +5,7 @@ from specjax.checkpoint.quantized.published import stored_scheme
 from specjax.checkpoint.tensor import float_dtype
 from specjax.engine.setup.kernel_plan import kernel_plan
 from specjax.errors import ConfigError
-from specjax.kernels.choice import kernels_for
-from specjax.kernels.device import device_profile
+from specjax.kernels.choice import fastest_dtype, kernels_for
 from specjax.model.config import cache_settings
 from specjax.model.loading.kinds import find_target, target_config
 from specjax.model.presets import all_presets, preset_config
@@ -30,7 +29,7 @@ def model_report(
     else:
         raise ConfigError(f"{name} is a preset, and a revision is for a hub id; leave the revision out")
     if dtype == "auto":
-        dtype = device_profile().fastest_dtype or stored
+        dtype = fastest_dtype() or stored
     model = abstract_model(config, float_dtype(dtype)).configured(**cache_settings(config, kv_cache_dtype))
     if quantization is not None:
         model = quantize(model, quantization)

@@ -96,7 +96,7 @@ class LLM:
         limit_mm_per_prompt: The most inputs in one prompt, such as `{"image": 4}`. With 0 that encoder is not loaded.
         mm_processor_kwargs: Settings of the model's image processor, in place of its own.
         encoder_cache_tokens: How many of the encoders' results are held at once, over all requests.
-        backend: "mosaic", "mosaic-sm80", "xla", or "auto" for "mosaic" wherever it can run. Results say which ran.
+        backend: "mosaic" or "mosaic-sm80" on a GPU, "native" on a CPU, "xla", or "auto". Results say which ran.
         max_model_len: The longest prompt and output together. By default the model's, or as much of it as fits.
         max_num_seqs: The most requests that run at once. By default 64 on a GPU and 8 on a CPU.
         max_prefill_share: The share of the time that a flood of prompts gets beside other groups' streams.

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import os
 from pathlib import Path
 
 import jax
@@ -9,6 +10,10 @@ import jax
 from specjax.atomic import write_atomically
 
 _DIGEST_BYTES = 32
+
+
+def user_cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path("~/.cache").expanduser()) / "specjax"
 
 
 def local_cache_folder() -> Path | None:

@@ -2,7 +2,8 @@
 
 A back end is a preset. Under "xla" everything runs in XLA. Under "mosaic" each operation takes its Hopper kernel,
 unless that objects to the operation's own shape. "mosaic-sm80" is the same with the kernels for any card from Ampere
-on, which fewer operations have. Shapes are static, so all of this is settled before a program runs.
+on, which fewer operations have. "native" has a CPU's kernels, which take any shape and dtype. Shapes are static, so all
+of this is settled before a program runs.
 """
 
 import dataclasses
@@ -13,8 +14,9 @@ from jax.typing import DTypeLike
 
 from specjax.errors import ConfigError
 from specjax.kernels.device import device_profile
+from specjax.kernels.native.library import native_library
 
-type Backend = Literal["xla", "mosaic", "mosaic-sm80"]
+type Backend = Literal["xla", "mosaic", "mosaic-sm80", "native"]
 
 # What "auto" means, by compute capability. A card belongs here once the GPU suite has passed on it.
 _DEFAULTS: dict[tuple[int, ...], Backend] = {(9, 0): "mosaic"}
@@ -27,8 +29,8 @@ class Choice:
 
 
 def check_backend_name(requested: str) -> None:
-    if requested not in ("auto", "xla", "mosaic", "mosaic-sm80"):
-        raise ConfigError(f"backend must be 'auto', 'xla', 'mosaic' or 'mosaic-sm80', not {requested!r}")
+    if requested not in ("auto", "xla", "mosaic", "mosaic-sm80", "native"):
+        raise ConfigError(f"backend must be 'auto', 'xla', 'mosaic', 'mosaic-sm80' or 'native', not {requested!r}")
 
 
 def choose_backend(requested: str, dtype: DTypeLike) -> Choice:
@@ -37,7 +39,7 @@ def choose_backend(requested: str, dtype: DTypeLike) -> Choice:
     if requested == "xla":
         return Choice("xla", "backend='xla' was asked for")
     backend = kernels_for(requested)
-    objection = dtype_objection(dtype) or _device_objection(backend)
+    objection = _native_objection() if backend == "native" else dtype_objection(dtype) or _device_objection(backend)
     if objection and requested == backend:
         raise refusal(backend, objection)
     return Choice("xla", objection) if objection else Choice(backend)
@@ -45,15 +47,25 @@ def choose_backend(requested: str, dtype: DTypeLike) -> Choice:
 
 def kernels_for(requested: str) -> Backend:
     """The kernels that a request would take, if nothing objected."""
-    if requested in ("mosaic", "mosaic-sm80"):
+    if requested in ("mosaic", "mosaic-sm80", "native"):
         return cast(Backend, requested)
-    return _DEFAULTS.get(device_profile().compute_capability, "mosaic")
+    device = device_profile()
+    return "native" if device.is_cpu else _DEFAULTS.get(device.compute_capability, "mosaic")
 
 
-def choose_kernel(backend: Backend, objection: str | None, *, has_sm80: bool = False) -> Choice:
-    """For one operation, given what its kernel has against its shape."""
+def fastest_dtype() -> str | None:
+    """None if weights run fastest as they are stored. XLA's 16-bit matmuls are slow on a CPU."""
+    return "float32" if device_profile().is_cpu and native_library().objection else None
+
+
+def choose_kernel(
+    backend: Backend, objection: str | None, *, has_sm80: bool = False, has_native: bool = False
+) -> Choice:
+    """For one operation, given what its GPU kernel has against its shape."""
     if backend == "xla":
         return Choice("xla", "the back end is xla")
+    if backend == "native":
+        return Choice("native") if has_native else Choice("xla", "it has no kernel for this")
     if backend == "mosaic-sm80" and not has_sm80:
         return Choice("xla", "only Hopper has a kernel for it")
     return Choice("xla", objection) if objection else Choice(backend)
@@ -66,6 +78,11 @@ def refusal(backend: str, objection: str) -> ConfigError:
 def dtype_objection(dtype: DTypeLike) -> str | None:
     dtype = jnp.dtype(dtype)
     return None if dtype in (jnp.bfloat16, jnp.float16) else f"it needs bfloat16 or float16, not {dtype}"
+
+
+def _native_objection() -> str | None:
+    device = device_profile()
+    return native_library().objection if device.is_cpu else f"it needs a CPU, and this device is {device.kind!r}"
 
 
 def _device_objection(backend: Backend) -> str | None:

@@ -64,14 +64,14 @@ class DeviceProfile:
         return 8 if self.is_cpu else 64
 
     @property
+    def int4_group(self) -> int:
+        """The inputs that share a scale. A CPU's models are small, and lose more to a large group."""
+        return 32 if self.is_cpu else 128
+
+    @property
     def dot_rows(self) -> int | None:
         """The rows of every 16-bit dot in XLA, where only a fixed shape fixes the order of its sums."""
         return None if self.is_gpu else 16
-
-    @property
-    def fastest_dtype(self) -> str | None:
-        """None if weights run fastest as they are stored."""
-        return "float32" if self.is_cpu else None
 
 
 _planned_for: DeviceProfile | None = None

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, UInt32
 
 from specjax.kernels.choice import Backend
-from specjax.paged_attention import xla
+from specjax.paged_attention import native, xla
 from specjax.paged_attention.choice import choose_attention, choose_cache_write
 from specjax.paged_attention.heads import Heads, score_scale
 from specjax.paged_attention.masks import View, causal
@@ -33,6 +33,8 @@ def attend(
     """Softmax attention over the slots that `view` shows. Query head h reads key head `h // (H / Hkv)`."""
     scale = score_scale(scale, queries.shape[-1])
     chosen = choose_attention(backend, pool, biased=distance_bias is not None).backend
+    if chosen == "native":
+        return native.attend(queries, pool, jnp.asarray(layer), view, scale, sink_logits, distance_bias)
     if chosen == "xla":
         return xla.attend(queries, pool, jnp.asarray(layer), view, scale, sink_logits, distance_bias)
 
@@ -48,7 +50,10 @@ def store(
     heads: Heads, pool: Pool, layer: Int[Array, ""], addresses: Int[Array, "B Q"], backend: Backend
 ) -> tuple[Float[Array, "B Q H D"], Pool]:
     """The rotated queries, and the pool with the keys and values at these addresses."""
-    if choose_cache_write(backend, pool, 2 * heads.cos.shape[-1]).backend != "xla":
+    chosen = choose_cache_write(backend, pool, 2 * heads.cos.shape[-1]).backend
+    if chosen == "native":
+        return native.store(heads, pool, layer, addresses)
+    if chosen != "xla":
         from specjax.paged_attention.sm90 import store as sm90_store  # it needs nothing that Ampere lacks
 
         queries, data = sm90_store.store(heads, pool.data, layer, addresses)

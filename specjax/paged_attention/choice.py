@@ -10,7 +10,7 @@ _ROTARY_STEP = 16
 
 def choose_attention(backend: Backend, pool: Pool, *, biased: bool = False) -> Choice:
     objection = "it adds no bias by distance" if biased else _pool_objection(pool)
-    return choose_kernel(backend, objection, has_sm80=True)
+    return choose_kernel(backend, objection, has_sm80=True, has_native=True)
 
 
 def choose_cache_write(backend: Backend, pool: Pool, rotary_dim: int) -> Choice:
@@ -19,7 +19,7 @@ def choose_cache_write(backend: Backend, pool: Pool, rotary_dim: int) -> Choice:
         objection = f"it needs 16-bit pages, not {pool.dtype}"
     elif rotary_dim % _ROTARY_STEP:
         objection = f"it needs RoPE over a multiple of {_ROTARY_STEP} elements, not {rotary_dim}"
-    return choose_kernel(backend, objection, has_sm80=True)
+    return choose_kernel(backend, objection, has_sm80=True, has_native=not isinstance(pool, QuantizedPool))
 
 
 def _pool_objection(pool: Pool) -> str | None:

@@ -1,4 +1,4 @@
-"""One suite for both back ends. Without a Hopper GPU the kernel is lowered for CUDA and run in the interpreter."""
+"""One suite for every back end. Without a Hopper GPU the kernel is lowered for CUDA and run in the interpreter."""
 
 import contextlib
 import dataclasses
@@ -21,7 +21,7 @@ from specjax.paged_attention.pool import LARGEST_CODE, Pool, QuantizedPool
 from specjax.paged_attention.sm90 import gather
 from specjax.paged_attention.sm90.mask import page_masks
 from tests.devices import pretend_device
-from tests.parameters import named
+from tests.parameters import NATIVE, named
 
 LAYER = 1
 TOLERANCE = {"float32": 1e-5, "float16": 2e-3, "bfloat16": 1.5e-2}
@@ -136,6 +136,30 @@ def test_xla_matches_reference_in_float32(case):
     test_xla_matches_reference(dataclasses.replace(case, dtype="float32", dim=24))
 
 
+ODD = {
+    f"{name}, heads of 22 in float32": dataclasses.replace(case, dtype="float32", dim=22)
+    for name, case in SMALL.items()
+}
+
+
+@pytest.mark.native
+@pytest.mark.parametrize(
+    "case", named(SMALL | SEVENS | ODD | coded(SMALL)) + named(WIDE | LARGE | coded(WIDE), pytest.mark.slow)
+)
+def test_native_matches_reference(case):
+    queries, pool, view = case.build()
+    assert_matches_reference(attend(queries, pool, LAYER, view, "native", case.scale), queries, pool, view, case.scale)
+
+
+@pytest.mark.native
+@pytest.mark.parametrize("case", named(ODD))
+def test_native_adds_a_bias_by_distance_as_xla_does(case):
+    queries, pool, view = case.build()
+    bias = 3 * np.random.default_rng(0).standard_normal((queries.shape[2], 50), np.float32)
+    found, expected = (attend(queries, pool, LAYER, view, backend, None, None, bias) for backend in ("native", "xla"))
+    np.testing.assert_allclose(found, expected, atol=2e-5)
+
+
 def gather_in_python(source, indices, keys, values):
     """The interpreter has no PTX. A `source` that is one head of a layer hides how far apart its pages lie."""
     at = indices[...].reshape(keys.shape[:2])
@@ -158,7 +182,7 @@ def interpreted():
         yield
 
 
-@pytest.mark.parametrize("backend", ["xla", "mosaic"])
+@pytest.mark.parametrize("backend", ["xla", "mosaic", NATIVE])
 @pytest.mark.parametrize(
     "case",
     named({name: SMALL[name] for name in ("step", "tree")})
@@ -235,7 +259,7 @@ def test_causal_tiles_skip_later_pages_and_mask_only_the_diagonal():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("backend", ["xla", "mosaic"])
+@pytest.mark.parametrize("backend", ["xla", "mosaic", NATIVE])
 @pytest.mark.parametrize("code", [None, "int8"])
 def test_highest_pages_of_a_pool_past_32_bit_offsets(backend, code):
     queries, small, view = Case((300, 70), (4, 4), queries=4, kv_heads=8, dim=128, code=code).build()

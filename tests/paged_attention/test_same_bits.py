@@ -137,6 +137,12 @@ def test_xla(case):
     case.check("xla")
 
 
+@pytest.mark.native
+@pytest.mark.parametrize("case", named(SMALL) + named(LARGE, pytest.mark.slow))
+def test_native(case):
+    case.check("native")
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("case", named(SMALL | LARGE))
 def test_mosaic(case):

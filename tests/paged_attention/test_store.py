@@ -1,4 +1,4 @@
-"""Rotating and storing, on both back ends, against complex numbers. Without a Hopper GPU the kernel is interpreted."""
+"""Rotating and storing, on each back end, against complex numbers. Without a Hopper GPU the kernel is interpreted."""
 
 import dataclasses
 
@@ -14,7 +14,7 @@ from specjax.paged_attention.attention import ReadOnlyCache, store
 from specjax.paged_attention.heads import Heads
 from specjax.paged_attention.pages import PAGE_SIZE, pages_for
 from specjax.paged_attention.pool import Pool
-from tests.parameters import named
+from tests.parameters import NATIVE, named
 
 LAYER = 1
 jitted = jax.jit(store, static_argnames="backend", donate_argnames="pool")
@@ -73,7 +73,7 @@ def assert_stored(queries, data, heads, before, addresses):
     np.testing.assert_array_equal(data, before)
 
 
-@pytest.mark.parametrize("backend", ["xla", "mosaic"])
+@pytest.mark.parametrize("backend", ["xla", "mosaic", NATIVE])
 @pytest.mark.parametrize("case", named(SMALL) + named(LARGE, pytest.mark.gpu))
 def test_heads_are_rotated_and_only_their_slots_change(case, backend):
     interpret = None if device_profile().is_hopper else plgpu.InterpretGPUParams(detect_races=True)
@@ -82,6 +82,12 @@ def test_heads_are_rotated_and_only_their_slots_change(case, backend):
     with plgpu.force_gpu_interpret_mode(interpret):
         queries, pool = jitted(heads, pool, layer, addresses, backend)
     assert_stored(queries, pool.data, heads, before, addresses)
+
+
+@pytest.mark.native
+@pytest.mark.parametrize("case", named(LARGE) + named({"odd sizes": Case((2, 3), dim=22, rotary=10, dtype="float32")}))
+def test_the_native_kernel_at_every_size(case):
+    test_heads_are_rotated_and_only_their_slots_change(case, "native")
 
 
 @pytest.mark.parametrize("case", named(SMALL))
@@ -99,15 +105,16 @@ def test_highest_pages_of_a_pool_past_32_bit_offsets():
     assert_stored(queries, jax.jit(lambda data: data[:, skipped:])(pool.data), heads, before, addresses)
 
 
+@pytest.mark.parametrize("backend", ["mosaic", NATIVE])
 @pytest.mark.parametrize("case", named(SMALL)[1:3] + named(LARGE, pytest.mark.gpu))
-def test_the_kernel_norms_queries_and_keys_as_xla_does(case):
+def test_the_kernel_norms_queries_and_keys_as_xla_does(case, backend):
     interpret = None if device_profile().is_hopper else plgpu.InterpretGPUParams(detect_races=True)
     heads, pool, layer, addresses = case.build()
     scales = jnp.asarray(np.random.default_rng(1).uniform(0.5, 2, (2, case.dim)), case.dtype)
     heads = heads.replace(fused=3 * heads.fused, norms=(Norm(scales[0], 0.5), Norm(scales[1], 2.0, zero_centered=True)))
     expected = jitted(heads, jax.tree.map(jnp.copy, pool), layer, addresses, "xla")
     with plgpu.force_gpu_interpret_mode(interpret):
-        found = jitted(heads, pool, layer, addresses, "mosaic")
+        found = jitted(heads, pool, layer, addresses, backend)
     for one, other in zip(*(jax.tree.leaves(jax.device_get(each)) for each in (found, expected)), strict=True):
         one, other = one.astype(np.float32), other.astype(np.float32)
         errors = np.linalg.norm(one - other, axis=-1) / np.linalg.norm(other, axis=-1)

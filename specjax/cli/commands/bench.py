@@ -24,7 +24,7 @@ Model = Annotated[str, typer.Argument(help="A checkpoint, or a preset such as ll
 Out = Annotated[Path | None, typer.Option(callback=common.at_home, help="A folder for JSON, CSV and plots.")]
 Batches = Annotated[str, typer.Option("--batch", help="A list of batch sizes.")]
 Contexts = Annotated[str, typer.Option("--context", help="A list of context lengths, in which 8k is 8192.")]
-Backends = Annotated[str, typer.Option("--backend", help="A list of mosaic, mosaic-sm80, xla and auto.")]
+Backends = Annotated[str, typer.Option("--backend", help="A list of mosaic, mosaic-sm80, native, xla and auto.")]
 Drafters = Annotated[
     list[str] | None,
     typer.Option(

@@ -124,7 +124,7 @@ def grow(
     )
     if shape.depth > 1:
         # A pass of a loop costs a GPU some 9 microseconds, which matters beside a step of one layer.
-        unroll = context.backend != "xla" and len(pool.data) == 1
+        unroll = context.backend not in ("xla", "native") and len(pool.data) == 1
         grown = lax.fori_loop(1, shape.depth, deepen, grown, unroll=unroll)
     tree = _prune(shape, context.rows.newest, grown.levels, grown.expanded)
     if tree.drawn_from is not None:

@@ -33,6 +33,7 @@ from specjax.kernels.cache_files import local_cache_folder, read_entry, write_en
 from specjax.kernels.device import device_profile, host_cores
 from specjax.kernels.lowering_cache import lowering_elsewhere
 from specjax.kernels.lowering_workers import LoweringWorkers
+from specjax.kernels.native.library import native_library
 
 _LOADING_EVENT = "/specjax/compile/load"  # reported as JAX reports the stages of compiling
 _PACKAGE = Path(__file__).parents[2]
@@ -71,6 +72,8 @@ class TraceCache:
         _watch_keys()
         if device_profile().has_mma:
             importlib.import_module("jax.experimental.mosaic.gpu")  # it tells XLA where its kernels' runtime is
+        if device_profile().is_cpu:
+            native_library()  # a program that calls its kernels cannot be loaded before them
 
         self._lock = threading.Lock()
         self._first_keys: list[str] = []

@@ -44,7 +44,7 @@ class Result:
     cached_tokens: int  # of the prompt, which were not run again
     stats: Stats
     seed: int  # give it again for the same text
-    backend: str  # "mosaic", "mosaic-sm80" or "xla": the kernels that ran
+    backend: str  # "mosaic", "mosaic-sm80", "native" or "xla": the kernels that ran
     fidelity: str  # to plain decoding: "same text", "same distribution", "changed distribution" or "simulated"
 
 

@@ -55,7 +55,7 @@ def _choices(model: Target, backend: Backend) -> Iterator[tuple[str, Choice]]:
 
     modules = [module for _, module in nnx.iter_modules(model)]  # type: ignore[arg-type]
     for links in jax.eval_shape(_links, model):
-        if links is not None:
+        if links is not None and backend != "native":
             yield "a layer's matmuls as one kernel", choose_chain(backend, model.dtype, 1, links[1:])
     owners = {id(linear): each for each in modules if isinstance(each, Experts | Router) for _, linear in linears(each)}
     in_layers = [(path.split(".", 2)[2], linear) for path, linear in linears(model) if path.startswith("layers.")]

@@ -17,7 +17,7 @@ from specjax.checkpoint.token_map import read_token_map
 from specjax.engine.setup.streamed_weights import check_share, load_within, log_budget
 from specjax.engine.setup.weights import NewWeights, cast, snapshot, with_values
 from specjax.errors import ConfigError
-from specjax.kernels.device import device_profile
+from specjax.kernels.choice import fastest_dtype
 from specjax.kernels.matmul.rounding import scheme_named
 from specjax.model.adapters.reduced_head import reduce_head, reduce_vocabulary
 from specjax.model.config import ModelConfig, cache_settings
@@ -141,7 +141,7 @@ class LoadedModel:
             placement = load_config.placement(abstract)
             budget = Budget.of_model(abstract, share) if share < 1 else None
         else:
-            dtype = device_profile().fastest_dtype if dtype is None else dtype
+            dtype = fastest_dtype() if dtype is None else dtype
             layout = target_layout(
                 found.model.with_weights(), dtype, load_config.quantization, embeddings=load_config.quantize_embeddings
             )

@@ -17,7 +17,8 @@ _LONGEST_SEGMENT = 1024
 
 def choose_experts(backend: Backend, dtype: DTypeLike, up: Projection, down: Projection) -> Choice:
     """For both matmuls at once. `dtype` is that of the tokens, and the weights may be abstract."""
-    return choose_kernel(backend, dtype_objection(dtype) or _objection(dtype, up) or _objection(dtype, down))
+    objection = dtype_objection(dtype) or _objection(dtype, up) or _objection(dtype, down)
+    return choose_kernel(backend, objection, has_native=True)
 
 
 def choose_router(backend: Backend, dtype: DTypeLike, weight: Float[Array, "E K"]) -> Choice:

@@ -44,6 +44,11 @@ class Groups(Struct):
         experts = jnp.minimum((ends <= jnp.arange(tiles)[:, None]).sum(axis=1), num_experts - 1)
         return cls(experts, ends[-1], tokens.reshape(tiles, height), places, num_experts)
 
+    @property
+    def filled(self) -> Int[Array, " tiles"]:
+        """How many of each tile's rows hold a token. They come first."""
+        return (self.tokens < len(self.places)).sum(axis=1)
+
     def spread(self, x: Float[Array, "T K"]) -> Float[Array, "tiles M K"]:
         return x.at[self.tokens].get(mode="fill", fill_value=0)
 

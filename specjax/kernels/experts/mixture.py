@@ -8,6 +8,7 @@ from specjax.kernels.experts.choice import choose_experts
 from specjax.kernels.experts.grouped import Groups, collect, grouped_matmul
 from specjax.kernels.experts.parts import ExpertActivation, Projection, by_channel
 from specjax.kernels.invariant import stored, sum_in_order
+from specjax.kernels.native import matmul as native
 
 
 def mix(
@@ -30,16 +31,23 @@ def mix(
         return dispatch.mix(x, chosen, weights, up, activation, down, residual)
 
     groups = Groups.of(chosen, up.experts)
-    inner = activation(*by_channel(activation.pairing, _multiply(groups.spread(x), up, groups))).astype(x.dtype)
-    total = sum_in_order(collect(_multiply(inner, down, groups), groups.places) * weights[..., None], axis=1)
+    raised = _multiply(groups.spread(x), up, groups, backend)
+    inner = activation(*by_channel(activation.pairing, raised)).astype(x.dtype)
+    total = sum_in_order(collect(_multiply(inner, down, groups, backend), groups.places) * weights[..., None], axis=1)
     if residual is not None:
         total = total + stored(residual)
     return stored(total.astype(x.dtype))
 
 
-def _multiply(x: Float[Array, "tiles M K"], projection: Projection, groups: Groups) -> Float[Array, "tiles M N"]:
+def _multiply(
+    x: Float[Array, "tiles M K"], projection: Projection, groups: Groups, backend: Backend
+) -> Float[Array, "tiles M N"]:
     """With the bias, in float32."""
-    y = grouped_matmul(x, projection.weight, groups).astype(jnp.float32)
+    if backend == "native":
+        y = native.grouped_matmul(x, projection.weight, projection.outputs, groups.experts, groups.filled)
+    else:
+        y = grouped_matmul(x, projection.weight, groups)
+    y = y.astype(jnp.float32)
     if projection.bias is None:
         return y
     return y + projection.bias.reshape(projection.experts, 1, -1)[groups.experts]

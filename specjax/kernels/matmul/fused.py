@@ -10,6 +10,7 @@ from specjax.kernels.activations import Activation
 from specjax.kernels.choice import Backend, Choice, choose_kernel, dtype_objection
 from specjax.kernels.matmul import xla
 from specjax.kernels.matmul.quantized import QuantizedMatrix, Weight
+from specjax.kernels.native import matmul as native
 from specjax.kernels.norm import Norm
 
 _KERNEL_SCHEMES = ("int8", "fp8", "int4")
@@ -33,6 +34,8 @@ def matmul(
     """
     dtype = jnp.dtype(dtype or x.dtype)
     chosen = choose_matmul(backend, x.dtype, weight, gated=gate is not None).backend
+    if chosen == "native":
+        return native.matmul(x, weight, norm, bias, gate, residual, dtype)
     if chosen == "xla":
         y = xla.multiply(x if norm is None else norm(x), weight, dtype)
         return xla.finish(y, bias, gate, residual)
@@ -62,7 +65,8 @@ def side_by_side(
 
 def choose_matmul(backend: Backend, dtype: DTypeLike, weight: Weight, *, gated: bool) -> Choice:
     """`dtype` is that of the tokens, whose number plays no part. The weight may be abstract."""
-    return choose_kernel(backend, dtype_objection(dtype) or _objection(dtype, weight, 1 + gated), has_sm80=True)
+    objection = dtype_objection(dtype) or _objection(dtype, weight, 1 + gated)
+    return choose_kernel(backend, objection, has_sm80=True, has_native=True)
 
 
 def _objection(dtype: DTypeLike, weight: Weight, halves: int) -> str | None:

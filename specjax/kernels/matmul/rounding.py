@@ -10,13 +10,15 @@ from jax import lax
 from jaxtyping import Array, Float, UInt8
 
 from specjax.errors import ConfigError
+from specjax.kernels.device import device_profile
 from specjax.kernels.matmul.float4 import LARGEST_E2M1, e2m1_codes, e8m0_codes, e8m0_values
 from specjax.kernels.matmul.quantized import QuantizedMatrix, Scheme, Unpacked
 
 SCHEMES: tuple[Scheme, ...] = get_args(Scheme)
 FLOAT4_GROUPS: dict[Scheme, int] = {"mxfp4": 32, "nvfp4": 16}  # the inputs that share a scale
 
-_GROUP = 128
+_LARGEST_GROUP = 128
+_MOST_GROUPS = 256  # in a row, so that Hopper's kernel can take what another device has rounded
 _SMALLEST_GROUP = 8  # below this, a group's scale and zero outweigh what its codes save
 _LARGEST_CODE = 15
 _LARGEST_FP8 = float(jnp.finfo(jnp.float8_e4m3fn).max)
@@ -41,7 +43,10 @@ def group_count(inputs: int, scheme: Scheme) -> int:
         return 1
     if inputs % _SMALLEST_GROUP:
         raise ConfigError(f"{scheme} needs widths that are multiples of {_SMALLEST_GROUP}, not {inputs}; use int8")
-    return inputs // math.gcd(inputs, _GROUP)
+    size = device_profile().int4_group
+    while size < _LARGEST_GROUP and inputs > size * _MOST_GROUPS:
+        size *= 2
+    return inputs // math.gcd(inputs, size)
 
 
 @functools.partial(jax.jit, static_argnames="scheme")

@@ -1,0 +1,1 @@
+"""Kernels in C++ for a CPU, which XLA calls through `jax.ffi`."""
