@@ -69,6 +69,11 @@ class DeviceProfile:
         return 32 if self.is_cpu else 128
 
     @property
+    def groups_the_head(self) -> bool:
+        """Whether an int8 head gets several scales to a row. That wins back what a CPU loses by rounding tokens."""
+        return self.is_cpu
+
+    @property
     def dot_rows(self) -> int | None:
         """The rows of every 16-bit dot in XLA, where only a fixed shape fixes the order of its sums."""
         return None if self.is_gpu else 16

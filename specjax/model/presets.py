@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Key
 from specjax.checkpoint.settings import Json
 from specjax.errors import ConfigError
 from specjax.kernels.matmul.quantized import QuantizedMatrix
-from specjax.kernels.matmul.rounding import pack
+from specjax.kernels.matmul.rounding import pack_like
 from specjax.model.config import ModelConfig
 from specjax.model.layers.norm import RMSNorm
 from specjax.model.loading.config import config_from_json
@@ -71,7 +71,7 @@ def fill_random[M: nnx.Module](abstract: M, seed: int = 0, place: Callable[[str,
     for index, (path, variable) in enumerate(nnx.to_flat_state(state)):
         like, own_key = variable.get_value(), jax.random.fold_in(key, index)
         if isinstance(like, QuantizedMatrix):
-            packed = pack(_normal(own_key, like.shape, jnp.bfloat16), like.kind)
+            packed = pack_like(_normal(own_key, like.shape, jnp.bfloat16), like)
             variable.set_value(jax.block_until_ready(packed))  # or many could wait unpacked at once
         elif path[:-1] in norms:
             variable.set_value(jnp.full(like.shape, 0 if norms[path[:-1]].zero_centered else 1, like.dtype))

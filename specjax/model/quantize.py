@@ -14,7 +14,7 @@ from specjax.errors import ConfigError
 from specjax.kernels.choice import Backend
 from specjax.kernels.invariant import stored
 from specjax.kernels.matmul.quantized import QuantizedMatrix, Scheme
-from specjax.kernels.matmul.rounding import SCHEMES, pack, scheme_named
+from specjax.kernels.matmul.rounding import SCHEMES, group_count, pack, scheme_named
 from specjax.model.adapters.reduced_head import ReducedHead
 from specjax.model.layers.linear import Embedding, Linear, LinearSpec, linears, output_head, replace_linear
 from specjax.model.layers.norm import RMSNorm
@@ -102,10 +102,11 @@ def quantize_linear(linear: Linear, scheme: Scheme) -> Linear:
     matrix = linear.matrix()
     if isinstance(matrix, QuantizedMatrix) and (scheme != "int4" or matrix.kind == "int4"):
         return linear
+    groups = group_count(matrix.shape[1], scheme, by_token=linear.spec.split == "vocabulary")
     if isinstance(jax.tree.leaves(matrix)[0], jax.ShapeDtypeStruct):
-        quantized = pack.eval_shape(matrix, scheme)
+        quantized = pack.eval_shape(matrix, scheme, groups)
     else:
-        quantized = jax.block_until_ready(pack(matrix, scheme))  # or the workspace of many could be held at once
+        quantized = jax.block_until_ready(pack(matrix, scheme, groups))  # or many workspaces could be held at once
     if isinstance(linear, ReducedHead):
         return ReducedHead(linear.spec, quantized, linear.rows.get_value())
     bias = None if linear.bias is None else linear.bias.get_value()

@@ -18,7 +18,7 @@ from specjax.engine.setup.drafters import build_drafter
 from specjax.engine.setup.streamed_weights import check_budget, load_within
 from specjax.engine.setup.weights import snapshot
 from specjax.errors import ConfigError
-from specjax.kernels.device import device_profile
+from specjax.kernels.choice import fastest_dtype
 from specjax.model.config import ModelConfig, cache_settings
 from specjax.model.draft.dflash import random_dflash, random_dflash2, random_dspark
 from specjax.model.draft.eagle import random_eagle, random_peagle
@@ -70,8 +70,8 @@ def config_of(model: str) -> ModelConfig:
 def dtype_of(model: str, dtype: str) -> jnp.dtype:
     if dtype != "auto":
         return float_dtype(dtype)
-    if device_profile().is_cpu:
-        return jnp.dtype(jnp.float32)
+    if fastest := fastest_dtype():
+        return jnp.dtype(fastest)
     return jnp.dtype(jnp.bfloat16 if is_preset(model) else stored_dtype(open_target(model)))
 
 

@@ -53,16 +53,17 @@ class QuantizedTensor(Tensor):
         return rows * (inputs * CODE_BITS[self.scheme] // 8 + _GROUP_BYTES[self.scheme] * self.groups + global_scale)
 
 
-def rounded(tensor: Tensor, scheme: Scheme) -> QuantizedTensor:
+def rounded(tensor: Tensor, scheme: Scheme, *, by_token: bool = False) -> QuantizedTensor:
     """The tensor, to be quantized on the device when it is read, unless it is quantized already."""
     if isinstance(tensor, QuantizedTensor):
         return tensor
+    groups = group_count(tensor.shape[1], scheme, by_token=by_token)
     return QuantizedTensor(
         tensor.shape,
         tensor.dtype,
         scheme=scheme,
-        groups=group_count(tensor.shape[1], scheme),
-        read_codes=lambda: Codes(round_matrix(tensor.read(), scheme)),
+        groups=groups,
+        read_codes=lambda: Codes(round_matrix(tensor.read(), scheme, groups)),
     )
 
 

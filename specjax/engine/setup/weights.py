@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 
 from specjax.errors import ConfigError
 from specjax.kernels.matmul.quantized import QuantizedMatrix, Weight
-from specjax.kernels.matmul.rounding import pack
+from specjax.kernels.matmul.rounding import pack_like
 from specjax.model.draft.eagle import EagleHead
 from specjax.model.draft.eagle_loader import eagle_names
 from specjax.model.draft.medusa import MedusaHeads
@@ -73,7 +73,7 @@ def with_values[M](module: M, values: NewWeights, dtype: DTypeLike) -> M:
             and not is_quantized(have)
             and have.shape == want.shape
         ):
-            have = new[name] = jax.block_until_ready(pack(have, want.kind))
+            have = new[name] = jax.block_until_ready(pack_like(have, want))
         if _form(have) != _form(want):
             raise ConfigError(
                 f"The new weights do not fit the model: {name} is {_form(have)}, and should be {_form(want)}"

@@ -19,6 +19,7 @@ FLOAT4_GROUPS: dict[Scheme, int] = {"mxfp4": 32, "nvfp4": 16}  # the inputs that
 
 _LARGEST_GROUP = 128
 _MOST_GROUPS = 256  # in a row, so that Hopper's kernel can take what another device has rounded
+_HEAD_GROUP = 64
 _SMALLEST_GROUP = 8  # below this, a group's scale and zero outweigh what its codes save
 _LARGEST_CODE = 15
 _LARGEST_FP8 = float(jnp.finfo(jnp.float8_e4m3fn).max)
@@ -32,8 +33,11 @@ def scheme_named(name: object) -> Scheme:
     raise ConfigError(f"quantization must be int8, fp8, int4, mxfp4, nvfp4, int4-f32 or int8-asym, not {name!r}")
 
 
-def group_count(inputs: int, scheme: Scheme) -> int:
-    """How many scales a row of this width gets."""
+def group_count(inputs: int, scheme: Scheme, *, by_token: bool = False) -> int:
+    """How many scales a row of this width gets. An output head and an embedding table have their rows `by_token`."""
+    device = device_profile()
+    if by_token and scheme == "int8" and device.groups_the_head and inputs % _HEAD_GROUP == 0:
+        return inputs // _HEAD_GROUP
     if scheme in FLOAT4_GROUPS:
         size = FLOAT4_GROUPS[scheme]
         if inputs % size:
@@ -43,22 +47,27 @@ def group_count(inputs: int, scheme: Scheme) -> int:
         return 1
     if inputs % _SMALLEST_GROUP:
         raise ConfigError(f"{scheme} needs widths that are multiples of {_SMALLEST_GROUP}, not {inputs}; use int8")
-    size = device_profile().int4_group
+    size = device.int4_group
     while size < _LARGEST_GROUP and inputs > size * _MOST_GROUPS:
         size *= 2
     return inputs // math.gcd(inputs, size)
 
 
-@functools.partial(jax.jit, static_argnames="scheme")
-def pack(matrix: Float[Array, "N K"] | QuantizedMatrix, scheme: Scheme) -> QuantizedMatrix:
-    return QuantizedMatrix.of(
-        *round_matrix(matrix.dense(jnp.float32) if isinstance(matrix, QuantizedMatrix) else matrix, scheme)
-    )
+@functools.partial(jax.jit, static_argnames=("scheme", "count"))
+def pack(matrix: Float[Array, "N K"] | QuantizedMatrix, scheme: Scheme, count: int | None = None) -> QuantizedMatrix:
+    dense = matrix.dense(jnp.float32) if isinstance(matrix, QuantizedMatrix) else matrix
+    return QuantizedMatrix.of(*round_matrix(dense, scheme, count))
 
 
-@functools.partial(jax.jit, static_argnames="scheme")
-def round_matrix(matrix: Float[Array, "N K"], scheme: Scheme) -> Unpacked:
-    groups = matrix.reshape(len(matrix), group_count(matrix.shape[1], scheme), -1)
+def pack_like(matrix: Float[Array, "N K"], other: QuantizedMatrix) -> QuantizedMatrix:
+    """In the other's scheme and groups, which a checkpoint or another kind of device may have chosen."""
+    return pack(matrix, other.kind, other.scales.shape[0])
+
+
+@functools.partial(jax.jit, static_argnames=("scheme", "count"))
+def round_matrix(matrix: Float[Array, "N K"], scheme: Scheme, count: int | None = None) -> Unpacked:
+    """`count` is that of a row's groups."""
+    groups = matrix.reshape(len(matrix), count or group_count(matrix.shape[1], scheme), -1)
     match scheme:
         case "int4":
             return _round_groups(groups)
@@ -70,11 +79,11 @@ def round_matrix(matrix: Float[Array, "N K"], scheme: Scheme) -> Unpacked:
         case "nvfp4":
             return _round_nvfp4(groups.astype(jnp.float32))
         case "int8-asym":
-            return _round_asymmetric(matrix.astype(jnp.float32))
-    wide = matrix.astype(jnp.float32)
+            return _round_asymmetric(groups.astype(jnp.float32))
+    wide = groups.astype(jnp.float32)
     largest = 127 if scheme == "int8" else _LARGEST_FP8
-    scales = _nonzero(jnp.abs(wide).max(axis=1, keepdims=True) / largest)
-    codes = jnp.clip(wide / scales, -largest, largest)
+    scales = _nonzero(jnp.abs(wide).max(axis=-1) / largest)
+    codes = jnp.clip(wide / scales[..., None], -largest, largest).reshape(matrix.shape)
     return jnp.round(codes).astype(jnp.int8) if scheme == "int8" else codes.astype(jnp.float8_e4m3fn), scales, None
 
 
@@ -117,11 +126,12 @@ def _round_nvfp4(groups: Float[Array, "N G size"]) -> Unpacked:
     return codes.reshape(len(groups), -1), scales, jnp.broadcast_to(global_scales, scales.shape)
 
 
-def _round_asymmetric(matrix: Float[Array, "N K"]) -> Unpacked:
-    low = matrix.min(axis=1, keepdims=True, initial=0)
-    scales = _nonzero((matrix.max(axis=1, keepdims=True, initial=0) - low) / 255)
+def _round_asymmetric(groups: Float[Array, "N G size"]) -> Unpacked:
+    low = groups.min(axis=-1, keepdims=True, initial=0)
+    scales = _nonzero((groups.max(axis=-1, keepdims=True, initial=0) - low) / 255)
     zeros = jnp.round(-low / scales) - 128
-    return jnp.clip(jnp.round(matrix / scales) + zeros, -128, 127).astype(jnp.int8), scales, zeros
+    codes = jnp.clip(jnp.round(groups / scales) + zeros, -128, 127).astype(jnp.int8)
+    return codes.reshape(len(groups), -1), scales[..., 0], zeros[..., 0]
 
 
 def _nonzero(scales: Array) -> Array:

@@ -74,7 +74,9 @@ class Layout[M: nnx.Module]:
         stored = coarsest(tensor.scheme for name in names if isinstance(tensor := tensors[name], QuantizedTensor))
         if stored not in (None, scheme):
             raise ConfigError(f"{self.checkpoint.name} is quantized as {stored} already, and cannot be made {scheme}")
-        tensors |= {name: rounded(tensors[name], own) for name, own in names.items()}
+        heads = [path for path, linear in linears(self.abstract) if linear.spec.split == "vocabulary"]
+        by_token = {name for path in heads for name in self.names[f"{path}.weight"]}
+        tensors |= {name: rounded(tensors[name], own, by_token=name in by_token) for name, own in names.items()}
         return dataclasses.replace(self, checkpoint=dataclasses.replace(self.checkpoint, tensors=tensors))
 
     def load(self, *, place: Place | None = None, progress: bool = False) -> M:

@@ -61,7 +61,7 @@ def quantized_embeddings(layout: Layout[Transformer]) -> Layout[Transformer]:
         names["embedding.weight"] = (root.embedding_weight,)
     for path, table in linears(layout.abstract):
         if isinstance(table, Embedding):
-            tensors |= {name: rounded(tensors[name], "int8") for name in names[f"{path}.weight"]}
+            tensors |= {name: rounded(tensors[name], "int8", by_token=True) for name in names[f"{path}.weight"]}
     return dataclasses.replace(layout, checkpoint=dataclasses.replace(layout.checkpoint, tensors=tensors), names=names)
 
 
@@ -76,7 +76,7 @@ def quantized_model(layout: Layout[Transformer], scheme: Scheme) -> Layout[Trans
     untie(abstract)
     stored = layout.checkpoint.tensors
     root = weight_map_of(abstract.config).root_in(stored)
-    tensors = {**stored, root.embedding_weight: table, root.head_weight: rounded(table, "int8")}
+    tensors = {**stored, root.embedding_weight: table, root.head_weight: rounded(table, "int8", by_token=True)}
     checkpoint = dataclasses.replace(layout.checkpoint, tensors=tensors)
     return Layout(checkpoint, abstract, {**layout.names, "embedding.weight": (root.embedding_weight,)}, layout.ignore)
 
