@@ -57,7 +57,7 @@ class DeviceProfile:
     @property
     def tokens_per_step(self) -> int:
         """Roughly, the tokens whose arithmetic takes as long as reading the weights does."""
-        return 2 if self.is_cpu else 256
+        return 8 if self.is_cpu else 256
 
     @property
     def max_num_seqs(self) -> int:

@@ -1,0 +1,90 @@
+"""Building and loading the CPU's kernels, and sharing their threads."""
+
+import os
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from specjax import ConfigError
+from specjax.kernels.choice import Choice, choose_backend, fastest_dtype
+from specjax.kernels.matmul.fused import matmul
+from specjax.kernels.native import library
+from tests.devices import pretend_device
+
+pytestmark = pytest.mark.native
+
+ROOT = Path(__file__).parents[3]
+
+
+def test_a_cpu_takes_its_kernels_in_every_dtype_and_a_gpu_refuses_them(monkeypatch):
+    assert {choose_backend("auto", dtype) for dtype in ("float32", "bfloat16")} == {Choice("native")}
+    assert fastest_dtype() is None
+    pretend_device(monkeypatch, platform="gpu", kind="A GPU")
+    with pytest.raises(ConfigError, match="needs a CPU"):
+        choose_backend("native", "bfloat16")
+
+
+@pytest.mark.parametrize(
+    "variable, value, reason",
+    [
+        ("PATH", "", "install g\\+\\+ or clang"),
+        ("CXX", "no-such-compiler", "no-such-compiler"),
+        ("CXX", "false", "failed"),
+    ],
+)
+def test_without_a_compiler_it_says_so_and_runs_in_xla(monkeypatch, caplog, variable, value, reason):
+    monkeypatch.delenv("CXX", raising=False)
+    monkeypatch.setenv(variable, value)
+    monkeypatch.setattr(library, "_library", library._library.__wrapped__)
+    assert choose_backend("auto", "bfloat16").backend == "xla" and fastest_dtype() == "float32"
+    assert "runs everything in XLA" in caplog.text
+    with pytest.raises(ConfigError, match=reason):
+        choose_backend("native", "bfloat16")
+
+
+def test_threads_follow_the_cores_the_quota_and_the_variable(monkeypatch, tmp_path):
+    monkeypatch.delenv("SPECJAX_CPU_THREADS", raising=False)
+    monkeypatch.setattr(library, "host_cores", lambda: 64)
+    monkeypatch.setattr(library.psutil, "cpu_count", lambda logical: 32)
+    monkeypatch.setattr(library, "_QUOTA", tmp_path / "cpu.max")
+    assert library.thread_count() == 32
+    for text, expected in (("max 100000\n", 32), ("250000 100000\n", 3)):
+        library._QUOTA.write_text(text)
+        assert library.thread_count() == expected
+    monkeypatch.setenv("SPECJAX_CPU_THREADS", " 5")
+    assert library.thread_count() == 5
+    for bad in ("0", "-1", "two"):
+        monkeypatch.setenv("SPECJAX_CPU_THREADS", bad)
+        with pytest.raises(ConfigError, match="SPECJAX_CPU_THREADS"):
+            library.thread_count()
+
+
+def test_callers_side_by_side_and_under_vmap_get_the_same_bits():
+    random = np.random.default_rng(0)
+    x = random.standard_normal((200, 3, 256)).astype(jnp.bfloat16)
+    weight = jnp.asarray(random.standard_normal((700, 256)), jnp.bfloat16)
+    multiply = jax.jit(lambda x: matmul(x, weight, "native"))
+    expected = np.asarray(multiply(x))
+    with ThreadPoolExecutor(4) as callers:
+        np.testing.assert_array_equal(list(callers.map(lambda rows: np.asarray(multiply(rows)), x)), expected)
+    np.testing.assert_array_equal(jax.vmap(multiply)(x), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "compiler",
+    ["g++ -mno-avx512f -mno-avxvnni", "g++ -mno-avx512f", "g++ -mno-avx512vnni -mno-avx512bf16", "clang++"],
+)
+def test_fewer_instructions_other_compilers_and_more_threads(compiler):
+    if not shutil.which(compiler.split()[0]) or ("-mno" in compiler and os.uname().machine != "x86_64"):
+        pytest.skip(f"needs {compiler}")
+    files = ["tests/kernels/native/test_matmul.py", "tests/paged_attention"]
+    command = [sys.executable, "-m", "pytest", "-q", "-m", "native and not slow", *files]
+    subprocess.run(command, cwd=ROOT, env=os.environ | {"CXX": compiler, "SPECJAX_CPU_THREADS": "5"}, check=True)
