@@ -159,6 +159,12 @@ def test_xla(mix, tmp_path):
     check(mix, "xla", tmp_path)
 
 
+@pytest.mark.native
+@pytest.mark.parametrize("mix", named(QUICK) + named(MORE, pytest.mark.slow))
+def test_native(mix, tmp_path):
+    check(mix, "native", tmp_path)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     "mix", named({name: mix for name, mix in (QUICK | MORE).items() if not mix.family} | WIDE_HEADS)
