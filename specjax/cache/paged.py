@@ -27,6 +27,7 @@ class GroupedCache(Struct):
     backend: Backend = static()
     group: int = static(default=0)  # of the next layer
     index: Int[Array, ""] | int = 0  # of that layer in its group; a leaf, so that a group's layers share one trace
+    live: Int[Array, " B"] | None = None  # of each row's tokens, if the others are to be zeros
 
     @property
     def pools(self) -> tuple[Pool, ...]:
@@ -45,7 +46,14 @@ class GroupedCache(Struct):
 
     def attend(self, layer: int, heads: Heads) -> tuple[Float[Array, "B Q H D"], Self]:
         mixed, cache = self.groups[self.group].attend(self.index, heads)
-        return mixed, self._with(cache.replace(near=None))
+        return self.muted(mixed), self._with(cache.replace(near=None))
+
+    def muted(self, x: Float[Array, "B Q ..."]) -> Float[Array, "B Q ..."]:
+        """With zeros for padding and dead nodes. They stay zeros through a layer, and a CPU's matmuls skip those."""
+        if self.live is None:
+            return x
+        is_live = jnp.arange(x.shape[1]) < self.live[:, None]
+        return jnp.where(jnp.expand_dims(is_live, range(2, x.ndim)), x, 0)
 
     def attend_again(self, heads: Heads) -> Float[Array, "B Q H D"]:
         """Other queries on a layer that this pass has written already."""
@@ -102,7 +110,9 @@ class KVCache(Struct):
             recurrent = RecurrentPass(
                 self.states, RowSlots(self.slots, prefix, live), self.layout.recurrent.spec, backend
             )
-        return GroupedCache(tuple(groups), recurrent, self.layout, backend)
+        is_alone = isinstance(mask, int) and len(prefix) * mask == 1
+        mutes = backend == "native" and not is_alone
+        return GroupedCache(tuple(groups), recurrent, self.layout, backend, live=live if mutes else None)
 
     def revisit(
         self, backend: Backend, *, prefix: Int[Array, " B"], live: Int[Array, " B"], width: int

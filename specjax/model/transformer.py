@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, Int
 
 from specjax.cache.layout import CacheLayout
 from specjax.cache.none import WholeSequence
+from specjax.cache.paged import GroupedCache
 from specjax.cache.shared import SharingCache
 from specjax.cache.spec import CacheSpec, LayerSpec, ModelCache, attention_specs, is_recurrent, shared_sources
 from specjax.cache.stages import ONE_STAGE, Stages
@@ -166,6 +167,8 @@ class Transformer(nnx.Module, abc.ABC):
         self, tokens: Int[Array, "B Q"], positions: Int[Array, "B Q"], cache: C, taps: tuple[int, ...] = ()
     ) -> tuple[Hidden, Float[Array, "B Q taps H"], C]:
         embedded = self.embed(tokens)
+        if isinstance(cache, GroupedCache):
+            embedded = cache.muted(embedded)
         model = self.for_tokens(tokens, embedded, cache.backend)
         if self.config.infilling and self.media is None:
             model, cache = model._for_whole_sequence(tokens, positions, cache)

@@ -16,6 +16,7 @@ from specjax import ConfigError
 from specjax.kernels.choice import Choice, choose_backend, fastest_dtype
 from specjax.kernels.matmul.fused import matmul
 from specjax.kernels.native import library
+from specjax.kernels.native.build import FLAGS, SOURCES
 from tests.devices import pretend_device
 
 pytestmark = pytest.mark.native
@@ -88,3 +89,20 @@ def test_fewer_instructions_other_compilers_and_more_threads(compiler):
     files = ["tests/kernels/native/test_matmul.py", "tests/paged_attention"]
     command = [sys.executable, "-m", "pytest", "-q", "-m", "native and not slow", *files]
     subprocess.run(command, cwd=ROOT, env=os.environ | {"CXX": compiler, "SPECJAX_CPU_THREADS": "5"}, check=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", ["armv8-a", "armv8.2-a+dotprod"])
+def test_neon_under_emulation_agrees_with_this_processor(architecture, tmp_path):
+    if not all(map(shutil.which, ("g++", "aarch64-linux-gnu-g++", "qemu-aarch64"))):
+        pytest.skip("needs g++, aarch64-linux-gnu-g++ and qemu-aarch64")
+
+    def results(compiler, *emulator):
+        source = Path(__file__).with_name("every_kernel.cc")
+        subprocess.run([*compiler, *FLAGS, f"-I{SOURCES}", source, "-o", tmp_path / "program"], check=True)
+        return np.frombuffer(subprocess.check_output([*emulator, tmp_path / "program"]), np.float32)
+
+    expected = results(["g++", "-march=native", "-fsanitize=address"], "env", "ASAN_OPTIONS=detect_leaks=0")
+    found = results(["aarch64-linux-gnu-g++", f"-march={architecture}", "-static"], "qemu-aarch64")
+    assert np.isfinite(expected).all() and expected.std() > 0.1
+    np.testing.assert_allclose(found, expected, atol=1e-5)
