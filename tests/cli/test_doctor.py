@@ -38,7 +38,7 @@ def doctor(tmp_path, monkeypatch, capsys):
 
 def test_a_machine_without_a_gpu_is_healthy(doctor):
     code, out = doctor(trial=install.trial_run)
-    assert code == 0 and "NVIDIA" not in out and "gave 8 tokens with a drafter, on the xla back end" in out
+    assert code == 0 and "NVIDIA" not in out and "gave 8 tokens with a drafter, on the native back end" in out
     assert all(fact in out for fact in (f"jax {jax.__version__},", "device   cpu", "Back end     xla", "nothing"))
 
 

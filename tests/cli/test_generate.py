@@ -16,7 +16,7 @@ from tests.tiny_tokenizers import byte_level
 def test_text_and_json_agree_and_only_raw_skips_the_template(run):
     code, out, err = run("hi", "--json")
     result = json.loads(out)
-    assert code == 0 and "tokens a round; xla back end; seed 3" in err
+    assert code == 0 and "tokens a round; native back end; seed 3" in err
     assert result.keys() >= {"text", "token_ids", "prompt_token_ids", "finish_reason", "logprobs", "stats"}
     assert byte_level().decode(result["prompt_token_ids"]) == "<s>user: hi</s>assistant:"
     assert run("hi")[1] == result["text"] + "\n"

@@ -46,7 +46,7 @@ def test_a_queue_of_mixed_requests_gives_what_each_gives_alone_and_plain(make_ll
     assert {result.finish_reason for result in results} == {"stop", "length"}
     assert results[0].stats.tokens_per_round > 1.5
     assert results[-1].stats.drafted == 0
-    assert (results[0].backend, results[0].fidelity) == ("xla", "same text")
+    assert (results[0].backend, results[0].fidelity) == ("native", "same text")
     assert_pool_is_whole(llm)
 
 

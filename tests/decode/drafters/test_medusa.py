@@ -78,7 +78,7 @@ def test_trees_that_are_not_true_draws_say_so(target, shape):
 
 def test_heads_past_the_depth_do_not_run(target):
     traced = jax.make_jaxpr(propose)(target, Medusa(StaticTree.chain(2), load("whole-model")))
-    assert str(traced).count("dot_general") == 4
+    assert str(traced).count("specjax_matmul") == 4
 
 
 def test_noise_is_the_targets_under_a_token_map():
