@@ -67,8 +67,9 @@ def speed(options: argparse.Namespace) -> Iterator[list[str]]:
         llm = LLM(options.model, quantization=scheme, **ENGINE)
         rates = collections.defaultdict(list)
         with peer(options.model, form, options) as theirs:
+            sides: list[Callable[..., object]] = [functools.partial(greedy, llm), theirs.generate]
             for _ in range(1 + options.repeats):
-                for side, run in enumerate([functools.partial(greedy, llm), theirs.generate]):
+                for side, run in enumerate(sides):
                     rates["Decoding", side].append(STEPS / (seconds(run, short, 1 + STEPS) - seconds(run, short, 1)))
                     rates[f"Prefill of {PASSAGE}", side].append(PASSAGE / seconds(run, long, 1))
         for work in dict.fromkeys(work for work, _ in rates):

@@ -54,7 +54,7 @@ def store(
         pool.data,
         heads.fused,
         *(jnp.broadcast_to(x, (batch, count, 1, x.shape[-1])).astype(jnp.float32) for x in (heads.cos, heads.sin)),
-        *(or_empty(norm and jnp.broadcast_to(norm.weight, dim)) for norm in norms),
+        *(or_empty(None if norm is None else jnp.broadcast_to(norm.weight, dim)) for norm in norms),
         jnp.asarray(layer, jnp.int32),
         jnp.broadcast_to(addresses, (batch, count)).astype(jnp.int32),
         **norm_attributes(norms[0], "query_"),

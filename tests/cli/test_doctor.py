@@ -6,6 +6,7 @@ import jax
 import pytest
 
 from specjax.cli import install, main
+from specjax.kernels.native.library import native_library
 from tests.devices import pretend_device
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="it plays a machine whose GPU JAX cannot see")
@@ -16,6 +17,7 @@ H100 = "echo 'NVIDIA H100, 580.65.06, 9.0'"
 @pytest.fixture
 def doctor(tmp_path, monkeypatch, capsys):
     """Runs the command with a script as nvidia-smi, and with CUDA plugins that are only package metadata."""
+    native_library()  # while the compiler is on the path
     monkeypatch.setattr(os, "environ", {"PATH": str(tmp_path)})
     monkeypatch.syspath_prepend(tmp_path)
 
@@ -39,7 +41,9 @@ def doctor(tmp_path, monkeypatch, capsys):
 def test_a_machine_without_a_gpu_is_healthy(doctor):
     code, out = doctor(trial=install.trial_run)
     assert code == 0 and "NVIDIA" not in out and "gave 8 tokens with a drafter, on the native back end" in out
-    assert all(fact in out for fact in (f"jax {jax.__version__},", "device   cpu", "Back end     xla", "nothing"))
+    assert all(
+        fact in out for fact in (f"jax {jax.__version__},", "device   cpu", "Back end     native, with", "nothing")
+    )
 
 
 def test_an_engine_that_cannot_take_a_step_is_not_healthy(doctor, monkeypatch):
@@ -85,8 +89,10 @@ def kernels(out):
 
 
 def test_a_models_kernels_are_chosen_one_operation_at_a_time(doctor, monkeypatch):
-    assert set(kernels(doctor(words=["phi-3-mini", "--dtype", "bfloat16"])[1]).values()) == {
-        "xla, and not mosaic: it needs a Hopper GPU, and this device is 'cpu'"
+    assert set(kernels(doctor(words=["phi-3-mini", "--dtype", "bfloat16"])[1]).values()) == {"native"}
+    pretend_device(monkeypatch, platform="gpu", kind="T4", compute_capability=(7, 5))
+    assert set(kernels(doctor(words=["phi-3-mini"])[1]).values()) == {
+        "xla, and not mosaic: it needs a Hopper GPU, and this device is 'T4'"
     }
     pretend_device(monkeypatch, platform="gpu", compute_capability=(9, 0))
     odd_heads = kernels(doctor(words=["phi-3-mini"])[1])
@@ -99,7 +105,7 @@ def test_a_models_kernels_are_chosen_one_operation_at_a_time(doctor, monkeypatch
 
 def test_an_ampere_card_takes_its_kernels_only_when_asked(doctor, monkeypatch):
     words = ["llama-3.2-1b", "--dtype", "bfloat16"]
-    pretend_device(monkeypatch, compute_capability=(8, 6))
+    pretend_device(monkeypatch, platform="gpu", compute_capability=(8, 6))
     _, out = doctor(words=words)
     assert "--backend mosaic-sm80" in out and all(choice.startswith("xla") for choice in kernels(out).values())
     asked = kernels(doctor(words=[*words, "--backend", "mosaic-sm80"])[1])

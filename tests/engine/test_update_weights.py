@@ -6,6 +6,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from specjax import LLM, ConfigError, DrafterConfig, DrafterError, SamplingParams, load_model
+from specjax.kernels.matmul.rounding import pack
 from specjax.model.draft.eagle import random_eagle
 from specjax.model.draft.export import export_eagle3
 from specjax.model.quantize import quantize
@@ -86,3 +87,17 @@ def test_a_quantized_copy_follows_its_target_and_a_lookup_has_nothing_to_update(
         llm.update_weights(drafter=target)
     with pytest.raises(DrafterError, match="0 networks"):
         LLM(target, "ngram").update_weights(drafter=target)
+
+
+def test_new_weights_are_rounded_in_the_groups_that_another_device_chose():
+    def in_one_group(model):
+        model = quantize(model, "int4")
+        layer = model.layers[0].mlp.down
+        layer.weight.set_value(pack(layer.matrix(), "int4", 1))
+        return model
+
+    llm = LLM(in_one_group(tiny_model(intermediate_size=64)))
+    new = tiny_model(intermediate_size=64, seed=1)
+    llm.update_weights(new)
+    found = llm._runner.speculator.target.layers[0].mlp.down.matrix()
+    assert_same(found, pack(new.layers[0].mlp.down.matrix(), "int4", 1))

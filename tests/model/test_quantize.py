@@ -18,6 +18,7 @@ from specjax.model.families.llama import Llama
 from specjax.model.layers.linear import Embedding, linears
 from specjax.model.presets import random_model
 from specjax.model.quantize import quantization_of, quantize
+from tests.devices import pretend_device
 from tests.tiny_models import TINY, randomised, tiny_model
 
 STATES = np.random.default_rng(0).standard_normal((2, TINY.hidden_size), np.float32)
@@ -51,8 +52,12 @@ def test_each_row_is_rounded_at_its_own_scale(scheme):
     assert not found[3].any() and found[5, 7] == 0
 
 
-def test_int4_takes_the_largest_group_that_divides_the_width():
-    assert [width // group_count(width, "int4") for width in (4096, 960, 576, 48)] == [128, 64, 64, 16]
+def test_int4_takes_the_largest_group_that_divides_the_width(monkeypatch):
+    widths = (28672, 14336, 4096, 960, 576, 48)
+    for platform, sizes, head in (("cpu", [128, 64, 32, 32, 32, 16], 15), ("gpu", [128, 128, 128, 64, 64, 16], 1)):
+        pretend_device(monkeypatch, platform=platform)
+        assert [width // group_count(width, "int4") for width in widths] == sizes
+        assert (group_count(960, "int8"), group_count(960, "int8", by_token=True)) == (1, head)
     with pytest.raises(ConfigError, match="multiples of 8, not 36"):
         quantize(shapes(tiny_model(intermediate_size=36)), "int4")
 

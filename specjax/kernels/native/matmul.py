@@ -74,8 +74,9 @@ def _operands(x: Float[Array, "... K"], weight: Weight) -> tuple[list[Array], di
     if x.shape[-1] != weight.shape[1]:
         raise ValueError(f"Tokens of {x.shape[-1]} inputs cannot meet a weight of shape {weight.shape}")
     scheme = weight.kind if isinstance(weight, QuantizedMatrix) else "dense"
-    fields = [weight, None, None, None]
     if isinstance(weight, QuantizedMatrix):
         fields = [weight.codes, weight.scales, weight.zeros, weight.global_scales]
+    else:
+        fields = [weight, None, None, None]
     attributes = {"scheme": np.int32(SCHEMES.index(scheme)), "in_integers": takes_integers(x.dtype, weight)}
     return [x, *map(or_empty, fields)], attributes

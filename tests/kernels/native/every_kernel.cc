@@ -1,4 +1,5 @@
-// Runs each kernel on seeded numbers, and writes the results to stdout as float32. It needs no JAX, so it can be emulated.
+// Runs each kernel on seeded numbers, and writes the results to stdout as float32. It needs no JAX, so it can be
+// emulated.
 #include <cstdio>
 #include <random>
 #include <vector>
@@ -15,8 +16,10 @@ std::mt19937 generator;
 Elements numbers(Type type, int64_t count) {
   Elements array{std::malloc(4 * count), type};
   for (int64_t index = 0; index < count; index++) {
-    if (size_of(type) == 1) *array.address(index) = generator() % 0x7f | (generator() & 0x80);
-    else array.write(index, 1, splat(int(generator() % 257 - 128) / 128.0f));
+    if (size_of(type) == 1)
+      *array.address(index) = generator() % 0x7f | (generator() & 0x80);
+    else
+      array.write(index, 1, splat(int(generator() % 257 - 128) / 128.0f));
   }
   return array;
 }
@@ -67,9 +70,24 @@ void run_attention(Type type, int dim) {
   const Elements queries = numbers(Type::FLOAT32, 3 * 6 * dim);
   const float* angles = static_cast<float*>(numbers(Type::FLOAT32, 2 * 3 * 7).data);
   const Norm norm{numbers(Type::FLOAT32, dim), 0.5, true};
-  write_cache({numbers(Type::FLOAT32, 3 * 10 * dim), 3, 6, 2, dim, angles, angles + 3 * 7, 7, norm, {}, addresses, pages, 3, 64, queries});
+  write_cache({numbers(Type::FLOAT32, 3 * 10 * dim),
+               3,
+               6,
+               2,
+               dim,
+               angles,
+               angles + 3 * 7,
+               7,
+               norm,
+               {},
+               addresses,
+               pages,
+               3,
+               64,
+               queries});
   const Elements out = numbers(Type::FLOAT32, 3 * 6 * dim);
-  attend({queries, 1, 3, 6, dim, pages, {}, 3, 2, 64, table, 2, prefix, extent, mask, 1, 0.7f, numbers(type, 6), {}, 0, out});
+  attend({queries,          1,  3, 6,  dim, pages, {}, 3, 2, 64, table, 2, prefix, extent, mask, 1, 0.7f,
+          numbers(type, 6), {}, 0, out});
   show(out, 3 * 6 * dim);
 }
 

@@ -58,7 +58,8 @@ class AttentionTask {
     tile_ = scores_ + rows_ * stride_;
 
     for (int row = 0; row < rows_; row++) {
-      for (int64_t at = 0; at < width_; at += LANES) store(queries_ + row * width_ + at, op_.queries.read(places_[row] + at, op_.dim - at));
+      for (int64_t at = 0; at < width_; at += LANES)
+        store(queries_ + row * width_ + at, op_.queries.read(places_[row] + at, op_.dim - at));
     }
     for (int64_t first = 0; first < keys_; first += LANES) score_keys(first);
     for (int row = 0; row < rows_; row++) weigh(row);
@@ -66,7 +67,8 @@ class AttentionTask {
     for (int64_t first = 0; first < keys_; first += RUN) add_values(first);
     for (int row = 0; row < rows_; row++) {
       float share = totals_[row] == 0 ? 0 : 1 / totals_[row];
-      for (int64_t at = 0; at < op_.dim; at += LANES) op_.out.write(places_[row] + at, op_.dim - at, load<Floats>(sums_ + row * width_ + at) * share);
+      for (int64_t at = 0; at < op_.dim; at += LANES)
+        op_.out.write(places_[row] + at, op_.dim - at, load<Floats>(sums_ + row * width_ + at) * share);
     }
   }
 
@@ -89,7 +91,8 @@ class AttentionTask {
     for (int row = 0; row < rows_; row++) {
       for (int64_t word = 0; word < op_.words; word++) seen[word] |= masks_[row][word];
     }
-    int64_t end = std::clamp<int64_t>(prefix_ + std::min<int64_t>(op_.extent[sequence], 32 * op_.words), 0, op_.columns * op_.page_size);
+    int64_t end = std::clamp<int64_t>(prefix_ + std::min<int64_t>(op_.extent[sequence], 32 * op_.words), 0,
+                                      op_.columns * op_.page_size);
     list_ = key_scratch.room<Key>(end);
     for (int64_t start = 0; start < end; start += op_.page_size) {
       int64_t page = op_.table[sequence * op_.columns + start / op_.page_size];
@@ -142,14 +145,16 @@ class AttentionTask {
     std::fill(tile_ + count * width_, tile_ + LANES * width_, 0.0f);
     for (int64_t at = 0; at < width_; at += LANES) {
       Floats keys[LANES];
-      UNROLL for (int key = 0; key < LANES; key++) keys[key] = load<Floats>(tile_ + key * width_ + at);
+      UNROLL
+      for (int key = 0; key < LANES; key++) keys[key] = load<Floats>(tile_ + key * width_ + at);
       transpose(keys);
       for (int row = 0; row < rows_; row++) {
         float* score = scores_ + row * stride_ + first;
         const float* query = queries_ + row * width_ + at;
         Floats even = at ? load<Floats>(score) : Floats{};
         Floats odd{};
-        UNROLL for (int lane = 0; lane < LANES; lane += 2) {
+        UNROLL
+        for (int lane = 0; lane < LANES; lane += 2) {
           even = fma(keys[lane], splat(query[lane]), even);
           odd = fma(keys[lane + 1], splat(query[lane + 1]), odd);
         }
@@ -172,7 +177,8 @@ class AttentionTask {
     Floats tops = splat(std::max(sink, -1e30f));
     for (int64_t key = 0; key < keys_; key += LANES) tops = larger(load<Floats>(scores + key), tops);
     float top = largest(tops);
-    for (int64_t key = 0; key < keys_; key += LANES) store(scores + key, exp2((load<Floats>(scores + key) - top) * LOG2_E));
+    for (int64_t key = 0; key < keys_; key += LANES)
+      store(scores + key, exp2((load<Floats>(scores + key) - top) * LOG2_E));
     totals_[row] = exp2(splat((sink - top) * LOG2_E))[0];
   }
 
@@ -193,22 +199,28 @@ class AttentionTask {
     float totals[ROWS];
     const float* weights = scores_ + first_row * stride_ + first;
     float* kept = sums_ + first_row * width_ + at;
-    UNROLL for (int row = 0; row < ROWS; row++) {
+    UNROLL
+    for (int row = 0; row < ROWS; row++) {
       totals[row] = totals_[first_row + row];
-      UNROLL for (int part = 0; part < WIDE; part++) sums[row][part] = load<Floats>(kept + row * width_ + part * LANES);
+      UNROLL
+      for (int part = 0; part < WIDE; part++) sums[row][part] = load<Floats>(kept + row * width_ + part * LANES);
     }
     for (int key = 0; key < count; key++) {
-      UNROLL for (int row = 0; row < ROWS; row++) {
+      UNROLL
+      for (int row = 0; row < ROWS; row++) {
         float weight = weights[row * stride_ + key];
         totals[row] += weight;
-        UNROLL for (int part = 0; part < WIDE; part++) {
+        UNROLL
+        for (int part = 0; part < WIDE; part++) {
           sums[row][part] = fma(splat(weight), load<Floats>(tile_ + key * width_ + at + part * LANES), sums[row][part]);
         }
       }
     }
-    UNROLL for (int row = 0; row < ROWS; row++) {
+    UNROLL
+    for (int row = 0; row < ROWS; row++) {
       if (at == 0) totals_[first_row + row] = totals[row];
-      UNROLL for (int part = 0; part < WIDE; part++) store(kept + row * width_ + part * LANES, sums[row][part]);
+      UNROLL
+      for (int part = 0; part < WIDE; part++) store(kept + row * width_ + part * LANES, sums[row][part]);
     }
   }
 

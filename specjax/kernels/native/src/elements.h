@@ -10,7 +10,9 @@ namespace specjax {
 
 enum class Type { FLOAT32, BFLOAT16, FLOAT16, INT8, FLOAT8 };
 
-constexpr int size_of(Type type) { return type == Type::FLOAT32 ? 4 : type == Type::INT8 || type == Type::FLOAT8 ? 1 : 2; }
+constexpr int size_of(Type type) {
+  return type == Type::FLOAT32 ? 4 : type == Type::INT8 || type == Type::FLOAT8 ? 1 : 2;
+}
 
 INLINE Floats from_bfloat16(Shorts value) { return Floats(widened(value) << 16); }
 

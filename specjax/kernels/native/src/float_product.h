@@ -16,7 +16,9 @@ struct AsFloats {
   static constexpr int WEIGHT_BYTES = size_of(WEIGHT);
   using Vector = Floats;
 
-  static INLINE Floats weights(const char* row, int64_t count) { return Elements{const_cast<char*>(row), WEIGHT}.read(0, count); }
+  static INLINE Floats weights(const char* row, int64_t count) {
+    return Elements{const_cast<char*>(row), WEIGHT}.read(0, count);
+  }
   static INLINE Floats add(Floats sum, Floats w, Floats x) { return fma(w, x, sum); }
 };
 
@@ -44,19 +46,25 @@ void multiply_tile(const FloatTile& tile, const char* tokens, int64_t token_byte
   constexpr int STEP_BYTES = Form::STEP * Form::WEIGHT_BYTES;
   Floats partial[TOKENS][TILE_ROWS] = {};
 
-  auto add = [&](int64_t step, int64_t count) __attribute__((always_inline)) {
+  auto add = [&](int64_t step, int64_t count) INLINED {
     Vector weights[TILE_ROWS];
-    UNROLL for (int row = 0; row < TILE_ROWS; row++) weights[row] = in_register(Form::weights(tile.rows[row] + step * STEP_BYTES, count));
-    UNROLL for (int token = 0; token < TOKENS; token++) {
+    UNROLL
+    for (int row = 0; row < TILE_ROWS; row++)
+      weights[row] = in_register(Form::weights(tile.rows[row] + step * STEP_BYTES, count));
+    UNROLL
+    for (int token = 0; token < TOKENS; token++) {
       Vector x = in_register(load<Vector>(tokens + token * token_bytes + step * VECTOR_BYTES));
-      UNROLL for (int row = 0; row < TILE_ROWS; row++) partial[token][row] = Form::add(partial[token][row], weights[row], x);
+      UNROLL
+      for (int row = 0; row < TILE_ROWS; row++) partial[token][row] = Form::add(partial[token][row], weights[row], x);
     }
   };
 
   int64_t steps = tile.inputs / Form::STEP;
   if (tile.ahead) {
     for (int64_t step = 0; step < steps; step++) {
-      UNROLL for (int line = 0; line < TILE_ROWS * STEP_BYTES; line += CACHE_LINE) prefetch(tile.ahead + step * TILE_ROWS * STEP_BYTES + line);
+      UNROLL
+      for (int line = 0; line < TILE_ROWS * STEP_BYTES; line += CACHE_LINE)
+        prefetch(tile.ahead + step * TILE_ROWS * STEP_BYTES + line);
       add(step, Form::STEP);
     }
   } else {
@@ -64,8 +72,10 @@ void multiply_tile(const FloatTile& tile, const char* tokens, int64_t token_byte
   }
   if (tile.inputs % Form::STEP) add(steps, tile.inputs % Form::STEP);
 
-  UNROLL for (int token = 0; token < TOKENS; token++) {
-    UNROLL for (int row = 0; row < TILE_ROWS; row++) sums[token].values[column + row] = total(partial[token][row]);
+  UNROLL
+  for (int token = 0; token < TOKENS; token++) {
+    UNROLL
+    for (int row = 0; row < TILE_ROWS; row++) sums[token].values[column + row] = total(partial[token][row]);
   }
 }
 
@@ -84,7 +94,8 @@ class FloatProduct {
  public:
   FloatProduct(const Matrix& matrix, Type tokens) : matrix_(matrix) {
 #ifdef HAS_BFLOAT16_DOT
-    if (matrix.scheme == Scheme::DENSE && matrix.weights.type == Type::BFLOAT16 && tokens == Type::BFLOAT16) operand_ = tokens;
+    if (matrix.scheme == Scheme::DENSE && matrix.weights.type == Type::BFLOAT16 && tokens == Type::BFLOAT16)
+      operand_ = tokens;
 #endif
     token_bytes = round_up(matrix.inputs * size_of(operand_), CACHE_LINE);
   }
@@ -94,13 +105,16 @@ class FloatProduct {
   // `x` is followed by zeros up to a multiple of 32.
   void encode(const float* x, char* tokens, int64_t index, int64_t) const {
     Elements out{tokens + index * token_bytes, operand_};
-    for (int64_t input = 0; input < token_bytes / size_of(operand_); input += LANES) out.write(input, LANES, load<Floats>(x + input));
+    for (int64_t input = 0; input < token_bytes / size_of(operand_); input += LANES)
+      out.write(input, LANES, load<Floats>(x + input));
   }
 
   void multiply(const Band (&bands)[2], const char* tokens, int count, Sums* sums) const {
     for (int half = 0; half < 2; half++) {
-      if (matrix_.scheme == Scheme::DENSE) multiply_dense(bands[half], tokens, count, sums, half * BAND);
-      else multiply_unpacked(bands[half], tokens, count, sums, half * BAND);
+      if (matrix_.scheme == Scheme::DENSE)
+        multiply_dense(bands[half], tokens, count, sums, half * BAND);
+      else
+        multiply_unpacked(bands[half], tokens, count, sums, half * BAND);
     }
   }
 
@@ -114,7 +128,8 @@ class FloatProduct {
 #endif
     for (int first = 0; first < band.rows; first += TILE_ROWS) {
       FloatTile tile{{}, matrix_.inputs, matrix_.row(band.first + first + TILE_ROWS)};
-      for (int row = 0; row < TILE_ROWS; row++) tile.rows[row] = matrix_.row(band.first + std::min(first + row, band.rows - 1));
+      for (int row = 0; row < TILE_ROWS; row++)
+        tile.rows[row] = matrix_.row(band.first + std::min(first + row, band.rows - 1));
       multiply(tile, tokens, token_bytes, count, sums, column + first);
     }
   }
@@ -124,11 +139,13 @@ class FloatProduct {
     int64_t stride = round_up(matrix_.inputs, LANES) + LANES;
     Factors* factors = factor_scratch.room<Factors>(matrix_.groups);
     float* rows = row_scratch.room<float>(TILE_ROWS * stride);
-    read_factors(matrix_, band, factors);
+    const Unpacker unpacker = unpacker_of(matrix_);
+    read_factors(matrix_, band, unpacker.unit, factors);
     for (int first = 0; first < band.rows; first += TILE_ROWS) {
       FloatTile tile{{}, matrix_.inputs, nullptr};
       for (int row = 0; row < TILE_ROWS; row++) {
-        unpack_row(matrix_, band, factors, std::min(first + row, band.rows - 1), rows + row * stride);
+        const int index = std::min(first + row, band.rows - 1);
+        unpacker.unpack(matrix_, matrix_.row(band.first + index), factors, index, rows + row * stride);
         tile.rows[row] = reinterpret_cast<const char*>(rows + row * stride);
       }
       multiply_tokens<AsFloats<Type::FLOAT32>>(tile, tokens, token_bytes, count, sums, column + first);

@@ -69,8 +69,8 @@ Matmul bare_matmul(const ffi::RemainingArgs& operands, Buffer out, int32_t schem
   return op;
 }
 
-ffi::Error run_matmul(ffi::RemainingArgs operands, Result out, int32_t scheme, bool in_integers, float eps, bool zero_centered,
-                      int32_t gate) {
+ffi::Error run_matmul(ffi::RemainingArgs operands, Result out, int32_t scheme, bool in_integers, float eps,
+                      bool zero_centered, int32_t gate) {
   Matmul op = bare_matmul(operands, *out, scheme, in_integers);
   Buffer bias = *operands.get<Buffer>(6);
   op.norm = {elements(*operands.get<Buffer>(5)), eps, zero_centered};
@@ -105,9 +105,9 @@ int64_t vectors_before(Buffer layer, Buffer pages) {
 }
 
 // The pool is the same buffer as the second result.
-ffi::Error run_cache_write(Buffer, Buffer fused, Buffer cos, Buffer sin, Buffer query_norm, Buffer key_norm, Buffer layer,
-                           Buffer addresses, Result queries, Result pages, float query_eps, bool query_zero_centered,
-                           float key_eps, bool key_zero_centered) {
+ffi::Error run_cache_write(Buffer, Buffer fused, Buffer cos, Buffer sin, Buffer query_norm, Buffer key_norm,
+                           Buffer layer, Buffer addresses, Result queries, Result pages, float query_eps,
+                           bool query_zero_centered, float key_eps, bool key_zero_centered) {
   CacheWrite op{};
   op.fused = elements(fused);
   op.tokens = addresses.element_count();
@@ -127,8 +127,9 @@ ffi::Error run_cache_write(Buffer, Buffer fused, Buffer cos, Buffer sin, Buffer 
   return checked([&] { write_cache(op); });
 }
 
-ffi::Error run_attention(Buffer queries, Buffer pages, Buffer scales, Buffer layer, Buffer table, Buffer prefix, Buffer extent,
-                         Buffer mask, Buffer sink_logits, Buffer distance_bias, Result out, float scale, bool is_float8) {
+ffi::Error run_attention(Buffer queries, Buffer pages, Buffer scales, Buffer layer, Buffer table, Buffer prefix,
+                         Buffer extent, Buffer mask, Buffer sink_logits, Buffer distance_bias, Result out, float scale,
+                         bool is_float8) {
   Attention op{};
   op.queries = elements(queries);
   op.batch = size(queries, 0);
@@ -155,7 +156,9 @@ ffi::Error run_attention(Buffer queries, Buffer pages, Buffer scales, Buffer lay
   return checked([&] { attend(op); });
 }
 
-auto bind_matmul() { return ffi::Ffi::Bind().RemainingArgs().Ret<Buffer>().Attr<int32_t>("scheme").Attr<bool>("in_integers"); }
+auto bind_matmul() {
+  return ffi::Ffi::Bind().RemainingArgs().Ret<Buffer>().Attr<int32_t>("scheme").Attr<bool>("in_integers");
+}
 
 auto bind_cache_write() {
   return ffi::Ffi::Bind()

@@ -50,15 +50,16 @@ class Strip {
 
   // The scales of the next `blocks` blocks. Call it before `read_codes`.
   INLINE void read_groups(int blocks, Floats (&scales)[CHUNK_BLOCKS]) {
-    UNROLL for (int block = 0; block < CHUNK_BLOCKS; block++) {
+    UNROLL
+    for (int block = 0; block < CHUNK_BLOCKS; block++) {
       if (block < blocks && left_-- == 0) next_group();
       scales[block] = scale_;
       shifts_[block] = shift_;
     }
   }
 
-  // Calls `take(block, quad, codes)`, with the zeros taken off. Blocks from `blocks` on may be left out, or be anything.
-  // Of the cache lines ahead, one in EVERY is fetched.
+  // Calls `take(block, quad, codes)`, with the zeros taken off. Blocks from `blocks` on may be left out, or be
+  // anything. Of the cache lines ahead, one in EVERY is fetched.
   template <int EVERY, class Take>
   INLINE void read_codes(int64_t first, int blocks, const Take& take) const {
     constexpr int RUN = SPAN * BITS / 16;
@@ -68,7 +69,8 @@ class Strip {
     const int64_t stride = matrix_->row_bytes;
     const bool is_whole = rows_ == LANES && codes + (LANES - 1) * stride + CHUNK_BLOCKS * BLOCK_BYTES <= end;
 
-    UNROLL for (int offset = 0; offset < CHUNK_BLOCKS * BLOCK_BYTES; offset += VECTOR_BYTES) {
+    UNROLL
+    for (int offset = 0; offset < CHUNK_BLOCKS * BLOCK_BYTES; offset += VECTOR_BYTES) {
       if (offset >= blocks * BLOCK_BYTES) return;
       const char* from = codes + offset;
       int64_t step = stride;
@@ -79,16 +81,19 @@ class Strip {
         step = VECTOR_BYTES;
       }
       Words tile[LANES];
-      UNROLL for (int row = 0; row < LANES; row++) {
+      UNROLL
+      for (int row = 0; row < LANES; row++) {
         Bytes bytes = load<Bytes>(from);
         from = in_register(from + step);
         tile[row] = Words(shuffled<LowBytesFirst>(bytes, bytes));
         if (row * VECTOR_BYTES % (EVERY * CACHE_LINE) == 0) prefetch(later + offset * LANES + row * VECTOR_BYTES);
       }
       transpose(tile);
-      UNROLL for (int lane = 0; lane < LANES; lane++) {
+      UNROLL
+      for (int lane = 0; lane < LANES; lane++) {
         int word = (offset / 4 + lane) / 2 * 4;
-        UNROLL for (int part = 0; part < 8 / BITS; part++) {
+        UNROLL
+        for (int part = 0; part < 8 / BITS; part++) {
           int input = word / RUN * SPAN + (lane % 2 * 8 / BITS + part) * RUN + word % RUN;
           Bytes values = Bytes(BITS == 8 ? tile[lane] : tile[lane] >> 4 * part & 0x0f0f0f0f);
           take(input / BLOCK, input % BLOCK / 4, BITS == 8 ? values + BYTE_OFFSET : values + shifts_[input / BLOCK]);
@@ -99,7 +104,8 @@ class Strip {
 
   // The lines that `read_codes<2>` leaves out. Spread like this, fetches are under way all the time.
   INLINE void prefetch_rest(int64_t block) const {
-    UNROLL for (int line = CACHE_LINE; line < LANES * BLOCK_BYTES; line += 2 * CACHE_LINE) prefetch(ahead(block) + line);
+    UNROLL
+    for (int line = CACHE_LINE; line < LANES * BLOCK_BYTES; line += 2 * CACHE_LINE) prefetch(ahead(block) + line);
   }
 
  private:
@@ -145,20 +151,27 @@ class Strip {
 template <int TOKENS>
 INLINE void add_block(const WeightBlock& weights, int vector, const TokenBlock* tokens, Sums* sums) {
   Ints dots[TOKENS][2];
-  UNROLL for (int token = 0; token < TOKENS; token++) dots[token][0] = dots[token][1] = Ints{} + (BYTE_OFFSET ? tokens[token].start : 0);
-  _Pragma("GCC unroll 2") for (int quad = 0; quad < QUADS; quad++) {
+  UNROLL
+  for (int token = 0; token < TOKENS; token++)
+    dots[token][0] = dots[token][1] = Ints{} + (BYTE_OFFSET ? tokens[token].start : 0);
+  UNROLL_TWICE
+  for (int quad = 0; quad < QUADS; quad++) {
     Bytes first = weights.quads[quad][vector];
     Bytes second = weights.quads[quad][vector + 1];
-    UNROLL for (int token = 0; token < TOKENS; token++) {
+    UNROLL
+    for (int token = 0; token < TOKENS; token++) {
       Ints x = Ints{} + load<int32_t>(tokens[token].codes + 4 * quad);
       dots[token][0] = dot_bytes(dots[token][0], first, x);
       dots[token][1] = dot_bytes(dots[token][1], second, x);
     }
   }
-  UNROLL for (int token = 0; token < TOKENS; token++) {
-    UNROLL for (int side = 0; side < 2; side++) {
+  UNROLL
+  for (int token = 0; token < TOKENS; token++) {
+    UNROLL
+    for (int side = 0; side < 2; side++) {
       float* sum = sums[token].values + (vector + side) * LANES;
-      store(sum, fma(to_floats(dots[token][side]), weights.scales[vector + side] * tokens[token].scale, load<Floats>(sum)));
+      store(sum,
+            fma(to_floats(dots[token][side]), weights.scales[vector + side] * tokens[token].scale, load<Floats>(sum)));
     }
   }
 }
@@ -174,7 +187,8 @@ INLINE void add_tiles(const WeightBlock& weights, const TokenBlock* tokens, int 
 }
 
 // One copy serves every layout.
-__attribute__((noinline)) inline void add_tokens(const WeightBlock& weights, const TokenBlock* tokens, int count, Sums* sums) {
+__attribute__((noinline)) inline void add_tokens(const WeightBlock& weights, const TokenBlock* tokens, int count,
+                                                 Sums* sums) {
   add_tiles(weights, tokens, count, sums);
 }
 
@@ -199,11 +213,13 @@ void multiply_one(const Matrix& matrix, const Band (&bands)[2], const TokenBlock
       Floats scales[CHUNK_BLOCKS];
       strip.read_groups(length, scales);
       Ints dots[CHUNK_BLOCKS];
-      UNROLL for (int block = 0; block < CHUNK_BLOCKS; block++) dots[block] = Ints{} + x[block].start;
-      strip.template read_codes<1>(first, length, [&](int block, int quad, Bytes codes) __attribute__((always_inline)) {
+      UNROLL
+      for (int block = 0; block < CHUNK_BLOCKS; block++) dots[block] = Ints{} + x[block].start;
+      strip.template read_codes<1>(first, length, [&](int block, int quad, Bytes codes) INLINED {
         dots[block] = dot_bytes(dots[block], codes, Ints{} + load<int32_t>(x[block].codes + 4 * quad));
       });
-      UNROLL for (int block = 0; block < CHUNK_BLOCKS; block++) {
+      UNROLL
+      for (int block = 0; block < CHUNK_BLOCKS; block++) {
         if (block < length) sum = fma(to_floats(dots[block]), scales[block] * x[block].scale, sum);
       }
     }
@@ -221,13 +237,14 @@ void multiply_many(const Matrix& matrix, const Band (&bands)[2], const TokenBloc
   WeightBlock chunk[CHUNK_BLOCKS];
   for (int64_t first = 0; first < blocks; first += CHUNK_BLOCKS) {
     const int length = std::min<int64_t>(CHUNK_BLOCKS, blocks - first);
-    _Pragma("GCC unroll 1") for (int vector = 0; vector < VECTORS; vector++) {
+    NO_UNROLL
+    for (int vector = 0; vector < VECTORS; vector++) {
       Floats scales[CHUNK_BLOCKS];
       strips[vector].read_groups(length, scales);
-      UNROLL for (int block = 0; block < CHUNK_BLOCKS; block++) chunk[block].scales[vector] = scales[block];
-      strips[vector].template read_codes<2>(first, length, [&](int block, int quad, Bytes codes) __attribute__((always_inline)) {
-        chunk[block].quads[quad][vector] = codes;
-      });
+      UNROLL
+      for (int block = 0; block < CHUNK_BLOCKS; block++) chunk[block].scales[vector] = scales[block];
+      strips[vector].template read_codes<2>(
+          first, length, [&](int block, int quad, Bytes codes) INLINED { chunk[block].quads[quad][vector] = codes; });
     }
     for (int block = 0; block < length; block++) {
       for (const auto& strip : strips) strip.prefetch_rest(first + block);
@@ -242,8 +259,10 @@ class IntegerProduct {
   explicit IntegerProduct(const Matrix& matrix) : matrix_(matrix) {
     // With room for a last chunk to be read whole.
     token_bytes = round_up(matrix.inputs / BLOCK, CHUNK_BLOCKS) * sizeof(TokenBlock);
-    if (matrix.bits() == 8) choose<8>();
-    else choose<4>();
+    if (matrix.bits() == 8)
+      choose<8>();
+    else
+      choose<4>();
   }
 
   int64_t token_bytes;

@@ -84,7 +84,8 @@ void multiply_batch(const Matmul& op, const Product& product, const int64_t* tok
     const int64_t first = task * task_outputs;
     const int outputs = std::min<int64_t>(task_outputs, op.outputs - first);
     const Band band{op.first_row + first, std::min(outputs, BAND)};
-    const Band second = is_gated ? Band{band.first + op.outputs, outputs} : Band{band.first + BAND, outputs - band.rows};
+    const Band second =
+        is_gated ? Band{band.first + op.outputs, outputs} : Band{band.first + BAND, outputs - band.rows};
     Sums sums[MOST_TOKENS];
     product.multiply({band, second}, encoded, count, sums);
     for (int index = 0; index < count; index++) finish(op, tokens[index], first, outputs, sums[index]);
@@ -105,8 +106,10 @@ void multiply_with(const Matmul& op, const Product& product) {
 }
 
 inline void matmul(const Matmul& op) {
-  if (op.in_integers) multiply_with(op, IntegerProduct(op.matrix));
-  else multiply_with(op, FloatProduct(op.matrix, op.x.type));
+  if (op.in_integers)
+    multiply_with(op, IntegerProduct(op.matrix));
+  else
+    multiply_with(op, FloatProduct(op.matrix, op.x.type));
 }
 
 }  // namespace specjax

@@ -55,7 +55,8 @@ struct Matrix {
   INLINE Ints zeros_of(int64_t group, int64_t row, int64_t count) const {
     if (!zeros) return Ints{};
     int64_t index = group * rows + row;
-    if (scheme == Scheme::INT4) return Ints(widened(load_first<Shorts>(static_cast<const uint16_t*>(zeros) + index, 2 * count)));
+    if (scheme == Scheme::INT4)
+      return Ints(widened(load_first<Shorts>(static_cast<const uint16_t*>(zeros) + index, 2 * count)));
     Ints values = widened(load_first<Codes>(static_cast<const char*>(zeros) + index, count));
     return scheme == Scheme::INT4_F32 ? values & 0xff : values;
   }
@@ -75,35 +76,44 @@ struct Factors {
   float zeros[BAND];
 };
 
-inline void read_factors(const Matrix& matrix, Band band, Factors* factors) {
+inline void read_factors(const Matrix& matrix, Band band, float unit, Factors* factors) {
   for (int64_t group = 0; group < matrix.groups; group++) {
     matrix.prefetch_group(group, band.first + 4 * BAND);
     for (int row = 0; row < band.rows; row += LANES) {
-      store(factors[group].scales + row, matrix.scales_of(group, band.first + row, band.rows - row));
+      store(factors[group].scales + row, unit * matrix.scales_of(group, band.first + row, band.rows - row));
       store(factors[group].zeros + row, to_floats(matrix.zeros_of(group, band.first + row, band.rows - row)));
     }
   }
 }
 
-// The kinds of codes. `values` takes them from the highest bits of each word.
+// The kinds of codes. `values` takes them from the highest bits of each word, and gives them in units of UNIT. A small
+// float becomes a float16 by a shift that keeps its sign.
 struct Int8Codes {
   static constexpr int BITS = 8;
+  static constexpr float UNIT = 1;
+  static constexpr bool IS_INTEGER = true;
   static INLINE Floats values(Shorts high) { return to_floats(Ints(widened(high) << 16) >> 24); }
 };
 
 struct Float8Codes {
   static constexpr int BITS = 8;
-  static INLINE Floats values(Shorts high) { return from_float8(high); }
+  static constexpr float UNIT = 256;
+  static constexpr bool IS_INTEGER = false;
+  static INLINE Floats values(Shorts high) { return from_float16(Shorts(SignedShorts(high) >> 1) & 0xbf80); }
 };
 
 struct Int4Codes {
   static constexpr int BITS = 4;
+  static constexpr float UNIT = 1;
+  static constexpr bool IS_INTEGER = true;
   static INLINE Floats values(Shorts high) { return to_floats(Ints(widened(high) >> 12)); }
 };
 
 struct Float4Codes {
   static constexpr int BITS = 4;
-  static INLINE Floats values(Shorts high) { return from_float16((high & 0x8000) | (high >> 3 & 0x0e00)) * 16384.0f; }
+  static constexpr float UNIT = 16384;
+  static constexpr bool IS_INTEGER = false;
+  static INLINE Floats values(Shorts high) { return from_float16(Shorts(SignedShorts(high) >> 3) & 0x8e00); }
 };
 
 // Widths that do not fill vectors go one code at a time. Their words may be single bytes.
@@ -120,39 +130,50 @@ void unpack_slowly(const Matrix& matrix, const char* codes, const Factors* facto
   }
 }
 
-template <class Kind>
-void unpack_as(const Matrix& matrix, const char* codes, const Factors* factors, int row, float* out) {
-  int span = matrix.span();
-  int run = span * Kind::BITS / 16;
-  int64_t group_size = matrix.inputs / matrix.groups;
-  if (run % LANES || group_size % LANES) return unpack_slowly<Kind>(matrix, codes, factors, row, out);
-
-  int64_t left = group_size;
-  bool has_zeros = matrix.zeros;
-  for (float* end = out + matrix.inputs; out < end; codes += 2 * run) {
-    for (int line = 0; line < 2 * run; line += CACHE_LINE) prefetch(codes + line + 4096);
-    UNROLL for (int shift = 16 - Kind::BITS; shift >= 0; shift -= Kind::BITS) {
-      for (int word = 0; word < run; word += LANES) {
-        Floats values = Kind::values(load<Shorts>(codes + 2 * word) << shift);
-        store(out, (has_zeros ? values - factors->zeros[row] : values) * factors->scales[row]);
-        out += LANES;
-        left -= LANES;
-        if (left == 0) {
-          left = group_size;
-          factors++;
-        }
+// An input's group is its number, shifted right by `group_bits`.
+template <class Kind, int SPAN>
+void unpack_spans(const Matrix& matrix, const char* codes, const Factors* factors, int row, float* out) {
+  constexpr int RUN = SPAN * Kind::BITS / 16;
+  const int64_t inputs = matrix.inputs;
+  const int group_bits = matrix.groups == 1 ? 62 : __builtin_ctzll(inputs / matrix.groups);
+  for (int64_t first = 0; first < inputs; first += SPAN, codes += 2 * RUN) {
+    UNROLL
+    for (int line = 0; line < 2 * RUN; line += CACHE_LINE) prefetch(codes + line + 4096);
+    UNROLL
+    for (int word = 0; word < RUN; word += LANES) {
+      const Shorts words = load<Shorts>(codes + 2 * word);
+      UNROLL
+      for (int run = 0; run < 16 / Kind::BITS; run++) {
+        const int64_t input = first + run * RUN + word;
+        const Factors& group = factors[input >> group_bits];
+        const Floats values = Kind::values(words << (16 - Kind::BITS * (run + 1)));
+        store(out + input, (Kind::IS_INTEGER ? values - group.zeros[row] : values) * group.scales[row]);
       }
     }
   }
 }
 
-// Row `row` of the band whose factors these are.
-inline void unpack_row(const Matrix& matrix, Band band, const Factors* factors, int row, float* out) {
-  const char* codes = matrix.row(band.first + row);
-  if (matrix.scheme == Scheme::FP8) return unpack_as<Float8Codes>(matrix, codes, factors, row, out);
-  if (matrix.bits() == 8) return unpack_as<Int8Codes>(matrix, codes, factors, row, out);
-  if (matrix.scheme >= Scheme::MXFP4) return unpack_as<Float4Codes>(matrix, codes, factors, row, out);
-  unpack_as<Int4Codes>(matrix, codes, factors, row, out);
+// Writes one row of a band as float32.
+struct Unpacker {
+  decltype(&unpack_slowly<Int8Codes>) unpack;
+  float unit;
+};
+
+template <class Kind, int SPAN = 128>
+Unpacker unpacker_as(const Matrix& matrix) {
+  const int64_t size = matrix.inputs / matrix.groups;
+  if constexpr (SPAN * Kind::BITS / 16 >= LANES) {
+    if (matrix.span() < SPAN) return unpacker_as<Kind, SPAN / 2>(matrix);
+    if (matrix.groups == 1 || (size >= LANES && (size & (size - 1)) == 0))
+      return {unpack_spans<Kind, SPAN>, Kind::UNIT};
+  }
+  return {unpack_slowly<Kind>, Kind::UNIT};
+}
+
+inline Unpacker unpacker_of(const Matrix& matrix) {
+  if (matrix.scheme == Scheme::FP8) return unpacker_as<Float8Codes>(matrix);
+  if (matrix.bits() == 8) return unpacker_as<Int8Codes>(matrix);
+  return matrix.scheme >= Scheme::MXFP4 ? unpacker_as<Float4Codes>(matrix) : unpacker_as<Int4Codes>(matrix);
 }
 
 // A task's results, for one token.

@@ -14,8 +14,11 @@
 #error "this processor has neither AVX2 nor NEON"
 #endif
 
-#define INLINE inline __attribute__((always_inline))
+#define INLINED __attribute__((always_inline))
+#define INLINE inline INLINED
 #define UNROLL _Pragma("GCC unroll 32")
+#define UNROLL_TWICE _Pragma("GCC unroll 2")
+#define NO_UNROLL _Pragma("GCC unroll 1")
 
 namespace specjax {
 
@@ -40,6 +43,7 @@ using Ints = int32_t __attribute__((vector_size(VECTOR_BYTES)));
 using Words = uint32_t __attribute__((vector_size(VECTOR_BYTES)));
 using Bytes = uint8_t __attribute__((vector_size(VECTOR_BYTES)));
 using Shorts = uint16_t __attribute__((vector_size(2 * LANES)));
+using SignedShorts = int16_t __attribute__((vector_size(2 * LANES)));
 using Codes = int8_t __attribute__((vector_size(LANES)));
 
 constexpr int64_t ceil_div(int64_t count, int64_t step) { return (count + step - 1) / step; }
@@ -81,9 +85,11 @@ template <class T>
 INLINE T in_register(T value) {
   if constexpr (sizeof(T) <= 8) asm("" : "+r"(value));
 #ifdef __aarch64__
-  else asm("" : "+w"(value));
+  else
+    asm("" : "+w"(value));
 #else
-  else asm("" : "+v"(value));
+  else
+    asm("" : "+v"(value));
 #endif
   return value;
 }
@@ -111,7 +117,9 @@ INLINE Ints nearest(Floats value) { return Ints(_mm256_cvtps_epi32(value)); }
 INLINE Floats from_float16(Shorts value) { return _mm256_cvtph_ps(__m128i(value)); }
 INLINE Shorts to_float16(Floats value) { return Shorts(_mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT)); }
 #else
-INLINE Floats fma(Floats a, Floats b, Floats c) { return Floats(vfmaq_f32(float32x4_t(c), float32x4_t(a), float32x4_t(b))); }
+INLINE Floats fma(Floats a, Floats b, Floats c) {
+  return Floats(vfmaq_f32(float32x4_t(c), float32x4_t(a), float32x4_t(b)));
+}
 INLINE Words widened(Shorts value) { return Words(vmovl_u16(uint16x4_t(value))); }
 INLINE Ints widened(Codes value) { return __builtin_convertvector(value, Ints); }
 INLINE Ints nearest(Floats value) { return Ints(vcvtnq_s32_f32(float32x4_t(value))); }
@@ -124,18 +132,23 @@ INLINE Shorts to_float16(Floats value) { return Shorts(vcvt_f16_f32(float32x4_t(
 #if defined(AVX512) && defined(__AVX512VNNI__)
 #define BYTE_INSTRUCTIONS ", VNNI"
 constexpr int BYTE_OFFSET = 128;
-INLINE Ints dot_bytes(Ints sum, Bytes w, Ints x) { return Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(w), __m512i(x))); }
+INLINE Ints dot_bytes(Ints sum, Bytes w, Ints x) {
+  return Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(w), __m512i(x)));
+}
 #elif defined(AVX512)
 #define BYTE_INSTRUCTIONS ""
 constexpr int BYTE_OFFSET = 0;
 INLINE Ints dot_bytes(Ints sum, Bytes w, Ints x) {
   __m512i signed_x = _mm512_mask_sub_epi8(__m512i(x), _mm512_movepi8_mask(__m512i(w)), __m512i{}, __m512i(x));
-  return sum + Ints(_mm512_madd_epi16(_mm512_maddubs_epi16(_mm512_abs_epi8(__m512i(w)), signed_x), _mm512_set1_epi16(1)));
+  return sum +
+         Ints(_mm512_madd_epi16(_mm512_maddubs_epi16(_mm512_abs_epi8(__m512i(w)), signed_x), _mm512_set1_epi16(1)));
 }
 #elif defined(AVX2) && defined(__AVXVNNI__)
 #define BYTE_INSTRUCTIONS ", VNNI"
 constexpr int BYTE_OFFSET = 128;
-INLINE Ints dot_bytes(Ints sum, Bytes w, Ints x) { return Ints(_mm256_dpbusd_avx_epi32(__m256i(sum), __m256i(w), __m256i(x))); }
+INLINE Ints dot_bytes(Ints sum, Bytes w, Ints x) {
+  return Ints(_mm256_dpbusd_avx_epi32(__m256i(sum), __m256i(w), __m256i(x)));
+}
 #elif defined(AVX2)
 #define BYTE_INSTRUCTIONS ""
 constexpr int BYTE_OFFSET = 0;
@@ -195,20 +208,25 @@ struct Exchange {
 template <class V, int STEP = LANES / 2>
 INLINE auto total(V value) {
   value += shuffled<Across<STEP>>(value, value);
-  if constexpr (STEP == 1) return value[0];
-  else return total<V, STEP / 2>(value);
+  if constexpr (STEP == 1)
+    return value[0];
+  else
+    return total<V, STEP / 2>(value);
 }
 
 template <int STEP = LANES / 2>
 INLINE float largest(Floats value) {
   value = larger(value, shuffled<Across<STEP>>(value, value));
-  if constexpr (STEP == 1) return value[0];
-  else return largest<STEP / 2>(value);
+  if constexpr (STEP == 1)
+    return value[0];
+  else
+    return largest<STEP / 2>(value);
 }
 
 template <class V, int STEP = LANES / 2>
 INLINE void transpose(V (&rows)[LANES]) {
-  UNROLL for (int row = 0; row < LANES; row++) {
+  UNROLL
+  for (int row = 0; row < LANES; row++) {
     if (row & STEP) continue;
     V first = rows[row];
     V second = rows[row + STEP];
@@ -224,7 +242,8 @@ INLINE Floats exp2(Floats x) {
   Ints whole = nearest(x);
   Floats rest = (x - to_floats(whole)) * 0.69314718f;
   Floats series = splat(1.0f / 5040);
-  for (float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) series = fma(series, rest, splat(term));
+  for (float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f})
+    series = fma(series, rest, splat(term));
   return series * Floats(Words(whole + 127) << 23);
 }
 

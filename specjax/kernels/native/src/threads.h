@@ -67,7 +67,8 @@ class Threads {
     out_of_memory_ = false;
     unfinished_ = tasks;
     for (int thread = 0; thread < count_; thread++) {
-      shares_[thread].bounds.store(tasks * (thread + 1) / count_ << 32 | tasks * thread / count_, std::memory_order_release);
+      shares_[thread].bounds.store(tasks * (thread + 1) / count_ << 32 | tasks * thread / count_,
+                                   std::memory_order_release);
     }
     kernels_++;
     if (asleep_ > 0) {
