@@ -114,7 +114,7 @@ def test_kernel(bench, tmp_path):
     tables = Report.load(tmp_path / "kernel.json").tables
     one, four = tables["kernel"]
     assert code == 0 and four["over_one_node"] == four["us"] / one["us"] and (tmp_path / "kernel.png").exists()
-    assert one["gb_per_s"] * one["us"] * 1e3 == pytest.approx(2 * 128 * 2 * 2 * 8 * 4)
+    assert one["gb_per_s"] * one["us"] * 1e3 == pytest.approx(2 * 128 * 2 * 2 * 8 * 2)
     assert one["gb_per_s"] / one["bandwidth_share"] == pytest.approx(max(r["gb_per_s"] for r in tables["bandwidth"]))
 
 

@@ -25,7 +25,7 @@ from tests.tiny_models import blurred
 
 GOLDEN = Path(__file__).parents[1] / "golden"
 FOLDERS = {folder.name: folder for folder in sorted((GOLDEN / "seq2seq").iterdir())}
-SMALL = {"max_num_seqs": 2, "adaptive": False, "max_model_len": 256}
+SMALL = {"dtype": "float32", "max_num_seqs": 2, "adaptive": False, "max_model_len": 256}
 GREEDY = SamplingParams(temperature=0, max_tokens=40, ignore_eos=True)
 SAMPLED = SamplingParams(seed=0, max_tokens=80, ignore_eos=True)
 CHIRP = (0.1 * np.sin(np.arange(24_000) ** 2 / 30_000)).astype(np.float32), 16_000

@@ -24,7 +24,7 @@ from tests.engine.checks import assert_pool_is_whole, no_compiling
 FOLDERS = {folder.name: folder for folder in sorted((Path(__file__).parents[1] / "golden/media").iterdir())}
 QUICK = ("idefics3", "gemma3", "qwen3_vl")
 NAMES = [pytest.param(name, marks=[] if name in QUICK else pytest.mark.slow) for name in FOLDERS]
-SMALL = {"max_num_seqs": 2, "adaptive": False, "max_model_len": 512}
+SMALL = {"dtype": "float32", "max_num_seqs": 2, "adaptive": False, "max_model_len": 512}
 GREEDY = SamplingParams(temperature=0, max_tokens=24, ignore_eos=True)
 DRAFTERS = {
     "ngram": lambda model: "ngram",
@@ -133,9 +133,9 @@ def test_every_drafter_keeps_the_text_cold_and_from_the_cache(name, kind):
 @pytest.mark.parametrize("name", FOLDERS)
 def test_in_16_bits_a_drafter_a_batch_and_the_cache_change_no_bit(name):
     params = SamplingParams(seed=0, max_tokens=24, ignore_eos=True, logprobs=0)
-    plain = LLM(FOLDERS[name], dtype="bfloat16", **SMALL).chat(golden_chat(name), params)
+    plain = LLM(FOLDERS[name], **SMALL | {"dtype": "bfloat16"}).chat(golden_chat(name), params)
     llm = LLM(
-        FOLDERS[name], DrafterConfig(load_model(FOLDERS["idefics3"]), depth=2, top_k=4), dtype="bfloat16", **SMALL
+        FOLDERS[name], DrafterConfig(load_model(FOLDERS["idefics3"]), depth=2, top_k=4), **SMALL | {"dtype": "bfloat16"}
     )
     for _ in range(2):
         result, _ = llm.generate([llm.apply_chat_template(golden_chat(name)), "Hello"], params)
@@ -152,7 +152,7 @@ def test_a_converted_folder_keeps_its_encoder(name, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_no_chunk_and_no_cached_page_cuts_an_image_that_attends_both_ways(dtype, monkeypatch):
-    llm = LLM(FOLDERS["gemma3"], dtype=dtype, **SMALL)
+    llm = LLM(FOLDERS["gemma3"], **SMALL | {"dtype": dtype})
     prompt = llm.apply_chat_template(golden_chat("gemma3"))
     params = dataclasses.replace(GREEDY, logprobs=0)
     [whole] = llm.generate(prompt, params)

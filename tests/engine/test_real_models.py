@@ -34,7 +34,7 @@ def records(model):
 
 
 def test_text_in_text_out_from_a_hub_id():
-    llm = LLM(SMALL, "ngram", adaptive=False, max_model_len=256, max_num_seqs=1)
+    llm = LLM(SMALL, "ngram", dtype="float32", adaptive=False, max_model_len=256, max_num_seqs=1)
     chosen = [record for record in records(SMALL) if len(record["prompt_token_ids"]) <= 64]
     for record in (next(r for r in chosen if r["chat"]), next(r for r in chosen if not r["chat"])):
         if record["chat"]:
@@ -77,7 +77,7 @@ def test_greedy_ids_under_controls_equal_transformers():
 
 @functools.cache
 def small_engine():
-    return LLM(SMALL, "ngram", adaptive=False, max_model_len=256, max_num_seqs=4)
+    return LLM(SMALL, "ngram", dtype="float32", adaptive=False, max_model_len=256, max_num_seqs=4)
 
 
 def _object(**properties):

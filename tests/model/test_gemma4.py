@@ -19,6 +19,7 @@ from specjax.model.loading.rope_config import rope_from_json, rope_to_json
 from specjax.model.presets import preset_config
 from specjax.model.registry import abstract_model
 from tests.decode.reference import logits_of
+from tests.devices import pretend_device
 from tests.model.test_families import FOLDERS, assert_golden
 
 SMALL = json.loads((FOLDERS["gemma4_text"] / "config.json").read_text())
@@ -78,7 +79,7 @@ def test_layers_that_read_anothers_keys_take_no_pages():
 
 
 def test_only_heads_of_512_are_left_to_xla(monkeypatch):
-    monkeypatch.setattr(kernel_plan, "choose_backend", lambda *_: Choice("mosaic"))
+    pretend_device(monkeypatch, platform="gpu", compute_capability=(9, 0))
     plan = kernel_plan.kernel_plan(abstract_model(preset_config("gemma-4-e2b"), "bfloat16"))
     objection = Choice("xla", "it needs a head size of 64, 128 or 256, not 512")
     assert {name: choice for name, choice in plan.items() if choice.backend == "xla"} == {
