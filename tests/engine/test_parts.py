@@ -28,7 +28,7 @@ def build(target, drafter):
     options = {"max_num_seqs": 4, "kv_cache_tokens": 640, "adaptive": False, "max_loras": 2, "max_prompt_vectors": 128}
     with pytest.MonkeyPatch.context() as patch:
         for module in (capacity, runner):
-            patch.setattr(module, "chunk_widths", lambda _: (32,))
+            patch.setattr(module, "chunk_widths", lambda *_: (32,))
         llm = LLM(target, drafter, sliding_window=WINDOWS, attention_sinks=SINKS, max_lora_rank=3, **options)
     llm._runner.levels.bucket = lambda rows: 4
     return llm
