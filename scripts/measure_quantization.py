@@ -1,6 +1,10 @@
-"""Perplexity and top-1 agreement of quantized weights and quantized KV pages, against float32, on a text file."""
+"""Perplexity and top-1 agreement of quantized weights and quantized KV pages, against float32, on a text file.
+
+The weights get the groups that they would on a GPU, wherever this runs.
+"""
 
 import argparse
+import dataclasses
 from pathlib import Path
 
 import jax
@@ -11,6 +15,7 @@ from jaxtyping import Array, Float, Int
 from tokenizers import Tokenizer
 
 from specjax.checkpoint.folder import open_checkpoint
+from specjax.kernels.device import device_profile, plan_for
 from specjax.model.loading.kinds import load_model
 from specjax.model.target import Target
 from specjax.paged_attention.attention import PagedCache
@@ -70,7 +75,11 @@ def main() -> None:
     print(f"| float32 | {np.exp(exact_losses.mean()):.3f} | | |", flush=True)
     for row in options.rows:
         scheme, kv_dtype = ROWS[row]
-        losses, choices = score(load_model(checkpoint, "float32", quantization=scheme), kv_dtype, passages)
+        here = device_profile()
+        plan_for(dataclasses.replace(here, platform="gpu"))
+        model = load_model(checkpoint, "float32", quantization=scheme)
+        plan_for(here)
+        losses, choices = score(model, kv_dtype, passages)
         extra = losses - exact_losses
         change, error = np.expm1(extra.mean()), np.exp(extra.mean()) * extra.std() / np.sqrt(extra.size)
         figures = f"{np.exp(losses.mean()):.3f} | {change:+.2%} ± {error:.2%} | {np.mean(choices == exact_choices):.1%}"

@@ -48,12 +48,21 @@ def kernel(name: str, results: Any, aliases: dict[int, int] | None = None) -> Ca
     """A handler as a function of arrays. `results` has their shapes, and `aliases` the operands that they overwrite."""
     if objection := native_library().objection:
         raise ConfigError(f"The 'native' back end cannot run here: {objection}")
-    return jax.ffi.ffi_call(name, results, input_output_aliases=aliases, vmap_method="sequential")
+    call = jax.ffi.ffi_call(name, results, input_output_aliases=aliases, vmap_method="sequential")
+
+    def checked(*operands: Array, **attributes: Any) -> Any:
+        for array in jax.tree.leaves((operands, results)):
+            dtype = jax.dtypes.canonicalize_dtype(array.dtype)
+            if jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize not in (2, 4):
+                raise ConfigError(f"The 'native' back end has no kernels for {dtype}; use backend='xla'")
+        return call(*operands, **attributes)
+
+    return checked
 
 
 def or_empty(operand: Array | None) -> Array:
     """A handler takes an operand with no elements for one that is left out."""
-    return jnp.zeros(0) if operand is None else operand
+    return jnp.zeros(0, jnp.float32) if operand is None else operand
 
 
 def norm_attributes(norm: Norm | None, prefix: str = "") -> dict[str, Any]:

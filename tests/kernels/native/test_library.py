@@ -67,6 +67,13 @@ def test_threads_follow_the_cores_the_quota_and_the_variable(monkeypatch, tmp_pa
             library.thread_count()
 
 
+def test_float64_is_refused_and_not_misread():
+    with jax.enable_x64():
+        assert matmul(jnp.ones((1, 4), jnp.float32), jnp.ones((2, 4), jnp.float32), "native").tolist() == [[4, 4]]
+        with pytest.raises(ConfigError, match="float64"):
+            matmul(jnp.ones((1, 4)), jnp.ones((2, 4)), "native")
+
+
 def test_callers_side_by_side_and_under_vmap_get_the_same_bits():
     random = np.random.default_rng(0)
     x = random.standard_normal((200, 3, 256)).astype(jnp.bfloat16)
