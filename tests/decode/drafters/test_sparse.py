@@ -212,7 +212,10 @@ def test_a_round_is_four_passes_and_a_verify_and_never_rewrites_the_cache():
     counts, cache = operations(jax.make_jaxpr(speculative_round)(speculator, state).jaxpr), state.memory.rows.cache.data
     assert state.memory.pool is None
     assert sum(count for (name, _), count in counts.items() if name == "cos") == 5  # one rotation a pass
-    assert {name for name, shape in counts if np.prod(shape) == cache.size} == {"ffi_call"}  # the write, in place
+    assert {name for name, shape in counts if np.prod(shape) == cache.size} == {
+        "scatter",
+        "ffi_call",
+    }  # both write in place
 
 
 @pytest.mark.parametrize(
