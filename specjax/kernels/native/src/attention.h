@@ -105,7 +105,7 @@ class AttentionTask {
     }
   }
 
-  // Into the tile, one after the other.
+  // Into the tile, one after the other. They are values of the model's type, however the pages store them.
   template <Type TYPE>
   void widen_as(int64_t first, int count, int64_t offset) {
     const Elements pages{op_.pages.data, TYPE};
@@ -118,7 +118,7 @@ class AttentionTask {
       float scale = size_of(TYPE) == 1 ? from_bfloat16(load_first<Shorts>(op_.scales.address(vector), 2))[0] : 1;
       for (int64_t at = 0; at < dim; at += LANES, out += LANES) {
         Floats value = pages.read(vector * dim + at, dim - at);
-        store(out, size_of(TYPE) == 1 ? value * scale : value);
+        store(out, size_of(TYPE) == 1 ? rounded(value * scale, op_.queries.type) : value);
       }
     }
   }
