@@ -110,8 +110,8 @@ class KVCache(Struct):
             recurrent = RecurrentPass(
                 self.states, RowSlots(self.slots, prefix, live), self.layout.recurrent.spec, backend
             )
-        is_alone = isinstance(mask, int) and len(prefix) * mask == 1
-        mutes = backend == "native" and not is_alone
+        width = mask if isinstance(mask, int) else mask.shape[1]
+        mutes = backend == "native" and len(prefix) * width > 1
         return GroupedCache(tuple(groups), recurrent, self.layout, backend, live=live if mutes else None)
 
     def revisit(
