@@ -23,7 +23,10 @@ INLINE Shorts to_bfloat16(Floats value) {
 }
 
 // The high byte of each element is an e4m3. One place further down it is a float16, of a 256th of its value.
-INLINE Floats from_float8(Shorts high) { return from_float16((high & 0x8000) | (high >> 1 & 0x3f80)) * 256.0f; }
+constexpr float FLOAT8_UNIT = 256;
+INLINE Floats float8_units(Shorts high) { return from_float16(Shorts(SignedShorts(high) >> 1) & 0xbf80); }
+
+INLINE Floats from_float8(Shorts high) { return float8_units(high) * FLOAT8_UNIT; }
 
 struct Elements {
   void* data;

@@ -97,9 +97,9 @@ struct Int8Codes {
 
 struct Float8Codes {
   static constexpr int BITS = 8;
-  static constexpr float UNIT = 256;
+  static constexpr float UNIT = FLOAT8_UNIT;
   static constexpr bool IS_INTEGER = false;
-  static INLINE Floats values(Shorts high) { return from_float16(Shorts(SignedShorts(high) >> 1) & 0xbf80); }
+  static INLINE Floats values(Shorts high) { return float8_units(high); }
 };
 
 struct Int4Codes {
