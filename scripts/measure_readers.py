@@ -66,7 +66,9 @@ def peak(model: str, reader: str, path: Path) -> int:
     """The bytes by which reading raises the resident memory."""
     tokenizer = Tokenizer.of(model)
     tokenizer.encode_chat([{"role": "user", "content": "Hi"}])
-    plan = Settings(data=(path,)).for_machine(on_cpu=False, devices=1, vocab_size=2**16, max_positions=2048)
+    plan = Settings(data=(path,)).for_machine(
+        on_cpu=False, devices=1, hidden_size=4096, vocab_size=2**16, max_positions=2048
+    )
     Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
     before = status("VmRSS")
     read_prompts(path) if reader == "prompts" else read_data(plan, tokenizer)

@@ -23,6 +23,7 @@ from rehearsal_target import Size, pretrain, tokenise, windows
 
 from specjax import DrafterConfig, SpecjaxError, load_drafter
 from specjax.bench.measure.timing import Compiler
+from specjax.bench.results.summary import repeated_4_grams
 from specjax.cli.common import keep_compiled_programs
 from specjax.cli.failures import reported
 from specjax.decode import Drafter, Sampling, jit_generate
@@ -68,8 +69,7 @@ def arguments(target: Target, drafter: Drafter | None, prompt: np.ndarray, tempe
 
 def repetition(outputs: np.ndarray) -> float:
     """The share of 4-grams that occurred earlier in the same output."""
-    grams = np.lib.stride_tricks.sliding_window_view(outputs, 4, axis=1)
-    return float(np.mean([1 - len(np.unique(row, axis=0)) / len(row) for row in grams]))
+    return sum(map(repeated_4_grams, outputs.tolist())) / outputs[:, 3:].size
 
 
 def benchmark(target: Target, programs: dict[str, tuple[Drafter | None, Future]], prompts: np.ndarray) -> list[dict]:

@@ -11,7 +11,7 @@ from specjax.bench.measure.timing import Compiler, noting_failure
 from specjax.bench.peers.launch import transformers_rows
 from specjax.bench.results.recommend import SIMULATED
 from specjax.bench.results.report import Report, Row, grouped
-from specjax.bench.results.summary import fastest, summarise, turn_key
+from specjax.bench.results.summary import fastest, repeated_4_grams, summarise, turn_key
 from specjax.bench.settings import PromptsSettings
 from specjax.bench.workloads.conversations import Conversation, encode, plan_conversations
 from specjax.bench.workloads.models import (
@@ -156,6 +156,7 @@ def _answer(llm: LLM, ids: list[int], row: Row, settings: PromptsSettings) -> Ro
         "prompt_tokens": len(ids),
         "tokens": len(result.token_ids),
         "rounds": result.stats.rounds,
+        "repeats": repeated_4_grams(result.token_ids),
         "seconds": seconds,
         "digest": _digest(result.token_ids),
         "should_match": not plain and not simulated and (result.fidelity == Fidelity.TEXT or not row["temperature"]),

@@ -31,7 +31,8 @@ from specjax.train.run import Run, open_run
 from specjax.train.settings import Plan, Settings, flag
 from specjax.train.trials import Trials
 
-_NO_PART_OF_THE_RESULT = ("cache", "cache_states", "save_seconds", "trials", "data", "prompts", "on_cpu", "widths")
+_NO_PART_OF_THE_RESULT = ("cache", "cache_states", "save_seconds", "trials", "data", "prompts")
+_KEPT_DEFAULTS = ("epochs", "batch_size")
 _OPEN_UNTIL_TRAINED = ("learning_rate", "minutes")
 _TARGET = "digest of the target"
 
@@ -49,10 +50,15 @@ def train(
         config = target_config(checkpoint)
         if (tokenizer := Tokenizer.from_folder(checkpoint.folder)) is None:
             raise TrainingError(f"{source} has no tokenizer, which training needs")
-        if settings.epochs is None and run.notes.get("has_weights"):  # the default may have changed since
-            settings = dataclasses.replace(settings, epochs=run.notes[flag("epochs")])
+        if run.notes.get("has_weights"):  # the defaults may have changed since
+            kept = {name: run.notes[flag(name)] for name in _KEPT_DEFAULTS if getattr(settings, name) is None}
+            settings = dataclasses.replace(settings, **kept)
         plan = settings.for_machine(
-            on_cpu=on_cpu, devices=jax.device_count(), vocab_size=config.vocab_size, max_positions=config.max_positions
+            on_cpu=on_cpu,
+            devices=jax.device_count(),
+            hidden_size=config.hidden_size,
+            vocab_size=config.vocab_size,
+            max_positions=config.max_positions,
         )
         given = read_data(plan, tokenizer)
         dtype = ("float32" if on_cpu else "bfloat16") if plan.dtype == "auto" else plan.dtype
@@ -119,4 +125,6 @@ def _note_for_auto(target: Checkpoint, out: Path, report: Report, display: Displ
 def _facts(plan: Plan, *, trained: bool) -> dict[str, Any]:
     """The settings that a later attempt has to repeat. The data is compared by its content."""
     free = _NO_PART_OF_THE_RESULT + (() if trained else _OPEN_UNTIL_TRAINED)
-    return {flag(name): value for name, value in vars(plan).items() if name not in free}
+    names = (field.name for field in dataclasses.fields(Settings))
+    facts = {flag(name): getattr(plan, name) for name in names if name not in free}
+    return facts | {"number of rows in a full batch": plan.rows[plan.max_length]}

@@ -25,6 +25,8 @@ class Report:
     tokens_per_round: float | None = None  # greedy, with the default tree; None with no trials
     decoded_tokens: int = 0
     minutes: float = 0.0
+    first_step_seconds: float | None = None  # from the run's start, so with the time that writing its data took
+    arithmetic_share: float | None = None  # a step's matmuls, over what a large one reaches; None on a CPU
 
     @property
     def shortfall(self) -> str | None:

@@ -12,6 +12,7 @@ KINDS = ("eagle3", "medusa", *_BLOCK_KINDS)
 
 _EPOCHS, _EPOCHS_WITH_MINUTES = 4, 100
 _SHORT_RUN_MINUTES = 30
+_CPU_BATCH_TOKENS, _BATCH_TOKENS = 1024, 4096  # for each device
 _MOST = {"depth": 16, "batch_size": 4096}
 _LEAST = {"seed": 0, "trials": 0, "max_length": 32, "draft_vocab": 32, "examples": 2}
 
@@ -60,18 +61,22 @@ class Settings:
             if (value := getattr(self, name) or 0) > most:
                 raise ConfigError(f"{flag(name)} must be at most {most}, not {value}")
 
-    def for_machine(self, *, on_cpu: bool, devices: int, vocab_size: int, max_positions: int) -> "Plan":
+    def for_machine(
+        self, *, on_cpu: bool, devices: int, hidden_size: int, vocab_size: int, max_positions: int
+    ) -> "Plan":
         max_length = self.max_length or min(256 if on_cpu else 2048, max_positions)
         if max_length > max_positions:
             raise ConfigError(f"--max-length is {max_length}, and the target has only {max_positions} positions")
         if (self.draft_vocab or 0) > vocab_size:
             raise ConfigError(f"--draft-vocab is {self.draft_vocab}, and the target has only {vocab_size} tokens")
-        batch_size = self.batch_size or devices * max(1, (1024 if on_cpu else 4096) // max_length)
-        if batch_size % devices:
+        batch_size = self.batch_size or (devices * max(1, _CPU_BATCH_TOKENS // max_length) if on_cpu else None)
+        if (batch_size or 0) % devices:
             raise ConfigError(f"--batch-size is {batch_size}, which {devices} devices cannot share equally")
         # Each width compiles two programs, which on an accelerator costs a short run more than the padding does.
         is_short = not on_cpu and (self.minutes or math.inf) < _SHORT_RUN_MINUTES
         quarter = -(-max_length // 4)
+        widths = (quarter, max_length) if is_short else (quarter, 2 * quarter, 3 * quarter, max_length)
+        tokens = _BATCH_TOKENS * min(max(2048 // hidden_size, 1), 4)  # a narrow model needs more to fill the device
         is_block = self.kind in _BLOCK_KINDS
         # SGLang gives a block drafter the target's own output head, and so has no use for a smaller vocabulary.
         draft_vocab = vocab_size if is_block else min(8192 if on_cpu else 32_000, vocab_size)
@@ -84,7 +89,8 @@ class Settings:
             "trials": (8 if on_cpu else 32) if self.trials is None else self.trials,
             "cache_states": on_cpu if self.cache_states is None else self.cache_states,
             "on_cpu": on_cpu,
-            "widths": (quarter, max_length) if is_short else (quarter, 2 * quarter, 3 * quarter, max_length),
+            "is_short": is_short,
+            "shapes": tuple((batch_size or devices * max(1, tokens // width), width) for width in widths),
         }
         return Plan(**vars(self) | filled)
 
@@ -97,11 +103,16 @@ class Plan(Settings):
     epochs: int
     depth: int
     draft_vocab: int
-    batch_size: int
     trials: int
     cache_states: bool
     on_cpu: bool
-    widths: tuple[int, ...]  # of batches, rising
+    is_short: bool  # an accelerator's run of a few minutes
+    shapes: tuple[tuple[int, int], ...]  # the rows and the width of each kind of batch, from narrow to wide
+
+    @property
+    def rows(self) -> dict[int, int]:
+        """Of a batch, by its width."""
+        return {width: rows for rows, width in self.shapes}
 
 
 def flag(name: str) -> str:

@@ -10,6 +10,7 @@ from specjax.text import tokenizer as tokenizer_module
 from specjax.text.tokenizer import Tokenizer
 from specjax.train.data.batches import Batches, commonest_tokens, hold_out
 from specjax.train.data.examples import Example, read_data
+from specjax.train.data.quoting import Exchange, quoting_prompts
 from specjax.train.settings import Settings
 from tests.tiny_tokenizers import BOS, byte_level
 
@@ -21,8 +22,9 @@ SHAREGPT = {
 }
 
 
-def plan(devices=1, **settings):
-    return Settings(**settings).for_machine(on_cpu=True, devices=devices, vocab_size=320, max_positions=192)
+def plan(devices=1, on_cpu=True, hidden_size=64, **settings):
+    shape = {"hidden_size": hidden_size, "vocab_size": 320, "max_positions": 192}
+    return Settings(**settings).for_machine(on_cpu=on_cpu, devices=devices, **shape)
 
 
 def read(tmp_path, *entries, **settings):
@@ -142,7 +144,7 @@ def test_a_bad_setting_is_refused_by_name(settings, cause):
 def test_each_example_is_held_out_or_in_exactly_one_batch():
     examples = [Example.answered([1], [length] * length) for length in range(2, 63)]
     training, held_out = hold_out(examples, seed=0)
-    batches = list(Batches(training, rows=4, widths=plan(max_length=64).widths))
+    batches = list(Batches(training, plan(max_length=64, batch_size=4).rows))
     assert {batch.tokens.shape for batch in batches} == {(4, 16), (4, 32), (4, 48), (4, 64)}
     taught = [part.tokens[part.taught] for part in batches + held_out]
     assert len(held_out) == 2
@@ -151,11 +153,28 @@ def test_each_example_is_held_out_or_in_exactly_one_batch():
 
 def test_a_short_run_on_an_accelerator_has_the_same_batches_in_two_widths():
     examples = [Example.answered([1], [length] * length) for length in np.random.default_rng(0).integers(2, 63, 50)]
-    short = Settings(max_length=64, minutes=4).for_machine(on_cpu=False, devices=1, vocab_size=320, max_positions=192)
-    few, many = (Batches(examples, 4, each.widths) for each in (short, plan(max_length=64)))
+    short = plan(on_cpu=False, max_length=64, minutes=4, batch_size=4)
+    few, many = (Batches(examples, each.rows) for each in (short, plan(max_length=64, batch_size=4)))
     assert set(few.widths) == {16, 64}
     for a, b in zip(few, many, strict=True):
         np.testing.assert_array_equal(a.tokens[a.taught], b.tokens[b.taught])
+
+
+def test_by_default_an_accelerators_batches_have_as_many_tokens_at_any_width():
+    examples = [Example.answered([1], [length] * length) for length in np.random.default_rng(0).integers(2, 63, 2000)]
+    batches = list(Batches(examples, plan(on_cpu=False, hidden_size=4096, max_length=64, minutes=4).rows))
+    assert {batch.tokens.shape for batch in batches} == {(256, 16), (64, 64)}
+    taught = [np.concatenate([part.tokens[part.taught] for part in parts]) for parts in (batches, examples)]
+    np.testing.assert_array_equal(*map(np.sort, taught))
+
+
+@pytest.mark.parametrize("width", [8, 190, 700])
+def test_prompts_that_quote_earlier_answers_fit_their_width(width):
+    tokenizer = Tokenizer(HF)
+    exchanges = [Exchange(f"Why {n}?", tokenizer.encode(f"Because {{of}} {n}. " * n)) for n in range(1, 9)]
+    prompts = quoting_prompts(exchanges, 30, width, tokenizer, np.random.default_rng(0))
+    assert all(len(prompt) <= width and "Because {of}" in HF.decode(prompt) for prompt in prompts)
+    assert max(map(len, prompts)) > width // 2 if width > 8 else not prompts
 
 
 def test_the_draft_vocabulary_counts_only_taught_tokens():

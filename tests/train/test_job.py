@@ -1,5 +1,6 @@
 import contextlib
 import dataclasses
+import functools
 import json
 import os
 import shutil
@@ -21,7 +22,8 @@ from specjax.engine.setup.trained_drafters import trained_for
 from specjax.errors import CheckpointError, SpecjaxError, TrainingError
 from specjax.train.data import generator as writing
 from specjax.train.data import teacher
-from specjax.train.fitting import optimiser
+from specjax.train.fitting import optimiser, trainer
+from specjax.train.fitting.arithmetic import matmul_rate
 from specjax.train.run import Run, open_run
 from specjax.train.settings import Settings, flag
 from tests.train.test_stored import zero_the_middle
@@ -89,11 +91,15 @@ def test_the_large_programs_compile_ahead_and_side_by_side(trained):
 def test_on_an_accelerator_they_compile_once_and_before_the_data_is_written(run, tmp_path, monkeypatch):
     real = Settings.for_machine
     monkeypatch.setattr(Settings, "for_machine", lambda self, **machine: real(self, **machine | {"on_cpu": False}))
+    monkeypatch.setattr(trainer, "matmul_rate", functools.partial(matmul_rate, side=512))
     with compiles() as (here, elsewhere):
-        run(tmp_path, prompts=(), raw=False, examples=24, max_length=96, minutes=20, epochs=2, trials=1, accumulate=2)
+        report = run(
+            tmp_path, prompts=(), raw=False, examples=24, max_length=96, minutes=20, epochs=2, trials=1, accumulate=2
+        )
     assert not set(here) & LARGE_PROGRAMS
-    # Two programs write and one decodes the trials. No batch is narrow, which only the data shows.
-    assert [elsewhere.count(f"jit({name})") for name in ("generate", "_states", "gradients", "update")] == [3, 2, 2, 1]
+    assert report.arithmetic_share > 0
+    # Three programs write and one decodes the trials. No batch is narrow, which only the data shows.
+    assert [elsewhere.count(f"jit({name})") for name in ("generate", "_states", "gradients", "update")] == [4, 2, 2, 1]
 
 
 def test_a_useless_drafter_is_an_error_and_the_same_folder_takes_a_better_try(

@@ -1,6 +1,7 @@
 """From timed turns to a paper's table."""
 
 import statistics
+from collections.abc import Sequence
 
 from specjax.bench.results.report import Row, grouped
 from specjax.bench.workloads.models import PLAIN
@@ -10,6 +11,12 @@ OVERALL = "overall"
 
 def turn_key(row: Row) -> tuple[object, ...]:
     return row["question"], row["turn"], row["temperature"], row["seed"]
+
+
+def repeated_4_grams(ids: Sequence[int]) -> int:
+    """How many of them occurred earlier in the same text. Such text is easy to draft."""
+    grams = [tuple(ids[start : start + 4]) for start in range(len(ids) - 3)]
+    return len(grams) - len(set(grams))
 
 
 def summarise(turns: list[Row]) -> list[Row]:
@@ -42,6 +49,8 @@ def _measures(rows: list[Row], plain: dict[tuple[object, ...], Row]) -> Row:
         return statistics.stdev(values) if len(values) > 1 else None
 
     compared = [row["digest"] != plain[turn_key(row)]["digest"] for row in rows if row["should_match"]]
+    counted = [row for row in rows if row.get("repeats") is not None]
+    grams = sum(max(row["tokens"] - 3, 0) for row in counted)
     return {
         "acceptance": rows[0]["acceptance"],
         "turns": len(rows),
@@ -50,6 +59,7 @@ def _measures(rows: list[Row], plain: dict[tuple[object, ...], Row]) -> Row:
         "speedup": speedup(rows),
         "sd_over_questions": deviation("question"),
         "sd_over_seeds": deviation("seed"),
+        "repeated_share": sum(row["repeats"] for row in counted) / grams if grams else None,
         "mismatches": sum(compared) if compared else None,
     }
 

@@ -30,7 +30,7 @@ def train(
     draft_vocab: Annotated[
         int | None, option("How many tokens it can draft.", "32000; 8192 on a CPU; all for a block")
     ] = None,
-    batch_size: Annotated[int | None, option("Examples at once, over all devices.", "4096 tokens a GPU")] = None,
+    batch_size: Annotated[int | None, option("Examples at once, over all devices.", "by tokens")] = None,
     accumulate: Annotated[int, option("Batches in each step.")] = Settings.accumulate,
     learning_rate: Annotated[float, option("Muon's peak rate.")] = Settings.learning_rate,
     seed: Annotated[int, option("For the data, its order and the first weights.")] = Settings.seed,
@@ -52,6 +52,8 @@ def train(
         report = job.train(target, out, settings, revision=revision, progress=True)
     accuracy = ", ".join(f"{share:.1%}" for share in report.held_out_accuracy)
     print(f"{report.steps} steps in {report.minutes:.1f} minutes; held-out accuracy by depth {accuracy}")
+    if report.arithmetic_share is not None:
+        print(f"A step used {report.arithmetic_share:.0%} of the device's arithmetic")
     if report.tokens_per_round is not None:
         print(f"{report.tokens_per_round:.2f} tokens a round, over {report.decoded_tokens} greedy tokens")
     if report.shortfall:

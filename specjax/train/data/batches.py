@@ -1,7 +1,7 @@
 """Examples in batches of few shapes, and the vocabulary that they call for."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from jaxtyping import Array, Bool, Int
@@ -28,21 +28,28 @@ def hold_out(examples: Sequence[Example], seed: int) -> tuple[list[Example], lis
 
 
 class Batches(Sequence[Batch]):
-    """Examples of about one length go together. A batch is padded, to one of `widths`, only when it is asked for."""
+    """Examples of about one length go together. A batch is padded only when it is asked for."""
 
-    def __init__(self, examples: Sequence[Example], rows: int, widths: Sequence[int]) -> None:
-        # By steps of the first width, so that the others decide only the padding and not which examples meet.
-        self._ordered = sorted(examples, key=lambda example: -(-len(example.tokens) // widths[0]), reverse=True)
+    def __init__(self, examples: Sequence[Example], rows: Mapping[int, int]) -> None:
+        """`rows` has the size of a batch for each width that it may take."""
+        # By steps of the least width, so that the others decide only the padding and not which examples meet.
+        step = min(rows)
+        self._ordered = sorted(examples, key=lambda example: -(-len(example.tokens) // step), reverse=True)
         self._rows = rows
-        self.widths = [min(w for w in widths if w >= len(first.tokens)) for first in self._ordered[::rows]]
+        self._starts = [0]
+        self.widths: list[int] = []
+        while (start := self._starts[-1]) < len(examples):
+            self.widths.append(min(width for width in rows if width >= len(self._ordered[start].tokens)))
+            self._starts.append(start + rows[self.widths[-1]])
 
     def __len__(self) -> int:
         return len(self.widths)
 
     def __getitem__(self, index: int) -> Batch:  # type: ignore[override]
-        tokens = np.zeros((self._rows, self.widths[index]), np.int32)
+        width = self.widths[index]
+        tokens = np.zeros((self._rows[width], width), np.int32)
         taught = np.zeros(tokens.shape, bool)
-        for row, example in enumerate(self._ordered[index * self._rows : (index + 1) * self._rows]):
+        for row, example in enumerate(self._ordered[self._starts[index] : self._starts[index + 1]]):
             tokens[row, : len(example.tokens)] = example.tokens
             taught[row, : len(example.tokens)] = example.taught
         return Batch(tokens, taught)

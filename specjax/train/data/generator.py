@@ -20,6 +20,7 @@ from specjax.text.end_of_turn import end_of_turn_ids
 from specjax.text.tokenizer import Tokenizer
 from specjax.train.data.cache import Cache
 from specjax.train.data.examples import Example, Prompt, shared_start
+from specjax.train.data.quoting import Exchange, quoting_prompts
 from specjax.train.fitting.compiler import Compiler, Program
 from specjax.train.settings import Plan
 
@@ -33,12 +34,13 @@ _OPENINGS = (
 )
 _PROMPT_TOKENS = 24
 _CPU_PAGE_SIZE = 16
-_SHARE_OF_MEMORY = 0.25
+_SHARE_OF_MEMORY, _MOST_ROWS = 0.25, 1024
+_ROWS_FOR_EACH_QUOTING = 4
 
 
 @dataclasses.dataclass(frozen=True)
 class DataGenerator:
-    """It writes a batch at a time, and keeps each batch in a file named after all that decides its tokens."""
+    """It writes a batch at a time, and keeps each batch in a file named after the prompts and how they are answered."""
 
     target: Target
     tokenizer: Tokenizer
@@ -51,8 +53,9 @@ class DataGenerator:
         if self.plan.on_cpu:
             return 64 if (self.plan.minutes or 10) >= 10 else 16  # a batch must be a small part of the time
         config, memory = self.target.config, (jax.devices()[0].memory_stats() or {}).get("bytes_limit", 2**34)
-        row = 2 * config.num_layers * config.num_kv_heads * config.head_dim * self.target.dtype.itemsize
-        return int(np.clip(_SHARE_OF_MEMORY * memory // (row * self.plan.max_length), 1, 256))
+        token = 2 * config.num_layers * config.num_kv_heads * config.head_dim * self.target.dtype.itemsize
+        row = token * (self._answer_width([]) + self._most_answered)
+        return int(np.clip(_SHARE_OF_MEMORY * memory // row, 1, _MOST_ROWS))
 
     def cached(self) -> Iterator[list[Example]]:
         """The batches written so far, by this run or another."""
@@ -64,11 +67,13 @@ class DataGenerator:
     def warm_up(self, compiler: Compiler, done: int, wanted: int) -> list[Program]:
         """Start to compile what `write` runs."""
         rows = min(self.rows, wanted)
-        shapes = [(self._answer_width(self.prompts[done : done + rows]), self._most_answered)]
+        shapes = [(rows, self._answer_width(self.prompts[done : done + rows]), self._most_answered)]
         if self._invents_turns:
-            shapes.insert(0, (self._opening_width, self._most_invented))
+            shapes.insert(0, (rows, self._opening_width, self._most_invented))
+        if quoting := self._quoting_rows(rows):
+            shapes.append((quoting, *self._quoting_shape))
 
-        def lower(width: int, most: int) -> jax.stages.Lowered:
+        def lower(rows: int, width: int, most: int) -> jax.stages.Lowered:
             pools = jax.eval_shape(lambda: self._pools(rows, width + most))
             arguments = self._arguments([[0]], np.arange(rows), width, most, 1.0)
             return jit_generate.lower(self.target, **arguments, pools=pools)
@@ -79,9 +84,17 @@ class DataGenerator:
         """The batch that follows the first `done` examples, of `wanted` in all."""
         rows = min(self.rows, wanted)
         numbers = np.arange(done, done + rows)
-        prompts = self.prompts[done : done + rows] if self.prompts else self._invent(numbers)
+        questions = [] if self.prompts else self._invent(numbers)
+        encode = self._asked if self._invents_turns else self.tokenizer.encode
+        prompts = [*self.prompts[done : done + rows], *map(encode, questions)]
         width = self._answer_width(prompts)
         answers = self._continue(prompts, numbers, width, self._most_answered, self.plan.temperature)
+        if quoting := self._quoting_rows(rows):
+            width, most = self._quoting_shape
+            random = np.random.default_rng([self.plan.seed, done])
+            more = quoting_prompts(list(map(Exchange, questions, answers)), quoting, width, self.tokenizer, random)
+            prompts += more
+            answers += self._continue(more, done + rows + np.arange(quoting), width, most, self.plan.temperature)
         self.cache.keep_answers(self.name, done, prompts, answers)
         return [Example.answered(*pair) for pair in zip(prompts, answers, strict=True)]
 
@@ -105,11 +118,25 @@ class DataGenerator:
 
     @property
     def _most_answered(self) -> int:
+        """A batch waits for its longest answer, so a short run that asks its own questions fills narrow batches."""
+        if self.plan.is_short and not self.prompts:
+            narrow = min(self.plan.rows)
+            return max(narrow - self._answer_width([]), narrow // 2)
         return 3 * self.plan.max_length // 4
+
+    def _quoting_rows(self, rows: int) -> int:
+        """On a CPU, long prompts would leave no time for the answers."""
+        return rows // _ROWS_FOR_EACH_QUOTING if self._invents_turns and not self.plan.on_cpu else 0
+
+    @property
+    def _quoting_shape(self) -> tuple[int, int]:
+        """The most tokens of a prompt and of its answer."""
+        most = min(self._most_answered, self.plan.max_length // 4)
+        return self.plan.max_length - most, most
 
     @functools.cached_property
     def _opening_width(self) -> int:
-        return _width_for(max(len(self._open_turn(opening)) for opening in _OPENINGS))
+        return _width_for(max(map(len, self._open_turns.values())))
 
     @functools.cached_property
     def _longest_prompt(self) -> int:
@@ -123,23 +150,24 @@ class DataGenerator:
     def _answer_width(self, prompts: Sequence[Prompt]) -> int:
         return _width_for(max([self._longest_prompt, *map(len, prompts)]))
 
-    def _invent(self, numbers: np.ndarray) -> list[Prompt]:
+    def _invent(self, numbers: np.ndarray) -> list[str]:
         """The model continues a user's turn (Xu et al., "Magpie", 2024). One with no template continues the words."""
         openings = [_OPENINGS[number % len(_OPENINGS)] for number in numbers]
         if not self._invents_turns:
-            return [self.tokenizer.encode(opening) for opening in openings]
-        starts = [self._open_turn(opening) for opening in openings]
+            return openings
+        starts = [self._open_turns[opening] for opening in openings]
         rests = self._continue(starts, numbers + 2**30, self._opening_width, self._most_invented, 1.0)
-        prompts = []
+        questions = []
         for opening, start, rest in zip(openings, starts, rests, strict=True):
             text = opening + self.tokenizer.detokenizer(start).push([t for t in rest if t not in self._stops])
             sentences = re.match(r".*[.?!](?=\s|$)", text, re.DOTALL)
-            prompts.append(self._asked(sentences[0] if sentences else text))
-        return prompts
+            questions.append(sentences[0] if sentences else text)
+        return questions
 
-    def _open_turn(self, opening: str) -> Prompt:
-        one, other = self._asked(f"{opening} one"), self._asked(f"{opening} two")
-        return one[: shared_start(one, other)]
+    @functools.cached_property
+    def _open_turns(self) -> dict[str, Prompt]:
+        pairs = {opening: (self._asked(f"{opening} one"), self._asked(f"{opening} two")) for opening in _OPENINGS}
+        return {opening: one[: shared_start(one, other)] for opening, (one, other) in pairs.items()}
 
     def _asked(self, text: str) -> Prompt:
         return self.tokenizer.encode_chat([{"role": "user", "content": text}])
@@ -158,7 +186,7 @@ class DataGenerator:
         self, prompts: Sequence[Prompt], numbers: np.ndarray, width: int, most: int, temperature: float
     ) -> dict[str, Any]:
         # Each shape compiles, so a short batch is filled up with one-token rows.
-        padded, lengths = pad_prompts([*prompts, *[prompts[0][:1]] * (len(numbers) - len(prompts))], width)
+        padded, lengths = pad_prompts([*prompts, *[[0]] * (len(numbers) - len(prompts))], width)
         return {
             "prompts": padded,
             "prompt_lengths": lengths,

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
-from jax.stages import Lowered
+from jax.stages import Traced
 from jaxtyping import Array, Float
 
 from specjax.cache.none import NoCache
@@ -47,8 +47,8 @@ class Teacher:
     def has_kept(self, batch: Batch) -> bool:
         return self.cache is not None and all(self.cache.has_states(_name_of(batch), tap) for tap in self.taps)
 
-    def lower(self, batch: Batch) -> Lowered:
-        return _states.lower(self.target, batch.tokens, self.taps)
+    def trace(self, batch: Batch) -> Traced:
+        return _states.trace(self.target, batch.tokens, self.taps)
 
     def fits_on_disk(self, batches: Sequence[Batch]) -> bool:
         """Whether the states would take at most half of the free space."""

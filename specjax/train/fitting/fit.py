@@ -14,6 +14,7 @@ from specjax.train.data.batches import Batch
 from specjax.train.data.teacher import Teacher
 from specjax.train.display import Display
 from specjax.train.fitting import optimiser
+from specjax.train.fitting.arithmetic import TimedStep
 from specjax.train.fitting.schedule import Closing, Schedule
 from specjax.train.keys import by_key, from_keys
 from specjax.train.recipes.recipe import Recipe, Tally
@@ -31,7 +32,7 @@ def fit[N: nnx.Module](
     run: Run,
     closing: Closing,
     display: Display,
-) -> tuple[N, History]:
+) -> tuple[N, History, list[TimedStep]]:
     """Train for the plan's epochs, or until only the time for `closing` is left, whichever ends first.
 
     A step's batches depend only on its number, so a resumed run takes the steps that it would have taken.
@@ -47,9 +48,11 @@ def fit[N: nnx.Module](
     steps = plan.epochs * per_epoch
     schedule = Schedule(facts["progress"], steps, run.seconds, run.budget, closing)
     saved_at = run.seconds
+    timed = []
 
     with display.bar("Training", done=schedule.progress) as show:
         while schedule.progress < 1:
+            began = run.seconds
             epoch, place = divmod(step, per_epoch)
             order = _shuffled(len(batches), plan.seed, epoch)
             chosen = [batches[index] for index in order[place * plan.accumulate :][: plan.accumulate]]
@@ -66,6 +69,7 @@ def fit[N: nnx.Module](
             rate = plan.learning_rate * optimiser.rate_share(schedule.progress)
             learner = optimiser.update(type(recipe), learner, sums, float(tally.slots[0]), rate)
             history.append([round(float(value), 4) for value in (tally.mean_loss, *tally.accuracy[:, 0])])
+            timed.append(TimedStep([batch.tokens.shape[1] for batch in chosen], run.seconds - began))
             step += 1
             schedule.advance(step, run.seconds)
             loss, *accuracy = np.mean(history[-20:], axis=0)
@@ -73,7 +77,7 @@ def fit[N: nnx.Module](
             show(schedule.progress, f"step {step}, loss {loss:.3f}, accuracy {shares}")
     if plan.minutes and step >= steps:
         display.say(f"Ended after {plan.epochs} passes over the data (--epochs); more data would use all of --minutes")
-    return learner.network, history
+    return learner.network, history, timed
 
 
 def measure(recipe: Recipe, network: nnx.Module, teacher: Teacher, batches: Sequence[Batch]) -> Tally:

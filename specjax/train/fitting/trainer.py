@@ -1,6 +1,7 @@
 """From examples to a drafter's files: compiling, fitting and measuring."""
 
 import dataclasses
+import math
 from typing import Any
 
 import jax
@@ -13,6 +14,7 @@ from specjax.train.data.cache import Cache
 from specjax.train.data.examples import Example
 from specjax.train.data.teacher import Teacher
 from specjax.train.display import Display
+from specjax.train.fitting.arithmetic import TimedStep, arithmetic_share, matmul_rate
 from specjax.train.fitting.compiler import Compiler, Program, wait_for
 from specjax.train.fitting.fit import History, fit, measure
 from specjax.train.fitting.schedule import Closing
@@ -58,8 +60,8 @@ class Trainer:
     def compile_early(self) -> None:
         """An accelerator leaves the host's cores free to compile for every width, before it is known which occur."""
         if not self._plan.on_cpu:
-            self._warm_up.states(self._plan.widths)
-            self._warm_up.steps(self._plan.widths)
+            self._warm_up.states(self._plan.rows)
+            self._warm_up.steps(self._plan.rows)
             self._warm_up.begin(self._plan.max_length)
 
     def train(self, training: list[Example], held_out: list[Example], trials: Trials) -> tuple[Report, History]:
@@ -69,8 +71,8 @@ class Trainer:
         token_ids = commonest_tokens(training, plan.draft_vocab, self._recipe.target.config.vocab_size)
         learnt = jax.device_put({"token_ids": token_ids, "num_tokens": float(tokens)}, self._everywhere)
         recipe = self._recipe.replace(**learnt)
-        batches = Batches(training, plan.batch_size, plan.widths)
-        checks = Batches(held_out, plan.batch_size, plan.widths)
+        batches = Batches(training, plan.rows)
+        checks = Batches(held_out, plan.rows)
         teacher = self._teacher
         if teacher.cache and not teacher.fits_on_disk(batches):
             display.say(f"The target's states would not fit in {teacher.cache.folder}, so they are not kept")
@@ -79,12 +81,14 @@ class Trainer:
         display.say(f"{len(training)} examples with {tokens} tokens to learn, and {len(held_out)} held out")
         programs = self._compile_steps(teacher, batches, checks)
         trial_programs = self._compile_trials(trials)
+        best_rate = None if plan.on_cpu else jax.device_count() * matmul_rate(recipe.target.dtype)
         wait_for(programs)
-        display.say(f"Training starts at {run.seconds / 60:.1f} minutes")
+        first_step = run.seconds
+        display.say(f"Training starts at {first_step / 60:.1f} minutes")
         late = _COMPILING_SECONDS if trials.examples and not trial_programs else 0
-        passes = len(checks) + trials.nodes / (plan.batch_size * plan.max_length)
+        passes = len(checks) + trials.nodes / math.prod(plan.shapes[-1])
         closing = Closing(_SAVING_SECONDS + late, passes / plan.accumulate)
-        network, history = fit(recipe, teacher, batches, plan, run, closing, display)
+        network, history, timed = fit(recipe, teacher, batches, plan, run, closing, display)
 
         tally = measure(recipe, network, teacher, checks)
         recipe.export(network, tally, run.out)
@@ -94,9 +98,16 @@ class Trainer:
             steps=len(history),
             held_out_loss=tally.mean_loss,
             held_out_accuracy=tally.accuracy[:, 0].tolist(),
+            first_step_seconds=first_step,
+            arithmetic_share=self._share(teacher, timed, best_rate) if best_rate and timed else None,
         )
         wait_for(trial_programs)
         return report, history
+
+    def _share(self, teacher: Teacher, timed: list[TimedStep], best_rate: float) -> float:
+        widths = {width for step in timed for width in step.widths}
+        operations = {width: self._warm_up.operations(width, with_target=teacher.cache is None) for width in widths}
+        return arithmetic_share(timed, operations, best_rate)
 
     def _compile_steps(self, teacher: Teacher, batches: Batches, checks: Batches) -> list[Program]:
         unseen = {batch.tokens.shape[1] for part in (batches, checks) for batch in part if not teacher.has_kept(batch)}

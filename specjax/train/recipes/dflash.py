@@ -82,7 +82,7 @@ class DFlashRecipe(Recipe[ScaledNetwork]):
             logits = self._logits(inner, own)
             if (head := inner.successors) is not None:
                 previous = head.predecessor_codebook.lookup(jnp.roll(tokens, -depth - 1, axis=1))
-                logits += head.successor_codebook(previous, "xla", dtype=jnp.float32)
+                logits += previous @ head.successor_codebook.weight[...].T
             each.append(Guess(logits, own))
         return each
 
@@ -112,10 +112,9 @@ class DFlashRecipe(Recipe[ScaledNetwork]):
 
     def _logits(self, network: DFlashNetwork, final: Float[Array, "B T H"]) -> Float[Array, "B T D"]:
         if network.head is not None:
-            return network.logits(final, self.target, "xla")
+            return final @ network.head.weight[...].T
         # Through plain rows, as the target's own head may be quantized.
-        logits = jnp.einsum("bth,dh->btd", final, self.output_rows(), preferred_element_type=jnp.float32)
-        return soft_cap(logits, self.target.config.logit_cap)
+        return soft_cap(final @ self.output_rows().T, self.target.config.logit_cap)
 
     def _config(self) -> DFlashConfig:
         target = self.target.config

@@ -62,13 +62,14 @@ class Eagle3Recipe(Recipe[ScaledHead]):
 
     def guess(self, network: ScaledHead, tokens: Int[Array, "B T"], states: States) -> list[Guess]:
         head, cache, each = network.head, Unrolled(), []
-        assert head.norm is not None
+        assert head.norm is not None and head.head is not None
         own = head.project(states[:, :, :-1] * network.scales[...], cache.backend)
         positions = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
         for depth in range(self.depth):
             # Tokens that wrap around reach only slots past the end, which no loss counts and no earlier slot sees.
             own, cache = head(self.target, own, jnp.roll(tokens, -depth - 1, axis=1), positions + depth, cache)
-            each.append(Guess(head.logits(self.target, own), head.norm(own)))
+            final = head.norm(own)
+            each.append(Guess(final @ head.head.weight[...].T, final))
         return each
 
     def export(self, network: ScaledHead, held_out: Tally, folder: Path) -> None:

@@ -43,7 +43,7 @@ class Tally(Struct):
 
 
 class Guess(Struct):
-    logits: Float[Array, "B T D"]
+    logits: Float[Array, "B T D"]  # best in the target's dtype: moving them is most of a small model's step
     state: Float[Array, "B T H"] | None = None  # what the target's own output rows made them from, if they did
 
 
@@ -97,10 +97,10 @@ class Recipe[N: nnx.Module](Struct, abc.ABC):
         for depth, guess in enumerate(self.guess(network, jnp.asarray(batch.tokens), states)):
             # The target chose the token at t + depth + 2 from its state one place before.
             slot, source, token = np.s_[:, : -depth - 2], np.s_[:, depth + 1 : -1], np.s_[:, depth + 2 :]
-            logits, taught = guess.logits[slot], batch.taught[token]
+            logits, taught = guess.logits[slot].astype(jnp.float32), batch.taught[token]
             counted = taught & known[token]
             divergence = jax.nn.logsumexp(logits, axis=-1) - (chances[source] * logits).sum(axis=-1) - entropy[source]
-            rank = (logits > jnp.take_along_axis(logits, best[source][..., None], axis=-1)).sum(axis=-1)
+            rank = _rank(guess.logits[slot], best[source][..., None])
             hits = (counted[..., None] & (rank[..., None] == jnp.arange(RANKS))).sum(axis=(0, 1))
             rows.append((taught.sum(), loss := divergence.sum(where=counted), hits))
             if guess.state is not None:
@@ -109,6 +109,12 @@ class Recipe[N: nnx.Module](Struct, abc.ABC):
                 loss += _STATE_WEIGHT * jnp.minimum(_SCARCE_TOKENS / self.num_tokens, 1) * error.sum(where=taught)
             total += _DEPTH_DECAY**depth * loss
         return total, Tally(*(jnp.stack(column).astype(jnp.float32) for column in zip(*rows, strict=True)))
+
+
+def _rank(logits: Float[Array, "B T D"], index: Int[Array, "B T 1"]) -> Int[Array, "B T"]:
+    """Of equal logits, the first ranks highest."""
+    own = jnp.take_along_axis(logits, index, axis=-1)
+    return jnp.where(jnp.arange(logits.shape[-1]) < index, logits >= own, logits > own).sum(axis=-1)
 
 
 def cast[T](tree: T, dtype: jnp.dtype) -> T:

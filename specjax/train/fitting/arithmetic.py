@@ -1,0 +1,52 @@
+"""How much of an accelerator's arithmetic a training step uses."""
+
+import math
+import statistics
+import time
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Jaxpr, jaxprs_in_params
+from jaxtyping import Array, Float
+
+_SIDE, _REPEATS = 4096, 40
+
+
+class TimedStep(NamedTuple):
+    widths: list[int]  # of its batches
+    seconds: float
+
+
+def arithmetic_share(steps: Iterable[TimedStep], operations: Mapping[int, int], best_rate: float) -> float:
+    """That of the median step, from the operations of a batch of each width."""
+    rates = (sum(operations[width] for width in step.widths) / step.seconds for step in steps)
+    return statistics.median(rates) / best_rate
+
+
+def matmul_operations(jaxpr: Jaxpr) -> int:
+    """Multiplications and additions. Those inside a library's kernel, such as cuDNN's attention, are not seen."""
+    total = 0
+    for equation in jaxpr.eqns:
+        if equation.primitive.name == "dot_general":
+            (summed, _), _ = equation.params["dimension_numbers"]
+            terms = math.prod(equation.invars[0].aval.shape[axis] for axis in summed)
+            total += 2 * terms * equation.outvars[0].aval.size
+        passes = equation.params["length"] if equation.primitive.name == "scan" else 1
+        total += passes * sum(map(matmul_operations, jaxprs_in_params(equation.params)))
+    return total
+
+
+def matmul_rate(dtype: jnp.dtype, side: int = _SIDE) -> float:
+    """Operations a second in a large product on one device, which is as near its peak as a program gets."""
+    matrix = jax.random.normal(jax.random.key(0), (side, side), dtype) / math.sqrt(side)
+    jax.block_until_ready(_power(matrix))
+    began = time.perf_counter()
+    jax.block_until_ready(_power(matrix))
+    return _REPEATS * 2 * side**3 / (time.perf_counter() - began)
+
+
+@jax.jit
+def _power(matrix: Float[Array, "N N"]) -> Float[Array, "N N"]:
+    return jax.lax.fori_loop(0, _REPEATS, lambda _, product: product @ matrix, matrix, unroll=True)
