@@ -1,6 +1,7 @@
 import csv
 import dataclasses
 import json
+import random
 
 import numpy as np
 import pytest
@@ -172,7 +173,7 @@ def test_by_default_an_accelerators_batches_have_as_many_tokens_at_any_width():
 def test_prompts_that_quote_earlier_answers_fit_their_width(width):
     tokenizer = Tokenizer(HF)
     exchanges = [Exchange(f"Why {n}?", tokenizer.encode(f"Because {{of}} {n}. " * n)) for n in range(1, 9)]
-    prompts = quoting_prompts(exchanges, 30, width, tokenizer, np.random.default_rng(0))
+    prompts = quoting_prompts(exchanges, 30, width, tokenizer, random.Random(0))
     assert all(len(prompt) <= width and "Because {of}" in HF.decode(prompt) for prompt in prompts)
     assert max(map(len, prompts)) > width // 2 if width > 8 else not prompts
 

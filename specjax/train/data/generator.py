@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import random
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -91,8 +92,8 @@ class DataGenerator:
         answers = self._continue(prompts, numbers, width, self._most_answered, self.plan.temperature)
         if quoting := self._quoting_rows(rows):
             width, most = self._quoting_shape
-            random = np.random.default_rng([self.plan.seed, done])
-            more = quoting_prompts(list(map(Exchange, questions, answers)), quoting, width, self.tokenizer, random)
+            rng = random.Random(f"{self.plan.seed} {done}")
+            more = quoting_prompts(list(map(Exchange, questions, answers)), quoting, width, self.tokenizer, rng)
             prompts += more
             answers += self._continue(more, done + rows + np.arange(quoting), width, most, self.plan.temperature)
         self.cache.keep_answers(self.name, done, prompts, answers)

@@ -1,9 +1,8 @@
 """Longer prompts, made from the target's own short exchanges. They teach a drafter to copy from its context."""
 
 import dataclasses
+import random
 from collections.abc import Sequence
-
-import numpy as np
 
 from specjax.text.messages import Message
 from specjax.text.tokenizer import Tokenizer
@@ -43,37 +42,32 @@ class Exchange:
 
 
 def quoting_prompts(
-    exchanges: Sequence[Exchange], count: int, width: int, tokenizer: Tokenizer, random: np.random.Generator
+    exchanges: Sequence[Exchange], count: int, width: int, tokenizer: Tokenizer, rng: random.Random
 ) -> list[Prompt]:
     """At most `count` of them, each of at most `width` tokens."""
-    chats = (_chat(exchanges, width, tokenizer, random) for _ in range(count))
+    chats = (_chat(exchanges, width, tokenizer, rng) for _ in range(count))
     return [prompt for chat in chats if len(prompt := tokenizer.encode_chat(chat)) <= width]
 
 
-def _chat(
-    exchanges: Sequence[Exchange], width: int, tokenizer: Tokenizer, random: np.random.Generator
-) -> list[Message]:
-    def one_of[T](options: Sequence[T]) -> T:
-        return options[random.integers(len(options))]
-
+def _chat(exchanges: Sequence[Exchange], width: int, tokenizer: Tokenizer, rng: random.Random) -> list[Message]:
     def text_of(ids: Prompt) -> str:
         return tokenizer.backend.decode(list(ids)).strip()
 
-    subject = one_of(exchanges)
+    subject = rng.choice(exchanges)
     paragraph = subject.answer[:_PARAGRAPH_TOKENS]
-    kind = random.random()
+    kind = rng.random()
     if kind < _SHARE_OF_TEXTS:
         paragraphs = [paragraph]
-        room = random.uniform(0.25, 1) * (width - _FRAME_TOKENS) - len(paragraph)
-        while (room := room - len(other := one_of(exchanges).answer[:_PARAGRAPH_TOKENS]) - 2) > 0:
-            paragraphs.insert(random.integers(len(paragraphs) + 1), other)
+        room = rng.uniform(0.25, 1) * (width - _FRAME_TOKENS) - len(paragraph)
+        while (room := room - len(other := rng.choice(exchanges).answer[:_PARAGRAPH_TOKENS]) - 2) > 0:
+            paragraphs.insert(rng.randrange(len(paragraphs) + 1), other)
         text = "\n\n".join(map(text_of, paragraphs))
-        return [{"role": "user", "content": one_of(_ABOUT_A_TEXT).format(text=text, question=subject.question)}]
+        return [{"role": "user", "content": rng.choice(_ABOUT_A_TEXT).format(text=text, question=subject.question)}]
     if kind < _SHARE_OF_TEXTS + _SHARE_OF_PARAGRAPHS:
-        text = text_of(paragraph[: random.integers(_PARAGRAPH_TOKENS // 8, _PARAGRAPH_TOKENS)])
-        return [{"role": "user", "content": one_of(_ABOUT_A_PARAGRAPH).format(text=text)}]
+        text = text_of(paragraph[: rng.randrange(_PARAGRAPH_TOKENS // 8, _PARAGRAPH_TOKENS)])
+        return [{"role": "user", "content": rng.choice(_ABOUT_A_PARAGRAPH).format(text=text)}]
     return [
         {"role": "user", "content": subject.question},
         {"role": "assistant", "content": text_of(subject.answer)},
-        {"role": "user", "content": one_of(_FOLLOW_UPS)},
+        {"role": "user", "content": rng.choice(_FOLLOW_UPS)},
     ]

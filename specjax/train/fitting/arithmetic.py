@@ -4,10 +4,11 @@ import math
 import statistics
 import time
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
+from jax.core import ShapedArray
 from jax.extend.core import Jaxpr, jaxprs_in_params
 from jaxtyping import Array, Float
 
@@ -31,8 +32,8 @@ def matmul_operations(jaxpr: Jaxpr) -> int:
     for equation in jaxpr.eqns:
         if equation.primitive.name == "dot_general":
             (summed, _), _ = equation.params["dimension_numbers"]
-            terms = math.prod(equation.invars[0].aval.shape[axis] for axis in summed)
-            total += 2 * terms * equation.outvars[0].aval.size
+            left, product = (cast(ShapedArray, each[0].aval) for each in (equation.invars, equation.outvars))
+            total += 2 * math.prod(left.shape[axis] for axis in summed) * product.size
         passes = equation.params["length"] if equation.primitive.name == "scan" else 1
         total += passes * sum(map(matmul_operations, jaxprs_in_params(equation.params)))
     return total
