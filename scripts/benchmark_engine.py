@@ -37,7 +37,7 @@ from specjax.serve.server import serve
 from specjax.serve.settings import ServerSettings
 
 _PROMPT_TOKENS, _ADAPTIVE_TOKENS, _STREAM_TOKENS, _TOKENS_IN_ALL = 64, 512, 1024, 65_536
-_LOW, _HIGH = 1.1, 4.0
+_LOW, _MIDDLE, _HIGH = 1.1, 2.0, 4.0
 
 
 def decode(llm: LLM, batch: int, prompt_tokens: int, max_tokens: int) -> float:
@@ -73,7 +73,7 @@ def eagle_for(target: Target) -> Drafter:
 
 def adaptive(target: Target, batches: list[int]) -> None:
     eagle, engines = eagle_for(target), {"plain": engine(target, None, batches, _ADAPTIVE_TOKENS)}
-    for tokens in (_LOW, _HIGH):
+    for tokens in (_LOW, _MIDDLE, _HIGH):
         llm = engine(target, eagle, batches, _ADAPTIVE_TOKENS, acceptance=Simulated(tokens))
         engines[f"{tokens} tokens a round"] = llm
     compare(engines, batches)
@@ -143,10 +143,11 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("what", choices=["long", "adaptive", "http", "http-eagle"])
     parser.add_argument("--model", default="llama-3.1-8b")
+    parser.add_argument("--quantization")
     parser.add_argument("--batch", type=int, nargs="+", default=[1, 4, 16, 64, 256])
     options = parser.parse_args()
     keep_compiled_programs()
-    model = load_target(options.model, "auto")
+    model = load_target(options.model, "auto", options.quantization)
     if options.what == "long":
         long(model)
     elif options.what == "adaptive":

@@ -15,7 +15,7 @@ from specjax.paths import expand
 Model = Annotated[str, typer.Argument(help="A hub id, a Hugging Face folder or a converted folder.")]
 Revision = Annotated[str | None, typer.Option(help="The commit, tag or branch on the hub.", show_default="main")]
 Dtype = Annotated[str, typer.Option(help="float32, bfloat16, float16, or auto: as stored.")]
-Backend = Annotated[str, typer.Option(help="mosaic, mosaic-sm80, native, xla, or auto: the fastest that is tested.")]
+Backend = Annotated[str, typer.Option(help="mosaic, mosaic-sm80, native, xla, or auto: the fastest for the device.")]
 Quantization = Annotated[
     str | None, typer.Option(help="A scheme, such as int8, fp8 or int4, to pack the weights as they load.")
 ]

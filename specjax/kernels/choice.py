@@ -18,9 +18,6 @@ from specjax.kernels.native.library import native_library
 
 type Backend = Literal["xla", "mosaic", "mosaic-sm80", "native"]
 
-# What "auto" means, by compute capability. A card belongs here once the GPU suite has passed on it.
-_DEFAULTS: dict[tuple[int, ...], Backend] = {(9, 0): "mosaic"}
-
 
 @dataclasses.dataclass(frozen=True)
 class Choice:
@@ -50,7 +47,9 @@ def kernels_for(requested: str) -> Backend:
     if requested in ("mosaic", "mosaic-sm80", "native"):
         return cast(Backend, requested)
     device = device_profile()
-    return "native" if device.is_cpu else _DEFAULTS.get(device.compute_capability, "mosaic")
+    if device.is_cpu:
+        return "native"
+    return "mosaic" if device.is_hopper else "mosaic-sm80"
 
 
 def fastest_dtype() -> str | None:

@@ -92,7 +92,7 @@ def test_a_models_kernels_are_chosen_one_operation_at_a_time(doctor, monkeypatch
     assert set(kernels(doctor(words=["phi-3-mini", "--dtype", "bfloat16"])[1]).values()) == {"native"}
     pretend_device(monkeypatch, platform="gpu", kind="T4", compute_capability=(7, 5))
     assert set(kernels(doctor(words=["phi-3-mini"])[1]).values()) == {
-        "xla, and not mosaic: it needs a Hopper GPU, and this device is 'T4'"
+        "xla, and not mosaic-sm80: it needs an NVIDIA GPU from Ampere on, and this device is 'T4'"
     }
     pretend_device(monkeypatch, platform="gpu", compute_capability=(9, 0))
     odd_heads = kernels(doctor(words=["phi-3-mini"])[1])
@@ -103,14 +103,14 @@ def test_a_models_kernels_are_chosen_one_operation_at_a_time(doctor, monkeypatch
     assert {"attention, heads of 256", "attention, heads of 256, window 512"} <= kernels(out).keys()
 
 
-def test_an_ampere_card_takes_its_kernels_only_when_asked(doctor, monkeypatch):
+def test_an_ampere_card_takes_its_kernels_unless_xla_is_asked_for(doctor, monkeypatch):
     words = ["llama-3.2-1b", "--dtype", "bfloat16"]
     pretend_device(monkeypatch, platform="gpu", compute_capability=(8, 6))
-    _, out = doctor(words=words)
-    assert "--backend mosaic-sm80" in out and all(choice.startswith("xla") for choice in kernels(out).values())
-    asked = kernels(doctor(words=[*words, "--backend", "mosaic-sm80"])[1])
-    assert "only Hopper" in asked.pop("a layer's matmuls as one kernel")
-    assert set(asked.values()) == {"mosaic-sm80"}
+    chosen = kernels(doctor(words=words)[1])
+    assert "only Hopper" in chosen.pop("a layer's matmuls as one kernel")
+    assert set(chosen.values()) == {"mosaic-sm80"}
+    asked = kernels(doctor(words=[*words, "--backend", "xla"])[1])
+    assert all(choice.startswith("xla") for choice in asked.values())
 
 
 def test_a_checkpoint_is_described_and_its_options_need_it(doctor, golden):

@@ -35,6 +35,7 @@ def build(text, target=None):
         ("ngram,depth=3", "NGram", 4, 3),
         ("suffix", "Suffix", 32, 16),
         ("suffix,tree_size=8", "Suffix", 8, 4),
+        ("suffix,tree_size=256", "Suffix", 256, 16),
         ("self,depth=3,selection=snapkv", "Sparse", 4, 3),
         (f"{LLAMA}", "DraftModel", 5, 4),
         (f"{LLAMA},tree-size=12", "DraftModel", 12, 4),

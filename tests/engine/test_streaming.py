@@ -13,6 +13,7 @@ from specjax.model.layers.linear import linears
 from specjax.model.loading import memory
 from specjax.model.streaming import Budget, is_on_host, streamed_bytes
 from tests.engine.checks import no_compiling
+from tests.gpu.test_drafters import SHAPE
 from tests.model.test_families import FOLDERS
 from tests.tiny_loras import write_lora
 from tests.tiny_models import blurred, tiny_model
@@ -41,6 +42,14 @@ def test_a_checkpoints_streamed_layers_give_the_same_bits(tmp_path, caplog):
     with no_compiling():
         found = logprobs(llm)
     assert found == logprobs(LLM(folder, quantization="int8", **SIZES))
+
+
+@pytest.mark.gpu
+def test_through_the_kernels_and_over_the_bus(tmp_path):
+    folder = save_model(tiny_model(**SHAPE | {"num_layers": 4}), tmp_path / "model")
+    llm = LLM(folder, "suffix", gpu_weights_percent=0.5, backend="mosaic", **SIZES)
+    assert layers_on_host(llm) == [1, 2, 3]
+    assert logprobs(llm) == logprobs(LLM(folder, backend="mosaic", **SIZES))
 
 
 @pytest.mark.slow
@@ -102,6 +111,18 @@ def test_the_error_suggests_a_share_that_fits(free, advice, monkeypatch):
     with pytest.raises(ConfigError, match=rf"big needs 72.0 GB .* {free}.0 GB is free") as caught:
         streamed_weights.check_budget("big", Budget((GB,) * 70, 2 * GB, 1))
     assert advice in str(caught.value) if advice else "--gpu-weights-percent" not in str(caught.value)
+
+
+def test_more_than_jax_would_pin_is_refused_with_the_setting_that_allows_it(monkeypatch):
+    for module in (streamed_weights, memory):
+        monkeypatch.setattr(module, "free_device_bytes", lambda _: 24 * GB)
+    monkeypatch.setattr(streamed_weights, "free_host_bytes", lambda: 500 * GB)
+    monkeypatch.delenv("XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", raising=False)
+    budget = Budget((2 * GB,) * 70, 2 * GB, 0)
+    with pytest.raises(ConfigError, match="XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB=143"):
+        streamed_weights.check_budget("big", budget)
+    monkeypatch.setenv("XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", "143")
+    streamed_weights.check_budget("big", budget)
 
 
 def test_what_cannot_stream_is_refused_by_name():

@@ -169,7 +169,6 @@ def _describe(device: jax.Device) -> str:
 
 def _backend() -> str:
     from specjax.kernels.choice import choose_backend, kernels_for
-    from specjax.kernels.device import device_profile
     from specjax.kernels.native.library import native_library
 
     choice = choose_backend("auto", "bfloat16")
@@ -177,5 +176,4 @@ def _backend() -> str:
         return f"native, with {native_library().instructions}, on {native_library().threads} threads"
     if not choice.reason:
         return f"{choice.backend} for 16-bit models, and xla for float32"
-    untried = ". `--backend mosaic-sm80` has kernels for it, which are untried" if device_profile().has_mma else ""
-    return f"xla, and not {kernels_for('auto')}: {choice.reason}{untried}"
+    return f"xla, and not {kernels_for('auto')}: {choice.reason}"

@@ -20,7 +20,7 @@ from specjax.decode.drafters.ngram import NGram
 from specjax.decode.drafters.sparse import Sparse
 from specjax.decode.drafters.suffix import Suffix
 from specjax.decode.drafting.drafter import Drafter, Plain
-from specjax.decode.drafting.shapes import DynamicTree, StaticTree, TreeShape, check_range
+from specjax.decode.drafting.shapes import MAX_BRANCHING, DynamicTree, StaticTree, TreeShape, check_range
 from specjax.decode.tree import MAX_DEPTH
 from specjax.engine.params.drafter_config import DrafterConfig
 from specjax.engine.setup.drafter_placement import DrafterPlacement
@@ -177,6 +177,8 @@ def _lookup(name: str, settings: _Settings, depth: int | None = None) -> Drafter
     if (size := settings.take("tree_size")) is not None:
         check_range("tree_size", size, 2, 2**31)
         options = {"length": min(Suffix.length, size // 2)} | options | {"nodes": size}
+        # A large tree takes more matches to fill.
+        options["matches"] = min(max(Suffix.matches, -(-(size - 1) // options["length"])), MAX_BRANCHING)
     return Suffix(**options)
 
 

@@ -1,6 +1,7 @@
 """Loading a target for one device, within the share of its weights that may stay there."""
 
 import logging
+import os
 from typing import Any
 
 import jax
@@ -15,6 +16,8 @@ from specjax.model.streaming import Budget
 from specjax.model.target import Target
 
 _SHARE_FOR_WEIGHTS = 0.75  # of the free memory, in a suggestion. The rest is for the cache and the drafter
+_PINNED_LIMIT, _PINNED_GIB = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", 64
+_PINNED_SLACK = 1.1  # for the gaps that its allocator leaves
 
 _log = logging.getLogger("specjax")
 
@@ -48,6 +51,11 @@ def check_budget(name: str, budget: Budget) -> None:
     if budget.on_host and budget.on_host > (room := free_host_bytes()):
         raise ConfigError(
             f"{name} needs {_gb(budget.on_host)} of the host's memory for its weights, and {_gb(room)} is free"
+        )
+    if budget.on_host > _PINNED_GIB * 2**30 and _PINNED_LIMIT not in os.environ:
+        raise ConfigError(
+            f"{name} streams {_gb(budget.on_host)}, and JAX pins at most {_PINNED_GIB} GiB of the host's memory. "
+            f"Start again with {_PINNED_LIMIT}={round(_PINNED_SLACK * budget.on_host / 2**30)}."
         )
 
 

@@ -35,7 +35,9 @@ def start_copy(
         stride = _row_stride(source_memory)
 
         def locate(row: int) -> str:
-            find = f"add.s32 index, row, $2; add.s32 index, index, {row}; mad.wide.s32 from, index, {stride}, base;"
+            find = f"add.s64 from, base, {row * stride};"
+            if not row:
+                find = f"add.s32 index, row, $2; mad.wide.s32 base, index, {stride}, base; {find}"
             if count is None:
                 return find
             return f"{find} add.s32 index, row, {row}; setp.lt.s32 wanted, index, $3;"
@@ -94,6 +96,10 @@ def _ref_type(target: Ref, plain: bool) -> plgpu.RefType:
     return plgpu.RefType(() if plain else swizzled(target.shape[1], target.dtype.itemsize))
 
 
+def _log(power_of_two: int) -> int:
+    return power_of_two.bit_length() - 1
+
+
 def _row_stride(memory: Any) -> int:
     """In bytes."""
     strides, _ = memory.type.get_strides_and_offset()
@@ -105,6 +111,7 @@ def _copies(target: Ref, plain: bool, locate: Callable[[int], str], fills: bool)
 
     A swizzled target is tiles of 8 rows by one panel, in which a chunk's number is flipped by the bits of its line's.
     `locate` sets `from` for the row so many after the thread's first, and if the copy `fills` with zeros, `wanted`.
+    The assembler leaves a division by a constant as dozens of instructions, so these are shifts.
     """
     rows, columns = target.shape
     row_bytes = columns * target.dtype.itemsize
@@ -114,13 +121,13 @@ def _copies(target: Ref, plain: bool, locate: Callable[[int], str], fills: bool)
     assert at_once * panel == _THREADS * _CHUNK
     lines = [
         ".reg .b32 row, chunk, to, part, index, size; .reg .b64 base, from; .reg .pred inside, wanted;",
-        f"mov.u32 chunk, %tid.x; rem.u32 chunk, chunk, {_THREADS};",
-        f"div.u32 row, chunk, {chunks}; rem.u32 chunk, chunk, {chunks};",
+        f"mov.u32 chunk, %tid.x; and.b32 chunk, chunk, {_THREADS - 1};",
+        f"shr.u32 row, chunk, {_log(chunks)}; and.b32 chunk, chunk, {chunks - 1};",
         f"mad.wide.u32 base, chunk, {_CHUNK}, $0;",
-        f"rem.u32 to, row, 8; mul.lo.u32 to, to, {panel};",
-        "" if plain else f"div.u32 part, to, {_LINE}; xor.b32 chunk, chunk, part;",
+        f"and.b32 to, row, 7; mul.lo.u32 to, to, {panel};",
+        "" if plain else f"shr.u32 part, to, {_log(_LINE)}; xor.b32 chunk, chunk, part;",
         f"mad.lo.u32 to, chunk, {_CHUNK}, to;",
-        f"div.u32 part, row, 8; mad.lo.u32 to, part, {8 * row_bytes}, to; add.u32 to, to, $1;",
+        f"shr.u32 part, row, 3; mad.lo.u32 to, part, {8 * row_bytes}, to; add.u32 to, to, $1;",
     ]
     for row in range(0, rows, at_once):
         lines.append(locate(row))

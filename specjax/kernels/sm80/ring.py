@@ -1,5 +1,6 @@
 """Buffers in shared memory that a warpgroup fills in turn, ahead of the steps that read them."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -26,6 +27,26 @@ class Ring(NamedTuple):
         copies.wait_for_groups(self.stages - 2)
         self._start(step + self.stages - 1, fetch)
         return lax.rem(step, self.stages)
+
+    def take_all[T](self, fetch: Fetch, read: Callable[[Int[Array, ""], T], T], carry: T) -> T:
+        """A loop of `take`, for a static number of steps. `read` gets each one's stage.
+
+        The last steps, which fetch nothing, have a loop of their own. A copy under a condition would work out its
+        addresses anew in every step, which takes as many instructions as the rest of it.
+        """
+        assert isinstance(self.steps, int)
+        ahead = self.stages - 1
+
+        def one_step(fetches: bool, step: Int[Array, ""], carry: T) -> T:
+            copies.wait_for_groups(self.stages - 2)
+            if fetches:
+                fetch(step + ahead, lax.rem(step + ahead, self.stages))
+            copies.end_group()
+            return read(lax.rem(step, self.stages), carry)
+
+        if fetching := max(self.steps - ahead, 0):
+            carry = lax.fori_loop(0, fetching, functools.partial(one_step, True), carry)
+        return lax.fori_loop(fetching, self.steps, functools.partial(one_step, False), carry)
 
     def _start(self, step: Int[Array, ""], fetch: Fetch) -> None:
         pl.when(step < self.steps)(lambda: fetch(step, lax.rem(step, self.stages)))

@@ -13,7 +13,8 @@ from specjax.cache.spec import Cache, CacheSpec
 from specjax.kernels.choice import Backend
 from specjax.model.layers.block import Hidden, Layer
 from specjax.model.layers.linear import Linear, Part
-from specjax.model.layers.plain import PlainConfig, PlainMLP
+from specjax.model.layers.norm import RMSNorm
+from specjax.model.layers.plain import LayerNorm, PlainConfig, PlainMLP, normalized
 from specjax.model.layers.rope import Rotation
 from specjax.paged_attention.attention import attend
 from specjax.paged_attention.heads import Heads
@@ -81,14 +82,21 @@ class CrossBlock(Layer):
             return attend(queries, source.pool, index, source.view, backend, scale)
 
         with jax.named_scope("attention"):
-            x = self._attention(x, self.norm(x), self.qkv, to_itself, self.out, backend)
+            x = self._attention(x, self.norm, self.qkv, to_itself, self.out, backend)
         with jax.named_scope("cross_attention"):
-            x = self._attention(x, self.cross_norm(x), self.cross_q, to_source, self.cross_out, backend)
+            x = self._attention(x, self.cross_norm, self.cross_q, to_source, self.cross_out, backend)
         with jax.named_scope("mlp"):
             return self.mlp(x, backend), cache
 
     def _attention(
-        self, x: Hidden, normed: Hidden, into: Linear, mix: Callable[[Array], Array], out: Linear, backend: Backend
+        self,
+        x: Hidden,
+        norm: LayerNorm | RMSNorm,
+        into: Linear,
+        mix: Callable[[Array], Array],
+        out: Linear,
+        backend: Backend,
     ) -> Hidden:
+        normed = normalized(norm, x, backend)
         mixed = mix(into(normed, backend).reshape(*x.shape[:-1], -1, self.config.head_dim))
         return out(mixed.reshape(*x.shape[:-1], -1), backend, residual=normed if self.config.post_norm else x)

@@ -12,8 +12,9 @@ from jaxtyping import Array, Float
 
 from specjax.errors import CheckpointError
 from specjax.kernels.activations import activate
-from specjax.kernels.choice import Backend
+from specjax.kernels.choice import Backend, choose_kernel, dtype_objection
 from specjax.kernels.invariant import is_half, mean, mean_square, settled, stored
+from specjax.kernels.norm import Norm
 from specjax.model.layers.linear import Linear, Part, Split
 from specjax.model.layers.norm import RMSNorm
 
@@ -56,6 +57,18 @@ class LayerNorm(nnx.Module):
         centred = wide - mean(wide)
         unit = settled(centred * lax.rsqrt(mean_square(centred) + self.eps))
         return stored((settled(unit * self.weight[...]) + self.bias[...]).astype(x.dtype))
+
+
+def normalized(norm: LayerNorm | RMSNorm, x: Float[Array, "... H"], backend: Backend) -> Float[Array, "... H"]:
+    """In 16 bits XLA takes five launches for a LayerNorm, so a GPU has a kernel for it."""
+    width = x.shape[-1]
+    objection = dtype_objection(x.dtype) or (f"it needs a multiple of 64 inputs, not {width}" if width % 64 else None)
+    if isinstance(norm, RMSNorm) or choose_kernel(backend, objection, has_sm80=True).backend == "xla":
+        return norm(x)
+
+    from specjax.kernels.sm80.norm import normalize  # Pallas takes a second to import
+
+    return normalize(x.reshape(-1, width), Norm(norm.weight[...], norm.eps), norm.bias[...]).reshape(x.shape)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -102,7 +115,7 @@ class PlainMLP(nnx.Module):
         self.down = Linear(part.size, config.width, dtype, rngs, split=splits[1], bias=config.biases)
 
     def __call__(self, x: Float[Array, "B Q H"], backend: Backend) -> Float[Array, "B Q H"]:
-        normed = self.norm(x)
+        normed = normalized(self.norm, x, backend)
         inner = self.up(normed, backend)
         inner = inner if self.activation is None else activated(self.activation, inner)
         return self.down(inner, backend, residual=normed if self.post_norm else x)

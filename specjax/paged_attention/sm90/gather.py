@@ -31,7 +31,8 @@ def start_gather(source: Ref, indices: Ref, keys: Ref, values: Ref) -> None:
         to_values = 2 * source.type.get_strides_and_offset()[0][1]
         lines = [
             f".reg .b32 row, chunk, place, to, size, index<{len(passes)}>; .reg .b64 from; .reg .pred seen;",
-            f"mov.u32 chunk, %tid.x; div.u32 row, chunk, {chunks}; rem.u32 chunk, chunk, {chunks};",
+            f"mov.u32 chunk, %tid.x; shr.u32 row, chunk, {chunks.bit_length() - 1};",
+            f"and.b32 chunk, chunk, {chunks - 1};",
             "mad.wide.u32 from, row, 4, $1;",
             *(f"ld.global.s32 index{nth}, [from + {4 * at_once * nth}];" for nth in passes),
         ]

@@ -1,8 +1,9 @@
 """How much of an accelerator's arithmetic a training step uses."""
 
+import functools
 import math
 import statistics
-import time
+import timeit
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple, cast
 
@@ -12,7 +13,7 @@ from jax.core import ShapedArray
 from jax.extend.core import Jaxpr, jaxprs_in_params
 from jaxtyping import Array, Float
 
-_SIDE, _REPEATS = 4096, 40
+_SIDE, _PRODUCTS, _REPEATS = 8192, 8, 5
 
 
 class TimedStep(NamedTuple):
@@ -42,12 +43,11 @@ def matmul_operations(jaxpr: Jaxpr) -> int:
 def matmul_rate(dtype: jnp.dtype, side: int = _SIDE) -> float:
     """Operations a second in a large product on one device, which is as near its peak as a program gets."""
     matrix = jax.random.normal(jax.random.key(0), (side, side), dtype) / math.sqrt(side)
-    jax.block_until_ready(_power(matrix))
-    began = time.perf_counter()
-    jax.block_until_ready(_power(matrix))
-    return _REPEATS * 2 * side**3 / (time.perf_counter() - began)
+    seconds = min(timeit.repeat(lambda: jax.block_until_ready(_power(matrix)), number=1, repeat=_REPEATS))
+    return _PRODUCTS * 2 * side**3 / seconds
 
 
-@jax.jit
+# XLA's own kernels can be half as fast as the library's, which would flatter the share.
+@functools.partial(jax.jit, compiler_options={"xla_gpu_enable_triton_gemm": False})
 def _power(matrix: Float[Array, "N N"]) -> Float[Array, "N N"]:
-    return jax.lax.fori_loop(0, _REPEATS, lambda _, product: product @ matrix, matrix, unroll=True)
+    return jax.lax.fori_loop(0, _PRODUCTS, lambda _, product: product @ matrix.T, matrix, unroll=True)

@@ -18,13 +18,13 @@ from specjax.kernels.activations import Activation
 from specjax.kernels.lowering_cache import lowered_once
 from specjax.kernels.matmul.quantized import QuantizedMatrix, Weight
 from specjax.kernels.matmul.sm80 import plan as planning
-from specjax.kernels.matmul.sm80.norm import normalize
 from specjax.kernels.matmul.sm80.operand import Band, by_output, down, load_tokens
 from specjax.kernels.matmul.sm80.plan import TOKENS, Plan
 from specjax.kernels.matmul.sm90.formula import activated
 from specjax.kernels.norm import Norm
 from specjax.kernels.sm80 import copies, registers
 from specjax.kernels.sm80.launch import COMPILER_PARAMS
+from specjax.kernels.sm80.norm import normalize
 from specjax.kernels.sm80.ring import Ring
 from specjax.kernels.sm90 import Ref, store_anyhow
 
@@ -135,8 +135,8 @@ def _sum(x: Ref, tokens: Ref, first_token: Array, band: Band, first_rows: list[A
         columns = pl.ds(step * plan.depth, plan.depth)
         copies.start_copy(x.at[:, columns], tokens.at[slot, :fetched], first_token, count - first_token)
 
-    def add_step(step: Int[Array, ""], sums: Sums) -> Sums:
-        slot = worker * plan.stages + ring.take(step, fetch)
+    def add_step(stage: Int[Array, ""], sums: Sums) -> Sums:
+        slot = worker * plan.stages + stage
         rights = [band.load(slot, half, zeros, x.dtype) for half, zeros in enumerate(row_zeros)]
         added = []
         for index, halves in enumerate(sums):
@@ -150,13 +150,16 @@ def _sum(x: Ref, tokens: Ref, first_token: Array, band: Band, first_rows: list[A
 
     steps = inputs // plan.depth // plan.segments
 
+    def take_step(step: Int[Array, ""], sums: Sums) -> Sums:
+        return add_step(ring.take(step, fetch), sums)
+
     def add_segment(segment: Int[Array, ""], so_far: Sums) -> Sums:
-        own = lax.fori_loop(segment * steps, (segment + 1) * steps, add_step, nothing())
+        own = lax.fori_loop(segment * steps, (segment + 1) * steps, take_step, nothing())
         return jax.tree.map(jnp.add, so_far, own)
 
     ring.fill(fetch)
     if plan.workers == plan.segments:
-        return lax.fori_loop(0, steps, add_step, nothing())
+        return ring.take_all(fetch, add_step, nothing())
     return lax.fori_loop(0, plan.segments, add_segment, nothing())
 
 

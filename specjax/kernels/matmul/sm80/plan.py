@@ -21,7 +21,8 @@ _WARPGROUPS = {"dense": 2, "quantized": 4}  # that an SM needs to keep up with i
 _MOST_SEGMENTS = 4
 _MOST_RESIDENT = 4  # blocks on an SM
 _DEEPEST = 256  # inputs of a step
-_GOOD_STAGES = 4  # a step is made shallower to get this many
+_GOOD_STAGES = 3  # a step is made shallower to get this many
+_WIDE_STAGES = 4  # for many tokens
 _MOST_STAGES = 8
 _WIDE_ROWS = 128  # of the weight, in a block for many tokens
 _MOST_SUMS = 128 * 128  # that a warpgroup keeps in its registers
@@ -101,7 +102,7 @@ def _for_many(weight: Weight, halves: int) -> Iterator[tuple[Plan, int]]:
     crowded = segments > 1 or isinstance(weight, QuantizedMatrix)
     tile = _MOST_SUMS // _WIDE_ROWS // (1 + crowded)
     for resident in (2, 1):
-        for stages in range(_GOOD_STAGES, 1, -1):
+        for stages in range(_WIDE_STAGES, 1, -1):
             yield Plan(segments, 1, tile, band, _least_depth(weight), stages), resident
 
 
