@@ -18,7 +18,7 @@ def check(width, tokens):
     norm.weight.set_value(weight)
     norm.bias.set_value(bias)
     run = jax.jit(lambda x: normalized(norm, x, sm80.BACKEND))
-    assert "layer_norm" in str(run.trace(x).jaxpr)
+    assert "name=normalize" in str(run.trace(x).jaxpr)
 
     wide, weight, bias = (np.asarray(each, np.float64) for each in (x, weight, bias))
     wanted = (wide - wide.mean(1, keepdims=True)) / np.sqrt(wide.var(1, keepdims=True) + 1e-5) * weight + bias

@@ -16,6 +16,7 @@ from specjax.checksums import digest
 from specjax.model.target import Target
 from specjax.train.data.batches import Batch
 from specjax.train.data.cache import Cache
+from specjax.train.programs import COMPILER_OPTIONS
 
 type States = Float[Array, "B T taps H"]
 
@@ -61,6 +62,6 @@ def _name_of(batch: Batch) -> str:
     return digest([batch.tokens.shape, batch.tokens])
 
 
-@functools.partial(jax.jit, static_argnames="taps")
+@functools.partial(jax.jit, static_argnames="taps", compiler_options=COMPILER_OPTIONS)
 def _states(target: Target, tokens: Array, taps: tuple[int, ...]) -> States:
     return target(tokens, jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape), NoCache(), taps)[1]

@@ -13,6 +13,8 @@ from jax.core import ShapedArray
 from jax.extend.core import Jaxpr, jaxprs_in_params
 from jaxtyping import Array, Float
 
+from specjax.train.programs import COMPILER_OPTIONS
+
 _SIDE, _PRODUCTS, _REPEATS = 8192, 8, 5
 
 
@@ -47,7 +49,6 @@ def matmul_rate(dtype: jnp.dtype, side: int = _SIDE) -> float:
     return _PRODUCTS * 2 * side**3 / seconds
 
 
-# XLA's own kernels can be half as fast as the library's, which would flatter the share.
-@functools.partial(jax.jit, compiler_options={"xla_gpu_enable_triton_gemm": False})
+@functools.partial(jax.jit, compiler_options=COMPILER_OPTIONS)
 def _power(matrix: Float[Array, "N N"]) -> Float[Array, "N N"]:
     return jax.lax.fori_loop(0, _PRODUCTS, lambda _, product: product @ matrix.T, matrix, unroll=True)

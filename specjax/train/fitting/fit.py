@@ -1,6 +1,7 @@
 """The training loop."""
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +12,7 @@ from flax import nnx
 
 from specjax.errors import TrainingError
 from specjax.train.data.batches import Batch
-from specjax.train.data.teacher import Teacher
+from specjax.train.data.teacher import States, Teacher
 from specjax.train.display import Display
 from specjax.train.fitting import optimiser
 from specjax.train.fitting.arithmetic import TimedStep
@@ -50,15 +51,23 @@ def fit[N: nnx.Module](
     saved_at = run.seconds
     timed = []
 
+    def batches_of(step: int) -> list[Batch]:
+        epoch, place = divmod(step, per_epoch)
+        order = _shuffled(len(batches), plan.seed, epoch)
+        return [batches[index] for index in order[place * plan.accumulate :][: plan.accumulate]]
+
+    ahead: list[tuple[Batch, States]] = []
     with display.bar("Training", done=schedule.progress) as show:
         while schedule.progress < 1:
             began = run.seconds
-            epoch, place = divmod(step, per_epoch)
-            order = _shuffled(len(batches), plan.seed, epoch)
-            chosen = [batches[index] for index in order[place * plan.accumulate :][: plan.accumulate]]
-            parts = (optimiser.gradients(recipe, learner.network, *teacher(batch)) for batch in chosen)
+            chosen = batches_of(step)
+            inputs = itertools.chain(ahead, map(teacher, chosen[len(ahead) :]))
+            parts = (optimiser.gradients(recipe, learner.network, *each) for each in inputs)
             sums, tally = functools.reduce(optimiser.add, parts)
-            finite, tally = jax.device_get((optimiser.are_finite((sums, tally)), tally))
+            finite = optimiser.are_finite((sums, tally))
+            if not plan.on_cpu:  # the device works on this while the host looks at the step, and starts the next
+                ahead = [teacher(batches_of(step + 1)[0])]
+            finite, tally = jax.device_get((finite, tally))
             if not finite:
                 raise diverged(f"at step {step + 1}")
             # Only now are these weights known to be good.

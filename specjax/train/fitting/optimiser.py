@@ -12,6 +12,7 @@ from jaxtyping import Array, Float
 from specjax.pytree import Struct
 from specjax.train.data.batches import Batch
 from specjax.train.data.teacher import States
+from specjax.train.programs import COMPILER_OPTIONS
 from specjax.train.recipes.recipe import Recipe, Tally, cast
 from specjax.train.settings import Plan
 
@@ -62,7 +63,7 @@ def trained_weights(recipe: Recipe, network: nnx.Module) -> list[Array]:
     return jax.tree.leaves(nnx.state(network, recipe.trained))
 
 
-@jax.jit
+@functools.partial(jax.jit, compiler_options=COMPILER_OPTIONS)
 def gradients(recipe: Recipe, network: nnx.Module, batch: Batch, states: States) -> tuple[list[Array], Tally]:
     """Of the summed loss, so that those of several batches add up."""
     graph, weights, *rest = nnx.split(network, recipe.trained, ...)
@@ -84,7 +85,7 @@ def are_finite(tree: Any) -> Array:
     return jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]).all()
 
 
-@functools.partial(jax.jit, static_argnames="kind", donate_argnames="learner")
+@functools.partial(jax.jit, static_argnames="kind", donate_argnames="learner", compiler_options=COMPILER_OPTIONS)
 def update(kind: type[Recipe], learner: Learner, sums: list[Array], slots: float, rate: float) -> Learner:
     graph, weights, *rest = nnx.split(learner.network, kind.trained, ...)
     roles, blocks = _parts(weights)

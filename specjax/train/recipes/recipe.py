@@ -10,6 +10,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
+from specjax.kernels.invariant import stored
 from specjax.kernels.matmul.quantized import QuantizedMatrix
 from specjax.model.config import ModelConfig
 from specjax.model.target import Target, soft_cap
@@ -91,6 +92,7 @@ class Recipe[N: nnx.Module](Struct, abc.ABC):
         log_wanted = jax.nn.log_softmax(wanted)
         chances, best = jnp.exp(log_wanted), wanted.argmax(axis=-1)
         entropy = -(chances * log_wanted).sum(axis=-1)
+        chances = stored(chances.astype(self.target.dtype))  # every depth reads them twice
         known = jnp.zeros(self.target.config.vocab_size, bool).at[self.token_ids].set(True)[batch.tokens]
 
         rows, total = [], jnp.zeros(())

@@ -90,7 +90,8 @@ def _for_few(tokens: int, weight: Weight, halves: int) -> Iterator[tuple[Plan, i
         for resident in range(min(pl.cdiv(blocks, sms), _MOST_RESIDENT), 0, -1):
             for depth in depths:
                 most = min(_MOST_STAGES, inputs // segments // depth + 1)
-                fewest = 2 if depth == depths[-1] else _GOOD_STAGES
+                is_unpacking = isinstance(weight, QuantizedMatrix) and tile < TOKENS  # so bound by its instructions
+                fewest = 2 if depth == depths[-1] or is_unpacking else _GOOD_STAGES
                 for stages in range(most, fewest - 1, -1):
                     yield Plan(segments, segments, tile, band, depth, stages), resident
 
