@@ -122,6 +122,8 @@ def _table(columns: Sequence[str], rows: list[list[str]]) -> str:
 
 
 def _runs(numbers: list[str]) -> str:
+    if len(numbers) > 2 and int(numbers[-1]) - int(numbers[0]) == len(numbers) - 1:
+        return f"Runs {numbers[0]} to {numbers[-1]}"
     return f"{'Run' if len(numbers) == 1 else 'Runs'} {', '.join(numbers)}"
 
 
@@ -197,7 +199,7 @@ def _round(row: Row, settings: dict[str, Any]) -> str:
         if settings["top_p"] < 1:
             parts.append(f"top-p {settings['top_p']:g}")
     if row.get("controls"):
-        parts.append("with controls")
+        parts.append("under a grammar" if row["controls"] == "grammar" else "with controls")
     if row.get("loras"):
         slots = "1 LoRA slot" if row["loras"] == 1 else f"{row['loras']} LoRA slots"
         parts.append(f"{slots} of rank {settings['max_lora_rank']}")

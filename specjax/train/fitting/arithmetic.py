@@ -15,7 +15,7 @@ from jaxtyping import Array, Float
 
 from specjax.train.programs import COMPILER_OPTIONS
 
-_SIDE, _PRODUCTS, _REPEATS = 8192, 8, 5
+_SIDE, _PRODUCTS, _REPEATS = 8192, 8, 10
 
 
 class TimedStep(NamedTuple):

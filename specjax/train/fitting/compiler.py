@@ -23,6 +23,9 @@ class Compiler:
             self._programs[name] = self._lowering.submit(lambda: self._compiling.submit(lower().compile))
         return self._programs[name]
 
+    def wait(self) -> None:
+        wait_for(self._programs.values())
+
     def close(self) -> None:
         self._lowering.shutdown(cancel_futures=True)
         self._compiling.shutdown(wait=False, cancel_futures=True)

@@ -81,7 +81,6 @@ class Trainer:
         display.say(f"{len(training)} examples with {tokens} tokens to learn, and {len(held_out)} held out")
         programs = self._compile_steps(teacher, batches, checks)
         trial_programs = self._compile_trials(trials)
-        best_rate = None if plan.on_cpu else jax.device_count() * matmul_rate(recipe.target.dtype)
         wait_for(programs)
         first_step = run.seconds
         display.say(f"Training starts at {first_step / 60:.1f} minutes")
@@ -92,6 +91,7 @@ class Trainer:
 
         tally = measure(recipe, network, teacher, checks)
         recipe.export(network, tally, run.out)
+        self._compiler.wait()
         report = Report(
             examples=len(training),
             tokens=tokens,
@@ -99,12 +99,13 @@ class Trainer:
             held_out_loss=tally.mean_loss,
             held_out_accuracy=tally.accuracy[:, 0].tolist(),
             first_step_seconds=first_step,
-            arithmetic_share=self._share(teacher, timed, best_rate) if best_rate and timed else None,
+            arithmetic_share=self._share(teacher, timed) if timed and not plan.on_cpu else None,
         )
-        wait_for(trial_programs)
         return report, history
 
-    def _share(self, teacher: Teacher, timed: list[TimedStep], best_rate: float) -> float:
+    def _share(self, teacher: Teacher, timed: list[TimedStep]) -> float:
+        """Nothing may be compiling. XLA tries kernels on the device then, which can halve the best rate."""
+        best_rate = jax.device_count() * matmul_rate(teacher.target.dtype)
         widths = {width for step in timed for width in step.widths}
         operations = {width: self._warm_up.operations(width, with_target=teacher.cache is None) for width in widths}
         return arithmetic_share(timed, operations, best_rate)
