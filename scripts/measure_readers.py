@@ -67,7 +67,7 @@ def peak(model: str, reader: str, path: Path) -> int:
     tokenizer = Tokenizer.of(model)
     tokenizer.encode_chat([{"role": "user", "content": "Hi"}])
     plan = Settings(data=(path,)).for_machine(
-        on_cpu=False, devices=1, hidden_size=4096, vocab_size=2**16, max_positions=2048
+        on_cpu=False, devices=1, memory=2**34, hidden_size=4096, vocab_size=2**16, max_positions=2048
     )
     Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
     before = status("VmRSS")

@@ -82,7 +82,7 @@ class Gateway:
         max_queue = served.settings.max_queue
         self._llm = llm
         self._served = served
-        self.readers = Readers(served)
+        self.readers = Readers(served, lambda: llm.backend == "native" and llm.metrics().running > 0)
         self._admission = AdmissionLimit(max_queue, "requests")
         # A request that waits holds its pixels or its samples, which may take a hundred megabytes.
         most_media = max(max_queue // 8, 1)

@@ -14,6 +14,7 @@ import pickle
 import queue
 import subprocess
 import sys
+import time
 import traceback
 import weakref
 from collections.abc import Callable
@@ -27,6 +28,7 @@ from specjax.serve.served import Served
 type Read[T] = Callable[[Any, Served], T]
 
 _NICENESS = 15  # about 3% of a core that the engine wants too
+_REST, _LONGEST_REST_SECONDS = 4, 2  # the first is a multiple of the time that a read took
 
 
 def encoded_answer(read: Read[Any], value: Any, served: Served) -> bytes:
@@ -37,8 +39,10 @@ def encoded_answer(read: Read[Any], value: Any, served: Served) -> bytes:
 class Readers:
     """Any thread may call it. There are as many children as calls at once, each started when it is first needed."""
 
-    def __init__(self, served: Served) -> None:
+    def __init__(self, served: Served, cores_are_taken: Callable[[], bool] = lambda: False) -> None:
+        """While `cores_are_taken`, a child rests between bodies. At any priority it would stall a CPU's kernels."""
         self._served = served
+        self._cores_are_taken = cores_are_taken
         self._idle = queue.LifoQueue[_Child]()
         self._setup: bytes | None = None
         self._can_start = True
@@ -53,8 +57,13 @@ class Readers:
         child = self._take()
         if child is None:
             return read(parse_json(body), self._served)
+        if self._cores_are_taken():
+            time.sleep(max(child.rested_at - time.monotonic(), 0))
+        began = time.monotonic()
         child.send(pickle.dumps((read, self._served.loras(), body)))
         reply = child.receive(self._served)
+        ended = time.monotonic()
+        child.rested_at = ended + min(_REST * (ended - began), _LONGEST_REST_SECONDS)
         self._idle.put(child)
         if isinstance(reply, Exception):
             raise reply
@@ -98,6 +107,7 @@ class _Child:
             env=os.environ | settings | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
             process_group=0,  # out of reach of the terminal's Ctrl-C
         )
+        self.rested_at = 0.0
         weakref.finalize(self, _end, self._process)
 
     @property

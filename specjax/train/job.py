@@ -56,6 +56,7 @@ def train(
         plan = settings.for_machine(
             on_cpu=on_cpu,
             devices=jax.device_count(),
+            memory=(jax.devices()[0].memory_stats() or {}).get("bytes_limit", 2**34),
             hidden_size=config.hidden_size,
             vocab_size=config.vocab_size,
             max_positions=config.max_positions,

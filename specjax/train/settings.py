@@ -13,6 +13,7 @@ KINDS = ("eagle3", "medusa", *_BLOCK_KINDS)
 _EPOCHS, _EPOCHS_WITH_MINUTES = 4, 100
 _SHORT_RUN_MINUTES = 30
 _CPU_BATCH_TOKENS, _BATCH_TOKENS = 1024, 4096  # for each device
+_BATCH_BYTES = 10**10  # that a narrow model is allowed for so many
 _MOST = {"depth": 16, "batch_size": 4096}
 _LEAST = {"seed": 0, "trials": 0, "max_length": 32, "draft_vocab": 32, "examples": 2}
 
@@ -62,7 +63,7 @@ class Settings:
                 raise ConfigError(f"{flag(name)} must be at most {most}, not {value}")
 
     def for_machine(
-        self, *, on_cpu: bool, devices: int, hidden_size: int, vocab_size: int, max_positions: int
+        self, *, on_cpu: bool, devices: int, memory: int, hidden_size: int, vocab_size: int, max_positions: int
     ) -> "Plan":
         max_length = self.max_length or min(256 if on_cpu else 2048, max_positions)
         if max_length > max_positions:
@@ -76,7 +77,8 @@ class Settings:
         is_short = not on_cpu and (self.minutes or math.inf) < _SHORT_RUN_MINUTES
         quarter = -(-max_length // 4)
         widths = (quarter, max_length) if is_short else (quarter, 2 * quarter, 3 * quarter, max_length)
-        tokens = _BATCH_TOKENS * min(max(2048 // hidden_size, 1), 4)  # a narrow model needs more to fill the device
+        # A narrow model needs more tokens to fill the device.
+        tokens = _BATCH_TOKENS * max(min(2048 // hidden_size, memory // _BATCH_BYTES, 4), 1)
         is_block = self.kind in _BLOCK_KINDS
         # SGLang gives a block drafter the target's own output head, and so has no use for a smaller vocabulary.
         draft_vocab = vocab_size if is_block else min(8192 if on_cpu else 32_000, vocab_size)
@@ -89,6 +91,7 @@ class Settings:
             "trials": (8 if on_cpu else 32) if self.trials is None else self.trials,
             "cache_states": on_cpu if self.cache_states is None else self.cache_states,
             "on_cpu": on_cpu,
+            "memory": memory,
             "is_short": is_short,
             "shapes": tuple((batch_size or devices * max(1, tokens // width), width) for width in widths),
         }
@@ -106,6 +109,7 @@ class Plan(Settings):
     trials: int
     cache_states: bool
     on_cpu: bool
+    memory: int  # the bytes that JAX has on each device
     is_short: bool  # an accelerator's run of a few minutes
     shapes: tuple[tuple[int, int], ...]  # the rows and the width of each kind of batch, from narrow to wide
 

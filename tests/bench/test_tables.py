@@ -1,7 +1,7 @@
 import pytest
 
 from specjax.bench.results.recommend import modelled_tokens, recommend
-from specjax.bench.results.summary import fastest, summarise
+from specjax.bench.results.summary import fastest, repeated_4_grams, summarise
 from specjax.bench.workloads.contexts import make_prompts
 from specjax.decode.drafters.ngram import NGram
 from specjax.decode.drafters.sparse import Sparse
@@ -27,12 +27,13 @@ def test_forced_acceptance_never_decides_the_tree(acceptance, cost, use):
     assert [row["use"] for row in recommend([*rows, {"error": "none left"}])] == [use]
 
 
-def test_speed_up_counts_only_turns_that_both_answered():
-    def turn(drafter, question, seconds, digest="same", **changes):
-        where = {"question": question, "category": "abc"[question], "turn": 1, "temperature": 0, "seed": 0}
-        result = {"tokens": 12, "rounds": 4, "seconds": seconds, "digest": digest, "should_match": drafter != "plain"}
-        return {"drafter": drafter, "nodes": 1, "acceptance": None} | where | result | changes
+def turn(drafter, question, seconds, digest="same", **changes):
+    where = {"question": question, "category": "abc"[question], "turn": 1, "temperature": 0, "seed": 0}
+    result = {"tokens": 12, "rounds": 4, "seconds": seconds, "digest": digest, "should_match": drafter != "plain"}
+    return {"drafter": drafter, "nodes": 1, "acceptance": None} | where | result | changes
 
+
+def test_speed_up_counts_only_turns_that_both_answered():
     turns = [turn("plain", 0, 4), turn("d", 0, 1), turn("plain", 1, 2), turn("d", 1, 1, "other")]
     summary = summarise([*turns, turn("plain", 2, 1, error="none left"), turn("d", 2, 100)])
     own = {row["category"]: row for row in summary if row["drafter"] == "d"}
@@ -48,3 +49,9 @@ def test_speed_up_counts_only_turns_that_both_answered():
 def test_rows_that_share_a_document_keep_its_first_token_and_start_apart():
     prompts = make_prompts([list(range(10)), [7, 8, 9]], 10, batch=4, context=3)
     assert prompts.tolist() == [[0, 1, 2], [7, 8, 9], [0, 4, 5], [7, 8, 9]]
+
+
+def test_repeats_are_counted_within_each_answer():
+    answers = [[1, 2, 3, 4] * 3, [1, 2, 3, 4, 5], [7]]
+    turns = [turn("plain", n, 1, tokens=len(ids), repeats=repeated_4_grams(ids)) for n, ids in enumerate(answers)]
+    assert summarise(turns)[0]["repeated_share"] == 5 / 11

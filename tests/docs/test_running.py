@@ -43,6 +43,7 @@ NOT_RUN = {
     "scripts/measure_": "It takes the page's figures, at sizes that cannot be made smaller",
     "scripts/benchmark_encoder_decoder.py": "It times published models on 30 seconds of speech",
     "scripts/benchmark_image_step.py": "It writes 18 GB of weights, and needs a GPU",
+    "--model gpt-oss-20b": "It builds 14 GB of weights, and needs a GPU",
     "scripts/rehearse.py": "It trains a model of 105M parameters, which needs a GPU",
 }
 PAGES_NOT_RUN = {"performance": "Its commands are sized for an H100; those of benchmark.md run the same modes"}

@@ -1,9 +1,11 @@
 """What an operator sees and sets: the log, ids, flags, tokenizing, and the processes that read large bodies."""
 
+import itertools
 import logging
 import os
 import re
 import sys
+import types
 
 import psutil
 import pytest
@@ -120,6 +122,15 @@ def test_a_tokenizer_that_cannot_be_copied_is_used_in_place_with_a_warning(caplo
     readers = Readers(Served.of(llm, ServerSettings(served_model_name="m")))
     assert readers.read(tokenize, b'{"prompt": "a"}')["count"] == 2
     assert "will be read on threads" in caplog.text
+
+
+def test_a_child_rests_between_bodies_only_while_the_cores_are_taken(monkeypatch):
+    rests, taken = [], iter([True, True, False])
+    clock = types.SimpleNamespace(monotonic=itertools.count(step=0.25).__next__, sleep=rests.append)
+    monkeypatch.setattr("specjax.serve.reader.time", clock)
+    readers = Readers(Served.of(Script().llm, ServerSettings(served_model_name="m")), taken.__next__)
+    assert [readers.read(tokenize, b'{"prompt": "a"}')["count"] for _ in range(3)] == [2, 2, 2]
+    assert rests == [0, 0.75]  # four times the tick that a read takes, less the one that has passed since
 
 
 @pytest.fixture

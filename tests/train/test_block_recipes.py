@@ -84,7 +84,7 @@ def test_the_taps_lie_between_layers_and_at_8b_are_the_published_ones():
 
 def test_by_default_a_block_has_seven_drafts_over_the_whole_vocabulary():
     plan = Settings(kind="dspark").for_machine(
-        on_cpu=False, devices=1, hidden_size=64, vocab_size=50_000, max_positions=4096
+        on_cpu=False, devices=1, memory=2**34, hidden_size=64, vocab_size=50_000, max_positions=4096
     )
     assert (plan.depth, plan.draft_vocab) == (7, 50_000)
 

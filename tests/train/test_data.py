@@ -23,8 +23,8 @@ SHAREGPT = {
 }
 
 
-def plan(devices=1, on_cpu=True, hidden_size=64, **settings):
-    shape = {"hidden_size": hidden_size, "vocab_size": 320, "max_positions": 192}
+def plan(devices=1, on_cpu=True, hidden_size=64, memory=2**34, **settings):
+    shape = {"memory": memory, "hidden_size": hidden_size, "vocab_size": 320, "max_positions": 192}
     return Settings(**settings).for_machine(on_cpu=on_cpu, devices=devices, **shape)
 
 
@@ -167,6 +167,13 @@ def test_by_default_an_accelerators_batches_have_as_many_tokens_at_any_width():
     assert {batch.tokens.shape for batch in batches} == {(256, 16), (64, 64)}
     taught = [np.concatenate([part.tokens[part.taught] for part in parts]) for parts in (batches, examples)]
     np.testing.assert_array_equal(*map(np.sort, taught))
+
+
+@pytest.mark.parametrize(
+    ("hidden_size", "gigabytes", "tokens"), [(576, 100, 12_288), (576, 9, 4096), (64, 100, 16_384), (4096, 100, 4096)]
+)
+def test_a_narrow_model_gets_larger_batches_if_there_is_room(hidden_size, gigabytes, tokens):
+    assert plan(on_cpu=False, hidden_size=hidden_size, memory=gigabytes * 10**9, max_length=64).rows[64] == tokens // 64
 
 
 @pytest.mark.parametrize("width", [8, 190, 700])

@@ -53,10 +53,10 @@ class DataGenerator:
     def rows(self) -> int:
         if self.plan.on_cpu:
             return 64 if (self.plan.minutes or 10) >= 10 else 16  # a batch must be a small part of the time
-        config, memory = self.target.config, (jax.devices()[0].memory_stats() or {}).get("bytes_limit", 2**34)
+        config = self.target.config
         token = 2 * config.num_layers * config.num_kv_heads * config.head_dim * self.target.dtype.itemsize
         row = token * (self._answer_width([]) + self._most_answered)
-        return int(np.clip(_SHARE_OF_MEMORY * memory // row, 1, _MOST_ROWS))
+        return int(np.clip(_SHARE_OF_MEMORY * self.plan.memory // row, 1, _MOST_ROWS))
 
     def cached(self) -> Iterator[list[Example]]:
         """The batches written so far, by this run or another."""
