@@ -35,7 +35,8 @@ _OPENINGS = (
 )
 _PROMPT_TOKENS = 24
 _CPU_PAGE_SIZE = 16
-_SHARE_OF_MEMORY, _MOST_ROWS = 0.25, 1024
+_SHARE_OF_MEMORY = 0.25
+_MOST_ROWS, _MOST_LONG_ROWS, _SHORT_PROMPT = 1024, 256, 128  # all rows prefill at once, which takes memory too
 _ROWS_FOR_EACH_QUOTING = 4
 
 
@@ -55,8 +56,9 @@ class DataGenerator:
             return 64 if (self.plan.minutes or 10) >= 10 else 16  # a batch must be a small part of the time
         config = self.target.config
         token = 2 * config.num_layers * config.num_kv_heads * config.head_dim * self.target.dtype.itemsize
-        row = token * (self._answer_width([]) + self._most_answered)
-        return int(np.clip(_SHARE_OF_MEMORY * self.plan.memory // row, 1, _MOST_ROWS))
+        width = self._answer_width([])
+        fitting = _SHARE_OF_MEMORY * self.plan.memory // (token * (width + self._most_answered))
+        return int(np.clip(fitting, 1, _MOST_ROWS if width <= _SHORT_PROMPT else _MOST_LONG_ROWS))
 
     def cached(self) -> Iterator[list[Example]]:
         """The batches written so far, by this run or another."""
