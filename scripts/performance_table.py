@@ -200,6 +200,8 @@ def _round(row: Row, settings: dict[str, Any]) -> str:
             parts.append(f"top-p {settings['top_p']:g}")
     if row.get("controls"):
         parts.append("under a grammar" if row["controls"] == "grammar" else "with controls")
+    if row.get("distinct_experts"):
+        parts.append(f"{row['distinct_experts']:.3g} distinct experts")
     if row.get("loras"):
         slots = "1 LoRA slot" if row["loras"] == 1 else f"{row['loras']} LoRA slots"
         parts.append(f"{slots} of rank {settings['max_lora_rank']}")
