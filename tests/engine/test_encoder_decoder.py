@@ -113,8 +113,7 @@ def test_a_lookup_drafts_from_the_source():
     assert copied.stats.accepted > 25 and new.stats.accepted == 0
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", FOLDERS)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * (name != "t5")) for name in FOLDERS])
 def test_an_adapter_of_every_layer_matches_peft_beside_a_row_without_it(name):
     llm = LLM(FOLDERS[name], max_loras=1, max_lora_rank=2, **SMALL)
     llm.load_lora("all", FOLDERS[name] / "lora")

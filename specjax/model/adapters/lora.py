@@ -95,7 +95,9 @@ class Adapters(Struct):
     def of_stage(self, stages: Stages, stage: int) -> Self:
         """With only that stage's layers, under paths that are the same for every stage."""
         owners = {path: stage_of_path(stages, path) for path in self.down}
-        slots = assign_slots((owner, (self.down[path].shape, self.up[path].shape)) for path, owner in owners.items())
+        # What lies outside the layers, as an encoder does, is on every stage at once, and can share with none.
+        kinds = [path if owners[path] is None else (self.down[path].shape, self.up[path].shape) for path in owners]
+        slots = assign_slots(zip(owners.values(), kinds, strict=True))
         firsts: dict[Any, str] = {}
         keys = {path: firsts.setdefault(slot, path) for path, slot in zip(owners, slots, strict=True)}
         own = {key: path for path, key in keys.items() if owners[path] in (stage, None)}
