@@ -42,7 +42,7 @@ def test_a_streamed_models_limit_is_the_time_of_its_bytes_on_the_bus(bench, tmp_
     monkeypatch.setattr("specjax.bench.rounds.measure_bus", lambda report: 1e6)
     code, _ = bench("rounds", "llama-160m", "--context", 64, "--gpu-weights-percent", 0, "--out", tmp_path)
     [row] = Report.load(tmp_path / "rounds.json").tables["rounds"]
-    layer = 4 * (4 * 768 * 768 + 3 * 768 * 3072)
+    layer = 2 * (4 * 768 * 768 + 3 * 768 * 3072)
     assert code == 0 and row["limit_ms"] == pytest.approx(12 * layer / 1e3)
 
 
