@@ -252,8 +252,9 @@ def test_each_stage_dumps_every_layer(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("size", "count", "scheme", "expected"), [(4, 2, None, 20e9), (1, 4, "int4", 13e9)])
+@pytest.mark.parametrize(("size", "count", "scheme", "expected"), [(4, 2, None, 20e9), (1, 4, "int4", 14.6e9)])
 def test_llama_70b_compiles_in_stages(size, count, scheme, expected):
+    """In a CPU's groups of 32, int4 takes 5 bits a weight."""
     mesh = make_mesh(size, count)
     config = preset_config("llama-3.1-70b")
     target = nnx.eval_shape(lambda: Llama(config, dtype=jnp.bfloat16, rngs=nnx.Rngs(0)))
