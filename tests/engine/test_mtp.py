@@ -56,7 +56,7 @@ def test_logits_match_transformers_also_after_converting(name, tmp_path):
 @pytest.mark.parametrize("drafter", ["mtp", "mtp,depth=2,top_k=12,tree_size=40,quantization=int8"])
 @pytest.mark.parametrize("name", ["qwen3_5_moe_text", "nemotron_h"])
 def test_a_chain_and_a_tree_give_the_targets_ids_cold_and_from_the_cache(name, drafter, tmp_path):
-    llm = LLM(with_head(name, tmp_path), DrafterConfig.parse(drafter), **SMALL)
+    llm = LLM(with_head(name, tmp_path), DrafterConfig.parse(drafter), dtype="float32", **SMALL)
     results = [llm.generate([PROMPT], GREEDY)[0] for _ in range(2)]
     for result in results:
         assert_greedy(load_model(FOLDERS[name], "float32"), result)
