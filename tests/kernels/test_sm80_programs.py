@@ -30,9 +30,10 @@ WEIGHTS = dict(zip(sm80.CARDS, [("int4", 128), ("fp8", None), (None, None), (Non
 @pytest.mark.parametrize("card", sm80.CARDS)
 def test_every_card_but_hopper_takes_these_kernels_for_16_bits(card, monkeypatch):
     pretend_device(monkeypatch, platform="gpu", **sm80.CARDS[card])
-    assert choice.choose_backend("auto", "bfloat16").backend == ("mosaic" if card == "H100" else sm80.BACKEND)
+    kernels = "mosaic" if card == "H100" else sm80.BACKEND
+    chosen = [choice.choose_backend("auto", dtype).backend for dtype in ("bfloat16", "float16", "float32")]
+    assert chosen == [kernels, kernels, "xla"]
     assert choice.choose_backend(sm80.BACKEND, "bfloat16").backend == sm80.BACKEND
-    assert choice.choose_backend("auto", "float32").backend == "xla"
 
 
 @pytest.mark.parametrize(

@@ -31,8 +31,8 @@ class Ring(NamedTuple):
     def take_all[T](self, fetch: Fetch, read: Callable[[Int[Array, ""], T], T], carry: T) -> T:
         """A loop of `take`, for a static number of steps. `read` gets each one's stage.
 
-        The last steps, which fetch nothing, have a loop of their own. A copy under a condition would work out its
-        addresses anew in every step, which takes as many instructions as the rest of it.
+        The last steps, which fetch nothing, have a loop of their own. The others then copy with no condition, which
+        saves a few percent.
         """
         assert isinstance(self.steps, int)
         ahead = self.stages - 1

@@ -51,6 +51,7 @@ def fit[N: nnx.Module](
     saved_at = run.seconds
     timed = []
 
+    @functools.lru_cache(maxsize=1)  # a step looks ahead to the next one's
     def batches_of(step: int) -> list[Batch]:
         epoch, place = divmod(step, per_epoch)
         order = _shuffled(len(batches), plan.seed, epoch)

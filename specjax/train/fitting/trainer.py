@@ -80,11 +80,11 @@ class Trainer:
 
         display.say(f"{len(training)} examples with {tokens} tokens to learn, and {len(held_out)} held out")
         programs = self._compile_steps(teacher, batches, checks)
-        trial_programs = self._compile_trials(trials)
+        trials_compile_ahead = self._compile_trials(trials)
         wait_for(programs)
         first_step = run.seconds
         display.say(f"Training starts at {first_step / 60:.1f} minutes")
-        late = _COMPILING_SECONDS if trials.examples and not trial_programs else 0
+        late = _COMPILING_SECONDS if trials.examples and not trials_compile_ahead else 0
         passes = len(checks) + trials.nodes / math.prod(plan.shapes[-1])
         closing = Closing(_SAVING_SECONDS + late, passes / plan.accumulate)
         network, history, timed = fit(recipe, teacher, batches, plan, run, closing, display)
@@ -118,12 +118,13 @@ class Trainer:
             self._warm_up.begin(batches.widths[0]),
         ]
 
-    def _compile_trials(self, trials: Trials) -> list[Program]:
-        """They compile while the drafter learns."""
+    def _compile_trials(self, trials: Trials) -> bool:
+        """Whether they can compile while the drafter learns. If so, they have begun to."""
         if not trials.examples or self._recipe.fits_its_tree:
-            return []
+            return False
 
         def lower() -> jax.stages.Lowered:
             return trials.lower(self._recipe, self._warm_up.learner.network, self._run.work / "blank")
 
-        return [self._compiler.start("trials", lower)]
+        self._compiler.start("trials", lower)
+        return True
