@@ -20,8 +20,8 @@ from specjax.kernels.matmul.chain import choose_chain, multiply_chain, multiply_
 from specjax.kernels.matmul.link import Link
 from specjax.kernels.matmul.rounding import pack
 from specjax.kernels.matmul.sm90 import codes
-from specjax.kernels.matmul.sm90.persistent import counters, residency, work
-from specjax.kernels.norm import Norm
+from specjax.kernels.matmul.sm90.persistent import counters, mailbox, residency, work
+from specjax.kernels.norm import CenteredNorm, Norm
 from tests.devices import pretend_device
 from tests.kernels.test_quantized_matmul import move_bits
 from tests.parameters import named
@@ -36,22 +36,27 @@ class Case:
     scheme: str | None = None
     bias: bool = False
     gemma: bool = False
+    activation: str | None = None  # of a plain MLP, which comes with LayerNorm
 
     def arrays(self):
-        keys = iter(jax.random.split(jax.random.key(self.tokens), 16))
+        keys = iter(jax.random.split(jax.random.key(self.tokens), 24))
 
         def normal(*shape):
             return jax.random.normal(next(keys), shape, jnp.bfloat16)
 
         def link(rows, inputs, *, normed=False, **options):
             weight = normal(rows, inputs) * inputs**-0.5
-            norm = Norm(normal(inputs), 0.05, self.gemma) if normed else None
+            norm = Norm(normal(inputs), 0.05, self.gemma) if normed and not self.activation else None
+            if normed and self.activation:
+                options["layer_norm"] = CenteredNorm(normal(inputs), normal(inputs), 0.05)
             bias = normal(rows) if self.bias else None
             return Link(pack(weight, self.scheme) if self.scheme else weight, norm, bias, **options)
 
         links = [
             link(self.hidden, self.hidden, residual=True),
-            link(2 * self.channels, self.hidden, normed=True, gate="gelu_tanh" if self.gemma else "silu"),
+            link(self.channels, self.hidden, normed=True, activation=self.activation)
+            if self.activation
+            else link(2 * self.channels, self.hidden, normed=True, gate="gelu_tanh" if self.gemma else "silu"),
             link(self.hidden, self.channels, residual=True),
             link(self.projected, self.hidden, normed=True),
         ]
@@ -60,6 +65,8 @@ class Case:
 
 SMALL = {
     "one token": Case(1, 128, 192, 64, bias=True),
+    "a plain layer": Case(1, 128, 192, 64, bias=True, activation="gelu"),
+    "an odd number": Case(10, 128, 192, 64, bias=True),
     "int8": Case(3, 128, 192, 64, "int8", bias=True),
 }
 RARER = {
@@ -71,16 +78,24 @@ FULL_SIZE = {
     for scheme, tokens, sizes in [
         (None, 1, (4096, 14336, 6144)),
         (None, 32, (4096, 14336, 6144)),
+        (None, 10, (4096, 14336, 6144)),
+        (None, 1, (576, 1536, 960)),
+        (None, 1, (896, 4864, 1152)),
+        (None, 1, (2048, 8192, 3072)),
         (None, 5, (576, 1536, 960)),
         (None, 24, (896, 4864, 1152)),
         (None, 8, (8192, 28672, 10240)),
         ("int8", 1, (4096, 14336, 6144)),
+        ("int8", 9, (4096, 14336, 6144)),
         ("int8", 3, (896, 4864, 1152)),
         ("fp8", 32, (4096, 11008, 12288)),
         ("int4", 2, (4096, 14336, 6144)),
         ("int4", 16, (576, 1536, 960)),
         ("int4", 24, (8192, 28672, 10240)),
     ]
+} | {
+    f"{activation}, {width}": Case(1, width, 4 * width, 3 * width, bias=True, activation=activation)
+    for activation, width in [("gelu", 1280), ("gelu_tanh", 384), ("relu", 768)]
 }
 
 
@@ -112,6 +127,16 @@ def test_a_chain_has_the_bits_of_its_links(case):
     assert np.isfinite(np.asarray(expected[-1], np.float32)).all()
 
 
+def post(y, out, letter):
+    out[...] = y[0]
+    if letter is not None:
+        letter[...] = jax.lax.bitcast_convert_type(y[0].reshape(-1, 2), jnp.int32)
+
+
+def receive(letter, vector):
+    vector[...] = jax.lax.bitcast_convert_type(letter[...], vector.dtype).ravel()
+
+
 @pytest.mark.skipif(device_profile().is_gpu or jax.__version_info__ < (0, 12), reason="needs JAX 0.12's interpreter")
 @pytest.mark.parametrize("case", named(SMALL) + named(RARER, pytest.mark.slow))
 def test_an_interpreted_chain_matches_xla(case, monkeypatch):
@@ -119,6 +144,8 @@ def test_an_interpreted_chain_matches_xla(case, monkeypatch):
     pretend_device(monkeypatch, sms=1)
     monkeypatch.setattr(codes, "move_bits", move_bits)
     monkeypatch.setattr(counters, "_by_one_thread", lambda *_: None)
+    monkeypatch.setattr(mailbox, "post", post)
+    monkeypatch.setattr(mailbox, "receive", receive)
     monkeypatch.setattr(work, "overlaid", lambda *groups: groups)
     assert choose_chain("mosaic", x.dtype, case.tokens, links).backend == "mosaic"
     # A 16-bit link reads rows that are still on their way, past its last token.

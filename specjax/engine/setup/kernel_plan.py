@@ -12,12 +12,14 @@ from specjax.kernels.choice import Backend, Choice, choose_backend, kernels_for
 from specjax.kernels.experts.choice import choose_experts, choose_router
 from specjax.kernels.matmul.chain import choose_chain
 from specjax.kernels.matmul.fused import choose_matmul
-from specjax.kernels.matmul.link import Link
+from specjax.kernels.plain import choose_by_token
 from specjax.kernels.recurrent.choice import choose_scan
 from specjax.kernels.recurrent.gated_norm import choose_gated_norm
-from specjax.model.layers.block import Layer
+from specjax.model.layers.block import Chains, Layer
+from specjax.model.layers.cross import CrossBlock
 from specjax.model.layers.experts import Experts
 from specjax.model.layers.linear import linears
+from specjax.model.layers.plain import LayerNorm
 from specjax.model.layers.recurrent import Mixer
 from specjax.model.layers.router import Router
 from specjax.model.target import Target
@@ -33,8 +35,8 @@ def kernel_plan(model: Target, requested: str = "auto") -> dict[str, Choice]:
     return plan if backend.backend != "xla" else dict.fromkeys(plan, backend)
 
 
-def _links(model: Target) -> list[tuple[Link, ...] | None]:
-    return [module.links() for _, module in nnx.iter_modules(cast(nnx.Module, model)) if isinstance(module, Layer)]
+def _chains(model: Target) -> list[Chains | None]:
+    return [module.chains() for _, module in nnx.iter_modules(cast(nnx.Module, model)) if isinstance(module, Layer)]
 
 
 def _choices(model: Target, backend: Backend) -> Iterator[tuple[str, Choice]]:
@@ -54,9 +56,11 @@ def _choices(model: Target, backend: Backend) -> Iterator[tuple[str, Choice]]:
         yield f"gated norm, groups of {mixer.norm_size}", choose_gated_norm(backend, state.dtype, mixer.norm_size)
 
     modules = [module for _, module in nnx.iter_modules(model)]  # type: ignore[arg-type]
-    for links in jax.eval_shape(_links, model):
-        if links is not None and backend != "native":
-            yield "a layer's matmuls as one kernel", choose_chain(backend, model.dtype, 1, links[1:])
+    if any(isinstance(each, CrossBlock) and isinstance(each.norm, LayerNorm) for each in modules):
+        yield "LayerNorm", choose_by_token(backend, model.dtype, model.config.hidden_size)
+    for chains in jax.eval_shape(_chains, model):
+        if chains is not None and backend != "native":
+            yield "a layer's matmuls as one kernel", choose_chain(backend, model.dtype, 1, chains[-1])
     owners = {id(linear): each for each in modules if isinstance(each, Experts | Router) for _, linear in linears(each)}
     in_layers = [(path.split(".", 2)[2], linear) for path, linear in linears(model) if path.startswith("layers.")]
     outside = [(path, linear) for path, linear in linears(model) if not path.startswith(("layers.", "encoder_layers."))]

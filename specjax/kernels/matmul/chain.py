@@ -9,17 +9,18 @@ from jaxtyping import Array, Float, Int
 
 from specjax.kernels.choice import Backend, Choice, choose_kernel
 from specjax.kernels.matmul.fused import choose_matmul, matmul
-from specjax.kernels.matmul.link import Link
+from specjax.kernels.matmul.link import COUNTER_WORDS, Link
 from specjax.kernels.matmul.quantized import QuantizedMatrix, Weight
+from specjax.kernels.plain import activated, layer_norm
 
-type Counters = Int[Array, " 128"]  # zeros, by which a kernel's blocks wait for each other. It returns new ones
+type Counters = Int[Array, " C"]  # zeros, by which a kernel's blocks wait for each other. It returns new ones
 
 MOST_TOKENS = 32  # with 64, separate kernels measured faster
 _WIDEST_NORM = 16_384
 
 
 def no_counts() -> Counters:
-    return jnp.zeros(128, jnp.int32)
+    return jnp.zeros(COUNTER_WORDS, jnp.int32)
 
 
 def multiply_chain(
@@ -48,7 +49,10 @@ def multiply_chain(
 
 def multiply_link(x: Float[Array, "... K"], link: Link, backend: Backend, stream: Array) -> Float[Array, "... M"]:
     residual = stream if link.residual else None
-    return matmul(x, link.weight, backend, norm=link.norm, bias=link.bias, gate=link.gate, residual=residual)
+    if link.layer_norm is not None:
+        x = layer_norm(x, link.layer_norm, backend)
+    y = matmul(x, link.weight, backend, norm=link.norm, bias=link.bias, gate=link.gate, residual=residual)
+    return y if link.activation is None else activated(link.activation, y, backend)
 
 
 def choose_chain(backend: Backend, dtype: DTypeLike, tokens: int, links: Sequence[Link]) -> Choice:
@@ -57,8 +61,8 @@ def choose_chain(backend: Backend, dtype: DTypeLike, tokens: int, links: Sequenc
 
 
 def _objection(dtype: DTypeLike, tokens: int, links: Sequence[Link]) -> str | None:
-    if tokens > MOST_TOKENS or (tokens > 8 and tokens % 8):
-        return f"it takes up to 8 tokens, or a multiple of 8 up to {MOST_TOKENS}, not {tokens}"
+    if tokens > MOST_TOKENS:
+        return f"it takes up to {MOST_TOKENS} tokens, not {tokens}"
     if dtype != jnp.bfloat16:
         return f"it needs bfloat16, since {jnp.dtype(dtype)} takes its norms in XLA"
     for link in links:
@@ -74,8 +78,10 @@ def _objection(dtype: DTypeLike, tokens: int, links: Sequence[Link]) -> str | No
 
     from specjax.kernels.matmul.sm90.persistent import plan, residency
 
-    if plan.choose(tokens + -tokens % 8, links) is None:
+    if (chosen := plan.choose(tokens, links)) is None:
         return f"it has no room for {tokens} tokens"
+    if not chosen.is_single and any(link.layer_norm or link.activation for link in links):
+        return "it takes LayerNorm and a plain MLP only for one token, and small weights in bfloat16"
     return residency.objection()
 
 

@@ -2,10 +2,12 @@
 
 from jaxtyping import Array, Float, Shaped
 
-from specjax.kernels.activations import Activation
+from specjax.kernels.activations import Activation, PlainActivation
 from specjax.kernels.matmul.quantized import QuantizedMatrix, Weight
-from specjax.kernels.norm import Norm
+from specjax.kernels.norm import CenteredNorm, Norm
 from specjax.pytree import Struct, static
+
+COUNTER_WORDS = 16_384  # of a chain's counters, and of the mailbox that can take their place
 
 
 class Link(Struct):
@@ -16,6 +18,8 @@ class Link(Struct):
     bias: Float[Array, " N"] | None = None
     gate: Activation | None = static(default=None)
     residual: bool = static(default=False)  # it adds the residual stream, and its result is the stream from then on
+    layer_norm: CenteredNorm | None = None  # first of all, and rounded to 16 bits
+    activation: PlainActivation | None = static(default=None)  # last of all, of the rounded result
 
     @property
     def stored(self) -> Shaped[Array, "N _"]:

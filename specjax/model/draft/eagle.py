@@ -21,7 +21,7 @@ from specjax.kernels.matmul.chain import multiply_chain, no_counts
 from specjax.model.config import ModelConfig
 from specjax.model.families.llama import LlamaConfig, llama_attention, llama_block
 from specjax.model.layers.attention import Attention
-from specjax.model.layers.block import Hidden, links_around
+from specjax.model.layers.block import Hidden, chains_around
 from specjax.model.layers.linear import Embedding, Linear, output_head
 from specjax.model.layers.mlp import MLP
 from specjax.model.layers.norm import RMSNorm
@@ -226,12 +226,12 @@ class Eagle3Head(EagleHead):
     ) -> tuple[Hidden, C]:
         both = self.first.normed(embedded, states)
         residual = both[..., states.shape[-1] :] if self.config.norm_before_residual else states
-        links = links_around(None, self.first.attention, self.first.mlp) if cache.backend == "mosaic" else None
-        if links is None:
+        chains = chains_around(None, self.first.attention, self.first.mlp) if cache.backend == "mosaic" else None
+        if chains is None:
             states, cache = self.first.attention(both, rotation, cache, 0, norm=None, residual=residual)
             return self.first.mlp(states, cache.backend, residual=states), cache
         mixed, cache = self.first.attention.mix(self.first.attention.qkv(both, cache.backend), rotation, cache, 0)
-        return multiply_chain(mixed, residual, links[1:], cache.backend, no_counts())[0][-1], cache
+        return multiply_chain(mixed, residual, chains[1], cache.backend, no_counts())[0][-1], cache
 
 
 def trainable_layers(target: ModelConfig, num_kv_heads: int, max_positions: int) -> LlamaConfig:

@@ -10,9 +10,10 @@ from jaxtyping import Array, Float
 
 from specjax.checkpoint.settings import Json, setting
 from specjax.errors import CheckpointError
+from specjax.kernels.plain import activated
 from specjax.model.encoders.encoder import layer_names
 from specjax.model.encoders.media_encoder import project
-from specjax.model.layers.plain import PlainConfig, activated, activation_named
+from specjax.model.layers.plain import PlainConfig, activation_named
 from specjax.model.weight_map import in_full
 
 LAYER = {

@@ -1,6 +1,8 @@
 """A layer of a transformer: attention or a recurrent mixer, then an MLP, each added to the residual stream."""
 
 import abc
+from collections.abc import Callable
+from typing import Any, cast
 
 import jax
 from flax import nnx
@@ -19,6 +21,8 @@ from specjax.model.layers.recurrent import Mixer
 from specjax.model.layers.rope import Rotation
 
 type Hidden = Float[Array, "B Q H"]
+type Chains = tuple[tuple[Link, ...], ...]
+type Mix = Callable[[Hidden, Rotation, Any, int], tuple[Hidden, Any]]  # takes and gives the cache, as a layer does
 
 
 class Layer(nnx.Module, abc.ABC):
@@ -26,12 +30,13 @@ class Layer(nnx.Module, abc.ABC):
         """What it keeps between passes, if anything. `dtype` is that of keys and values."""
         return None
 
-    def links(self) -> tuple[Link, ...] | None:
-        """Its matmuls as data, if it is no more than they are, with `mix` after the first. See `chained.py`."""
+    def chains(self) -> Chains | None:
+        """Its matmuls as data, if it is no more than they and its `mixes`. The first is alone. See `chained.py`."""
         return None
 
-    def mix[C: Cache](self, projected: Hidden, rotation: Rotation, cache: C, layer: int) -> tuple[Hidden, C]:
-        raise NotImplementedError(f"{type(self).__name__} has links, and so needs `mix`")
+    def mixes(self) -> tuple[Mix, ...]:
+        """What lies between each of its chains and the next."""
+        return ()
 
     @abc.abstractmethod
     def __call__[C: Cache](self, x: Hidden, rotation: Rotation, cache: C, layer: int) -> tuple[Hidden, C]: ...
@@ -46,14 +51,13 @@ class Block(Layer):
     def cache_spec(self, dtype: DTypeLike) -> CacheSpec:
         return self.attention.cache_spec(dtype)
 
-    def links(self) -> tuple[Link, ...] | None:
+    def chains(self) -> Chains | None:
         if type(self).__call__ is not Block.__call__:
             return None
-        return links_around(self.norm, self.attention, self.mlp)
+        return chains_around(self.norm, self.attention, self.mlp)
 
-    def mix[C: Cache](self, projected: Hidden, rotation: Rotation, cache: C, layer: int) -> tuple[Hidden, C]:
-        with jax.named_scope("attention"):
-            return self.attention.mix(projected, rotation, cache, layer)
+    def mixes(self) -> tuple[Mix, ...]:
+        return (jax.named_call(self.attention.mix, name="attention"),)
 
     def __call__[C: Cache](self, x: Hidden, rotation: Rotation, cache: C, layer: int) -> tuple[Hidden, C]:
         with jax.named_scope("attention"):
@@ -62,18 +66,18 @@ class Block(Layer):
             return feed_forward(self.mlp, x, cache, residual=x), cache
 
 
-def links_around(norm: RMSNorm | None, attention: Attention, mlp: FeedForward) -> tuple[Link, ...] | None:
+def chains_around(norm: RMSNorm | None, attention: Attention, mlp: FeedForward) -> Chains | None:
     """Those of attention and then an MLP, unless a subclass computes something else."""
     if type(attention).__call__ is not Attention.__call__ or type(mlp) is not MLP:
         return None
-    links = (
-        attention.qkv.link(norm),
-        attention.out.link(residual=True),
-        mlp.gate_up.link(mlp.norm),
-        mlp.down.link(residual=True),
+    return if_whole(
+        (attention.qkv.link(norm),),
+        (attention.out.link(residual=True), mlp.gate_up.link(mlp.norm), mlp.down.link(residual=True)),
     )
-    whole = tuple(link for link in links if link is not None)
-    return whole if len(whole) == len(links) else None
+
+
+def if_whole(*chains: tuple[Link | None, ...]) -> Chains | None:
+    return None if any(link is None for links in chains for link in links) else cast(Chains, chains)
 
 
 class SandwichBlock(Block):

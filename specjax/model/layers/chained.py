@@ -9,7 +9,7 @@ from specjax.cache.spec import Cache
 from specjax.kernels.choice import Backend
 from specjax.kernels.matmul.chain import Counters, choose_chain, multiply_chain, multiply_link, no_counts
 from specjax.kernels.matmul.link import Link
-from specjax.model.layers.block import Hidden, Layer
+from specjax.model.layers.block import Chains, Hidden, Layer
 from specjax.model.layers.rope import Rotation
 from specjax.pytree import Struct
 
@@ -40,29 +40,35 @@ def _run_layer[C: Cache](
 ) -> tuple[Stream, C]:
     """Layers of one kind differ only in their weights and their index, so one trace serves them all."""
     backend = cache.backend
-    links = _chained_links(layer, stream.x, backend)
-    if links is None:
-        x, cache = layer(stream.x, rotation, cache, index)
+    x = stream.x
+    own = _chains(layer, x, backend)
+    if own is None:
+        x, cache = layer(x, rotation, cache, index)
         return stream.only_x(x), cache
 
-    first, *own = links
-    projected = multiply_link(stream.x, first, backend, stream.x) if stream.projected is None else stream.projected
-    mixed, cache = layer.mix(projected, rotation, cache, index)
-    later = None if following is None else _chained_links(following, stream.x, backend)
+    [first], *chains = own
+    later = None if following is None else _chains(following, x, backend)
+    is_joined = later is not None and _is_one_kernel(chains[-1] + later[0], x, backend)
+    upcoming = [*chains[1:], ()]
+    if later is not None and is_joined:
+        chains[-1] += later[0]
+        upcoming[-1] = later[1]
+
+    y = multiply_link(x, first, backend, x) if stream.projected is None else stream.projected
     counters = no_counts() if stream.counters is None else stream.counters
-    if later is None or not _is_one_kernel([*own, later[0]], stream.x, backend):
-        results, counters = multiply_chain(mixed, stream.x, own, backend, counters)
-        return Stream(results[-1], None, counters), cache
-    results, counters = multiply_chain(
-        mixed, stream.x, [*own, later[0]], backend, counters, tuple(link.stored for link in later[1:3])
-    )
-    return Stream(results[-2], results[-1], counters), cache
+    for mix, links, next_links in zip(layer.mixes(), chains, upcoming, strict=True):
+        mixed, cache = mix(y, rotation, cache, index)
+        weights = tuple(link.stored for link in next_links[:2])
+        results, counters = multiply_chain(mixed, x, links, backend, counters, weights)
+        x = [x, *(result for link, result in zip(links, results, strict=True) if link.residual)][-1]
+        y = results[-1]
+    return Stream(x, y if is_joined else None, counters), cache
 
 
-def _chained_links(layer: Layer, x: Hidden, backend: Backend) -> tuple[Link, ...] | None:
-    links = layer.links() if backend == "mosaic" else None
-    return links if links is not None and _is_one_kernel(list(links[1:]), x, backend) else None
+def _chains(layer: Layer, x: Hidden, backend: Backend) -> Chains | None:
+    chains = layer.chains() if backend == "mosaic" else None
+    return chains if chains is not None and all(_is_one_kernel(links, x, backend) for links in chains[1:]) else None
 
 
-def _is_one_kernel(links: list[Link], x: Hidden, backend: Backend) -> bool:
+def _is_one_kernel(links: tuple[Link, ...], x: Hidden, backend: Backend) -> bool:
     return choose_chain(backend, x.dtype, x.size // x.shape[-1], links).backend == "mosaic"

@@ -1,7 +1,5 @@
 """A layer of the decoder of an encoder-decoder model. It attends to its own tokens, and then to the encoder's."""
 
-from collections.abc import Callable
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,11 +8,9 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from specjax.cache.spec import Cache, CacheSpec
-from specjax.kernels.choice import Backend
-from specjax.model.layers.block import Hidden, Layer
+from specjax.model.layers.block import Chains, Hidden, Layer, Mix, if_whole
 from specjax.model.layers.linear import Linear, Part
-from specjax.model.layers.norm import RMSNorm
-from specjax.model.layers.plain import LayerNorm, PlainConfig, PlainMLP, normalized
+from specjax.model.layers.plain import PlainConfig, PlainMLP, link_after, normalized
 from specjax.model.layers.rope import Rotation
 from specjax.paged_attention.attention import attend
 from specjax.paged_attention.heads import Heads
@@ -65,38 +61,42 @@ class CrossBlock(Layer):
     def source_entries(self, encoded: Float[Array, "S H"]) -> Float[Array, "S 2 heads D"]:
         return self.cross_kv(encoded[None], "xla").reshape(len(encoded), 2, self.heads, -1)
 
+    def chains(self) -> Chains | None:
+        if self.config.post_norm:
+            return None
+        return if_whole(
+            (link_after(self.norm, self.qkv),),
+            (self.out.link(residual=True), link_after(self.cross_norm, self.cross_q)),
+            (self.cross_out.link(residual=True), *self.mlp.links()),
+        )
+
+    def mixes(self) -> tuple[Mix, ...]:
+        return self._to_itself, self._to_source
+
     def __call__[C: Cache](self, x: Hidden, rotation: Rotation, cache: C, layer: int) -> tuple[Hidden, C]:
-        source = self.source
-        assert source is not None
         backend = cache.backend
-        scale = self.config.scale
-
-        def to_itself(fused: Array) -> Array:
-            nonlocal cache
-            heads = Heads.of(fused, rotation.cos, rotation.sin, self.heads, scale)
-            mixed, cache = cache.attend(layer, heads.replace(distance_bias=source.distance_bias))
-            return mixed
-
-        def to_source(queries: Array) -> Array:
-            index = jax.lax.optimization_barrier(jnp.int32(layer))
-            return attend(queries, source.pool, index, source.view, backend, scale)
-
-        with jax.named_scope("attention"):
-            x = self._attention(x, self.norm, self.qkv, to_itself, self.out, backend)
-        with jax.named_scope("cross_attention"):
-            x = self._attention(x, self.cross_norm, self.cross_q, to_source, self.cross_out, backend)
+        halves = (self.norm, self.qkv, self.out), (self.cross_norm, self.cross_q, self.cross_out)
+        for (norm, into, out), mix in zip(halves, self.mixes(), strict=True):
+            normed = normalized(norm, x, backend)
+            mixed, cache = mix(into(normed, backend), rotation, cache, layer)
+            x = out(mixed, backend, residual=normed if self.config.post_norm else x)
         with jax.named_scope("mlp"):
             return self.mlp(x, backend), cache
 
-    def _attention(
-        self,
-        x: Hidden,
-        norm: LayerNorm | RMSNorm,
-        into: Linear,
-        mix: Callable[[Array], Array],
-        out: Linear,
-        backend: Backend,
-    ) -> Hidden:
-        normed = normalized(norm, x, backend)
-        mixed = mix(into(normed, backend).reshape(*x.shape[:-1], -1, self.config.head_dim))
-        return out(mixed.reshape(*x.shape[:-1], -1), backend, residual=normed if self.config.post_norm else x)
+    @jax.named_scope("attention")
+    def _to_itself[C: Cache](self, projected: Hidden, rotation: Rotation, cache: C, layer: int) -> tuple[Hidden, C]:
+        assert self.source is not None
+        heads = Heads.of(self._by_head(projected), rotation.cos, rotation.sin, self.heads, self.config.scale)
+        mixed, cache = cache.attend(layer, heads.replace(distance_bias=self.source.distance_bias))
+        return mixed.reshape(*projected.shape[:-1], -1), cache
+
+    @jax.named_scope("cross_attention")
+    def _to_source[C: Cache](self, projected: Hidden, rotation: Rotation, cache: C, layer: int) -> tuple[Hidden, C]:
+        source = self.source
+        assert source is not None
+        index = jax.lax.optimization_barrier(jnp.int32(layer))
+        mixed = attend(self._by_head(projected), source.pool, index, source.view, cache.backend, self.config.scale)
+        return mixed.reshape(projected.shape), cache
+
+    def _by_head(self, projected: Hidden) -> Float[Array, "B Q heads D"]:
+        return projected.reshape(*projected.shape[:-1], -1, self.config.head_dim)

@@ -1,24 +1,20 @@
 """The layers of the first transformers, which encoders and their decoders still have: LayerNorm, and a plain MLP."""
 
 import dataclasses
-from typing import Literal
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from specjax.errors import CheckpointError
-from specjax.kernels.activations import activate
-from specjax.kernels.choice import Backend, choose_kernel, dtype_objection
-from specjax.kernels.invariant import is_half, mean, mean_square, settled, stored
-from specjax.kernels.norm import Norm
+from specjax.kernels.activations import PlainActivation
+from specjax.kernels.choice import Backend
+from specjax.kernels.matmul.link import Link
+from specjax.kernels.norm import CenteredNorm
+from specjax.kernels.plain import activated, layer_norm
 from specjax.model.layers.linear import Linear, Part, Split
 from specjax.model.layers.norm import RMSNorm
-
-type PlainActivation = Literal["gelu", "gelu_tanh", "relu"]
 
 _ACTIVATIONS: dict[str, PlainActivation] = {
     "gelu": "gelu",
@@ -35,40 +31,29 @@ def activation_named(name: object) -> PlainActivation:
     return _ACTIVATIONS[name]
 
 
-def activated(name: PlainActivation, x: Float[Array, "..."]) -> Float[Array, "..."]:
-    if name == "relu":
-        return jax.nn.relu(x)
-    wide = x.astype(jnp.float32)
-    return stored((jax.nn.gelu(wide, approximate=False) if name == "gelu" else activate(name, wide)).astype(x.dtype))
-
-
 class LayerNorm(nnx.Module):
     def __init__(self, width: int, eps: float, dtype: DTypeLike) -> None:
         self.weight = nnx.Param(jnp.ones(width, dtype))
         self.bias = nnx.Param(jnp.zeros(width, dtype))
         self.eps = eps
 
+    def for_kernel(self) -> CenteredNorm:
+        return CenteredNorm(self.weight[...], self.bias[...], self.eps)
+
     def __call__(self, x: Float[Array, "... H"]) -> Float[Array, "... H"]:
-        wide = stored(x).astype(jnp.float32)
-        if not is_half(x.dtype):
-            centred = wide - wide.mean(axis=-1, keepdims=True)
-            unit = centred * lax.rsqrt(jnp.mean(centred * centred, axis=-1, keepdims=True) + self.eps)
-            return unit * self.weight[...] + self.bias[...]
-        centred = wide - mean(wide)
-        unit = settled(centred * lax.rsqrt(mean_square(centred) + self.eps))
-        return stored((settled(unit * self.weight[...]) + self.bias[...]).astype(x.dtype))
+        return self.for_kernel()(x)
 
 
 def normalized(norm: LayerNorm | RMSNorm, x: Float[Array, "... H"], backend: Backend) -> Float[Array, "... H"]:
-    """In 16 bits XLA takes five launches for a LayerNorm, so a GPU has a kernel for it."""
-    width = x.shape[-1]
-    objection = dtype_objection(x.dtype) or (f"it needs a multiple of 64 inputs, not {width}" if width % 64 else None)
-    if isinstance(norm, RMSNorm) or choose_kernel(backend, objection, has_sm80=True).backend == "xla":
-        return norm(x)
+    return norm(x) if isinstance(norm, RMSNorm) else layer_norm(x, norm.for_kernel(), backend)
 
-    from specjax.kernels.sm80.norm import normalize  # Pallas takes a second to import
 
-    return normalize(x.reshape(-1, width), Norm(norm.weight[...], norm.eps), norm.bias[...]).reshape(x.shape)
+def link_after(norm: LayerNorm | RMSNorm, linear: Linear, activation: PlainActivation | None = None) -> Link | None:
+    """None for an RMS norm, which a chain would round otherwise than `normalized` does."""
+    link = linear.link()
+    if link is None or isinstance(norm, RMSNorm):
+        return None
+    return link.replace(layer_norm=norm.for_kernel(), activation=activation)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -117,5 +102,9 @@ class PlainMLP(nnx.Module):
     def __call__(self, x: Float[Array, "B Q H"], backend: Backend) -> Float[Array, "B Q H"]:
         normed = normalized(self.norm, x, backend)
         inner = self.up(normed, backend)
-        inner = inner if self.activation is None else activated(self.activation, inner)
+        inner = inner if self.activation is None else activated(self.activation, inner, backend)
         return self.down(inner, backend, residual=normed if self.post_norm else x)
+
+    def links(self) -> tuple[Link | None, Link | None]:
+        """Unless it is `post_norm`."""
+        return link_after(self.norm, self.up, self.activation), self.down.link(residual=True)

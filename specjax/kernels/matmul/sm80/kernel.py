@@ -23,8 +23,8 @@ from specjax.kernels.matmul.sm80.plan import TOKENS, Plan
 from specjax.kernels.matmul.sm90.formula import activated
 from specjax.kernels.norm import Norm
 from specjax.kernels.sm80 import copies, registers
+from specjax.kernels.sm80.by_token import normalize
 from specjax.kernels.sm80.launch import COMPILER_PARAMS
-from specjax.kernels.sm80.norm import normalize
 from specjax.kernels.sm80.ring import Ring
 from specjax.kernels.sm90 import Ref, store_anyhow
 

@@ -10,7 +10,9 @@ from jaxtyping import Int
 from specjax.kernels.sm90 import Ref
 
 _STRIDE = 8  # gives each counter a sector of its own
-_PATIENCE = 2**24  # looks, which is some seconds on the card. Time that another process has the card does not count
+PATIENCE = 2**24  # looks, which is some seconds on the card. Time that another process has the card does not count
+# It fails the launch by a store to address zero. After a `trap`, the assembler would run matrix instructions singly.
+GIVE_UP = "{.reg .u64 nowhere; mov.u64 nowhere, 0; st.volatile.global.u32 [nowhere], looks;}"
 _MOMENT = 2**16
 
 
@@ -20,11 +22,8 @@ def signal(counters: Ref, index: int) -> None:
 
 
 def wait(counters: Ref, index: int, count: int) -> None:
-    """Until the counter has reached `count`. If it never does, the launch fails, and so cannot hang the card.
-
-    It fails by a store to address zero. After a `trap`, the assembler would run matrix instructions one at a time.
-    """
-    _look(counters, index, count, _PATIENCE, "mov.u64 nowhere, 0; st.volatile.global.u32 [nowhere], seen;")
+    """Until the counter has reached `count`. If it never does, the launch fails, and so cannot hang the card."""
+    _look(counters, index, count, PATIENCE, GIVE_UP)
 
 
 def try_waiting(counters: Ref, index: int, count: int, *, failures: int) -> None:
@@ -41,7 +40,6 @@ def _look(counters: Ref, index: int, count: int, most_looks: int, otherwise: str
     ptx = f"""{{
         .reg .pred done;
         .reg .u32 seen, looks;
-        .reg .u64 nowhere;
         mov.u32 looks, 0;
     AGAIN:
         ld.acquire.gpu.global.u32 seen, [$0];

@@ -5,6 +5,7 @@ full. So the memory stays busy where separate kernels would drain and start agai
 """
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,13 +21,17 @@ from specjax.kernels.lowering_cache import lowered_once
 from specjax.kernels.matmul.link import Link
 from specjax.kernels.matmul.quantized import QuantizedMatrix
 from specjax.kernels.matmul.sm90.persistent import counters as grid_counters
-from specjax.kernels.matmul.sm90.persistent import dense, quantized
+from specjax.kernels.matmul.sm90.persistent import dense, quantized, single
 from specjax.kernels.matmul.sm90.persistent import plan as plans
 from specjax.kernels.matmul.sm90.persistent.plan import Plan
 from specjax.kernels.matmul.sm90.persistent.work import Ring, Work
-from specjax.kernels.sm90 import COMPILER_PARAMS, Ref
+from specjax.kernels.sm80.by_token import REDUCTION_BYTES
+from specjax.kernels.sm90 import COMPILER_PARAMS, Ref, in_eights
 
-_COMPILER_PARAMS = COMPILER_PARAMS.replace(lowering_semantics=plgpu.LoweringSemantics.Lane)
+_COMPILER_PARAMS = COMPILER_PARAMS.replace(
+    lowering_semantics=plgpu.LoweringSemantics.Lane, reduction_scratch_bytes=REDUCTION_BYTES
+)
+_ZEROS = 128  # that a block stores at once
 _FETCHER_REGISTERS, _MULTIPLIER_REGISTERS = 32, 112  # with four multipliers, for which an even split is too little
 _PREFETCHED_BYTES = 16 * 2**20  # of the next chain's weights. Attention runs in between, and leaves the memory idle
 
@@ -40,15 +45,16 @@ def chain(
     upcoming: tuple[Array, ...],
 ) -> tuple[tuple[Float[Array, "T _"], ...], Int[Array, " C"]]:
     """Each link's result, and zeros for the next launch to count in. There must be a plan for it."""
-    tokens = len(x) + -len(x) % 8
-    plan = plans.choose(tokens, links)
+    count = len(x)
+    plan = plans.choose(count, links)
     assert plan is not None
+    x, stream = jax.tree.map(in_eights, (x, stream))
     links = tuple(_norm_by_step(link, phase.depth) for link, phase in zip(links, plan.phases, strict=True))
     weight = links[0].weight
-    form: Any = quantized if isinstance(weight, QuantizedMatrix) else dense
+    form: Any = quantized if isinstance(weight, QuantizedMatrix) else single if plan.is_single else dense
     stages = plan.multipliers * plan.stages
     scratch: dict[str, Any] = {
-        "buffers": form.buffers(plan, links, tokens, x.dtype),
+        "buffers": form.buffers(plan, links, count + -count % 8, x.dtype),
         "norm_weights": [link.norm and plgpu.SMEM(link.norm.weight.shape, x.dtype) for link in links],
         "norm_ready": plgpu.Barrier(num_barriers=len(links)),
         "stage_ready": plgpu.Barrier(num_barriers=stages, num_arrivals=form.copies_of_stage(links[0])),
@@ -72,7 +78,7 @@ def chain(
         kernel_name=f"matmul_chain_{kind}_{'_'.join(str(link.outputs) for link in links)}",
         compiler_params=_COMPILER_PARAMS,
     )(x, stream, links, upcoming)
-    return tuple(results), zeros
+    return tuple(result[:count] for result in results), zeros
 
 
 def _norm_by_step(link: Link, depth: int) -> Link:
@@ -100,9 +106,12 @@ def _kernel(
     block = lax.axis_index("cluster") * plan.cluster + (lax.axis_index("rank") if plan.cluster > 1 else 0)
     warpgroup = lax.axis_index("warpgroup")
 
-    def wait_for_inputs(index: int) -> None:
+    def wait_for_norm(index: int) -> None:
         if links[index].norm is not None:
             plgpu.barrier_wait(norm_ready.at[index])
+
+    def wait_for_inputs(index: int) -> None:
+        wait_for_norm(index)
         if index:
             stores = plan.phases[index - 1].bands * form.stores_of_band(x.shape[0])
             pl.when(warpgroup == 0)(lambda: grid_counters.wait(counters, index - 1, stores))
@@ -120,6 +129,7 @@ def _kernel(
         if not is_last:
             grid_counters.signal(counters, index)
 
+    letters = [None, *_letters(counters, links[:-1]), None] if plan.is_single else [None] * (len(links) + 1)
     multipliers = []
     for index, (link, phase) in enumerate(zip(links, plan.phases, strict=True)):
         work = Work(
@@ -130,7 +140,10 @@ def _kernel(
             x=results[index - 1] if index else x,
             residual=stream if link.residual else None,
             out=results[index],
+            inbox=letters[index],
+            outbox=letters[index + 1],
             norm_weights=norm_weights[index],
+            wait_for_norm=functools.partial(wait_for_norm, index),
             wait_for_inputs=functools.partial(wait_for_inputs, index),
             on_request=functools.partial(on_request, index),
             announce=functools.partial(announce, index),
@@ -143,6 +156,11 @@ def _kernel(
         if plan.multipliers == 4:
             plgpu.set_max_registers(_FETCHER_REGISTERS, action="decrease")
         _fetch_norms(multipliers, norm_ready)
+
+        @pl.loop(block * _ZEROS, zeros.shape[0], step=plan.blocks * _ZEROS)
+        def _(first: Array) -> None:
+            zeros[pl.ds(first, _ZEROS)] = jnp.zeros(_ZEROS, zeros.dtype)
+
         plgpu.barrier_wait(tokens_requested)  # an SM's copies are served in order
 
         @plgpu.warp_map
@@ -153,10 +171,6 @@ def _kernel(
         if upcoming:
             l2.prefetch(upcoming, _PREFETCHED_BYTES)
 
-        @pl.when(block == 0)
-        def _() -> None:
-            zeros[...] = jnp.zeros(zeros.shape, zeros.dtype)
-
     def multiply() -> None:
         if plan.multipliers == 4:
             plgpu.set_max_registers(_MULTIPLIER_REGISTERS, action="increase")
@@ -166,6 +180,12 @@ def _kernel(
             count = _over_rounds(multiplier.work, ring, count, multiplier.run)
 
     lax.cond(warpgroup == plan.multipliers, fetch, multiply)
+
+
+def _letters(words: Ref, links: Sequence[Link]) -> list[Ref]:
+    """The place of each link's result in the mailbox. A word holds two outputs."""
+    ends = itertools.accumulate((link.outputs // 2 for link in links), initial=0)
+    return [words.at[start:stop] for start, stop in itertools.pairwise(ends)]
 
 
 def _over_rounds(work: Work, ring: Ring, count: Array, run: Any) -> Array:

@@ -10,7 +10,7 @@ from jax import lax
 from jaxtyping import Array
 
 from specjax.kernels.device import device_profile
-from specjax.kernels.matmul.link import Link
+from specjax.kernels.matmul.link import COUNTER_WORDS, Link
 from specjax.kernels.matmul.quantized import QuantizedMatrix
 from specjax.kernels.matmul.sm90.plan import Workers, workers
 from specjax.kernels.sm90 import ROWS
@@ -22,6 +22,8 @@ _MOST_SLOTS = 8
 _BARRIERS = 32  # the most that one array of them can have
 _DENSE_STAGE_KIB = 32, 24
 _TOKEN_KIB = 32, 64  # for up to 16 tokens, and for more
+_SINGLE_KIB = 16
+_MOST_MAILED = 16_384  # inputs of a link
 
 
 class Phase(NamedTuple):
@@ -52,6 +54,7 @@ class Plan(NamedTuple):
     stages: int  # of each multiplier's ring of weights. One holds a step of one half of a band
     stage_bytes: int
     token_bytes: int  # each multiplier's room for tokens
+    is_single: bool = False  # whether one token goes through the mailbox
 
     def rounds(self, phase: Phase) -> int:
         blocks, threads, _ = phase.workers
@@ -70,14 +73,17 @@ class Plan(NamedTuple):
 
 
 def choose(tokens: int, links: Sequence[Link]) -> Plan | None:
-    """None if shared memory is too small. `tokens` is in eights."""
+    """None if shared memory is too small."""
+    is_single = tokens == 1
+    tokens += -tokens % 8
     normed = sum(pl.cdiv(2 * link.inputs, KIB) * KIB for link in links if link.norm is not None)
     room = device_profile().shared_bytes - _SPARE_BYTES - normed
     if isinstance(links[0].weight, QuantizedMatrix):
         depths = (256, 128) if tokens <= 16 else (128,)  # deep steps of many tokens leave the weights few stages
         plans = [_quantized(tokens, links, room, depth) for depth in depths]
         return next((plan for plan in plans if plan.stages >= 3), None)
-    plans = [_dense(tokens, links, room, size * KIB) for size in _DENSE_STAGE_KIB]
+    is_single &= _fits_the_mailbox(links)
+    plans = [_dense(tokens, links, room, size * KIB, is_single) for size in _DENSE_STAGE_KIB]
     fitting = [plan for plan in plans if plan.stages >= 3]
     return min(fitting, key=lambda plan: _steps(plan, links), default=None)
 
@@ -87,13 +93,26 @@ def _steps(plan: Plan, links: Sequence[Link]) -> int:
     return sum(plan.rounds(phase) * link.halves * link.inputs // phase.depth for phase, link in pairs)
 
 
-def _dense(tokens: int, links: Sequence[Link], room: int, stage_bytes: int) -> Plan:
+def _fits_the_mailbox(links: Sequence[Link]) -> bool:
+    """Its bands are stored with no check of the end."""
+    is_small = max(link.inputs for link in links) <= _MOST_MAILED
+    has_room = sum(link.outputs for link in links[:-1]) <= 2 * COUNTER_WORDS
+    return is_small and has_room and all(link.outputs % _band(link) == 0 for link in links)
+
+
+def _band(link: Link) -> int:
+    """Of a 16-bit weight."""
     sms = device_profile().sms
-    token_bytes = _TOKEN_KIB[tokens > 16] * KIB
+    rounds = pl.cdiv(link.outputs, _WIDEST * sms)
+    return 8 * pl.cdiv(link.outputs, 8 * sms * rounds)
+
+
+def _dense(tokens: int, links: Sequence[Link], room: int, stage_bytes: int, is_single: bool) -> Plan:
+    token_bytes = (_SINGLE_KIB if is_single else _TOKEN_KIB[tokens > 16]) * KIB
+    least_slots = 2 if is_single else 4
     phases = []
     for link in links:
-        rounds = pl.cdiv(link.outputs, _WIDEST * sms)
-        band = 8 * pl.cdiv(link.outputs, 8 * sms * rounds)
+        band = _band(link)
         depth = next(
             depth
             for depth in (512, 384, 256, 192, 128, 64)
@@ -101,13 +120,14 @@ def _dense(tokens: int, links: Sequence[Link], room: int, stage_bytes: int) -> P
             and (link.norm is None or depth <= 256)
             and stage_bytes % (16 * depth) == 0
             and 2 * depth * band <= stage_bytes
-            and 2 * depth * tokens * 4 <= token_bytes
+            and 2 * depth * tokens * least_slots <= token_bytes
         )
         slots = min(token_bytes // (2 * depth * tokens), link.inputs // depth, _MOST_SLOTS)
         phases.append(Phase(Workers(1, 1, depth), band, pl.cdiv(link.outputs, band), depth, slots))
-    results = 2 * ROWS * max(phase.band for phase in phases)
-    stages = min((room - token_bytes - results) // stage_bytes, _BARRIERS)
-    return Plan(tuple(phases), sms, 1, 1, stages, stage_bytes, token_bytes)
+    # A single token's result stays in registers, and all of its inputs are kept.
+    kept = max(link.inputs for link in links) if is_single else ROWS * max(phase.band for phase in phases)
+    stages = min((room - token_bytes - 2 * kept) // stage_bytes, _BARRIERS)
+    return Plan(tuple(phases), device_profile().sms, 1, 1, stages, stage_bytes, token_bytes, is_single)
 
 
 def _quantized(tokens: int, links: Sequence[Link], room: int, deepest: int) -> Plan:
