@@ -26,6 +26,7 @@ from specjax.model.encoders.media_encoder import MediaEncoder
 from specjax.model.layers.block import Hidden, Layer
 from specjax.model.layers.chained import Stream, run_layer
 from specjax.model.layers.linear import Embedding, Linear, output_head
+from specjax.model.layers.norm import normalized
 from specjax.model.layers.rope import RopeConfig, Rotation
 from specjax.model.parallel.mesh import gather_logits
 from specjax.model.parallel.pipeline import run_in_stages
@@ -176,7 +177,7 @@ class Transformer(nnx.Module, abc.ABC):
             states, cache = model.run_layers(embedded, positions, cache)
         else:
             states, cache = model._run_stages(embedded, positions, cache, taps)
-        final = self.norm(states[-1])
+        final = normalized(self.norm, states[-1], cache.backend)
         states.append(final)
         tapped = jnp.stack([states[tap] for tap in taps], axis=2) if taps else final[:, :, None][:, :, :0]
         return final, tapped, cache

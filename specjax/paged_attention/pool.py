@@ -46,7 +46,8 @@ class Pool(Struct):
         if not device.is_gpu:
             return 4
         room = device.sms * (2 if isinstance(self, QuantizedPool) else 1) // kv_heads
-        return min(1 << max(room, 4).bit_length() - 1, 32 if head_dim <= 128 else 16)
+        least = 8 if head_dim <= 64 else 4  # blocks for small heads can share an SM
+        return min(1 << max(room, least).bit_length() - 1, 32 if head_dim <= 128 else 16)
 
     def locate(self, table: Int[Array, "B P"], slots: Int[Array, "B Q"], live: Bool[Array, "B Q"]) -> Int[Array, "B Q"]:
         """The address of each slot, `page * page_size + offset`. Slots that are not live fall in the spare page."""

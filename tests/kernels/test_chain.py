@@ -20,7 +20,7 @@ from specjax.kernels.matmul.chain import choose_chain, multiply_chain, multiply_
 from specjax.kernels.matmul.link import Link
 from specjax.kernels.matmul.rounding import pack
 from specjax.kernels.matmul.sm90 import codes
-from specjax.kernels.matmul.sm90.persistent import counters, mailbox, residency, work
+from specjax.kernels.matmul.sm90.persistent import counters, mailbox, residency, row, work
 from specjax.kernels.norm import CenteredNorm, Norm
 from tests.devices import pretend_device
 from tests.kernels.test_quantized_matmul import move_bits
@@ -64,8 +64,8 @@ class Case:
 
 
 SMALL = {
-    "one token": Case(1, 128, 192, 64, bias=True),
-    "a plain layer": Case(1, 128, 192, 64, bias=True, activation="gelu"),
+    "one token": Case(1, 128, 64, 64, bias=True),
+    "a plain layer": Case(1, 128, 64, 64, bias=True, activation="gelu"),
     "an odd number": Case(10, 128, 192, 64, bias=True),
     "int8": Case(3, 128, 192, 64, "int8", bias=True),
 }
@@ -133,6 +133,10 @@ def post(y, out, letter):
         letter[...] = jax.lax.bitcast_convert_type(y[0].reshape(-1, 2), jnp.int32)
 
 
+def add_product(sums, part, weights):
+    return sums + jnp.dot(weights[...], part[...], preferred_element_type=jnp.float32)
+
+
 def receive(letter, vector):
     vector[...] = jax.lax.bitcast_convert_type(letter[...], vector.dtype).ravel()
 
@@ -146,6 +150,9 @@ def test_an_interpreted_chain_matches_xla(case, monkeypatch):
     monkeypatch.setattr(counters, "_by_one_thread", lambda *_: None)
     monkeypatch.setattr(mailbox, "post", post)
     monkeypatch.setattr(mailbox, "receive", receive)
+    monkeypatch.setattr(row, "swizzle", lambda token: None)
+    monkeypatch.setattr(row, "add_product", add_product)
+    monkeypatch.setattr(row, "finished", lambda sums: sums)
     monkeypatch.setattr(work, "overlaid", lambda *groups: groups)
     assert choose_chain("mosaic", x.dtype, case.tokens, links).backend == "mosaic"
     # A 16-bit link reads rows that are still on their way, past its last token.

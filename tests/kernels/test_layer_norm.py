@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from specjax.model.layers.plain import LayerNorm, normalized
+from specjax.model.layers.norm import LayerNorm, normalized
 from tests import sm80
 
 

@@ -8,18 +8,16 @@ import jax
 from flax import nnx
 
 from specjax.cache.spec import attention_specs
+from specjax.kernels.alone import choose_by_token
 from specjax.kernels.choice import Backend, Choice, choose_backend, kernels_for
 from specjax.kernels.experts.choice import choose_experts, choose_router
 from specjax.kernels.matmul.chain import choose_chain
 from specjax.kernels.matmul.fused import choose_matmul
-from specjax.kernels.plain import choose_by_token
 from specjax.kernels.recurrent.choice import choose_scan
 from specjax.kernels.recurrent.gated_norm import choose_gated_norm
 from specjax.model.layers.block import Chains, Layer
-from specjax.model.layers.cross import CrossBlock
 from specjax.model.layers.experts import Experts
 from specjax.model.layers.linear import linears
-from specjax.model.layers.plain import LayerNorm
 from specjax.model.layers.recurrent import Mixer
 from specjax.model.layers.router import Router
 from specjax.model.target import Target
@@ -56,8 +54,8 @@ def _choices(model: Target, backend: Backend) -> Iterator[tuple[str, Choice]]:
         yield f"gated norm, groups of {mixer.norm_size}", choose_gated_norm(backend, state.dtype, mixer.norm_size)
 
     modules = [module for _, module in nnx.iter_modules(model)]  # type: ignore[arg-type]
-    if any(isinstance(each, CrossBlock) and isinstance(each.norm, LayerNorm) for each in modules):
-        yield "LayerNorm", choose_by_token(backend, model.dtype, model.config.hidden_size)
+    if backend != "native":
+        yield "a norm by itself", choose_by_token(backend, model.dtype, model.config.hidden_size)
     for chains in jax.eval_shape(_chains, model):
         if chains is not None and backend != "native":
             yield "a layer's matmuls as one kernel", choose_chain(backend, model.dtype, 1, chains[-1])

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
+from specjax.kernels.alone import activated, normalize
 from specjax.kernels.choice import Backend, Choice, choose_kernel
 from specjax.kernels.matmul.fused import choose_matmul, matmul
 from specjax.kernels.matmul.link import COUNTER_WORDS, Link
 from specjax.kernels.matmul.quantized import QuantizedMatrix, Weight
-from specjax.kernels.plain import activated, layer_norm
 
 type Counters = Int[Array, " C"]  # zeros, by which a kernel's blocks wait for each other. It returns new ones
 
@@ -50,7 +50,7 @@ def multiply_chain(
 def multiply_link(x: Float[Array, "... K"], link: Link, backend: Backend, stream: Array) -> Float[Array, "... M"]:
     residual = stream if link.residual else None
     if link.layer_norm is not None:
-        x = layer_norm(x, link.layer_norm, backend)
+        x = normalize(x, link.layer_norm, backend)
     y = matmul(x, link.weight, backend, norm=link.norm, bias=link.bias, gate=link.gate, residual=residual)
     return y if link.activation is None else activated(link.activation, y, backend)
 

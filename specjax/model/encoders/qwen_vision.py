@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int
 
 from specjax.checkpoint.settings import Json, setting
 from specjax.errors import CheckpointError, RequestError
-from specjax.kernels.plain import activated
+from specjax.kernels.alone import activated
 from specjax.model.encoders.encoder import EncoderPass, Inputs, Piece, layer_names, padded_size
 from specjax.model.encoders.media_encoder import (
     FEATURE,
@@ -25,7 +25,8 @@ from specjax.model.encoders.media_encoder import (
     token_id,
 )
 from specjax.model.layers.linear import Linear
-from specjax.model.layers.plain import LayerNorm, PlainConfig, activation_named
+from specjax.model.layers.norm import LayerNorm
+from specjax.model.layers.plain import PlainConfig, activation_named
 from specjax.model.layers.rope import RopeConfig, Rotation
 from specjax.model.weight_map import Names, in_full
 

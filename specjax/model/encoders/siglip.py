@@ -12,7 +12,8 @@ from specjax.checkpoint.settings import Json, setting
 from specjax.errors import RequestError
 from specjax.model.encoders.encoder import EncoderPass, Inputs, Piece, layer_names
 from specjax.model.encoders.media_encoder import MediaEncoder, PixelScale, project
-from specjax.model.layers.plain import LayerNorm, PlainConfig, activation_named
+from specjax.model.layers.norm import LayerNorm
+from specjax.model.layers.plain import PlainConfig, activation_named
 from specjax.model.weight_map import in_full
 
 _LAYER = {

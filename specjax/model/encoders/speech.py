@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 
 from specjax.checkpoint.settings import Json, setting
 from specjax.errors import CheckpointError
-from specjax.kernels.plain import activated
+from specjax.kernels.alone import activated
 from specjax.model.encoders.encoder import layer_names
 from specjax.model.encoders.media_encoder import project
 from specjax.model.layers.plain import PlainConfig, activation_named

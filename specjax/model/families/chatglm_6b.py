@@ -14,14 +14,14 @@ from jaxtyping import Array, Float
 from specjax.cache.spec import Cache, CacheSpec
 from specjax.checkpoint.settings import Json, setting
 from specjax.errors import CheckpointError, ConfigError
+from specjax.kernels.alone import activated
 from specjax.kernels.invariant import stored
-from specjax.kernels.plain import activated
 from specjax.model.config import ModelConfig
 from specjax.model.encoder_decoder import checked_token
 from specjax.model.infilling import Infilling
 from specjax.model.layers.block import Hidden, Layer
 from specjax.model.layers.linear import Linear, Part
-from specjax.model.layers.plain import LayerNorm
+from specjax.model.layers.norm import LayerNorm
 from specjax.model.layers.rope import RopeConfig, Rotation, TwoPositionScaling
 from specjax.model.weight_map import Root, WeightMap
 from specjax.paged_attention.heads import Heads

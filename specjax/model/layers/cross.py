@@ -10,7 +10,8 @@ from jaxtyping import Array, Float
 from specjax.cache.spec import Cache, CacheSpec
 from specjax.model.layers.block import Chains, Hidden, Layer, Mix, if_whole
 from specjax.model.layers.linear import Linear, Part
-from specjax.model.layers.plain import PlainConfig, PlainMLP, link_after, normalized
+from specjax.model.layers.norm import normalized
+from specjax.model.layers.plain import PlainConfig, PlainMLP, link_after
 from specjax.model.layers.rope import Rotation
 from specjax.paged_attention.attention import attend
 from specjax.paged_attention.heads import Heads

@@ -1,11 +1,15 @@
-"""The RMS norm."""
+"""The RMS norm and LayerNorm."""
+
+from collections.abc import Callable
 
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from specjax.kernels.norm import Norm
+from specjax.kernels.alone import normalize
+from specjax.kernels.choice import Backend
+from specjax.kernels.norm import CenteredNorm, Norm
 
 
 class RMSNorm(nnx.Module):
@@ -25,3 +29,23 @@ class RMSNorm(nnx.Module):
 
     def __call__(self, x: Float[Array, "... H"]) -> Float[Array, "... H"]:
         return self.for_kernel()(x)
+
+
+class LayerNorm(nnx.Module):
+    def __init__(self, width: int, eps: float, dtype: DTypeLike) -> None:
+        self.weight = nnx.Param(jnp.ones(width, dtype))
+        self.bias = nnx.Param(jnp.zeros(width, dtype))
+        self.eps = eps
+
+    def for_kernel(self) -> CenteredNorm:
+        return CenteredNorm(self.weight[...], self.bias[...], self.eps)
+
+    def __call__(self, x: Float[Array, "... H"]) -> Float[Array, "... H"]:
+        return self.for_kernel()(x)
+
+
+def normalized(norm: Callable[[Array], Array], x: Float[Array, "... H"], backend: Backend) -> Float[Array, "... H"]:
+    """By the back end's kernel, unless the norm is a family's own."""
+    if type(norm) is RMSNorm or type(norm) is LayerNorm:
+        return normalize(x, norm.for_kernel(), backend)
+    return norm(x)

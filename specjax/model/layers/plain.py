@@ -2,19 +2,17 @@
 
 import dataclasses
 
-import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from specjax.errors import CheckpointError
 from specjax.kernels.activations import PlainActivation
+from specjax.kernels.alone import activated
 from specjax.kernels.choice import Backend
 from specjax.kernels.matmul.link import Link
-from specjax.kernels.norm import CenteredNorm
-from specjax.kernels.plain import activated, layer_norm
 from specjax.model.layers.linear import Linear, Part, Split
-from specjax.model.layers.norm import RMSNorm
+from specjax.model.layers.norm import LayerNorm, RMSNorm, normalized
 
 _ACTIVATIONS: dict[str, PlainActivation] = {
     "gelu": "gelu",
@@ -29,23 +27,6 @@ def activation_named(name: object) -> PlainActivation:
         known = ", ".join(_ACTIVATIONS)
         raise CheckpointError(f"the activation {name!r:.40} in config.json is not supported, only {known}")
     return _ACTIVATIONS[name]
-
-
-class LayerNorm(nnx.Module):
-    def __init__(self, width: int, eps: float, dtype: DTypeLike) -> None:
-        self.weight = nnx.Param(jnp.ones(width, dtype))
-        self.bias = nnx.Param(jnp.zeros(width, dtype))
-        self.eps = eps
-
-    def for_kernel(self) -> CenteredNorm:
-        return CenteredNorm(self.weight[...], self.bias[...], self.eps)
-
-    def __call__(self, x: Float[Array, "... H"]) -> Float[Array, "... H"]:
-        return self.for_kernel()(x)
-
-
-def normalized(norm: LayerNorm | RMSNorm, x: Float[Array, "... H"], backend: Backend) -> Float[Array, "... H"]:
-    return norm(x) if isinstance(norm, RMSNorm) else layer_norm(x, norm.for_kernel(), backend)
 
 
 def link_after(norm: LayerNorm | RMSNorm, linear: Linear, activation: PlainActivation | None = None) -> Link | None:

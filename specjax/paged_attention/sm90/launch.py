@@ -17,6 +17,8 @@ from specjax.paged_attention.sm90.mask import page_masks
 from specjax.paged_attention.sm90.merge import merge
 from specjax.paged_attention.sm90.nodes import attend_near
 
+_FEW_PAGES = 8  # which one block takes in less time than a merge would add
+
 
 def launch(
     kernel: Kernel,
@@ -33,10 +35,11 @@ def launch(
     rows = count * group
     tiles = pl.cdiv(rows, kernel.rows)
     is_tree = view.order is not None and view.order.depth > 0
+    fills_the_card = 2 * batch * kv_heads * tiles > kernel.blocks_per_sm * device_profile().sms
     work = Work(
         lanes=min(pool.lanes, view.table.shape[1]),
         has_near=view.order is not None and not is_tree,
-        folds=2 * batch * kv_heads * tiles > kernel.blocks_per_sm * device_profile().sms,
+        folds=fills_the_card or (view.table.shape[1] <= _FEW_PAGES and count == 1),
         scale=scale,
     )
     blocks = 1 if work.folds else work.lanes + work.has_near

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
+from specjax.kernels.sm80 import registers
 from specjax.kernels.sm90 import COMPILER_PARAMS, EIGHT_ROWS, Ref, across
 from specjax.paged_attention.sm90.fold import FLOOR, Fold, Part
 
@@ -49,27 +50,21 @@ def merge(
     kv_heads = folded_heads // batch
     group = heads // kv_heads
 
-    def kernel(parts: Ref, log_totals: Ref, sink_logits: Ref | None, out: Ref, merged: Ref) -> None:
+    def kernel(parts: Ref, log_totals: Ref, sink_logits: Ref | None, out: Ref) -> None:
         head = lax.axis_index("head")
         first = lax.axis_index("rows") * 8
         fold = fold_lanes(parts, log_totals, sink_logits, head, first)
-        merged[...] = fold.part(functools.partial(across, columns=dim), merged.dtype)[0]
-        plgpu.commit_smem()
-
-        @pl.loop(0, jnp.minimum(8, count * group - first))
-        def _(row: Array) -> None:
-            query, member = lax.div(first + row, group), lax.rem(first + row, group)
-            query_head = pl.ds(lax.rem(head, kv_heads) * group + member, 1)
-            plgpu.copy_smem_to_gmem(merged.at[pl.ds(row, 1)], out.at[lax.div(head, kv_heads), query, query_head])
-
-        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+        own = first + plgpu.broadcasted_iota(jnp.int32, (8,), 0, layout=EIGHT_ROWS.reduce(1))
+        token = lax.div(head, kv_heads) * count + lax.div(own, group)
+        places = token * heads + lax.rem(head, kv_heads) * group + lax.rem(own, group)
+        merged = fold.part(functools.partial(across, columns=dim), out.dtype)[0]
+        registers.put_rows(out, jnp.where(own < count * group, places, -1), merged, EIGHT_ROWS)
 
     return plgpu.kernel(
         kernel,
-        out_type=jax.ShapeDtypeStruct(shape, parts.dtype),
-        scratch_types=[plgpu.SMEM((8, dim), parts.dtype)],
+        out_type=jax.ShapeDtypeStruct((batch * count * heads, dim), parts.dtype),
         grid=(folded_heads, rows // 8),
         grid_names=("head", "rows"),
         kernel_name="merge_lanes",
         compiler_params=COMPILER_PARAMS,
-    )(parts, log_totals, sink_logits)
+    )(parts, log_totals, sink_logits).reshape(shape)

@@ -36,7 +36,7 @@ def store(
     batch, count, fused, dim = heads.fused.shape
     kv_heads = heads.kv_heads
     half = heads.cos.shape[-1]
-    angles = [jnp.broadcast_to(x[:, :, 0], (batch, count, half)) for x in (heads.cos, heads.sin)] if half else []
+    angles = [heads.cos, heads.sin] if half else []
     data = jax.new_ref(pages)
     # The queries leave in the order that attention wants, so XLA cancels the swap below against the one there.
     queries = plgpu.kernel(
@@ -70,7 +70,8 @@ def _kernel(data: Ref, fused: Ref, norms: Any, angles: list[Ref], layer: Ref, ad
     sources = [kv_head * group + member for member in range(group)]
     sources += [kv_heads * (group + kind) + kv_head for kind in range(2)]
     heads = [[load(fused.at[row, query, head, piece]) for piece in pieces] for head in sources]
-    turns = [[load(ref.at[row, query, piece]) for ref in angles] for piece in pieces[:pairs]]
+    own_angles = [ref.at[row if ref.shape[0] > 1 else 0, query if ref.shape[1] > 1 else 0, 0] for ref in angles]
+    turns = [[load(ref.at[piece]) for ref in own_angles] for piece in pieces[:pairs]]
     scales = [[load(norm.weight.at[piece]).astype(jnp.float32) for piece in pieces] for norm in norms or ()]
     page, slot = _divmod(addresses[row, query], PAGE_SIZE)
     targets = [queries.at[row, kv_head, query, member] for member in range(group)]

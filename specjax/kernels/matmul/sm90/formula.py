@@ -1,12 +1,14 @@
 """The steps around a matmul's sum, which every kernel has to take alike, to the last bit."""
 
+import functools
+
 import jax.experimental.pallas.mosaic_gpu as plgpu
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
 from specjax.kernels.activations import Activation, activate
-from specjax.kernels.sm90 import EIGHT_ROWS
+from specjax.kernels.sm90 import EIGHT_ROWS, Ref
 
 _COLUMNS = 64
 
@@ -20,6 +22,13 @@ def add_squares(squares: Float[Array, "T 64"], x: Float[Array, "T depth"]) -> Fl
     for start in range(0, x.shape[1], _COLUMNS):
         squares += jnp.square(x[:, start : start + _COLUMNS].astype(jnp.float32))
     return squares
+
+
+def squares_of_one(token: Ref) -> Float[Array, ""]:
+    """The sum of one token's squares, in the same order."""
+    parts = [token.at[start : start + _COLUMNS] for start in range(0, token.shape[0], _COLUMNS)]
+    loaded = [plgpu.load(part, layout=EIGHT_ROWS.reduce(0), optimized=False) for part in parts]
+    return functools.reduce(jnp.add, [jnp.square(part.astype(jnp.float32)) for part in loaded]).sum()
 
 
 def norm_factor(squares: Float[Array, " T"], inputs: int, eps: float) -> Float[Array, " T"]:

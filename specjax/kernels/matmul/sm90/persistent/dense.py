@@ -4,7 +4,6 @@ That operand always has 64 rows. Those past the last token are whatever follows 
 rows of the product and is never stored.
 """
 
-import abc
 import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -40,12 +39,8 @@ class Buffers(NamedTuple):
 def buffers(plan: Plan, links: Sequence[Link], tokens: int, dtype: jnp.dtype) -> Buffers:
     operand = functools.partial(plgpu.SMEM, dtype=dtype, transforms=SWIZZLED)
     token_views = [operand(((phase.slots - 1) * tokens + ROWS, phase.depth)) for phase in plan.phases]
-    before = plgpu.SMEM((plan.token_bytes,), jnp.uint8)
-    weight_views = [
-        (before, operand((plan.stages, plan.stage_bytes // (2 * phase.depth), phase.depth))) for phase in plan.phases
-    ]
     return Buffers(
-        rings=works.overlaid(*token_views, *weight_views),
+        rings=works.overlaid(*token_views, *weight_views(plan, dtype)),
         results=works.overlaid(*(plgpu.SMEM((ROWS, phase.band), dtype) for phase in plan.phases)),
         squares=plgpu.SMEM((ROWS,), jnp.float32),
         biases=plgpu.SMEM((2, _BIAS_COPY), dtype) if any(link.bias is not None for link in links) else None,
@@ -53,6 +48,13 @@ def buffers(plan: Plan, links: Sequence[Link], tokens: int, dtype: jnp.dtype) ->
         residual_ready=plgpu.Barrier(),
         bias_ready=plgpu.Barrier(num_barriers=2),
     )
+
+
+def weight_views(plan: Plan, dtype: jnp.dtype) -> list[Any]:
+    """Each link's view of the ring, which follows the tokens."""
+    before = plgpu.SMEM((plan.token_bytes,), jnp.uint8)
+    shapes = [(plan.stages, plan.stage_bytes // (2 * phase.depth), phase.depth) for phase in plan.phases]
+    return [(before, plgpu.SMEM(shape, dtype, transforms=SWIZZLED)) for shape in shapes]
 
 
 def copies_of_stage(link: Link) -> int:
@@ -63,73 +65,26 @@ def stores_of_band(tokens: int) -> int:
     return 1
 
 
-class Steps(abc.ABC):
-    """The sums of one band. How the tokens come, and how the result leaves, is up to a subclass."""
-
-    def __init__(self, work: Work, index: int, rings: Any, squares: Ref) -> None:
+class Fetcher:
+    def __init__(self, work: Work, view: Any) -> None:
         self.work = work
-        self.squares = squares
-        self.tokens = rings[index]
-        self.weights = rings[len(work.plan.phases) + index][1]
-        self.padded = 8 * pl.cdiv(work.x.shape[0], 8)
-        self.steps = work.link.inputs // work.phase.depth
+        self._stages = view[1]
+
+    def stage(self, index: Array) -> Ref:
+        return self._stages.at[index, : self.work.phase.band]
 
     def fetch_stage(self, share: Share, step: Array, half: int, ring: Ring, count: Array) -> None:
-        work = self.work
-        source = work.link.weight.at[work.rows(share, half), work.columns(step)]
-        target = self.weights.at[ring.stage(count), : work.phase.band]
-        l2.copy_once(source, target, ring.barrier(ring.ready, count))
-
-    def slot(self, step: Array, rows: int) -> Ref:
-        return self.tokens.at[pl.ds(pl.multiple_of(lax.rem(step, self.work.phase.slots) * self.padded, 8), rows)]
-
-    @abc.abstractmethod
-    def take_tokens(self, step: Array, squares: Array | None) -> Array | None:
-        """Have the step's tokens in their slot, and add their squares if there is a norm."""
-
-    def release_tokens(self, step: Array) -> None:  # noqa: B027
-        """The step's slot is free. The first call is for the step -1."""
-
-    def multiply(self, ring: Ring, before: Array) -> list[Array]:
-        products = [plgpu.ACC((ROWS, self.work.phase.band), jnp.float32)] * self.work.link.halves
-        return pl.run_scoped(functools.partial(self._multiply, ring, before), *products)
-
-    def norm_factors(self) -> Array | None:
-        link = self.work.link
-        if link.norm is None:
-            return None
-        squares = plgpu.load(self.squares, layout=BY_ROW, optimized=False)
-        return spread(norm_factor(squares, link.inputs, link.norm.eps), (ROWS, self.work.phase.band), 0, _MATRIX)
-
-    def _multiply(self, ring: Ring, before: Array, *products: Ref) -> list[Array]:
-        work = self.work
-        halves = len(products)
-
-        def take_step(step: Array, squares: Array | None) -> Array | None:
-            squares = self.take_tokens(step, squares)
-            for half, product in enumerate(products):
-                count = before + step * halves + half
-                weights = self.weights.at[ring.acquire(count), : work.phase.band]
-                plgpu.wgmma(product, self.slot(step, ROWS), weights.transpose((1, 0)))
-                plgpu.wgmma_wait(1)  # for the product before this one, whose operands are then free
-                pl.when(count > before)(functools.partial(ring.release, count - 1))
-                if half == 0:
-                    self.release_tokens(step - 1)
-            return squares
-
-        squares = lax.fori_loop(0, self.steps, take_step, None if work.link.norm is None else no_squares(self.padded))
-        if squares is not None:
-            store_anyhow(self.squares.at[: self.padded], squares.sum(axis=1))
-        sums = [product[...] for product in products]
-        ring.release(before + self.steps * halves - 1)
-        return sums
+        source = self.work.link.weight.at[self.work.rows(share, half), self.work.columns(step)]
+        l2.copy_once(source, self.stage(ring.stage(count)), ring.barrier(ring.ready, count))
 
 
-class Multiplier(Steps):
+class Multiplier(Fetcher):
     def __init__(self, work: Work, index: int, buffers: Buffers) -> None:
-        super().__init__(work, index, buffers.rings, buffers.squares)
+        super().__init__(work, buffers.rings[len(work.plan.phases) + index])
         self.buffers = buffers
+        self.tokens = buffers.rings[index]
         self.result = buffers.results[index]
+        self.padded = 8 * pl.cdiv(work.x.shape[0], 8)
 
     def run(self, share: Share, ring: Ring, count: Array, is_first: Array) -> None:
         """One round. `count` stages of the ring have been used before it."""
@@ -154,29 +109,57 @@ class Multiplier(Steps):
             if work.residual is not None:
                 source = work.residual.at[work.tokens(self.padded), work.rows(share, 0)]
                 plgpu.copy_gmem_to_smem(source, self.result.at[: self.padded], self.buffers.residual_ready)
-            self._finish(share, self.multiply(ring, count))
+            products = [plgpu.ACC((ROWS, work.phase.band), jnp.float32)] * work.link.halves
+            self._finish(share, pl.run_scoped(functools.partial(self._multiply, ring, count), *products))
 
-    def take_tokens(self, step: Array, squares: Array | None) -> Array | None:
-        plgpu.barrier_wait(self._tokens_ready(step))
-        return None if squares is None else self.work.norm_in_place(self.slot(step, self.padded), step, squares)
-
-    def release_tokens(self, step: Array) -> None:
-        if self.steps > self.work.phase.slots:
-            later = step + self.work.phase.slots
-            pl.when((step >= 0) & (later < self.steps))(lambda: self._fetch_tokens(later))
+    def _slot(self, step: Array, rows: int) -> Ref:
+        return self.tokens.at[pl.ds(pl.multiple_of(lax.rem(step, self.work.phase.slots) * self.padded, 8), rows)]
 
     def _tokens_ready(self, step: Array) -> Ref:
         return self.buffers.tokens_ready.at[lax.rem(step, self.work.phase.slots)]
 
     def _fetch_tokens(self, step: Array) -> None:
         source = self.work.x.at[self.work.tokens(self.padded), self.work.columns(step)]
-        plgpu.copy_gmem_to_smem(source, self.slot(step, self.padded), self._tokens_ready(step))
+        plgpu.copy_gmem_to_smem(source, self._slot(step, self.padded), self._tokens_ready(step))
+
+    def _multiply(self, ring: Ring, before: Array, *products: Ref) -> list[Array]:
+        work = self.work
+        halves = len(products)
+        steps = work.link.inputs // work.phase.depth
+
+        def refill(step: Array) -> None:
+            later = step + work.phase.slots
+            pl.when((step >= 0) & (later < steps))(lambda: self._fetch_tokens(later))
+
+        def take_step(step: Array, squares: Array | None) -> Array | None:
+            plgpu.barrier_wait(self._tokens_ready(step))
+            if squares is not None:
+                squares = work.norm_in_place(self._slot(step, self.padded), step, squares)
+            for half, product in enumerate(products):
+                count = before + step * halves + half
+                weights = self.stage(ring.acquire(count))
+                plgpu.wgmma(product, self._slot(step, ROWS), weights.transpose((1, 0)))
+                plgpu.wgmma_wait(1)  # for the product before this one, whose operands are then free
+                pl.when(count > before)(functools.partial(ring.release, count - 1))
+                if half == 0 and steps > work.phase.slots:
+                    refill(step - 1)
+            return squares
+
+        squares = lax.fori_loop(0, steps, take_step, None if work.link.norm is None else no_squares(self.padded))
+        if squares is not None:
+            store_anyhow(self.buffers.squares.at[: self.padded], squares.sum(axis=1))
+        sums = [product[...] for product in products]
+        ring.release(before + steps * halves - 1)
+        return sums
 
     def _finish(self, share: Share, sums: list[Array]) -> None:
         work = self.work
         link = work.link
         shape = sums[0].shape
-        factors = self.norm_factors()
+        factors = None
+        if link.norm is not None:
+            squares = plgpu.load(self.buffers.squares, layout=BY_ROW, optimized=False)
+            factors = spread(norm_factor(squares, link.inputs, link.norm.eps), shape, 0, _MATRIX)
         biases = None
         if link.bias is not None:
             biases = []

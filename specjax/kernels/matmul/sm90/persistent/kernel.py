@@ -49,13 +49,16 @@ def chain(
     plan = plans.choose(count, links)
     assert plan is not None
     x, stream = jax.tree.map(in_eights, (x, stream))
-    links = tuple(_norm_by_step(link, phase.depth) for link, phase in zip(links, plan.phases, strict=True))
+    norm_weights: list[Any] = [None] * len(links)
+    if not plan.is_single:
+        links = tuple(_norm_by_step(link, phase.depth) for link, phase in zip(links, plan.phases, strict=True))
+        norm_weights = [link.norm and plgpu.SMEM(link.norm.weight.shape, x.dtype) for link in links]
     weight = links[0].weight
     form: Any = quantized if isinstance(weight, QuantizedMatrix) else single if plan.is_single else dense
     stages = plan.multipliers * plan.stages
     scratch: dict[str, Any] = {
         "buffers": form.buffers(plan, links, count + -count % 8, x.dtype),
-        "norm_weights": [link.norm and plgpu.SMEM(link.norm.weight.shape, x.dtype) for link in links],
+        "norm_weights": norm_weights,
         "norm_ready": plgpu.Barrier(num_barriers=len(links)),
         "stage_ready": plgpu.Barrier(num_barriers=stages, num_arrivals=form.copies_of_stage(links[0])),
         "stage_used": plgpu.Barrier(num_barriers=stages),
@@ -106,12 +109,9 @@ def _kernel(
     block = lax.axis_index("cluster") * plan.cluster + (lax.axis_index("rank") if plan.cluster > 1 else 0)
     warpgroup = lax.axis_index("warpgroup")
 
-    def wait_for_norm(index: int) -> None:
+    def wait_for_inputs(index: int) -> None:
         if links[index].norm is not None:
             plgpu.barrier_wait(norm_ready.at[index])
-
-    def wait_for_inputs(index: int) -> None:
-        wait_for_norm(index)
         if index:
             stores = plan.phases[index - 1].bands * form.stores_of_band(x.shape[0])
             pl.when(warpgroup == 0)(lambda: grid_counters.wait(counters, index - 1, stores))
@@ -143,7 +143,6 @@ def _kernel(
             inbox=letters[index],
             outbox=letters[index + 1],
             norm_weights=norm_weights[index],
-            wait_for_norm=functools.partial(wait_for_norm, index),
             wait_for_inputs=functools.partial(wait_for_inputs, index),
             on_request=functools.partial(on_request, index),
             announce=functools.partial(announce, index),
@@ -202,7 +201,7 @@ def _over_rounds(work: Work, ring: Ring, count: Array, run: Any) -> Array:
 def _fetch_norms(multipliers: list[Any], ready: Ref) -> None:
     for index, multiplier in enumerate(multipliers):
         work = multiplier.work
-        if work.link.norm is not None:
+        if work.norm_weights is not None:
             plgpu.copy_gmem_to_smem(work.link.norm.weight, work.norm_weights, ready.at[index])
 
 

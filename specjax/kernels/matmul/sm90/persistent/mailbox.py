@@ -68,13 +68,15 @@ def receive(letter: Ref, vector: Ref) -> None:
         "setp.ne.u32 done, least, 0; @done bra DONE;",
         f"add.u32 looks, looks, 1; setp.lt.u32 done, looks, {PATIENCE}; @done bra AGAIN;",
         GIVE_UP,
-        "DONE:",
+        "DONE: bar.warp.sync 0xffffffff;",
         *(f"not.b32 {word}, {word};" for word in every_word),
         *(f"mad.lo.u32 to, place{turn}, {_PIECE}, $1; st.shared.v4.b32 [to], {piece(turn)};" for turn in turns),
     ]
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), plgpu.RefType()))
     def run(_: Any, *refs: Any) -> None:
+        mgpu.warpgroup_barrier()  # no warp still reads the token before
         mgpu.utils.inline_ptx("{" + "\n".join(lines) + "}", *map(mgpu.utils.memref_ptr, refs))
+        mgpu.warpgroup_barrier()
 
     run(letter, vector)

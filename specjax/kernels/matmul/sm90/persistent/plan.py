@@ -22,7 +22,7 @@ _MOST_SLOTS = 8
 _BARRIERS = 32  # the most that one array of them can have
 _DENSE_STAGE_KIB = 32, 24
 _TOKEN_KIB = 32, 64  # for up to 16 tokens, and for more
-_SINGLE_KIB = 16
+_DEPTHS = 512, 384, 256, 192, 128, 64
 _MOST_MAILED = 16_384  # inputs of a link
 
 
@@ -82,8 +82,10 @@ def choose(tokens: int, links: Sequence[Link]) -> Plan | None:
         depths = (256, 128) if tokens <= 16 else (128,)  # deep steps of many tokens leave the weights few stages
         plans = [_quantized(tokens, links, room, depth) for depth in depths]
         return next((plan for plan in plans if plan.stages >= 3), None)
-    is_single &= _fits_the_mailbox(links)
-    plans = [_dense(tokens, links, room, size * KIB, is_single) for size in _DENSE_STAGE_KIB]
+    if is_single and _fits_the_mailbox(links):
+        plans = [_single(links, size * KIB) for size in _DENSE_STAGE_KIB]
+    else:
+        plans = [_dense(tokens, links, room, size * KIB) for size in _DENSE_STAGE_KIB]
     fitting = [plan for plan in plans if plan.stages >= 3]
     return min(fitting, key=lambda plan: _steps(plan, links), default=None)
 
@@ -94,8 +96,8 @@ def _steps(plan: Plan, links: Sequence[Link]) -> int:
 
 
 def _fits_the_mailbox(links: Sequence[Link]) -> bool:
-    """Its bands are stored with no check of the end."""
-    is_small = max(link.inputs for link in links) <= _MOST_MAILED
+    """Each link must take one round, and whole bands, since those are stored with no check of the end."""
+    is_small = all(link.inputs <= _MOST_MAILED and link.outputs <= _WIDEST * device_profile().sms for link in links)
     has_room = sum(link.outputs for link in links[:-1]) <= 2 * COUNTER_WORDS
     return is_small and has_room and all(link.outputs % _band(link) == 0 for link in links)
 
@@ -107,27 +109,38 @@ def _band(link: Link) -> int:
     return 8 * pl.cdiv(link.outputs, 8 * sms * rounds)
 
 
-def _dense(tokens: int, links: Sequence[Link], room: int, stage_bytes: int, is_single: bool) -> Plan:
-    token_bytes = (_SINGLE_KIB if is_single else _TOKEN_KIB[tokens > 16]) * KIB
-    least_slots = 2 if is_single else 4
+def _depths(link: Link, stage_bytes: int) -> list[int]:
+    """That a 16-bit weight's steps can have, the deepest first."""
+    dividing = [depth for depth in _DEPTHS if link.inputs % depth == 0 and stage_bytes % (16 * depth) == 0]
+    return [depth for depth in dividing if 2 * depth * _band(link) <= stage_bytes]
+
+
+def _dense_phase(link: Link, depth: int, slots: int) -> Phase:
+    return Phase(Workers(1, 1, depth), _band(link), pl.cdiv(link.outputs, _band(link)), depth, slots)
+
+
+def _single(links: Sequence[Link], stage_bytes: int) -> Plan:
+    device = device_profile()
+    token_bytes = pl.cdiv(2 * max(link.inputs for link in links), KIB) * KIB
+    phases = tuple(_dense_phase(link, _depths(link, stage_bytes)[0], 0) for link in links)
+    stages = min((device.shared_bytes - _SPARE_BYTES - token_bytes) // stage_bytes, _BARRIERS)
+    return Plan(phases, device.sms, 1, 1, stages, stage_bytes, token_bytes, is_single=True)
+
+
+def _dense(tokens: int, links: Sequence[Link], room: int, stage_bytes: int) -> Plan:
+    token_bytes = _TOKEN_KIB[tokens > 16] * KIB
     phases = []
     for link in links:
-        band = _band(link)
         depth = next(
             depth
-            for depth in (512, 384, 256, 192, 128, 64)
-            if link.inputs % depth == 0
-            and (link.norm is None or depth <= 256)
-            and stage_bytes % (16 * depth) == 0
-            and 2 * depth * band <= stage_bytes
-            and 2 * depth * tokens * least_slots <= token_bytes
+            for depth in _depths(link, stage_bytes)
+            if (link.norm is None or depth <= 256) and 2 * depth * tokens * 4 <= token_bytes
         )
         slots = min(token_bytes // (2 * depth * tokens), link.inputs // depth, _MOST_SLOTS)
-        phases.append(Phase(Workers(1, 1, depth), band, pl.cdiv(link.outputs, band), depth, slots))
-    # A single token's result stays in registers, and all of its inputs are kept.
-    kept = max(link.inputs for link in links) if is_single else ROWS * max(phase.band for phase in phases)
-    stages = min((room - token_bytes - 2 * kept) // stage_bytes, _BARRIERS)
-    return Plan(tuple(phases), device_profile().sms, 1, 1, stages, stage_bytes, token_bytes, is_single)
+        phases.append(_dense_phase(link, depth, slots))
+    results = 2 * ROWS * max(phase.band for phase in phases)
+    stages = min((room - token_bytes - results) // stage_bytes, _BARRIERS)
+    return Plan(tuple(phases), device_profile().sms, 1, 1, stages, stage_bytes, token_bytes)
 
 
 def _quantized(tokens: int, links: Sequence[Link], room: int, deepest: int) -> Plan:

@@ -6,61 +6,45 @@ token at once, which also lets it take a LayerNorm.
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.experimental.pallas as pl
 import jax.experimental.pallas.mosaic_gpu as plgpu
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float
 
 from specjax.kernels.matmul.link import Link
-from specjax.kernels.matmul.sm90.formula import activated
-from specjax.kernels.matmul.sm90.persistent import dense, mailbox
+from specjax.kernels.matmul.sm90.formula import activated, norm_factor, squares_of_one
+from specjax.kernels.matmul.sm90.persistent import dense, mailbox, row
+from specjax.kernels.matmul.sm90.persistent import work as works
 from specjax.kernels.matmul.sm90.persistent.plan import Plan, Share
 from specjax.kernels.matmul.sm90.persistent.work import Ring, Work, spread
 from specjax.kernels.sm80.by_token import activation_of, layer_norm_of, load_token
-from specjax.kernels.sm90 import EIGHT_ROWS, Ref, store_anyhow
+from specjax.kernels.sm90 import ROWS, Ref, store_anyhow
 
 _MATRIX = plgpu.Layout.WGMMA
 
 copies_of_stage = dense.copies_of_stage
-stores_of_band = dense.stores_of_band
 
 
-class Buffers(NamedTuple):
-    rings: Any
-    token: Ref
-    squares: Ref
+def buffers(plan: Plan, links: Sequence[Link], tokens: int, dtype: jnp.dtype) -> Any:
+    """The token, and then each link's view of the weights."""
+    return works.overlaid(plgpu.SMEM((plan.token_bytes // 2,), dtype), *dense.weight_views(plan, dtype))
 
 
-def buffers(plan: Plan, links: Sequence[Link], tokens: int, dtype: jnp.dtype) -> Buffers:
-    shared = dense.buffers(plan, links, tokens, dtype)
-    return Buffers(shared.rings, plgpu.SMEM((max(link.inputs for link in links),), dtype), shared.squares)
-
-
-class Multiplier(dense.Steps):
-    def __init__(self, work: Work, index: int, buffers: Buffers) -> None:
-        super().__init__(work, index, buffers.rings, buffers.squares)
-        self.token = buffers.token.at[: work.link.inputs]
+class Multiplier(dense.Fetcher):
+    def __init__(self, work: Work, index: int, buffers: Any) -> None:
+        super().__init__(work, buffers[1 + index])
+        self.token = buffers[0].at[: work.link.inputs]
 
     def run(self, share: Share, ring: Ring, count: Array, is_first: Array) -> None:
-        """One round. `count` stages of the ring have been used before it."""
-        work = self.work
+        """Its one round. `count` stages of the ring have been used before it."""
+        self.work.on_request()
+        pl.when(share.is_active)(functools.partial(self._take_band, share, ring, count))
 
-        @pl.when(is_first)
-        def _() -> None:
-            work.on_request()
-            work.wait_for_norm()
-
-        pl.when(share.is_active)(functools.partial(self._take_band, share, ring, count, is_first))
-
-    def take_tokens(self, step: Array, squares: Array | None) -> Array | None:
-        work = self.work
-        part = plgpu.load(self.token.at[work.columns(step)], layout=EIGHT_ROWS.reduce(0), optimized=False)
-        return work.lay_out(spread(part, (8, len(part)), 1, EIGHT_ROWS), self.slot(step, 8), step, squares)
-
-    def _take_band(self, share: Share, ring: Ring, count: Array, is_first: Array) -> None:
+    def _take_band(self, share: Share, ring: Ring, count: Array) -> None:
         work = self.work
         link = work.link
         own = work.rows(share, 0)
@@ -69,33 +53,58 @@ class Multiplier(dense.Steps):
         if link.bias is not None:
             biases = [_load_band(link.bias.at[work.rows(share, half)]) for half in range(link.halves)]
         residual = None if work.residual is None else _load_band(work.residual.at[0, own])
-        pl.when(is_first)(self._receive)
 
-        sums = self.multiply(ring, count)
-        widened = functools.partial(_widened, shape=sums[0].shape)
-        y = activated(sums, None, self.norm_factors(), jax.tree.map(widened, biases), link.gate)
+        factor = self._receive()
+        sums = self._multiply(ring, count)
+        y = activated(sums, None, factor, jax.tree.map(_widened, biases), link.gate)
         if residual is not None:
-            y += widened(residual)
+            y += _widened(residual)
         y = y.astype(work.out.dtype)
         if link.activation is not None:
             y = activation_of(y, link.activation)
         letter = None if work.outbox is None else work.outbox.at[pl.ds(share.band * (own.size // 2), own.size // 2)]
         mailbox.post(y, work.out.at[0, own], letter)
 
-    def _receive(self) -> None:
+    def _receive(self) -> Float[Array, ""] | None:
+        """Make the token an operand. Returns its `norm_factor`, if there is an RMS norm."""
         work = self.work
-        norm = jax.tree.map(load_token, work.link.layer_norm)
+        norm, layer_norm = jax.tree.map(load_token, (work.link.norm, work.link.layer_norm))
         if work.inbox is None:
             store_anyhow(self.token, load_token(work.x.at[0]))
         else:
             mailbox.receive(work.inbox, self.token)
+        if layer_norm is not None:
+            store_anyhow(self.token, layer_norm_of(self.token, layer_norm))
+        factor = None
         if norm is not None:
-            store_anyhow(self.token, layer_norm_of(self.token, norm))
+            factor = norm_factor(squares_of_one(self.token), work.link.inputs, norm.eps)
+            store_anyhow(self.token, norm.scaled(load_token(self.token), norm.weight))
+        row.swizzle(self.token)
+        return factor
+
+    def _multiply(self, ring: Ring, before: Array) -> list[Array]:
+        work = self.work
+        halves = work.link.halves
+        steps = work.link.inputs // work.phase.depth
+
+        def take_step(step: Array, sums: list[Array]) -> list[Array]:
+            for half in range(halves):
+                count = before + step * halves + half
+                weights = self.stage(ring.acquire(count))
+                sums[half] = row.add_product(sums[half], self.token.at[work.columns(step)], weights)
+                plgpu.wgmma_wait(1)  # for the product before this one, whose stage is then free
+                pl.when(count > before)(functools.partial(ring.release, count - 1))
+            return sums
+
+        zeros = [plgpu.layout_cast(jnp.zeros((ROWS, work.phase.band), jnp.float32), _MATRIX) for _ in range(halves)]
+        sums = [row.finished(each) for each in lax.fori_loop(0, steps, take_step, zeros)]
+        ring.release(before + steps * halves - 1)
+        return sums
 
 
 def _load_band(vector: Ref) -> Float[Array, " band"]:
     return plgpu.load(vector, layout=_MATRIX.reduce(0), optimized=False)
 
 
-def _widened(vector: Float[Array, " band"], shape: tuple[int, ...]) -> Float[Array, "64 band"]:
-    return spread(vector.astype(jnp.float32), shape, 1, _MATRIX)
+def _widened(vector: Float[Array, " band"]) -> Float[Array, "64 band"]:
+    return spread(vector.astype(jnp.float32), (ROWS, len(vector)), 1, _MATRIX)

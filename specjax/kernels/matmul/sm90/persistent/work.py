@@ -1,7 +1,7 @@
 """What the warpgroups of a block are given for one link."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import jax.experimental.pallas as pl
 import jax.experimental.pallas.mosaic_gpu as plgpu
@@ -46,8 +46,7 @@ class Work(NamedTuple):
     inbox: Ref | None  # where the mailbox has `x`, and `out`
     outbox: Ref | None
     norm_weights: Ref | None  # in shared memory
-    wait_for_norm: Callable[[], None]
-    wait_for_inputs: Callable[[], None]  # and for the norm
+    wait_for_inputs: Callable[[], None]
     on_request: Callable[[], None]  # follows the first copies of a round's tokens
     announce: Callable[[], None]  # follows each copy to `out`
 
@@ -65,17 +64,13 @@ class Work(NamedTuple):
         return pl.Slice(pl.multiple_of(self.block * 0, 8), count)
 
     def norm_in_place(self, tokens: Ref, step: Array, squares: Array) -> Array:
-        return self.lay_out(plgpu.load(tokens, layout=EIGHT_ROWS, optimized=False), tokens, step, squares)
-
-    def lay_out[S: Array | None](self, plain: Array, operand: Ref, step: Array, squares: S) -> S:
-        """Store a step's tokens as an operand. If there is a norm, scale them by its weight, and add their squares."""
-        scaled = plain
-        if self.norm_weights is not None:
-            weights = plgpu.load(self.norm_weights.at[step], layout=EIGHT_ROWS.reduce(0), optimized=False)
-            scaled = self.link.norm.scaled(plain, spread(weights, plain.shape, 1, EIGHT_ROWS))
-        operand[...] = scaled
+        """Scale a step's tokens by the norm's weight, and add their squares."""
+        assert self.norm_weights is not None
+        plain = plgpu.load(tokens, layout=EIGHT_ROWS, optimized=False)
+        weights = plgpu.load(self.norm_weights.at[step], layout=EIGHT_ROWS.reduce(0), optimized=False)
+        tokens[...] = self.link.norm.scaled(plain, spread(weights, plain.shape, 1, EIGHT_ROWS))
         plgpu.commit_smem()
-        return squares if squares is None else cast(S, add_squares(squares, plain))
+        return add_squares(squares, plain)
 
 
 def spread(vector: Array, shape: tuple[int, ...], axis: int, layout: Any) -> Array:

@@ -1,4 +1,4 @@
-"""LayerNorm and a plain MLP's activation, which only a chain takes together with a matmul."""
+"""Norms and activations that run by themselves, outside a matmul's kernel."""
 
 import jax
 import jax.numpy as jnp
@@ -8,11 +8,11 @@ from jaxtyping import Array, Float
 from specjax.kernels.activations import PlainActivation, activate
 from specjax.kernels.choice import Backend, Choice, choose_kernel, dtype_objection
 from specjax.kernels.invariant import stored
-from specjax.kernels.norm import CenteredNorm
+from specjax.kernels.norm import CenteredNorm, Norm
 
 
-def layer_norm(x: Float[Array, "... H"], norm: CenteredNorm, backend: Backend) -> Float[Array, "... H"]:
-    """In 16 bits XLA takes five launches for it."""
+def normalize(x: Float[Array, "... H"], norm: Norm | CenteredNorm, backend: Backend) -> Float[Array, "... H"]:
+    """In 16 bits XLA takes four or five launches for it."""
     if choose_by_token(backend, x.dtype, x.shape[-1]).backend == "xla":
         return norm(x)
 
