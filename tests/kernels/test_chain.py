@@ -20,7 +20,7 @@ from specjax.kernels.matmul.chain import choose_chain, multiply_chain, multiply_
 from specjax.kernels.matmul.link import Link
 from specjax.kernels.matmul.rounding import pack
 from specjax.kernels.matmul.sm90 import codes
-from specjax.kernels.matmul.sm90.persistent import counters, mailbox, residency, row, work
+from specjax.kernels.matmul.sm90.persistent import counters, mailbox, pairs, residency, work
 from specjax.kernels.norm import CenteredNorm, Norm
 from tests.devices import pretend_device
 from tests.kernels.test_quantized_matmul import move_bits
@@ -127,18 +127,22 @@ def test_a_chain_has_the_bits_of_its_links(case):
     assert np.isfinite(np.asarray(expected[-1], np.float32)).all()
 
 
-def post(y, out, letter):
-    out[...] = y[0]
-    if letter is not None:
-        letter[...] = jax.lax.bitcast_convert_type(y[0].reshape(-1, 2), jnp.int32)
+def without_ptx(monkeypatch):
+    """The interpreter has none, and its one block needs to wait for no other."""
 
+    def post(letter, y):
+        letter[...] = jax.lax.bitcast_convert_type(y.reshape(-1, 2), jnp.int32)
 
-def add_product(sums, part, weights):
-    return sums + jnp.dot(weights[...], part[...], preferred_element_type=jnp.float32)
+    def receive(letter, vector):
+        vector[...] = jax.lax.bitcast_convert_type(letter[...], vector.dtype).ravel()
 
-
-def receive(letter, vector):
-    vector[...] = jax.lax.bitcast_convert_type(letter[...], vector.dtype).ravel()
+    monkeypatch.setattr(codes, "move_bits", move_bits)
+    monkeypatch.setattr(counters, "_by_one_thread", lambda *_: None)
+    monkeypatch.setattr(mailbox, "post", post)
+    monkeypatch.setattr(mailbox, "receive", receive)
+    monkeypatch.setattr(pairs, "of_product", lambda sums: sums[-1])
+    monkeypatch.setattr(pairs, "load", lambda band: band[...])
+    monkeypatch.setattr(pairs, "store", lambda band, y: jax.ref.set(band, ..., y))
 
 
 @pytest.mark.skipif(device_profile().is_gpu or jax.__version_info__ < (0, 12), reason="needs JAX 0.12's interpreter")
@@ -146,13 +150,7 @@ def receive(letter, vector):
 def test_an_interpreted_chain_matches_xla(case, monkeypatch):
     x, stream, links = jax.jit(case.arrays)()
     pretend_device(monkeypatch, sms=1)
-    monkeypatch.setattr(codes, "move_bits", move_bits)
-    monkeypatch.setattr(counters, "_by_one_thread", lambda *_: None)
-    monkeypatch.setattr(mailbox, "post", post)
-    monkeypatch.setattr(mailbox, "receive", receive)
-    monkeypatch.setattr(row, "swizzle", lambda token: None)
-    monkeypatch.setattr(row, "add_product", add_product)
-    monkeypatch.setattr(row, "finished", lambda sums: sums)
+    without_ptx(monkeypatch)
     monkeypatch.setattr(work, "overlaid", lambda *groups: groups)
     assert choose_chain("mosaic", x.dtype, case.tokens, links).backend == "mosaic"
     # A 16-bit link reads rows that are still on their way, past its last token.

@@ -6,7 +6,7 @@ full. So the memory stays busy where separate kernels would drain and start agai
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -151,6 +151,12 @@ def _kernel(
         if link.residual:
             stream = results[index]
 
+    def for_each_ring(run: Callable[[list[Any], Ring], None]) -> None:
+        @plgpu.warp_map
+        def _(warp: Array) -> None:
+            ring = Ring(stage_ready, stage_used, plan.stages, warp)
+            pl.when(warp < plan.multipliers)(functools.partial(run, multipliers, ring))
+
     def fetch() -> None:
         if plan.multipliers == 4:
             plgpu.set_max_registers(_FETCHER_REGISTERS, action="decrease")
@@ -162,13 +168,10 @@ def _kernel(
 
         plgpu.barrier_wait(tokens_requested)  # an SM's copies are served in order
 
-        @plgpu.warp_map
-        def _(warp: Array) -> None:
-            ring = Ring(stage_ready, stage_used, plan.stages, warp)
-            pl.when(warp < plan.multipliers)(functools.partial(_fetch_weights, multipliers, ring))
-
+        for_each_ring(_fetch_weights)
         if upcoming:
             l2.prefetch(upcoming, _PREFETCHED_BYTES)
+        for_each_ring(_drain)
 
     def multiply() -> None:
         if plan.multipliers == 4:
@@ -206,9 +209,6 @@ def _fetch_norms(multipliers: list[Any], ready: Ref) -> None:
 
 
 def _fetch_weights(multipliers: list[Any], ring: Ring) -> None:
-    def wait_until_used(count: Array) -> None:
-        plgpu.barrier_wait(ring.barrier(ring.used, count))
-
     def fetch_share(multiplier: Any, share: plans.Share, ring: Ring, before: Array, is_first: Array) -> None:
         halves = multiplier.work.link.halves
 
@@ -216,10 +216,17 @@ def _fetch_weights(multipliers: list[Any], ring: Ring) -> None:
         def _(step: Array) -> None:
             for half in range(halves):
                 count = before + (step - share.first) * halves + half
-                pl.when(count >= ring.stages)(functools.partial(wait_until_used, count))
+                pl.when(count >= ring.stages)(functools.partial(ring.wait_until_used, count))
                 multiplier.fetch_stage(share, step, half, ring, count)
 
     count = jnp.int32(0)
     for multiplier in multipliers:
         count = _over_rounds(multiplier.work, ring, count, functools.partial(fetch_share, multiplier))
-    pl.loop(jnp.maximum(count - ring.stages, 0), count)(wait_until_used)
+
+
+def _drain(multipliers: list[Any], ring: Ring) -> None:
+    """Pallas wants every arrival at a barrier to be waited for."""
+    count = jnp.int32(0)
+    for multiplier in multipliers:
+        count = _over_rounds(multiplier.work, ring, count, lambda *_: None)
+    pl.loop(jnp.maximum(count - ring.stages, 0), count)(ring.wait_until_used)

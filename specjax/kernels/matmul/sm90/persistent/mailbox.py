@@ -9,36 +9,17 @@ from typing import Any
 
 import jax.experimental.mosaic.gpu as mgpu
 import jax.experimental.pallas.mosaic_gpu as plgpu
-from jax.extend.mlir import ir
-from jaxtyping import Array, Float
 
+from specjax.kernels.matmul.sm90.persistent import pairs
 from specjax.kernels.matmul.sm90.persistent.counters import GIVE_UP, PATIENCE
 from specjax.kernels.sm90 import Ref
 
 _THREADS = 128
-_PIECE = 16  # bytes of one load, and of the outputs that four threads hold
+_PIECE = 16  # bytes of one load
 
 
-def post(y: Float[Array, "64 band"], out: Ref, letter: Ref | None) -> None:
-    """Store the first row of `y`, which has the matrix layout, to `out` and to `letter`."""
-    targets = [out] if letter is None else [out, letter]
-
-    @plgpu.inline_mgpu(arg_types=(plgpu.Layout.WGMMA, *[plgpu.RefType()] * len(targets)))
-    def run(_: Any, y: mgpu.FragmentedArray, *targets: Any) -> None:
-        word = ir.IntegerType.get_signless(32)
-        words = [mgpu.utils.bitcast(register, word) for register in y.registers[0, :, 0].flat]
-        for target, is_letter in reversed(list(zip(targets, (False, True), strict=False))):
-            lines = [
-                ".reg .b32 thread, word; .reg .b64 to; .reg .pred holds;",
-                f"mov.u32 thread, %tid.x; and.b32 thread, thread, {_THREADS - 1};",
-                "setp.lt.u32 holds, thread, 4; mad.wide.u32 to, thread, 4, $0;",
-            ]
-            for index in range(len(words)):
-                lines.append(f"{'not' if is_letter else 'mov'}.b32 word, ${index + 1};")
-                lines.append(f"@holds st{'.relaxed.gpu' * is_letter}.global.b32 [to + {_PIECE * index}], word;")
-            mgpu.utils.inline_ptx("{" + "\n".join(lines) + "}", mgpu.utils.memref_ptr(target), *words)
-
-    run(y, *targets)
+def post(letter: Ref, y: pairs.Pairs) -> None:
+    pairs.store(letter, y, flipped=True)
 
 
 def receive(letter: Ref, vector: Ref) -> None:

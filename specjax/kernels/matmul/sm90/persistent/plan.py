@@ -86,7 +86,7 @@ def choose(tokens: int, links: Sequence[Link]) -> Plan | None:
         plans = [_single(links, size * KIB) for size in _DENSE_STAGE_KIB]
     else:
         plans = [_dense(tokens, links, room, size * KIB) for size in _DENSE_STAGE_KIB]
-    fitting = [plan for plan in plans if plan.stages >= 3]
+    fitting = [plan for plan in plans if plan.stages >= 3 + plan.is_single]  # that one holds two steps of a gate
     return min(fitting, key=lambda plan: _steps(plan, links), default=None)
 
 

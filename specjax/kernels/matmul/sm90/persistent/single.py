@@ -5,6 +5,7 @@ token at once, which also lets it take a LayerNorm.
 """
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,12 +13,11 @@ import jax
 import jax.experimental.pallas as pl
 import jax.experimental.pallas.mosaic_gpu as plgpu
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Float
 
 from specjax.kernels.matmul.link import Link
 from specjax.kernels.matmul.sm90.formula import activated, norm_factor, squares_of_one
-from specjax.kernels.matmul.sm90.persistent import dense, mailbox, row
+from specjax.kernels.matmul.sm90.persistent import dense, mailbox, pairs
 from specjax.kernels.matmul.sm90.persistent import work as works
 from specjax.kernels.matmul.sm90.persistent.plan import Plan, Share
 from specjax.kernels.matmul.sm90.persistent.work import Ring, Work, spread
@@ -25,6 +25,7 @@ from specjax.kernels.sm80.by_token import activation_of, layer_norm_of, load_tok
 from specjax.kernels.sm90 import ROWS, Ref, store_anyhow
 
 _MATRIX = plgpu.Layout.WGMMA
+_PART = 128  # inputs that are loaded into registers while as many are multiplied
 
 copies_of_stage = dense.copies_of_stage
 
@@ -51,22 +52,24 @@ class Multiplier(dense.Fetcher):
         # These are on their way while the token is waited for. The same threads stored a residual from this chain.
         biases = None
         if link.bias is not None:
-            biases = [_load_band(link.bias.at[work.rows(share, half)]) for half in range(link.halves)]
-        residual = None if work.residual is None else _load_band(work.residual.at[0, own])
+            biases = [pairs.load(link.bias.at[work.rows(share, half)]) for half in range(link.halves)]
+        residual = None if work.residual is None else pairs.load(work.residual.at[0, own])
 
         factor = self._receive()
-        sums = self._multiply(ring, count)
-        y = activated(sums, None, factor, jax.tree.map(_widened, biases), link.gate)
+        products = [plgpu.ACC((ROWS, own.size), jnp.float32)] * link.halves
+        sums = pl.run_scoped(functools.partial(self._multiply, ring, count), *products)
+        y = activated([pairs.of_product(each) for each in sums], None, factor, biases, link.gate)
         if residual is not None:
-            y += _widened(residual)
+            y += residual
         y = y.astype(work.out.dtype)
         if link.activation is not None:
             y = activation_of(y, link.activation)
-        letter = None if work.outbox is None else work.outbox.at[pl.ds(share.band * (own.size // 2), own.size // 2)]
-        mailbox.post(y, work.out.at[0, own], letter)
+        if work.outbox is not None:
+            mailbox.post(work.outbox.at[pl.ds(share.band * (own.size // 2), own.size // 2)], y)
+        pairs.store(work.out.at[0, own], y)
 
     def _receive(self) -> Float[Array, ""] | None:
-        """Make the token an operand. Returns its `norm_factor`, if there is an RMS norm."""
+        """Have the token in shared memory, with its norm. An RMS norm leaves its `norm_factor` for after the sum."""
         work = self.work
         norm, layer_norm = jax.tree.map(load_token, (work.link.norm, work.link.layer_norm))
         if work.inbox is None:
@@ -75,36 +78,39 @@ class Multiplier(dense.Fetcher):
             mailbox.receive(work.inbox, self.token)
         if layer_norm is not None:
             store_anyhow(self.token, layer_norm_of(self.token, layer_norm))
-        factor = None
-        if norm is not None:
-            factor = norm_factor(squares_of_one(self.token), work.link.inputs, norm.eps)
-            store_anyhow(self.token, norm.scaled(load_token(self.token), norm.weight))
-        row.swizzle(self.token)
+        if norm is None:
+            return None
+        factor = norm_factor(squares_of_one(self.token), work.link.inputs, norm.eps)
+        store_anyhow(self.token, norm.scaled(load_token(self.token), norm.weight))
         return factor
 
-    def _multiply(self, ring: Ring, before: Array) -> list[Array]:
+    def _multiply(self, ring: Ring, before: Array, *products: Ref) -> list[Array]:
+        """The token is in every row of the left operand, which comes from registers."""
         work = self.work
-        halves = work.link.halves
-        steps = work.link.inputs // work.phase.depth
+        halves = len(products)
+        depth = work.phase.depth
+        steps = work.link.inputs // depth
+        part = math.gcd(depth, _PART)
 
-        def take_step(step: Array, sums: list[Array]) -> list[Array]:
-            for half in range(halves):
-                count = before + step * halves + half
-                weights = self.stage(ring.acquire(count))
-                sums[half] = row.add_product(sums[half], self.token.at[work.columns(step)], weights)
-                plgpu.wgmma_wait(1)  # for the product before this one, whose stage is then free
-                pl.when(count > before)(functools.partial(ring.release, count - 1))
-            return sums
+        @pl.loop(0, steps)
+        def _(step: Array) -> None:
+            first = before + step * halves
+            stages = [self.stage(ring.acquire(first + half)) for half in range(halves)]
+            for start in range(0, depth, part):
+                inputs = self.token.at[pl.ds(step * depth + start, part)]
+                operand = spread(
+                    plgpu.load(inputs, layout=_MATRIX.reduce(0), optimized=False), (ROWS, part), 1, _MATRIX
+                )
+                for product, stage in zip(products, stages, strict=True):
+                    plgpu.wgmma(product, operand, stage.at[:, start : start + part].transpose((1, 0)))
+                plgpu.wgmma_wait(halves)  # for the part before this one
+                if start == 0:
+                    pl.when(step > 0)(functools.partial(self._release, ring, first - halves))
 
-        zeros = [plgpu.layout_cast(jnp.zeros((ROWS, work.phase.band), jnp.float32), _MATRIX) for _ in range(halves)]
-        sums = [row.finished(each) for each in lax.fori_loop(0, steps, take_step, zeros)]
-        ring.release(before + steps * halves - 1)
+        sums = [product[...] for product in products]
+        self._release(ring, before + (steps - 1) * halves)
         return sums
 
-
-def _load_band(vector: Ref) -> Float[Array, " band"]:
-    return plgpu.load(vector, layout=_MATRIX.reduce(0), optimized=False)
-
-
-def _widened(vector: Float[Array, " band"]) -> Float[Array, "64 band"]:
-    return spread(vector.astype(jnp.float32), (ROWS, len(vector)), 1, _MATRIX)
+    def _release(self, ring: Ring, first: Array) -> None:
+        for half in range(self.work.link.halves):
+            ring.release(first + half)

@@ -34,6 +34,9 @@ class Ring(NamedTuple):
     def release(self, count: Array) -> None:
         plgpu.barrier_arrive(self.barrier(self.used, count))
 
+    def wait_until_used(self, count: Array) -> None:
+        plgpu.barrier_wait(self.barrier(self.used, count))
+
 
 class Work(NamedTuple):
     link: Any  # a `Link` of references
