@@ -8,6 +8,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int, UInt32
 
 from specjax.decode.drafting.drafter import Context
+from specjax.decode.drafting.level import Chosen, Level, offered
 from specjax.decode.drafting.shapes import ShapedDrafter, TreeShape
 from specjax.decode.sampling.select import top_k
 from specjax.decode.sampling.vocabulary import Vocabulary
@@ -25,20 +26,11 @@ type States = Float[Array, "B K H"]
 type Step = Callable[[States, Int[Array, "B K"], Int[Array, ""], PagedCache], tuple[States, PagedCache]]
 
 
-class _Level(Struct):
-    """The candidates at one depth. Number c is the child of rank `c % branching` of node `c // branching`."""
-
-    tokens: Int[Array, "B C"]
-    log_probs: Float[Array, "B C"]  # summed from the root
-    keep: Float[Array, "B C"]
-    expand: Float[Array, "B C"]
-    logits: Float[Array, "B K V"] | None  # what they were drawn from, if they count as true draws
-
-
 class _Growth(Struct):
-    levels: _Level  # stacked by depth
+    levels: Level  # stacked by depth
     expanded: Int[Array, "depth B K"]  # each level's parents. Candidates are numbered across levels; the root is -1
-    last: _Level
+    last: Level
+    chosen: Chosen
     states: States  # of the nodes that were expanded last
     marks: Int[Array, "B K"]  # their states in the guide
     visible: UInt32[Array, "B K W"]  # their ancestors' slots, as a mask
@@ -78,45 +70,43 @@ def grow(
     words = -(-_scratch_slots(shape) // WORD)
 
     def children(
-        states: States, marks: Int[Array, "B K"], log_probs: Float[Array, "B K"], level: Int[Array, ""] | int
-    ) -> _Level:
+        states: States, marks: Int[Array, "B K"], log_probs: Float[Array, "B _"], depth: Int[Array, ""] | int
+    ) -> tuple[Level, Chosen]:
         # Ranks and scores both come from the noisy logits: clean scores would prune the token that is about to win.
         clean = context.guide(logits(states), marks, vocabulary.token_ids)
-        noisy = context.noisy(clean, level + 1, vocabulary.token_ids)
+        noisy = context.noisy(clean, depth + 1, vocabulary.token_ids)
         noisy = jnp.where(jnp.isfinite(noisy), noisy, jnp.finfo(noisy.dtype).min)
-        own, tokens = vocabulary.drafts(noisy, branching, exact=shape.draws_in_order)
-        summed = log_probs[..., None] + own
-        missing = [(0, 0), (0, width - states.shape[1]), (0, 0)]
-        summed = jnp.pad(summed, missing, constant_values=-jnp.inf).reshape(batch, -1)
-        tokens = jnp.pad(tokens, missing).reshape(batch, -1)
-        drawn_from = jnp.pad(clean, missing) if shape.draws_in_order else None
-        return _Level(tokens, summed, *shape.score(level, summed), drawn_from)
+        level, chosen = offered(shape, depth, noisy, log_probs, vocabulary, context.backend)
+        if shape.draws_in_order:
+            level = level.replace(logits=jnp.pad(clean, [(0, 0), (0, width - states.shape[1]), (0, 0)]))
+        return level, chosen
 
     def deepen(depth: Int[Array, ""], grown: _Growth) -> _Growth:
-        last = grown.last
-        _, chosen = top_k(last.expand, width)
+        chosen = grown.chosen.numbers[:, :width]
         offset = (depth - 1) * width
         parents = lax.div(chosen, branching)
         visible = take(grown.visible, parents) | _bits(offset + jnp.arange(width), words)
         cache = open_cache(grown.pool, live=width, mask=visible, offset=offset)
-        tokens = take(last.tokens, chosen)
+        tokens = take(grown.last.tokens, chosen)
         states, cache = step(take(grown.states, parents), tokens, depth, cache)
         marks = context.guide.step(take(grown.marks, parents), tokens)
-        level = children(states, marks, take(last.log_probs, chosen), depth)
+        level, later = children(states, marks, grown.chosen.log_probs, depth)
 
         # A select, not a slice update: XLA makes that a copy addressed from the host, which no CUDA graph can hold.
         def record(old: Array, new: Array) -> Array:
             return jnp.where((jnp.arange(len(old)) == depth).reshape(-1, *[1] * new.ndim), new, old)
 
         expanded = record(grown.expanded, chosen + (depth - 1) * width * branching)
-        return _Growth(jax.tree.map(record, grown.levels, level), expanded, level, states, marks, visible, cache.pool)
+        levels = jax.tree.map(record, grown.levels, level)
+        return _Growth(levels, expanded, level, later, states, marks, visible, cache.pool)
 
     marks = context.guide.root_states(batch)
-    first = children(root[:, None], marks, jnp.zeros((batch, 1)), 0)
+    first, chosen = children(root[:, None], marks, jnp.zeros((batch, 1)), 0)
     grown = _Growth(
         levels=jax.tree.map(lambda x: jnp.repeat(x[None], shape.depth, axis=0), first),
         expanded=jnp.full((shape.depth, batch, width), -1),
         last=first,
+        chosen=chosen,
         states=jnp.repeat(root[:, None], width, axis=1),
         marks=jnp.repeat(marks, width, axis=1),
         visible=jnp.zeros((batch, width, words), jnp.uint32),
@@ -138,7 +128,7 @@ def _bits(slots: Int[Array, " K"], words: int) -> UInt32[Array, "K W"]:
     return jnp.where((place >= 0) & (place < WORD), jnp.uint32(1) << place.astype(jnp.uint32), 0)
 
 
-def _prune(shape: TreeShape, root: Int[Array, " B"], levels: _Level, expanded: Int[Array, "depth B K"]) -> Tree:
+def _prune(shape: TreeShape, root: Int[Array, " B"], levels: Level, expanded: Int[Array, "depth B K"]) -> Tree:
     """Keep the best candidates, best first. No child outscores its parent, so parents stay ahead of their children."""
 
     def flat(x: Array) -> Array:

@@ -8,7 +8,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int, UInt32
 
 _BLOCK = 32
-_SHORT = 1024  # up to here, comparing every pair of entries is one small kernel
+SHORT = 1024  # up to here, comparing every pair of entries is one small kernel
 _GROUPS = 512
 _FARTHEST = 60.0  # a gap between logits counts for no more, so that a sum of odds stays finite
 _SIGN = 0x8000_0000
@@ -25,7 +25,7 @@ def top_k(x: Float[Array, "... V"], k: int) -> tuple[Float[Array, "... k"], Int[
 def staged_top_k(x: Float[Array, "... V"], k: int) -> Int[Array, "... k"]:
     """The k best entries lie in the k blocks with the best maxima. In short rows, ties go to the lower index."""
     *batch, width = x.shape
-    if width <= max(_SHORT, 2 * k * _BLOCK):
+    if width <= max(SHORT, 2 * k * _BLOCK):
         index = jnp.arange(width)
         mine, other = x[..., :, None], x[..., None, :]
         rank = jnp.sum((other > mine) | ((other == mine) & (index < index[:, None])), axis=-1)
@@ -47,7 +47,7 @@ def likeliest(x: Float[Array, "... V"], k: int) -> tuple[Float[Array, "... k"], 
         best, index = top_k(x, k)
         return best - jax.nn.logsumexp(x, axis=-1, keepdims=True), index
 
-    if x.shape[-1] <= _SHORT:
+    if x.shape[-1] <= SHORT:
         return exactly(x)
     return lax.platform_dependent(x, cpu=exactly, default=functools.partial(likeliest_of_groups, k=k))
 
@@ -58,12 +58,8 @@ def likeliest_of_groups(x: Float[Array, "... V"], k: int) -> tuple[Float[Array, 
     So the first is exact, and the n-th is missed in n - 1 of 512 rows. A group's entries lie far apart, since common
     tokens have neighbouring ids.
     """
-    *batch, width = x.shape
-    x = jnp.pad(x, [(0, 0)] * len(batch) + [(0, -width % _GROUPS)], constant_values=-jnp.inf)
-    x = x.reshape(*batch, -1, _GROUPS)
+    best, index = best_of_groups(x)
     group = jnp.arange(_GROUPS)
-    best = x.max(axis=-2)
-    index = x.argmax(axis=-2) * _GROUPS + group
 
     # One pass over all pairs gives each finalist its rank, and the odds of them all against its own.
     mine, other = best[..., :, None], best[..., None, :]
@@ -73,6 +69,14 @@ def likeliest_of_groups(x: Float[Array, "... V"], k: int) -> tuple[Float[Array, 
     placed = rank[..., None, :] == jnp.arange(k)[:, None]
     against, index = _sums(*(jnp.where(placed, part[..., None, :], 0) for part in (against, index)))
     return -jnp.log(against), index
+
+
+def best_of_groups(x: Float[Array, "... V"]) -> tuple[Float[Array, "... 512"], Int[Array, "... 512"]]:
+    """Each group's best entry, and its index."""
+    *batch, width = x.shape
+    x = jnp.pad(x, [(0, 0)] * len(batch) + [(0, -width % _GROUPS)], constant_values=-jnp.inf)
+    x = x.reshape(*batch, -1, _GROUPS)
+    return x.max(axis=-2), x.argmax(axis=-2) * _GROUPS + jnp.arange(_GROUPS)
 
 
 def _sums(*terms: Array) -> list[Array]:

@@ -31,10 +31,17 @@ class Vocabulary(Struct):
         """For a drafter's network, which has an output head of its `own` or uses the target's."""
         return (target, cls(token_ids)) if own else cls.of(target)
 
+    @property
+    def is_split(self) -> bool:
+        return isinstance(self, _Share)
+
+    def tokens(self, index: Int[Array, "..."]) -> Int[Array, "..."]:
+        return index if self.token_ids is None else self.token_ids[index]
+
     def top(self, scores: Float[Array, "... D"], k: int) -> tuple[Float[Array, "... k"], Int[Array, "... k"]]:
         """The k best scores, best first, and their tokens."""
         best, index = top_k(scores, k)
-        return best, index if self.token_ids is None else self.token_ids[index]
+        return best, self.tokens(index)
 
     def drafts(
         self, scores: Float[Array, "... D"], k: int, *, exact: bool
@@ -43,7 +50,7 @@ class Vocabulary(Struct):
         if exact and k > 1:
             return self._exact_drafts(scores, k)
         log_probs, index = likeliest(scores, k)
-        return jnp.minimum(log_probs, 0), index if self.token_ids is None else self.token_ids[index]
+        return jnp.minimum(log_probs, 0), self.tokens(index)
 
     def logsumexp(self, scores: Float[Array, "... D"]) -> Float[Array, "... 1"]:
         return jax.nn.logsumexp(scores, axis=-1, keepdims=True)
@@ -112,7 +119,7 @@ class Scores(Struct):
 
     @property
     def is_split(self) -> bool:
-        return isinstance(self.vocabulary, _Share)
+        return self.vocabulary.is_split
 
     def whole(self) -> Logits:
         return self.vocabulary.whole(self.logits, self.size)

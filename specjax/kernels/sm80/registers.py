@@ -29,7 +29,7 @@ def take_rows(source: Ref, rows: Int[Array, " R"], layout: Any) -> Float[Array, 
             registers[index] = mgpu.utils.bitcast(word, vector)
         return mgpu.FragmentedArray(_registers=registers, _layout=rows.layout, _is_signed=None)
 
-    return take(source, lax.broadcast_in_dim(rows, shape, [0]))
+    return take(source, plgpu.layout_cast(lax.broadcast_in_dim(rows, shape, [0]), layout))
 
 
 def put_rows(

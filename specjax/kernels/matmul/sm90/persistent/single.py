@@ -98,9 +98,8 @@ class Multiplier(dense.Fetcher):
             stages = [self.stage(ring.acquire(first + half)) for half in range(halves)]
             for start in range(0, depth, part):
                 inputs = self.token.at[pl.ds(step * depth + start, part)]
-                operand = spread(
-                    plgpu.load(inputs, layout=_MATRIX.reduce(0), optimized=False), (ROWS, part), 1, _MATRIX
-                )
+                loaded = plgpu.load(inputs, layout=_MATRIX.reduce(0), optimized=False)
+                operand = spread(loaded, (ROWS, part), 1, _MATRIX)
                 for product, stage in zip(products, stages, strict=True):
                     plgpu.wgmma(product, operand, stage.at[:, start : start + part].transpose((1, 0)))
                 plgpu.wgmma_wait(halves)  # for the part before this one
