@@ -73,7 +73,7 @@ def running():
     with (
         mock.patch.object(plgpu, "mma", _mma),
         mock.patch.multiple(copies, start_copy=_copy, start_gather=_gather, wait_for_block=_wait_for_block, **at_once),
-        mock.patch.multiple(registers, take_rows=lambda source, index, layout: source[...][index], put_rows=_put_rows),
+        mock.patch.multiple(registers, take_rows=lambda source, index, layout: source[...][index], put_rows=put_rows),
         mock.patch.object(softmax, "as_left", jnp.astype),
         mock.patch.object(operand, "above_zeros", lambda x: jnp.pad(x, [(0, 8), (0, 0)])),
         mock.patch.object(plan, "_MOST_SEGMENTS", 2),  # each warpgroup holds one of XLA's few threads
@@ -121,7 +121,7 @@ def _wait_for_block():
     pl.run_scoped(meet, plgpu.Barrier(num_arrivals=jax.lax.axis_size("worker")), collective_axes="worker")
 
 
-def _put_rows(target, index, values, layout, skip=None):
+def put_rows(target, index, values, layout, skip=None):
     def put(row, columns, wanted):
         @pl.when((index[row] >= 0) & wanted)
         def _():

@@ -36,6 +36,11 @@ def swizzled(width: int, itemsize: int = 2) -> tuple[Any, ...]:
 SWIZZLED = swizzled(64)  # of any 16-bit operand
 
 
+def overlaid(*groups: Any) -> Any:
+    """Groups of buffers in shared memory that all start at one address."""
+    return plgpu.RefUnion(*groups)
+
+
 def step_depth(inputs: int, most: int) -> int:
     """How many of a matmul's inputs one step takes. `most` is a power of two, and `inputs` a multiple of 64."""
     depth = math.gcd(inputs, most)

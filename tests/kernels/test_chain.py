@@ -15,12 +15,13 @@ import numpy as np
 import pytest
 
 from specjax.decode import COMPILER_OPTIONS
+from specjax.kernels import sm90
 from specjax.kernels.device import device_profile
 from specjax.kernels.matmul.chain import choose_chain, multiply_chain, multiply_link, no_counts
 from specjax.kernels.matmul.link import Link
 from specjax.kernels.matmul.rounding import pack
 from specjax.kernels.matmul.sm90 import codes
-from specjax.kernels.matmul.sm90.persistent import counters, mailbox, pairs, residency, work
+from specjax.kernels.matmul.sm90.persistent import counters, mailbox, pairs, residency
 from specjax.kernels.norm import CenteredNorm, Norm
 from tests.devices import pretend_device
 from tests.kernels.test_quantized_matmul import move_bits
@@ -151,7 +152,7 @@ def test_an_interpreted_chain_matches_xla(case, monkeypatch):
     x, stream, links = jax.jit(case.arrays)()
     pretend_device(monkeypatch, sms=1)
     without_ptx(monkeypatch)
-    monkeypatch.setattr(work, "overlaid", lambda *groups: groups)
+    monkeypatch.setattr(sm90, "overlaid", lambda *groups: groups)
     assert choose_chain("mosaic", x.dtype, case.tokens, links).backend == "mosaic"
     # A 16-bit link reads rows that are still on their way, past its last token.
     detect_races = case.scheme is not None

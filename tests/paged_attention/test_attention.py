@@ -11,7 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from specjax.kernels import sm90
 from specjax.kernels.device import device_profile
+from specjax.kernels.sm80 import registers
 from specjax.paged_attention import reference
 from specjax.paged_attention.attention import attend
 from specjax.paged_attention.choice import choose_attention
@@ -22,6 +24,7 @@ from specjax.paged_attention.sm90 import gather
 from specjax.paged_attention.sm90.mask import page_masks
 from tests.devices import pretend_device
 from tests.parameters import NATIVE, named
+from tests.sm80 import put_rows
 
 LAYER = 1
 TOLERANCE = {"float32": 1e-5, "float16": 2e-3, "bfloat16": 1.5e-2}
@@ -177,6 +180,8 @@ def interpreted():
         pytest.skip("the interpreter runs this kernel from JAX 0.12 on")
     with (
         mock.patch.multiple(gather, start_gather=gather_in_python, finish_gather=plgpu.commit_smem),
+        mock.patch.object(sm90, "overlaid", lambda *groups: groups),
+        mock.patch.object(registers, "put_rows", put_rows),
         plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)),
     ):
         yield

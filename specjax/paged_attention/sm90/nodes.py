@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from specjax.kernels import sm90
 from specjax.kernels.sm90 import COMPILER_PARAMS, ROWS, SWIZZLED, Ref, across, in_eights, store_anyhow
 from specjax.paged_attention.masks import RECENT, Order, View, pack, visible
 from specjax.paged_attention.pages import PAGE_SIZE, SPARE_PAGE, pages_for
@@ -45,10 +46,10 @@ def attend_near(
     group = rows // view.mask.shape[1]
     size = max(size for size in range(1, ROWS + 1) if group % size == 0)  # the rows of a block
     operand = functools.partial(plgpu.SMEM, dtype=queries.dtype, transforms=SWIZZLED)
+    pages = operand((_PAGES, PAGE_SIZE, dim))
     scratch: dict[str, Any] = {
-        "query_tile": operand((ROWS, dim)),
-        "keys": operand((_PAGES, PAGE_SIZE, dim)),
-        "values": operand((_PAGES, PAGE_SIZE, dim)),
+        # A tile's unused rows lie over the keys, which lets a third block share an SM.
+        "operands": sm90.overlaid(operand((ROWS, dim)), (operand((size + -size % 8, dim)), pages, pages)),
         "ones": operand((8, PAGE_SIZE)) if isinstance(pool, QuantizedPool) else None,
         "results": plgpu.SMEM((size + -size % 8, dim), queries.dtype),
         "logs": plgpu.SMEM((ROWS,), jnp.float32),
@@ -140,9 +141,7 @@ def _kernel(
     indices: Ref,
     far: tuple[Ref, Ref, Ref | None] | None,
     *outputs: Ref,
-    query_tile: Ref,
-    keys: Ref,
-    values: Ref,
+    operands: Any,
     ones: Ref | None,
     results: Ref,
     logs: Ref,
@@ -151,6 +150,7 @@ def _kernel(
     group: int,
     scale: float,
 ) -> None:
+    query_tile, (_, keys, values) = operands
     count = records.shape[1]
     kv_heads = data.shape[3]
     dim = query_tile.shape[1]
@@ -161,7 +161,8 @@ def _kernel(
     kv_head = lax.rem(head, kv_heads)
 
     # The offset is computed, since a fixed slice may not overshoot a short group.
-    plgpu.copy_gmem_to_smem(queries.at[block, pl.ds(block * 0, ROWS)], query_tile, queries_ready)
+    used = results.shape[0]
+    plgpu.copy_gmem_to_smem(queries.at[block, pl.ds(block * 0, used)], query_tile.at[:used], queries_ready)
     node = _Node(records.at[own], scale)
     gather.start_gather(data.at[layer[0], :, :, kv_head], indices.at[own], keys, values)
     folds = []

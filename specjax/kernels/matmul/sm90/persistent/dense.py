@@ -14,10 +14,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from specjax.kernels import l2
+from specjax.kernels import l2, sm90
 from specjax.kernels.matmul.link import Link
 from specjax.kernels.matmul.sm90.formula import activated, no_squares, norm_factor
-from specjax.kernels.matmul.sm90.persistent import work as works
 from specjax.kernels.matmul.sm90.persistent.plan import Plan, Share
 from specjax.kernels.matmul.sm90.persistent.work import Ring, Work, spread
 from specjax.kernels.sm90 import BY_ROW, ROWS, SWIZZLED, Ref, store_anyhow
@@ -40,8 +39,8 @@ def buffers(plan: Plan, links: Sequence[Link], tokens: int, dtype: jnp.dtype) ->
     operand = functools.partial(plgpu.SMEM, dtype=dtype, transforms=SWIZZLED)
     token_views = [operand(((phase.slots - 1) * tokens + ROWS, phase.depth)) for phase in plan.phases]
     return Buffers(
-        rings=works.overlaid(*token_views, *weight_views(plan, dtype)),
-        results=works.overlaid(*(plgpu.SMEM((ROWS, phase.band), dtype) for phase in plan.phases)),
+        rings=sm90.overlaid(*token_views, *weight_views(plan, dtype)),
+        results=sm90.overlaid(*(plgpu.SMEM((ROWS, phase.band), dtype) for phase in plan.phases)),
         squares=plgpu.SMEM((ROWS,), jnp.float32),
         biases=plgpu.SMEM((2, _BIAS_COPY), dtype) if any(link.bias is not None for link in links) else None,
         tokens_ready=plgpu.Barrier(num_barriers=max(phase.slots for phase in plan.phases)),

@@ -14,10 +14,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from specjax.kernels import l2
+from specjax.kernels import l2, sm90
 from specjax.kernels.matmul.sm90 import codes as sm90_codes
 from specjax.kernels.matmul.sm90.formula import activated, no_squares, norm_factor
-from specjax.kernels.matmul.sm90.persistent import work as works
 from specjax.kernels.matmul.sm90.persistent.plan import Plan, Share, groups_of_step, is_grouped
 from specjax.kernels.matmul.sm90.persistent.work import Ring, Work, spread
 from specjax.kernels.sm90 import BY_ROW, EIGHT_ROWS, ROWS, SWIZZLED, Ref, store_anyhow, swizzled
@@ -60,8 +59,8 @@ def buffers(plan: Plan, links: Sequence[Any], tokens: int, dtype: jnp.dtype) -> 
     scales = (plan.stages, groups, ROWS) if is_grouped(weight) else (2, 1, ROWS)
     meetings: dict[str, Any] = {"num_barriers": 2, "num_arrivals": plan.multipliers}
     return Buffers(
-        words=works.overlaid(*word_views),
-        tokens=works.overlaid(*token_views, products),
+        words=sm90.overlaid(*word_views),
+        tokens=sm90.overlaid(*token_views, products),
         scales=each(weight.scales.dtype, *scales),
         zeros=None if weight.zeros is None else each(weight.zeros.dtype, *scales),
         biases=each(dtype, 2, ROWS) if any(link.bias is not None for link in links) else None,

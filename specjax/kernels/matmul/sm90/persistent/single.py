@@ -15,10 +15,10 @@ import jax.experimental.pallas.mosaic_gpu as plgpu
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from specjax.kernels import sm90
 from specjax.kernels.matmul.link import Link
 from specjax.kernels.matmul.sm90.formula import activated, norm_factor, squares_of_one
 from specjax.kernels.matmul.sm90.persistent import dense, mailbox, pairs
-from specjax.kernels.matmul.sm90.persistent import work as works
 from specjax.kernels.matmul.sm90.persistent.plan import Plan, Share
 from specjax.kernels.matmul.sm90.persistent.work import Ring, Work, spread
 from specjax.kernels.sm80.by_token import activation_of, layer_norm_of, load_token
@@ -32,7 +32,7 @@ copies_of_stage = dense.copies_of_stage
 
 def buffers(plan: Plan, links: Sequence[Link], tokens: int, dtype: jnp.dtype) -> Any:
     """The token, and then each link's view of the weights."""
-    return works.overlaid(plgpu.SMEM((plan.token_bytes // 2,), dtype), *dense.weight_views(plan, dtype))
+    return sm90.overlaid(plgpu.SMEM((plan.token_bytes // 2,), dtype), *dense.weight_views(plan, dtype))
 
 
 class Multiplier(dense.Fetcher):

@@ -78,8 +78,3 @@ class Work(NamedTuple):
 
 def spread(vector: Array, shape: tuple[int, ...], axis: int, layout: Any) -> Array:
     return plgpu.layout_cast(lax.broadcast_in_dim(vector, shape, [axis]), layout)
-
-
-def overlaid(*groups: Any) -> Any:
-    """Groups of buffers that all start at one address. Each link sees a ring in the shape that suits it."""
-    return plgpu.RefUnion(*groups)
