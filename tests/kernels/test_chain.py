@@ -21,7 +21,7 @@ from specjax.kernels.matmul.chain import choose_chain, multiply_chain, multiply_
 from specjax.kernels.matmul.link import Link
 from specjax.kernels.matmul.rounding import pack
 from specjax.kernels.matmul.sm90 import codes
-from specjax.kernels.matmul.sm90.persistent import counters, mailbox, pairs, residency
+from specjax.kernels.matmul.sm90.persistent import counters, mailbox, pairs, residency, row
 from specjax.kernels.norm import CenteredNorm, Norm
 from tests.devices import pretend_device
 from tests.kernels.test_quantized_matmul import move_bits
@@ -134,6 +134,9 @@ def without_ptx(monkeypatch):
     def post(letter, y):
         letter[...] = jax.lax.bitcast_convert_type(y.reshape(-1, 2), jnp.int32)
 
+    def add_product(sums, part, weights):
+        return sums + jnp.dot(weights[...], part[...], preferred_element_type=jnp.float32)
+
     def receive(letter, vector):
         vector[...] = jax.lax.bitcast_convert_type(letter[...], vector.dtype).ravel()
 
@@ -141,6 +144,9 @@ def without_ptx(monkeypatch):
     monkeypatch.setattr(counters, "_by_one_thread", lambda *_: None)
     monkeypatch.setattr(mailbox, "post", post)
     monkeypatch.setattr(mailbox, "receive", receive)
+    monkeypatch.setattr(row, "swizzle", lambda token: None)
+    monkeypatch.setattr(row, "add_product", add_product)
+    monkeypatch.setattr(row, "finished", lambda sums: sums)
     monkeypatch.setattr(pairs, "of_product", lambda sums: sums[-1])
     monkeypatch.setattr(pairs, "load", lambda band: band[...])
     monkeypatch.setattr(pairs, "store", lambda band, y: jax.ref.set(band, ..., y))

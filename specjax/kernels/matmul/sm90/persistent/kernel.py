@@ -217,6 +217,8 @@ def _fetch_weights(multipliers: list[Any], ring: Ring) -> None:
             for half in range(halves):
                 count = before + (step - share.first) * halves + half
                 pl.when(count >= ring.stages)(functools.partial(ring.wait_until_used, count))
+                if in_flight := multiplier.work.plan.in_flight:
+                    pl.when(count >= in_flight)(functools.partial(ring.wait_until_ready, count - in_flight))
                 multiplier.fetch_stage(share, step, half, ring, count)
 
     count = jnp.int32(0)

@@ -19,11 +19,12 @@ LAYOUT = plgpu.Layout.WG_STRIDED(SHAPE, vec_size=2)
 
 
 def of_product(sums: Float[Array, "64 band"]) -> Pairs:
-    """All its rows must be equal. Each thread then has its pair already, in one of its tiles of 8 columns."""
+    """Every eighth row must be the token's. The first four threads of each warp then have all the pairs."""
 
     @plgpu.inline_mgpu(arg_types=(plgpu.Layout.WGMMA,), return_type=plgpu.ShapeDtypeStruct(SHAPE, sums.dtype, LAYOUT))
     def choose(_: Any, sums: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
-        chosen, *later = sums.registers.reshape(-1, 2)[:, 0]
+        source = arith.andi(thread(), mgpu.c(3, _word()))
+        chosen, *later = (_of_lane(register, source) for register in sums.registers.reshape(-1, 2)[:, 0])
         for tile, register in enumerate(later, 1):
             is_reached = arith.cmpi(arith.CmpIPredicate.uge, thread(), mgpu.c(4 * tile, _word()))
             chosen = arith.select(is_reached, register, chosen)
@@ -64,6 +65,19 @@ def store(band: Ref, y: Pairs, *, flipped: bool = False) -> None:
 def thread() -> ir.Value:
     """Within its warpgroup."""
     return arith.andi(mgpu.thread_idx(), mgpu.c(_THREADS - 1, _word()))
+
+
+def _of_lane(pair: ir.Value, lane: ir.Value) -> ir.Value:
+    ptx = """{
+        .reg .b32 low, high;
+        mov.b64 {low, high}, $1;
+        shfl.sync.idx.b32 low, low, $2, 31, -1;
+        shfl.sync.idx.b32 high, high, $2, 31, -1;
+        mov.b64 $0, {low, high};
+    }"""
+    wide = ir.IntegerType.get_signless(64)
+    moved = mgpu.utils.inline_ptx(ptx, mgpu.utils.bitcast(pair, wide), lane, result_types=wide, has_side_effects=True)
+    return mgpu.utils.bitcast(moved, pair.type)
 
 
 def _as_pairs(register: ir.Value) -> mgpu.FragmentedArray:

@@ -22,6 +22,7 @@ _MOST_SLOTS = 8
 _BARRIERS = 32  # the most that one array of them can have
 _DENSE_STAGE_KIB = 32, 24
 _TOKEN_KIB = 32, 64  # for up to 16 tokens, and for more
+_IN_FLIGHT = 2
 _DEPTHS = 512, 384, 256, 192, 128, 64
 _MOST_MAILED = 16_384  # inputs of a link
 
@@ -55,6 +56,7 @@ class Plan(NamedTuple):
     stage_bytes: int
     token_bytes: int  # each multiplier's room for tokens
     is_single: bool = False  # whether one token goes through the mailbox
+    in_flight: int | None = None  # the most stages that may be on their way at once
 
     def rounds(self, phase: Phase) -> int:
         blocks, threads, _ = phase.workers
@@ -86,7 +88,7 @@ def choose(tokens: int, links: Sequence[Link]) -> Plan | None:
         plans = [_single(links, size * KIB) for size in _DENSE_STAGE_KIB]
     else:
         plans = [_dense(tokens, links, room, size * KIB) for size in _DENSE_STAGE_KIB]
-    fitting = [plan for plan in plans if plan.stages >= 3 + plan.is_single]  # that one holds two steps of a gate
+    fitting = [plan for plan in plans if plan.stages >= 3]
     return min(fitting, key=lambda plan: _steps(plan, links), default=None)
 
 
@@ -124,7 +126,7 @@ def _single(links: Sequence[Link], stage_bytes: int) -> Plan:
     token_bytes = pl.cdiv(2 * max(link.inputs for link in links), KIB) * KIB
     phases = tuple(_dense_phase(link, _depths(link, stage_bytes)[0], 0) for link in links)
     stages = min((device.shared_bytes - _SPARE_BYTES - token_bytes) // stage_bytes, _BARRIERS)
-    return Plan(phases, device.sms, 1, 1, stages, stage_bytes, token_bytes, is_single=True)
+    return Plan(phases, device.sms, 1, 1, stages, stage_bytes, token_bytes, is_single=True, in_flight=_IN_FLIGHT)
 
 
 def _dense(tokens: int, links: Sequence[Link], room: int, stage_bytes: int) -> Plan:

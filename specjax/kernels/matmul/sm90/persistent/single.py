@@ -5,7 +5,6 @@ token at once, which also lets it take a LayerNorm.
 """
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,19 +12,17 @@ import jax
 import jax.experimental.pallas as pl
 import jax.experimental.pallas.mosaic_gpu as plgpu
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float
 
 from specjax.kernels import sm90
 from specjax.kernels.matmul.link import Link
 from specjax.kernels.matmul.sm90.formula import activated, norm_factor, squares_of_one
-from specjax.kernels.matmul.sm90.persistent import dense, mailbox, pairs
+from specjax.kernels.matmul.sm90.persistent import dense, mailbox, pairs, row
 from specjax.kernels.matmul.sm90.persistent.plan import Plan, Share
-from specjax.kernels.matmul.sm90.persistent.work import Ring, Work, spread
+from specjax.kernels.matmul.sm90.persistent.work import Ring, Work
 from specjax.kernels.sm80.by_token import activation_of, layer_norm_of, load_token
-from specjax.kernels.sm90 import ROWS, Ref, store_anyhow
-
-_MATRIX = plgpu.Layout.WGMMA
-_PART = 128  # inputs that are loaded into registers while as many are multiplied
+from specjax.kernels.sm90 import ROWS, store_anyhow
 
 copies_of_stage = dense.copies_of_stage
 
@@ -56,8 +53,7 @@ class Multiplier(dense.Fetcher):
         residual = None if work.residual is None else pairs.load(work.residual.at[0, own])
 
         factor = self._receive()
-        products = [plgpu.ACC((ROWS, own.size), jnp.float32)] * link.halves
-        sums = pl.run_scoped(functools.partial(self._multiply, ring, count), *products)
+        sums = self._multiply(ring, count)
         y = activated([pairs.of_product(each) for each in sums], None, factor, biases, link.gate)
         if residual is not None:
             y += residual
@@ -69,7 +65,7 @@ class Multiplier(dense.Fetcher):
         pairs.store(work.out.at[0, own], y)
 
     def _receive(self) -> Float[Array, ""] | None:
-        """Have the token in shared memory, with its norm. An RMS norm leaves its `norm_factor` for after the sum."""
+        """Make the token an operand, with its norm. An RMS norm leaves its `norm_factor` for after the sum."""
         work = self.work
         norm, layer_norm = jax.tree.map(load_token, (work.link.norm, work.link.layer_norm))
         if work.inbox is None:
@@ -78,38 +74,28 @@ class Multiplier(dense.Fetcher):
             mailbox.receive(work.inbox, self.token)
         if layer_norm is not None:
             store_anyhow(self.token, layer_norm_of(self.token, layer_norm))
-        if norm is None:
-            return None
-        factor = norm_factor(squares_of_one(self.token), work.link.inputs, norm.eps)
-        store_anyhow(self.token, norm.scaled(load_token(self.token), norm.weight))
+        factor = None
+        if norm is not None:
+            factor = norm_factor(squares_of_one(self.token), work.link.inputs, norm.eps)
+            store_anyhow(self.token, norm.scaled(load_token(self.token), norm.weight))
+        row.swizzle(self.token)
         return factor
 
-    def _multiply(self, ring: Ring, before: Array, *products: Ref) -> list[Array]:
-        """The token is in every row of the left operand, which comes from registers."""
+    def _multiply(self, ring: Ring, before: Array) -> list[Array]:
         work = self.work
-        halves = len(products)
-        depth = work.phase.depth
-        steps = work.link.inputs // depth
-        part = math.gcd(depth, _PART)
+        halves = work.link.halves
+        steps = work.link.inputs // work.phase.depth
 
-        @pl.loop(0, steps)
-        def _(step: Array) -> None:
-            first = before + step * halves
-            stages = [self.stage(ring.acquire(first + half)) for half in range(halves)]
-            for start in range(0, depth, part):
-                inputs = self.token.at[pl.ds(step * depth + start, part)]
-                loaded = plgpu.load(inputs, layout=_MATRIX.reduce(0), optimized=False)
-                operand = spread(loaded, (ROWS, part), 1, _MATRIX)
-                for product, stage in zip(products, stages, strict=True):
-                    plgpu.wgmma(product, operand, stage.at[:, start : start + part].transpose((1, 0)))
-                plgpu.wgmma_wait(halves)  # for the part before this one
-                if start == 0:
-                    pl.when(step > 0)(functools.partial(self._release, ring, first - halves))
+        def take_step(step: Array, sums: list[Array]) -> list[Array]:
+            for half in range(halves):
+                count = before + step * halves + half
+                weights = self.stage(ring.acquire(count))
+                sums[half] = row.add_product(sums[half], self.token.at[work.columns(step)], weights)
+                plgpu.wgmma_wait(1)  # for the product before this one, whose stage is then free
+                pl.when(count > before)(functools.partial(ring.release, count - 1))
+            return sums
 
-        sums = [product[...] for product in products]
-        self._release(ring, before + (steps - 1) * halves)
+        zeros = plgpu.layout_cast(jnp.zeros((ROWS, work.phase.band), jnp.float32), plgpu.Layout.WGMMA)
+        sums = [row.finished(each) for each in lax.fori_loop(0, steps, take_step, [zeros] * halves)]
+        ring.release(before + steps * halves - 1)
         return sums
-
-    def _release(self, ring: Ring, first: Array) -> None:
-        for half in range(self.work.link.halves):
-            ring.release(first + half)

@@ -28,11 +28,14 @@ class Ring(NamedTuple):
         return barriers.at[self.multiplier * self.stages + self.stage(count)]
 
     def acquire(self, count: Array) -> Array:
-        plgpu.barrier_wait(self.barrier(self.ready, count))
+        self.wait_until_ready(count)
         return self.stage(count)
 
     def release(self, count: Array) -> None:
         plgpu.barrier_arrive(self.barrier(self.used, count))
+
+    def wait_until_ready(self, count: Array) -> None:
+        plgpu.barrier_wait(self.barrier(self.ready, count))
 
     def wait_until_used(self, count: Array) -> None:
         plgpu.barrier_wait(self.barrier(self.used, count))
