@@ -1,4 +1,4 @@
-"""Steering a Hopper card's L2 cache, which Pallas has no words for. None of this changes a result."""
+"""Steering a Hopper card's caches, which Pallas has no words for. None of this changes a result."""
 
 import math
 from collections.abc import Sequence
@@ -47,6 +47,25 @@ def prefetch(matrices: Sequence[Ref], most_bytes: int) -> None:
     total = sum(math.prod(matrix.shape) * matrix.dtype.itemsize for matrix in matrices)
     for matrix in matrices:
         _prefetch_rows(matrix, every=math.ceil(total / most_bytes))
+
+
+def bring_near(vector: Ref) -> None:
+    """Start to bring the first 1,024 of these 32-bit entries into this SM's own cache."""
+
+    @plgpu.inline_mgpu(arg_types=(READ_ONLY,))
+    def start(_: Any, memory: Any) -> None:
+        ptx = f"""{{
+            .reg .b32 index;
+            .reg .b64 from;
+            mov.u32 index, %tid.x;
+            shl.b32 index, index, 3;
+            min.u32 index, index, {vector.shape[0] - 1};
+            mad.wide.u32 from, index, 4, $0;
+            prefetch.global.L1 [from];
+        }}"""
+        mgpu.utils.inline_ptx(ptx, mgpu.utils.memref_ptr(memory))
+
+    start(vector)
 
 
 def _prefetch_rows(matrix: Ref, every: int) -> None:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from specjax.kernels import sm90
+from specjax.kernels import l2, sm90
 from specjax.kernels.device import device_profile
 from specjax.kernels.sm80 import registers
 from specjax.paged_attention import reference
@@ -180,6 +180,7 @@ def interpreted():
         pytest.skip("the interpreter runs this kernel from JAX 0.12 on")
     with (
         mock.patch.multiple(gather, start_gather=gather_in_python, finish_gather=plgpu.commit_smem),
+        mock.patch.object(l2, "bring_near", lambda vector: None),
         mock.patch.object(sm90, "overlaid", lambda *groups: groups),
         mock.patch.object(registers, "put_rows", put_rows),
         plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)),

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, UInt32
 
+from specjax.kernels import l2
 from specjax.kernels.sm90 import COMPILER_PARAMS, Ref
 from specjax.paged_attention.masks import WORD
 from specjax.paged_attention.pages import PAGE_SIZE, SPARE_PAGE
@@ -58,6 +59,8 @@ class Block:
     ) -> None:
         """`near` is the part and the log of its total that another kernel made of a tree's near pages."""
         head = lax.axis_index("head")
+        self._sequence = lax.div(head, pool.data.shape[3])
+        l2.bring_near(table.at[self._sequence])  # which of its entries are wanted is known only after another load
         self.pool = pool
         self.layer = layer[0]
         self.folds = work.folds
@@ -65,7 +68,6 @@ class Block:
         self.kv_head = lax.rem(head, pool.data.shape[3])
         # Later tiles of a causal chunk see more pages, so they start first.
         self.tile = bounds.shape[1] - 1 - lax.axis_index("tile")
-        self._sequence = lax.div(head, pool.data.shape[3])
         self._table = table
         self._masks = masks
         self._lane = lax.axis_index("lane")

@@ -63,6 +63,7 @@ def chain(
         "stage_ready": plgpu.Barrier(num_barriers=stages, num_arrivals=form.copies_of_stage(links[0])),
         "stage_used": plgpu.Barrier(num_barriers=stages),
         "tokens_requested": plgpu.Barrier(num_arrivals=plan.multipliers),
+        "last_token_taken": plgpu.Barrier(),
         "inputs_ready": plgpu.Barrier(num_arrivals=plan.multipliers),
     }
     outputs = tuple(jax.ShapeDtypeStruct((len(x), link.outputs), x.dtype) for link in links)
@@ -102,6 +103,7 @@ def _kernel(
     stage_used: Ref,
     tokens_requested: Ref,
     inputs_ready: Ref,
+    last_token_taken: Ref,
     plan: Plan,
     form: Any,  # the module for this kind of weight
 ) -> None:
@@ -125,6 +127,9 @@ def _kernel(
 
     def announce(index: int) -> None:
         is_last = index == len(links) - 1
+        if plan.is_single:
+            is_last and plgpu.barrier_arrive(last_token_taken)
+            return
         plgpu.wait_smem_to_gmem(0, wait_read_only=is_last)
         if not is_last:
             grid_counters.signal(counters, index)
@@ -169,9 +174,14 @@ def _kernel(
         plgpu.barrier_wait(tokens_requested)  # an SM's copies are served in order
 
         for_each_ring(_fetch_weights)
+        if plan.is_single:
+            plgpu.barrier_wait(last_token_taken)
+        else:
+            for_each_ring(_drain)
         if upcoming:
             l2.prefetch(upcoming, _PREFETCHED_BYTES)
-        for_each_ring(_drain)
+        if plan.is_single:
+            for_each_ring(_drain)
 
     def multiply() -> None:
         if plan.multipliers == 4:

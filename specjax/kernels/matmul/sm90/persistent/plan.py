@@ -163,7 +163,7 @@ def _quantized(tokens: int, links: Sequence[Link], room: int, deepest: int) -> P
     own_room = room // multipliers - token_bytes - 2 * KIB
     stages = min(own_room // (stage_bytes + scale_bytes), _BARRIERS // multipliers)
     blocks = device_profile().sms // cluster * cluster
-    return Plan(tuple(phases), blocks, cluster, multipliers, stages, stage_bytes, token_bytes)
+    return Plan(tuple(phases), blocks, cluster, multipliers, stages, stage_bytes, token_bytes, in_flight=_IN_FLIGHT if tokens <= 16 and stages > _IN_FLIGHT else None)
 
 
 def is_grouped(weight: QuantizedMatrix) -> bool:

@@ -22,6 +22,7 @@ from specjax.kernels.matmul.sm90.persistent.work import Ring, Work, spread
 from specjax.kernels.sm90 import BY_ROW, EIGHT_ROWS, ROWS, SWIZZLED, Ref, store_anyhow, swizzled
 
 _MATRIX = plgpu.Layout.WGMMA
+_EARLY, _FENCE, _OVERLAP = True, True, True
 
 
 class Buffers(NamedTuple):
@@ -215,6 +216,12 @@ class Multiplier:
         span = self.weight.span
         size = span * self.weight.bits // 16
 
+        overlaps = _OVERLAP and len(products) * work.phase.depth > span
+
+        def refill(step: Array) -> None:
+            later = step + work.phase.slots
+            pl.when(later < share.last)(lambda: self._fetch_tokens(own, later))
+
         def take_step(step: Array, squares: Array | None) -> Array | None:
             tokens, ready = self._slot(own, step)
             plgpu.barrier_wait(ready)
@@ -226,13 +233,20 @@ class Multiplier:
                 words = plgpu.load(self._tile(ring, stage), layout=_MATRIX)
                 for nth in range(work.phase.depth // span):
                     left = self._operand(words[:, nth * size : (nth + 1) * size], own, stage, nth * span)
+                    is_last = nth == work.phase.depth // span - 1
+                    if is_last and _EARLY:
+                        _FENCE and plgpu.commit_smem()
+                        ring.release(count)
                     plgpu.wgmma(product, left, tokens.at[:, pl.ds(nth * span, span)].transpose((1, 0)))
                     plgpu.wgmma_wait(1)
-                plgpu.commit_smem()
-                ring.release(count)
-            plgpu.wgmma_wait(0)
-            later = step + work.phase.slots
-            pl.when(later < share.last)(lambda: self._fetch_tokens(own, later))
+                    if overlaps and half == nth == 0:
+                        pl.when(step > share.first)(lambda: refill(step - 1))
+                if not _EARLY:
+                    _FENCE and plgpu.commit_smem()
+                    ring.release(count)
+            if not overlaps:
+                plgpu.wgmma_wait(0)
+                refill(step)
             return squares
 
         squares = None if work.link.norm is None else no_squares(self.padded)
