@@ -128,6 +128,18 @@ def test_a_chain_has_the_bits_of_its_links(case):
     assert np.isfinite(np.asarray(expected[-1], np.float32)).all()
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("bits", [0xFFFF, 0x7F80, 0])
+def test_the_mailbox_passes_any_token(bits):
+    """A word that looked as if it had not come would be waited for until the launch failed."""
+    x, _, links = jax.jit(SMALL["a plain layer"].arrays)()
+    x = jnp.asarray(np.full(x.shape, bits, np.uint16).view(x.dtype))
+    links = [link.replace(bias=None) for link in links]
+    expected = jax.jit(one_by_one, static_argnums=3)(x, x, links, "mosaic")
+    for got, want in zip(jax.jit(chained)(x, x, links), expected, strict=True):
+        np.testing.assert_array_equal(np.asarray(got, np.float32), np.asarray(want, np.float32))
+
+
 def without_ptx(monkeypatch):
     """The interpreter has none, and its one block needs to wait for no other."""
 

@@ -1,8 +1,7 @@
 """The steps around a matmul's sum, which every kernel has to take alike, to the last bit."""
 
-import math
+import functools
 
-import jax.experimental.pallas as pl
 import jax.experimental.pallas.mosaic_gpu as plgpu
 import jax.numpy as jnp
 from jax import lax
@@ -12,7 +11,6 @@ from specjax.kernels.activations import Activation, activate
 from specjax.kernels.sm90 import EIGHT_ROWS, Ref
 
 _COLUMNS = 64
-_UNROLLED = 9 * 4
 
 
 def no_squares(tokens: int) -> Float[Array, "T 64"]:
@@ -28,17 +26,9 @@ def add_squares(squares: Float[Array, "T 64"], x: Float[Array, "T depth"]) -> Fl
 
 def squares_of_one(token: Ref) -> Float[Array, ""]:
     """The sum of one token's squares, in the same order."""
-    layout = EIGHT_ROWS.reduce(0)
-    size = math.gcd(token.shape[0] // _COLUMNS, _UNROLLED) * _COLUMNS
-
-    def add(index: Array, squares: Array) -> Array:
-        for start in range(0, size, _COLUMNS):
-            part = plgpu.load(token.at[pl.ds(index * size + start, _COLUMNS)], layout=layout, optimized=False)
-            squares += jnp.square(part.astype(jnp.float32))
-        return squares
-
-    zeros = plgpu.layout_cast(jnp.zeros(_COLUMNS, jnp.float32), layout)
-    return lax.fori_loop(0, token.shape[0] // size, add, zeros).sum()
+    parts = [token.at[start : start + _COLUMNS] for start in range(0, token.shape[0], _COLUMNS)]
+    loaded = [plgpu.load(part, layout=EIGHT_ROWS.reduce(0), optimized=False) for part in parts]
+    return functools.reduce(jnp.add, [jnp.square(part.astype(jnp.float32)) for part in loaded]).sum()
 
 
 def norm_factor(squares: Float[Array, " T"], inputs: int, eps: float) -> Float[Array, " T"]:

@@ -6,7 +6,7 @@ full. So the memory stays busy where separate kernels would drain and start agai
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -110,6 +110,8 @@ def _kernel(
     *results, zeros = outputs
     block = lax.axis_index("cluster") * plan.cluster + (lax.axis_index("rank") if plan.cluster > 1 else 0)
     warpgroup = lax.axis_index("warpgroup")
+    # A prefetch would hold up the last token. In a small chain it is over long before, and must not outlast the chain.
+    prefetch_waits = plan.is_single and sum(2 * link.weight.size for link in links) > plan.ring_bytes
 
     def wait_for_inputs(index: int) -> None:
         if links[index].norm is not None:
@@ -125,11 +127,12 @@ def _kernel(
         if index == 0:
             plgpu.barrier_arrive(tokens_requested)
 
+    def on_receipt(index: int) -> None:
+        if prefetch_waits and index == len(links) - 1:
+            plgpu.barrier_arrive(last_token_taken)
+
     def announce(index: int) -> None:
         is_last = index == len(links) - 1
-        if plan.is_single:
-            is_last and plgpu.barrier_arrive(last_token_taken)
-            return
         plgpu.wait_smem_to_gmem(0, wait_read_only=is_last)
         if not is_last:
             grid_counters.signal(counters, index)
@@ -150,17 +153,12 @@ def _kernel(
             norm_weights=norm_weights[index],
             wait_for_inputs=functools.partial(wait_for_inputs, index),
             on_request=functools.partial(on_request, index),
+            on_receipt=functools.partial(on_receipt, index),
             announce=functools.partial(announce, index),
         )
         multipliers.append(form.Multiplier(work, index, buffers))
         if link.residual:
             stream = results[index]
-
-    def for_each_ring(run: Callable[[list[Any], Ring], None]) -> None:
-        @plgpu.warp_map
-        def _(warp: Array) -> None:
-            ring = Ring(stage_ready, stage_used, plan.stages, warp)
-            pl.when(warp < plan.multipliers)(functools.partial(run, multipliers, ring))
 
     def fetch() -> None:
         if plan.multipliers == 4:
@@ -173,15 +171,15 @@ def _kernel(
 
         plgpu.barrier_wait(tokens_requested)  # an SM's copies are served in order
 
-        for_each_ring(_fetch_weights)
-        if plan.is_single:
+        @plgpu.warp_map
+        def _(warp: Array) -> None:
+            ring = Ring(stage_ready, stage_used, plan.stages, warp)
+            pl.when(warp < plan.multipliers)(functools.partial(_fetch_weights, multipliers, ring, plan))
+
+        if prefetch_waits:
             plgpu.barrier_wait(last_token_taken)
-        else:
-            for_each_ring(_drain)
         if upcoming:
             l2.prefetch(upcoming, _PREFETCHED_BYTES)
-        if plan.is_single:
-            for_each_ring(_drain)
 
     def multiply() -> None:
         if plan.multipliers == 4:
@@ -218,7 +216,7 @@ def _fetch_norms(multipliers: list[Any], ready: Ref) -> None:
             plgpu.copy_gmem_to_smem(work.link.norm.weight, work.norm_weights, ready.at[index])
 
 
-def _fetch_weights(multipliers: list[Any], ring: Ring) -> None:
+def _fetch_weights(multipliers: list[Any], ring: Ring, plan: Plan) -> None:
     def fetch_share(multiplier: Any, share: plans.Share, ring: Ring, before: Array, is_first: Array) -> None:
         halves = multiplier.work.link.halves
 
@@ -227,18 +225,12 @@ def _fetch_weights(multipliers: list[Any], ring: Ring) -> None:
             for half in range(halves):
                 count = before + (step - share.first) * halves + half
                 pl.when(count >= ring.stages)(functools.partial(ring.wait_until_used, count))
-                if in_flight := multiplier.work.plan.in_flight:
-                    pl.when(count >= in_flight)(functools.partial(ring.wait_until_ready, count - in_flight))
+                if plan.in_flight:
+                    pl.when(count >= plan.in_flight)(functools.partial(ring.wait_until_ready, count - plan.in_flight))
                 multiplier.fetch_stage(share, step, half, ring, count)
 
     count = jnp.int32(0)
     for multiplier in multipliers:
         count = _over_rounds(multiplier.work, ring, count, functools.partial(fetch_share, multiplier))
-
-
-def _drain(multipliers: list[Any], ring: Ring) -> None:
-    """Pallas wants every arrival at a barrier to be waited for."""
-    count = jnp.int32(0)
-    for multiplier in multipliers:
-        count = _over_rounds(multiplier.work, ring, count, lambda *_: None)
-    pl.loop(jnp.maximum(count - ring.stages, 0), count)(ring.wait_until_used)
+    if not plan.is_single:
+        pl.loop(jnp.maximum(count - ring.stages, 0), count)(ring.wait_until_used)

@@ -22,7 +22,7 @@ _MOST_SLOTS = 8
 _BARRIERS = 32  # the most that one array of them can have
 _DENSE_STAGE_KIB = 32, 24
 _TOKEN_KIB = 32, 64  # for up to 16 tokens, and for more
-_IN_FLIGHT = 2
+_IN_FLIGHT = 2  # stages of 32 KiB keep the memory busy. More only delay the loads by which blocks wait for each other
 _DEPTHS = 512, 384, 256, 192, 128, 64
 _MOST_MAILED = 16_384  # inputs of a link
 
@@ -57,6 +57,11 @@ class Plan(NamedTuple):
     token_bytes: int  # each multiplier's room for tokens
     is_single: bool = False  # whether one token goes through the mailbox
     in_flight: int | None = None  # the most stages that may be on their way at once
+
+    @property
+    def ring_bytes(self) -> int:
+        """Of all blocks."""
+        return self.blocks * self.multipliers * self.stages * self.stage_bytes
 
     def rounds(self, phase: Phase) -> int:
         blocks, threads, _ = phase.workers
@@ -156,14 +161,15 @@ def _quantized(tokens: int, links: Sequence[Link], room: int, deepest: int) -> P
     phases = []
     for link, team in zip(links, teams, strict=True):
         depth = math.gcd(team.granule, deepest)
-        in_flight = min(token_bytes // (2 * depth * tokens), _BARRIERS // multipliers, _MOST_SLOTS)
-        phases.append(Phase(team, ROWS, pl.cdiv(link.outputs, ROWS), depth, in_flight))
+        own_slots = min(token_bytes // (2 * depth * tokens), _BARRIERS // multipliers, _MOST_SLOTS)
+        phases.append(Phase(team, ROWS, pl.cdiv(link.outputs, ROWS), depth, own_slots))
     stage_bytes = ROWS * deepest * weights[0].bits // 8
     scale_bytes = 2 * 2 * ROWS * max(groups_of_step(weight, deepest) for weight in weights) * is_grouped(weights[0])
     own_room = room // multipliers - token_bytes - 2 * KIB
     stages = min(own_room // (stage_bytes + scale_bytes), _BARRIERS // multipliers)
     blocks = device_profile().sms // cluster * cluster
-    return Plan(tuple(phases), blocks, cluster, multipliers, stages, stage_bytes, token_bytes, in_flight=_IN_FLIGHT if tokens <= 16 and stages > _IN_FLIGHT else None)
+    in_flight = _IN_FLIGHT if stage_bytes * multipliers >= 32 * KIB else None
+    return Plan(tuple(phases), blocks, cluster, multipliers, stages, stage_bytes, token_bytes, in_flight=in_flight)
 
 
 def is_grouped(weight: QuantizedMatrix) -> bool:

@@ -22,7 +22,6 @@ from specjax.kernels.matmul.sm90.persistent.work import Ring, Work, spread
 from specjax.kernels.sm90 import BY_ROW, EIGHT_ROWS, ROWS, SWIZZLED, Ref, store_anyhow, swizzled
 
 _MATRIX = plgpu.Layout.WGMMA
-_EARLY, _FENCE, _OVERLAP = True, True, True
 
 
 class Buffers(NamedTuple):
@@ -214,9 +213,11 @@ class Multiplier:
         work = self.work
         own = ring.multiplier
         span = self.weight.span
+        spans = work.phase.depth // span
         size = span * self.weight.bits // 16
 
-        overlaps = _OVERLAP and len(products) * work.phase.depth > span
+        # A step can start while the last one's product runs, unless both need the same registers.
+        overlaps = len(products) * spans > 1
 
         def refill(step: Array) -> None:
             later = step + work.phase.slots
@@ -231,19 +232,15 @@ class Multiplier:
                 count = before + (step - share.first) * len(products) + half
                 stage = ring.acquire(count)
                 words = plgpu.load(self._tile(ring, stage), layout=_MATRIX)
-                for nth in range(work.phase.depth // span):
+                for nth in range(spans):
                     left = self._operand(words[:, nth * size : (nth + 1) * size], own, stage, nth * span)
-                    is_last = nth == work.phase.depth // span - 1
-                    if is_last and _EARLY:
-                        _FENCE and plgpu.commit_smem()
+                    if nth == spans - 1:
+                        plgpu.commit_smem()
                         ring.release(count)
                     plgpu.wgmma(product, left, tokens.at[:, pl.ds(nth * span, span)].transpose((1, 0)))
                     plgpu.wgmma_wait(1)
                     if overlaps and half == nth == 0:
                         pl.when(step > share.first)(lambda: refill(step - 1))
-                if not _EARLY:
-                    _FENCE and plgpu.commit_smem()
-                    ring.release(count)
             if not overlaps:
                 plgpu.wgmma_wait(0)
                 refill(step)

@@ -40,7 +40,7 @@ class Multiplier(dense.Fetcher):
     def run(self, share: Share, ring: Ring, count: Array, is_first: Array) -> None:
         """Its one round. `count` stages of the ring have been used before it."""
         self.work.on_request()
-        pl.when(~share.is_active)(self.work.announce)
+        pl.when(~share.is_active)(self.work.on_receipt)
         pl.when(share.is_active)(functools.partial(self._take_band, share, ring, count))
 
     def _take_band(self, share: Share, ring: Ring, count: Array) -> None:
@@ -54,7 +54,7 @@ class Multiplier(dense.Fetcher):
         residual = None if work.residual is None else pairs.load(work.residual.at[0, own])
 
         factor = self._receive()
-        work.announce()
+        work.on_receipt()
         sums = self._multiply(ring, count)
         y = activated([pairs.of_product(each) for each in sums], None, factor, biases, link.gate)
         if residual is not None:

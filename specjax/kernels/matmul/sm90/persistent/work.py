@@ -54,6 +54,7 @@ class Work(NamedTuple):
     norm_weights: Ref | None  # in shared memory
     wait_for_inputs: Callable[[], None]
     on_request: Callable[[], None]  # follows the first copies of a round's tokens
+    on_receipt: Callable[[], None]  # follows the taking of a token from the mailbox
     announce: Callable[[], None]  # follows each copy to `out`
 
     def share(self, turn: Array | int, multiplier: Array) -> Share:
