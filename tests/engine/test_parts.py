@@ -203,7 +203,7 @@ def test_all_three_under_every_drafter(case, tmp_path):
     llm, merged = build(target, drafter), write_lora(tmp_path / "a", target, 0)
     llm._runner._group_size = 2
     llm.load_lora("a", tmp_path / "a")
-    prompt = [*ids[:300], np.asarray(target.embedding.weight[...])[ids[300:]]]
+    prompt = [*ids[:300], np.asarray(target.embed(np.array([ids[300:]])))[0]]
     params = [dataclasses.replace(GREEDY, lora=lora, max_tokens=150) for lora in ("a", None, None)]
     results = llm.generate([prompt, prompt, ids[:9]], params)
     for model, given, result in zip((merged, target, target), (ids, ids, ids[:9]), results, strict=True):

@@ -10,6 +10,7 @@ import pytest
 import specjax
 from specjax import LLM, DrafterConfig, SamplingParams
 from specjax.engine.scheduler.adaptive_controller import Choice
+from specjax.engine.setup.kernel_plan import kernel_plan
 from specjax.model.loading.config import config_from_json
 from specjax.model.presets import all_presets
 from specjax.model.registry import abstract_model
@@ -171,3 +172,19 @@ def test_native(mix, tmp_path):
 )
 def test_mosaic(mix, tmp_path):
     check(mix, "mosaic", tmp_path)
+
+
+@pytest.mark.gpu
+def test_whisper_alone_takes_chains_and_has_the_bits_of_a_batch_of_trees():
+    sizes = {"layers": 2, "attention_heads": 6, "ffn_dim": 1536}
+    stacks = {f"{stack}_{key}": size for stack in ("encoder", "decoder") for key, size in sizes.items()}
+    model = randomised(abstract_model(config_from_json({"model_type": "whisper", "d_model": 384, **stacks}), "float32"))
+    options = {"dtype": "bfloat16", "backend": "mosaic", "adaptive": False}
+    alone = LLM(model, max_num_seqs=1, **options)
+    assert kernel_plan(alone._runner.speculator.target)["a layer's matmuls as one kernel"].backend == "mosaic"
+    noise = np.random.default_rng(0).normal(0, 0.1, (2, 16_000)).astype(np.float32)
+    prompts = [{"prompt_token_ids": [1, 2, 3], "multi_modal_data": {"audio": (each, 16_000)}} for each in noise]
+    params = SamplingParams(seed=0, max_tokens=200, logprobs=2, allowed_token_ids=[1, 2, 3], ignore_eos=True)
+    found = LLM(model, "suffix", max_num_seqs=2, **options).generate(prompts, params)
+    assert all(result.stats.accepted for result in found)
+    assert [result.logprobs for result in found] == [result.logprobs for result in alone.generate(prompts, params)]

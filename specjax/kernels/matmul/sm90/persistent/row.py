@@ -58,7 +58,7 @@ def add_product(sums: Float[Array, "64 band"], part: Ref, weights: Ref) -> Float
         dynamic = ir.ShapedType.get_dynamic_stride_or_offset()
         layout = ir.StridedLayoutAttr.get(dynamic, strides)
         kind = ir.MemRefType.get(tiles, part.type.element_type, layout, part.type.memory_space)
-        base, offset, *_ = memref.extract_strided_metadata(part)  # type: ignore[misc]
+        base, offset, *_ = memref.extract_strided_metadata(part)
         operand = memref.reinterpret_cast(kind, base, [offset], [], [], [dynamic], tiles, strides)
         right = mgpu.memref_transpose(weights, (1, 0, 3, 2))
         total = mgpu.wgmma(mgpu.WGMMAAccumulator.from_registers(sums), operand, right)
