@@ -119,7 +119,7 @@ def test_the_pure_function_with_pools_that_were_used_before(name):
     for seed in range(2):
         prompts = [text(seed, 140), [7]]
         options = {"max_tokens": 20, "drafter": drafter, "stop_tokens": np.array([-1]), "return_logits": True}
-        found = decode.jit_generate(model, *decode.pad_prompts(prompts), pools=pools, **options)
+        found = decode.jit_generate(model, *decode.pad_prompts(prompts), pools=pools, backend="xla", **options)
         pools = found.pools
         for row, prompt in enumerate(prompts):
             logits = logits_of(model, np.array([prompt + found.tokens[row].tolist()]))[0, :-1]

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 from specjax import check_model, load_model
+from specjax.model.layers.linear import linears
 from specjax.model.loading.conversion import convert
-from specjax.model.quantize import quantization_of
+from specjax.model.quantize import is_quantized, quantization_of, untie
 from specjax.model.registry import model_types
 from tests.decode.reference import logits_of
 
@@ -59,13 +60,21 @@ def test_a_converted_folder_has_the_same_logits(name, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("scheme", ["int8", "fp8", "int4"])
 @pytest.mark.parametrize("name", FOLDERS)
-def test_quantized_logits_follow_the_exact_ones_and_survive_converting(name, scheme, tmp_path):
+def test_quantized_logits_are_those_of_the_rounded_weights_and_survive_converting(name, scheme, tmp_path):
     expected = np.load(FOLDERS[name] / "expected.npz")
     model = load_model(FOLDERS[name], "float32", quantization=scheme)
     found = logits_of(model, expected["tokens"])
     assert quantization_of(model) == scheme
-    assert (
-        np.corrcoef(found.ravel(), expected["logits"].ravel())[0, 1] > {"int8": 0.99, "fp8": 0.9, "int4": 0.7}[scheme]
-    )
+    dense = load_model(FOLDERS[name], "float32")
+    if dense.head is None:
+        untie(dense)
+    originals = dict(linears(dense))
+    for path, linear in linears(model):
+        if is_quantized(linear.matrix()):
+            exact, rounded = originals[path].matrix(), linear.matrix().dense(np.float32)
+            most = {"int8": 0.01, "fp8": 0.03, "int4": 0.12}[linear.matrix().kind]
+            assert np.linalg.norm(rounded - exact) < most * np.linalg.norm(exact)
+            originals[path].weight.set_value(rounded)
+    np.testing.assert_allclose(found, logits_of(dense, expected["tokens"]), atol=1e-3)
     converted = load_model(convert(FOLDERS[name], tmp_path / "converted", quantization=scheme), "float32")
     np.testing.assert_allclose(logits_of(converted, expected["tokens"]), found, atol=1e-4)
