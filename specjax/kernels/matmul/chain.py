@@ -61,8 +61,8 @@ def choose_chain(backend: Backend, dtype: DTypeLike, tokens: int, links: Sequenc
 
 
 def _objection(dtype: DTypeLike, tokens: int, links: Sequence[Link]) -> str | None:
-    if tokens > MOST_TOKENS:
-        return f"it takes up to {MOST_TOKENS} tokens, not {tokens}"
+    if tokens > MOST_TOKENS or (tokens > 8 and tokens % 8):  # padding them measured as dear as a chain saves
+        return f"it takes up to 8 tokens, or a multiple of 8 up to {MOST_TOKENS}, not {tokens}"
     if dtype != jnp.bfloat16:
         return f"it needs bfloat16, since {jnp.dtype(dtype)} takes its norms in XLA"
     for link in links:

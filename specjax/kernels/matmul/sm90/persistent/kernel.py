@@ -26,7 +26,7 @@ from specjax.kernels.matmul.sm90.persistent import plan as plans
 from specjax.kernels.matmul.sm90.persistent.plan import Plan
 from specjax.kernels.matmul.sm90.persistent.work import Ring, Work
 from specjax.kernels.sm80.by_token import REDUCTION_BYTES
-from specjax.kernels.sm90 import COMPILER_PARAMS, Ref, in_eights
+from specjax.kernels.sm90 import COMPILER_PARAMS, Ref
 
 _COMPILER_PARAMS = COMPILER_PARAMS.replace(
     lowering_semantics=plgpu.LoweringSemantics.Lane, reduction_scratch_bytes=REDUCTION_BYTES
@@ -45,10 +45,8 @@ def chain(
     upcoming: tuple[Array, ...],
 ) -> tuple[tuple[Float[Array, "T _"], ...], Int[Array, " C"]]:
     """Each link's result, and zeros for the next launch to count in. There must be a plan for it."""
-    count = len(x)
-    plan = plans.choose(count, links)
+    plan = plans.choose(len(x), links)
     assert plan is not None
-    x, stream = jax.tree.map(in_eights, (x, stream))
     norm_weights: list[Any] = [None] * len(links)
     if not plan.is_single:
         links = tuple(_norm_by_step(link, phase.depth) for link, phase in zip(links, plan.phases, strict=True))
@@ -57,7 +55,7 @@ def chain(
     form: Any = quantized if isinstance(weight, QuantizedMatrix) else single if plan.is_single else dense
     stages = plan.multipliers * plan.stages
     scratch: dict[str, Any] = {
-        "buffers": form.buffers(plan, links, count + -count % 8, x.dtype),
+        "buffers": form.buffers(plan, links, len(x) + -len(x) % 8, x.dtype),
         "norm_weights": norm_weights,
         "norm_ready": plgpu.Barrier(num_barriers=len(links)),
         "stage_ready": plgpu.Barrier(num_barriers=stages, num_arrivals=form.copies_of_stage(links[0])),
@@ -82,7 +80,7 @@ def chain(
         kernel_name=f"matmul_chain_{kind}_{'_'.join(str(link.outputs) for link in links)}",
         compiler_params=_COMPILER_PARAMS,
     )(x, stream, links, upcoming)
-    return tuple(result[:count] for result in results), zeros
+    return tuple(results), zeros
 
 
 def _norm_by_step(link: Link, depth: int) -> Link:
