@@ -4,6 +4,8 @@ import dataclasses
 import threading
 from concurrent.futures import wait
 
+import pytest
+
 from specjax import LLM, SamplingParams
 from specjax.paged_attention.pages import PAGE_SIZE
 from tests.engine.checks import assert_pool_is_whole, no_compiling, outputs
@@ -13,9 +15,12 @@ from tests.tiny_models import tiny_model
 GREEDY = SamplingParams(temperature=0, max_tokens=12)
 
 
-def test_requests_use_the_programs_that_are_ready_and_later_all_of_them():
+@pytest.mark.parametrize("drafts_first", [False, True])
+def test_requests_use_the_programs_that_are_ready_and_later_all_of_them(drafts_first):
     model = tiny_model()
     llm = LLM(model, "ngram", max_num_seqs=2, max_model_len=PAGE_SIZE + 30)
+    if drafts_first:  # as a network's would on a GPU, in an engine that is not warmed up
+        llm._runner.levels.first = lambda bucket: 0
     compiler, released = llm._runner.compiler, threading.Event()
     submit = compiler.submit
 
@@ -31,6 +36,7 @@ def test_requests_use_the_programs_that_are_ready_and_later_all_of_them():
         with no_compiling():
             early = llm.generate(prompts, params)
         assert not all(future.done() for future in futures) and llm._scheduler.bursts.most_rows == 1
+        assert not any(result.stats.drafted for result in early)
     finally:
         released.set()
     wait(futures)

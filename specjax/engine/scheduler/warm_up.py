@@ -29,10 +29,11 @@ def warm_up_in_background(scheduler: Scheduler, *, progress: bool) -> list[Futur
     bursts = _bursts(runner, runner.levels.buckets)
     passes = runner.passes(rows)
     needed = [passes[0], *(program for program in passes if program.kind == "catch_up")]
-    _compile_now(scheduler, bursts[:1], needed, progress)
-    # Room for more requests matters most, then their prefill, and least a choice of how much to speculate.
-    count = len(runner.levels.buckets)
-    return runner.compile([*bursts[:count], *passes, *bursts[count:]], deferred=True)
+    # Each bucket's last choice has no drafts if any has none, and then compiles in half the time.
+    lone, *larger = (Program("burst", bucket, runner.levels.choices(bucket)[-1]) for bucket in runner.levels.buckets)
+    _compile_now(scheduler, [lone], needed, progress)
+    # One request's speed matters most, then room for more, then their prefill, and least a choice of how to speculate.
+    return runner.compile(dict.fromkeys([bursts[0], *larger, *passes, *bursts]), deferred=True)
 
 
 def _bursts(runner: Runner, buckets: Sequence[int]) -> list[Program]:
