@@ -177,14 +177,14 @@ def test_a_cached_prefix_gives_the_drafts_of_a_cold_one(name):
     model, llm = engine(name)
     base = np.random.default_rng(1).integers(1, model.config.vocab_size, 140).tolist()
     params = SamplingParams(seed=0, max_tokens=40, ignore_eos=True, cache_salt="warm")
-    llm.generate([base], params)
     for shared, cached in ((127, 64), (128, 64), (129, 128)):
+        llm.release_cache()  # or so small a pool would evict the pages behind a window
+        llm.generate([base], dataclasses.replace(params, max_tokens=1))  # a longer reply would give a lookup drafts
         prompt = [*base[:shared], base[shared] % 3 + 1, *base[:2]]
         [warm] = llm.generate([prompt], params)
         [cold] = llm.generate([prompt], dataclasses.replace(params, cache_salt=f"cold {shared}"))
         assert (warm.cached_tokens, cold.cached_tokens) == (cached, 0)
         assert (warm.token_ids, warm.stats) == (cold.token_ids, cold.stats)
-        llm.generate([base], params)
 
 
 def test_a_stop_at_every_offset_of_a_run_ends_everything_there():

@@ -181,6 +181,19 @@ def test_an_interpreted_chain_matches_xla(case, monkeypatch):
         assert np.linalg.norm(got - want) < 0.02 * np.linalg.norm(want)
 
 
+@pytest.mark.parametrize("name", ["one token", "a plain layer"])
+def test_the_mailbox_lowers(name):
+    """The interpreter does not meet its PTX."""
+    traced = jax.jit(chained).trace(*jax.eval_shape(SMALL[name].arrays))
+    assert "matmul_chain" in traced.lower(lowering_platforms=("cuda",)).as_text(debug_info=True)
+
+
+@pytest.mark.parametrize(("tokens", "scheme"), [(2, None), (1, "int8")])
+def test_layer_norm_is_left_to_separate_kernels_without_the_mailbox(tokens, scheme):
+    *_, links = jax.eval_shape(Case(tokens, 256, 1024, 768, scheme, activation="gelu").arrays)
+    assert "only for one token" in choose_chain("mosaic", jnp.bfloat16, tokens, links).reason
+
+
 @pytest.mark.gpu
 def test_the_card_is_asked_whether_all_blocks_run_at_once():
     sms = device_profile().sms
