@@ -1,6 +1,6 @@
 """Passes one token's result from the blocks that made it to all others, in one trip to memory each way.
 
-A counter takes three more: the stores have to be waited for, then counted, and then fetched. Here a word shows by
+A counter takes two more, as the stores have to be counted, and the count has to be read. Here a word shows by
 itself that it has come. It starts as zero, and is posted with its bits flipped. No result has all bits set, since a
 conversion to 16 bits gives a NaN without a sign.
 """
