@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import pytest
 from jax.experimental.mosaic.gpu import core
 
-from specjax.kernels import lowering_cache
+from specjax.kernels import l2, lowering_cache
 from specjax.kernels.device import device_profile
 from specjax.kernels.matmul.sm80 import operand, plan
 from specjax.kernels.matmul.sm90 import codes
@@ -74,6 +74,7 @@ def running():
         mock.patch.object(plgpu, "mma", _mma),
         mock.patch.multiple(copies, start_copy=_copy, start_gather=_gather, wait_for_block=_wait_for_block, **at_once),
         mock.patch.multiple(registers, take_rows=lambda source, index, layout: source[...][index], put_rows=put_rows),
+        mock.patch.object(l2, "bring_near", lambda vector: None),
         mock.patch.object(softmax, "as_left", jnp.astype),
         mock.patch.object(operand, "above_zeros", lambda x: jnp.pad(x, [(0, 8), (0, 0)])),
         mock.patch.object(plan, "_MOST_SEGMENTS", 2),  # each warpgroup holds one of XLA's few threads

@@ -1,4 +1,4 @@
-"""Steering a Hopper card's caches, which Pallas has no words for. None of this changes a result."""
+"""Steering a card's caches, which Pallas has no words for. None of this changes a result."""
 
 import math
 from collections.abc import Sequence
