@@ -15,7 +15,8 @@ from tests.tiny_models import TINY
 
 @pytest.fixture
 def model(tmp_path):
-    write_random_model(layers_to_json(TINY), np.dtype(jax.numpy.bfloat16), tmp_path / "model")
+    settings = layers_to_json(TINY) | {"vocab_size": 1024}  # with room for the ids that a load sends
+    write_random_model(settings, np.dtype(jax.numpy.bfloat16), tmp_path / "model")
     return tmp_path / "model"
 
 

@@ -17,7 +17,7 @@ from specjax.decode import StaticTree, pad_prompts
 from specjax.decode.drafters.assistant import Assistant
 from specjax.decode.generation import begin
 from specjax.decode.stepper import jit_prefill
-from specjax.engine.scheduler.adaptive_controller import AdaptiveController
+from specjax.engine.scheduler.adaptive_controller import AdaptiveController, Choice
 from specjax.model.draft.assistant_loader import assistant_layout, read_assistant_config
 from specjax.model.loading.config import config_from_json
 from specjax.model.loading.conversion import convert
@@ -80,9 +80,8 @@ def test_the_engine_drafts_as_from_a_fresh_whole_cache(devices, tmp_path, monkey
         pytest.skip("needs JAX_NUM_CPU_DEVICES=2")
     turns = itertools.count()
 
-    def alternate(controller, *_, **__):
-        levels = list(controller._speeds)
-        return levels[-(next(turns) % 2)], 5
+    def alternate(controller, rows, ready, *_):
+        return Choice(ready[-(next(turns) % 2)], 5)
 
     monkeypatch.setattr(AdaptiveController, "choose", alternate)
     target = load_model(FOLDERS[CLUSTERED], "float32")
