@@ -25,6 +25,7 @@ def activated(name: PlainActivation, x: Float[Array, "... H"], backend: Backend 
     """Hopper has a kernel for it only because XLA's would not have the bits of a chain."""
     if backend != "mosaic" or choose_by_token(backend, x.dtype, x.shape[-1]).backend == "xla":
         wide = x.astype(jnp.float32)
+        # `activate` has the only form of GELU that Mosaic lowers. JAX's own is more exact far below zero.
         y = jax.nn.gelu(wide, approximate=False) if name == "gelu" else activate(name, wide)
         return stored(y.astype(x.dtype))
 

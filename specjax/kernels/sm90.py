@@ -25,6 +25,8 @@ EIGHT_ROWS = plgpu.Layout.TILED(
 
 # No reduction crosses warps, and the space set aside for that would keep two blocks from sharing an SM.
 COMPILER_PARAMS = plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=0)
+# For a kernel that names its layouts itself. A sum over a whole vector asks for room, even within one warp.
+LANE_PARAMS = COMPILER_PARAMS.replace(lowering_semantics=plgpu.LoweringSemantics.Lane, reduction_scratch_bytes=128)
 
 
 def swizzled(width: int, itemsize: int = 2) -> tuple[Any, ...]:

@@ -67,6 +67,7 @@ class Case:
 SMALL = {
     "one token": Case(1, 128, 64, 64, bias=True),
     "a plain layer": Case(1, 128, 64, 64, bias=True, activation="gelu"),
+    "one token, too wide for one SM's mailbox": Case(1, 128, 192, 64, bias=True),
     "two tokens": Case(2, 128, 192, 64, bias=True),
     "int8": Case(3, 128, 192, 64, "int8", bias=True),
 }

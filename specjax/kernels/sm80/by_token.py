@@ -18,13 +18,9 @@ from specjax.kernels.activations import PlainActivation, activate
 from specjax.kernels.lowering_cache import lowered_once
 from specjax.kernels.matmul.sm90.formula import norm_factor
 from specjax.kernels.norm import CenteredNorm, Norm
-from specjax.kernels.sm80.launch import COMPILER_PARAMS
-from specjax.kernels.sm90 import Ref, store_anyhow
+from specjax.kernels.sm90 import LANE_PARAMS, Ref, store_anyhow
 
-REDUCTION_BYTES = 128
-_PARAMS = COMPILER_PARAMS.replace(
-    lowering_semantics=plgpu.LoweringSemantics.Lane, reduction_scratch_bytes=REDUCTION_BYTES
-)
+_PARAMS = LANE_PARAMS.replace(unsafe_no_auto_barriers=True)  # nothing is read back
 _THREADS = 128
 _LONGEST_VECTOR = 8  # of 16-bit entries, in one load
 _MOST_ACTIVATED = 512  # by one block

@@ -16,7 +16,7 @@ from jaxtyping import Array, Float, Int, UInt32
 
 from specjax.kernels.lowering_cache import lowered_once
 from specjax.kernels.sm80 import registers
-from specjax.kernels.sm90 import COMPILER_PARAMS, Ref, store_anyhow
+from specjax.kernels.sm90 import LANE_PARAMS, Ref, store_anyhow
 
 PLACES = 32  # the most nodes of a level, and the most children of a node
 _WARPS = 4
@@ -51,9 +51,7 @@ def rank_level(
         grid=(batch,),
         grid_names=("row",),
         kernel_name="rank_level",
-        compiler_params=COMPILER_PARAMS.replace(
-            lowering_semantics=plgpu.LoweringSemantics.Lane, reduction_scratch_bytes=128
-        ),
+        compiler_params=LANE_PARAMS,
     )(logits.reshape(-1, groups), log_probs)
 
 

@@ -60,7 +60,9 @@ def _run_layer[C: Cache](
         mixed, cache = mix(y, rotation, cache, index)
         weights = tuple(link.stored for link in next_links[:2])
         results, counters = multiply_chain(mixed, x, links, backend, counters, weights)
-        x = [x, *(result for link, result in zip(links, results, strict=True) if link.residual)][-1]
+        for link, result in zip(links, results, strict=True):
+            if link.residual:
+                x = result
         y = results[-1]
     return Stream(x, y if is_joined else None, counters), cache
 

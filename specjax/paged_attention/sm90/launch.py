@@ -17,7 +17,7 @@ from specjax.paged_attention.sm90.mask import page_masks
 from specjax.paged_attention.sm90.merge import merge
 from specjax.paged_attention.sm90.nodes import attend_near
 
-_FEW_PAGES = 8  # which one block takes in less time than a merge would add
+_FEW_PAGES = 8  # of a table whose rows mostly fill one or two, for which a merge costs more than it saves
 
 
 def launch(

@@ -25,12 +25,8 @@ from specjax.kernels.matmul.sm90.persistent import dense, quantized, single
 from specjax.kernels.matmul.sm90.persistent import plan as plans
 from specjax.kernels.matmul.sm90.persistent.plan import Plan
 from specjax.kernels.matmul.sm90.persistent.work import Ring, Work
-from specjax.kernels.sm80.by_token import REDUCTION_BYTES
-from specjax.kernels.sm90 import COMPILER_PARAMS, Ref
+from specjax.kernels.sm90 import LANE_PARAMS, Ref
 
-_COMPILER_PARAMS = COMPILER_PARAMS.replace(
-    lowering_semantics=plgpu.LoweringSemantics.Lane, reduction_scratch_bytes=REDUCTION_BYTES
-)
 _ZEROS = 128  # that a block stores at once
 _FETCHER_REGISTERS, _MULTIPLIER_REGISTERS = 32, 112  # with four multipliers, for which an even split is too little
 _PREFETCHED_BYTES = 16 * 2**20  # of the next chain's weights. Attention runs in between, and leaves the memory idle
@@ -78,7 +74,7 @@ def chain(
         num_threads=plan.multipliers + 1,
         thread_name="warpgroup",
         kernel_name=f"matmul_chain_{kind}_{'_'.join(str(link.outputs) for link in links)}",
-        compiler_params=_COMPILER_PARAMS,
+        compiler_params=LANE_PARAMS,
     )(x, stream, links, upcoming)
     return tuple(results), zeros
 
